@@ -1,0 +1,1 @@
+"""Turns settings into objects. Nothing below this layer sees a config."""

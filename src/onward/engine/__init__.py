@@ -1,0 +1,1 @@
+"""What every task gets. Knows nothing of pictures or classes."""

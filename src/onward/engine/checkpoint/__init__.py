@@ -1,0 +1,1 @@
+"""The checkpoint format, the durable store and its mirror."""

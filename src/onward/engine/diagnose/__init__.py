@@ -1,0 +1,1 @@
+"""Finding out why training fails, and saying it in the user's terms."""

@@ -1,0 +1,53 @@
+"""Failures that name their cause and their fix."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class OnwardError(Exception):
+    """A failure that we understand. It is shown as one message, with no traceback."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\nFix: {self.fix}"
+
+
+class UserError(OnwardError):
+    """The user's input or settings are wrong."""
+
+    exit_status = 2
+
+
+def suggest(word: object, choices: Iterable[object]) -> str:
+    """A sentence that offers the choice nearest to `word`, and all choices if they are few."""
+    names = [str(choice) for choice in choices]
+    nearest = difflib.get_close_matches(str(word), names, n=1)
+    guess = f"Did you mean {nearest[0]}? " if nearest else ""
+    if guess and len(names) > 12:
+        return guess.strip()
+    return f"{guess}Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else '.'}"
+
+
+def require_choice(key: str, value: object, choices: Iterable[object]) -> None:
+    allowed = list(choices)
+    if value not in allowed:
+        raise UserError(f"{key}={value} is not a valid choice.", suggest(value, allowed))
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the {extra} extra, which is not installed ({error}).",
+            f'In the project folder, run: pip install -e ".[{extra}]"',
+        ) from error

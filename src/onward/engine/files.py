@@ -1,0 +1,68 @@
+"""Writing files so that a kill or a power cut leaves the old content or the new, never a part."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+TEMPORARY_SUFFIX = ".partial"
+
+
+def cache_home() -> Path:
+    """Where Onward keeps what it can make again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onward"
+    return Path(os.environ.get("ONWARD_CACHE") or default)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a sibling path to write to. On success it is synced and renamed to `path`."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
+    try:
+        yield temporary
+        commit(temporary, path)
+    finally:
+        remove(temporary)
+
+
+def commit(written: Path, path: Path) -> None:
+    """Rename a finished file or folder into place, durably."""
+    for part in (*written.rglob("*"), written):
+        sync(part)
+    if written.is_dir() or path.is_dir():
+        remove(path)  # a rename cannot replace a folder
+    written.replace(path)
+    sync(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def clear_temporaries(folder: Path) -> None:
+    """Remove what killed writers left. Only for a folder that nobody else is writing to."""
+    for leftover in list(folder.rglob(f".*{TEMPORARY_SUFFIX}")):
+        remove(leftover)

@@ -1,0 +1,1 @@
+"""Training ingredients that suit any task."""

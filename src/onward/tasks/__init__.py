@@ -1,0 +1,1 @@
+"""What people edit, copy or delete."""

@@ -1,0 +1,1 @@
+"""A small regression task: the pattern for a task of your own."""
