@@ -1,0 +1,122 @@
+"""Reading tables as people save them, and writing cells that a spreadsheet leaves alone."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onward.engine.errors import UserError
+
+Row = tuple[int, list[str]]
+"""A row's number as an editor shows it, and its cells."""
+
+DELIMITERS = ",;\t|"
+INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def as_text(cell: str) -> str:
+    """`cell`, with an apostrophe in front if a spreadsheet would run it as a formula."""
+    risky = cell.startswith(FORMULA_STARTS) or cell.lstrip().startswith(FORMULA_STARTS)
+    return f"'{cell}" if risky else cell
+
+
+def read_sheets(path: Path) -> dict[str, list[Row]]:
+    """The rows that are not blank, as text, of each sheet. A text file is one sheet."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(
+            f"The table {path} cannot be read: {error.strerror}.",
+            "Set data.labels to a CSV, TSV or xlsx file.",
+        ) from error
+    if content.startswith(b"PK\x03\x04"):
+        return _workbook(content, path)
+    return {path.name: _delimited(_text(content, path), path)}
+
+
+def _text(content: bytes, path: Path) -> str:
+    for encoding in _encodings(content):
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise UserError(
+        f"{path} is neither an xlsx workbook nor text in UTF-8, UTF-16 or Windows-1252.",
+        "Save it as xlsx or as CSV UTF-8.",
+    )
+
+
+def _encodings(content: bytes) -> list[str]:
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return ["utf-32"]
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    if b"\0" in content[:2]:  # UTF-16 without its mark
+        return ["utf-16-le" if content[0] else "utf-16-be"]
+    return ["utf-8-sig"] if content.startswith(codecs.BOM_UTF8) else ["utf-8", "cp1252"]
+
+
+def _delimited(text: str, path: Path) -> list[Row]:
+    start = text[:65536]
+    delimiter = max(DELIMITERS, key=lambda candidate: _regularity(start, candidate))
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    rows, number = [], 1
+    try:
+        for cells in reader:
+            rows.append((number, [_tidy(cell) for cell in cells]))
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"Row {number} of {path} cannot be read: {error}.",
+            "Look there for a quotation mark that is never closed.",
+        ) from error
+    return [row for row in rows if any(row[1])]
+
+
+def _regularity(text: str, delimiter: str) -> tuple[int, int]:
+    """How many rows `delimiter` cuts into the same number of cells; then, the rarer one wins."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    widths = [len(cells) for cells in reader if len(cells) > 1]
+    return max(map(widths.count, set(widths)), default=0), DELIMITERS.index(delimiter)
+
+
+def _workbook(content: bytes, path: Path) -> dict[str, list[Row]]:
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        return {sheet.title: list(_sheet_rows(sheet)) for sheet in visible}
+    except Exception as error:  # zip, XML and openpyxl's own errors share no base
+        raise UserError(
+            f"{path} is not a readable xlsx workbook ({error}).",
+            "Save it again as xlsx or as CSV UTF-8.",
+        ) from error
+
+
+def _sheet_rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some writers record too small a size
+    for number, row in enumerate(sheet.iter_rows(), start=1):
+        if any(cells := [_shown(cell) for cell in row]):
+            yield number, cells
+
+
+def _shown(cell: Any) -> str:
+    """A cell as its author saw it: 7 is not 7.0, and is 007 under the format 000."""
+    value = cell.value
+    if isinstance(value, bool) or not isinstance(value, int | float) or value % 1:
+        return "" if value is None else _tidy(str(value))
+    return str(int(value)).zfill(len(re.sub(r".*[^0].*", "", cell.number_format)))
+
+
+def _tidy(cell: str) -> str:
+    cell = cell.translate(INVISIBLE).strip()
+    if cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
+        return cell[2:-1]
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell
