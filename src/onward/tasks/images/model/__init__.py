@@ -1,0 +1,1 @@
+"""The network, its LightningModule and the ways to fine-tune it."""

@@ -1,0 +1,54 @@
+"""Backbones by name. Each library has one module, imported only when it is asked for."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+from torch import Tensor, nn
+
+from onward.engine.errors import require_choice
+from onward.tasks.images.preprocessing import Preprocessing
+
+SMALL_CNN = "small_cnn"
+LIBRARY_MODULES = {
+    "onward": "small_cnn",
+    "timm": "from_timm",
+    "torchvision": "from_torchvision",
+    "transformers": "from_transformers",
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    """What is known of a backbone before it is built."""
+
+    config: dict[str, Any]
+    """Plain values from which its library builds it with no download."""
+    preprocessing: Preprocessing
+    """What its weights expect, at the size they were trained on."""
+    stride: int
+    """Picture sizes are best a multiple of this."""
+    fixed_size: bool = False
+    """Whether it keeps its own picture size unless another is asked for."""
+
+
+class Library(Protocol):
+    def look_up(self, name: str) -> Card: ...
+
+    def build(self, name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+        """The library's own model without its classifier, for pictures of `size` pixels."""
+
+    def features(self, backbone: nn.Module, pictures: Tensor) -> Tensor:
+        """One vector a picture."""
+
+
+def library_name(model_name: str) -> str:
+    if model_name == SMALL_CNN:
+        return "onward"
+    owner = model_name.partition("/")[0]
+    return owner if owner in ("timm", "torchvision") else "transformers"
+
+
+def library(name: str) -> Library:
+    require_choice("architecture.library", name, LIBRARY_MODULES)
+    return cast(Library, importlib.import_module(f"{__name__}.{LIBRARY_MODULES[name]}"))

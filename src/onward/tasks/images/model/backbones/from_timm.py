@@ -1,0 +1,43 @@
+"""`timm/ARCHITECTURE` or `timm/ARCHITECTURE.TAG`."""
+
+from typing import Any
+
+import timm
+from torch import Tensor, nn
+
+from onward.engine.errors import UserError, suggest
+from onward.tasks.images.model.backbones import Card
+from onward.tasks.images.model.backbones.download import fetching
+from onward.tasks.images.preprocessing import Preprocessing
+
+
+def look_up(name: str) -> Card:
+    try:
+        weights = timm.models.get_pretrained_cfg(name.removeprefix("timm/"), False)
+    except RuntimeError as error:
+        known = [f"timm/{model}" for model in (*timm.list_models(), *timm.list_pretrained())]
+        raise UserError(f"timm has no model {name}.", suggest(name, known)) from error
+    size = weights.input_size[-1]
+    resize = int(size / weights.crop_pct)
+    mean, std = tuple(weights.mean), tuple(weights.std)
+    config = {
+        "model": ".".join(filter(None, (weights.architecture, weights.tag))),
+        "needs_size": weights.fixed_input_size,
+    }
+    preprocessing = Preprocessing(size, resize, weights.interpolation, mean, std)
+    return Card(config, preprocessing, stride=32, fixed_size=weights.fixed_input_size)
+
+
+def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+    # Only a name in timm's registry: it would follow a stored `hf-hub:` prefix to the hub.
+    if not timm.is_model(config["model"]) or ":" in config["model"]:
+        raise UserError(f"The installed timm has no model {config['model']}.", "Upgrade timm.")
+    options = {"num_classes": 0, "img_size": size if config["needs_size"] else None}
+    if not pretrained:
+        return timm.create_model(config["model"], **options)
+    with fetching(name, "HF_HOME"):
+        return timm.create_model(config["model"], pretrained=True, **options)
+
+
+def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
+    return backbone(pictures)
