@@ -1,6 +1,7 @@
 """A backbone from any library with a new linear head."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -85,6 +86,16 @@ class Network(nn.Module):
             module.training = False
         return self
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        training = self.training
+        try:
+            with torch.no_grad():
+                self.eval()
+                yield
+        finally:
+            self.train(training)
+
     def _tap(self, count: int) -> list[str]:
         blocks = self.blocks()
         names = list(blocks)
@@ -96,8 +107,8 @@ class Network(nn.Module):
 
     def _measure(self, size: int) -> list[int]:
         try:
-            with torch.no_grad():
-                parts = self.eval().feature_parts(torch.zeros(1, 3, size, size))
+            with self.evaluating():
+                parts = self.feature_parts(torch.zeros(1, 3, size, size))
         except (RuntimeError, ValueError, AssertionError, TypeError) as error:
             raise UserError(
                 f"{self.architecture['name']} cannot take pictures of {size} pixels: {error}",

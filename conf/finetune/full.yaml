@@ -1,0 +1,4 @@
+# Train everything from the start.
+defaults: [auto, _self_]
+
+strategy: full

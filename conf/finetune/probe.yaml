@@ -1,0 +1,4 @@
+# Train the head only.
+defaults: [auto, _self_]
+
+strategy: probe

@@ -1,0 +1,3 @@
+defaults: [auto, _self_]
+
+name: facebook/dinov2-small

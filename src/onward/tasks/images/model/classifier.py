@@ -1,0 +1,122 @@
+"""The LightningModule. Freezing and the feature cache are callbacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from onward.tasks.images.model.metrics import Scores
+from onward.tasks.images.model.mixing import mix
+from onward.tasks.images.model.network import Network
+from onward.tasks.images.model.plan import Plan
+
+Batch = tuple[Tensor, Tensor]
+MOST_LOGGED_CLASSES = 20  # with more, per-class columns would drown metrics.csv
+
+
+class ImageClassifier(LightningModule):
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        network: Network,
+        classes: list[str],
+        plan: Plan,
+        optimizer: Callable[..., Optimizer],
+        scheduler: Callable[[Optimizer, Trainer], LRScheduler],
+        label_smoothing: float = 0.0,
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
+        class_weights: Tensor | None = None,
+        top_k: int | None = 5,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.classes = classes
+        self.plan = plan
+        self.make_optimizer, self.make_scheduler = optimizer, scheduler
+        self.label_smoothing, self.mixup, self.cutmix = label_smoothing, mixup, cutmix
+        self.register_buffer("class_weights", class_weights, persistent=False)
+        self.train_scores = Scores(classes)
+        self.val_scores = Scores(classes, top_k)
+        self.test_scores = Scores(classes, top_k)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        inputs, labels = batch
+        kept = 1.0
+        if self.mixup or self.cutmix:
+            inputs, kept = mix(inputs, self.mixup, self.cutmix)
+        logits = self(inputs)
+        losses = self.training_losses(logits, labels)
+        if kept < 1:
+            losses = kept * losses + (1 - kept) * self.training_losses(logits, labels.roll(1))
+        self.train_scores.update(logits, labels, losses)
+        loss = losses.mean()
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def training_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """One loss a picture, so that their mean is the same however a batch is split."""
+        return cross_entropy(
+            logits,
+            labels,
+            weight=self.class_weights,
+            label_smoothing=self.label_smoothing,
+            reduction="none",
+        )
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self._score(batch, self.val_scores)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self._score(batch, self.test_scores)
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self(batch[0])
+
+    def on_train_epoch_end(self) -> None:
+        scores = self.train_scores.compute()
+        self.log_dict({"train/acc": scores["acc"], "train/epoch_loss": scores["loss"]})
+        self.train_scores.reset()
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val", self.val_scores)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test", self.test_scores)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.make_optimizer(self.plan.parameter_groups(self.network))
+        self.plan.scale_rates(optimizer)
+        scheduler = self.make_scheduler(optimizer, self.trainer)
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    def _score(self, batch: Batch, scores: Scores) -> Tensor:
+        inputs, labels = batch
+        logits = self(inputs)
+        scores.update(logits, labels, cross_entropy(logits, labels, reduction="none"))
+        return logits
+
+    def _log_scores(self, split: str, scores: Scores) -> None:
+        few_classes = len(self.classes) <= MOST_LOGGED_CLASSES
+        for name, value in scores.compute().items():
+            to_logger = few_classes or "/" not in name
+            self.log(f"{split}/{name}", value, logger=to_logger, prog_bar=name in ("acc", "loss"))
+        scores.reset()
+
+
+def balancing_weights(class_counts: list[int]) -> Tensor:
+    """Weights under which every class counts alike, and the mean picture's is 1."""
+    counts = torch.tensor(class_counts, dtype=torch.float32)
+    return counts.sum() / ((counts > 0).sum() * counts.clamp(min=1))

@@ -1,0 +1,55 @@
+"""Classification metrics from running counts, so that the batch size cannot change them."""
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+
+class Scores(Metric):
+    """Loss, accuracy, balanced accuracy, macro F1, top-k, and each class's precision and recall.
+
+    One metric instead of six: it shares their counts, and updates with no host sync.
+    """
+
+    full_state_update = False
+    loss: Tensor
+    in_top_k: Tensor
+    actual: Tensor
+    predicted: Tensor
+    correct: Tensor
+
+    def __init__(self, classes: list[str], top_k: int | None = None) -> None:
+        super().__init__()
+        self.classes = classes
+        self.top_k = top_k if top_k and 1 < top_k < len(classes) else None
+        self.add_state("loss", torch.zeros(()), "sum")
+        self.add_state("in_top_k", torch.zeros((), dtype=torch.long), "sum")
+        for name in ("actual", "predicted", "correct"):
+            self.add_state(name, torch.zeros(len(classes), dtype=torch.long), "sum")
+
+    def update(self, logits: Tensor, labels: Tensor, losses: Tensor) -> None:
+        answers = logits.argmax(1)
+        self.loss += losses.detach().sum()
+        self.actual.index_add_(0, labels, torch.ones_like(labels))
+        self.predicted.index_add_(0, answers, torch.ones_like(labels))
+        self.correct.index_add_(0, labels, (answers == labels).long())
+        if self.top_k:
+            self.in_top_k += (logits.topk(self.top_k).indices == labels[:, None]).sum()
+
+    def compute(self) -> dict[str, Tensor]:
+        """Means are over the classes that occur, as scikit-learn takes them."""
+        count = self.actual.sum()
+        precision = self.correct / self.predicted.clamp(min=1)
+        recall = self.correct / self.actual.clamp(min=1)
+        occurrences = self.actual + self.predicted
+        scores = {
+            "loss": self.loss / count,
+            "acc": self.correct.sum() / count,
+            "balanced_acc": recall[self.actual > 0].mean(),
+            "f1": (2 * self.correct / occurrences)[occurrences > 0].mean(),
+        }
+        if self.top_k:
+            scores[f"top{self.top_k}_acc"] = self.in_top_k / count
+        for kind, values in {"precision": precision, "recall": recall}.items():
+            scores |= {f"{kind}/{name}": v for name, v in zip(self.classes, values, strict=True)}
+        return scores
