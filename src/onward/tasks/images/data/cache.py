@@ -1,0 +1,167 @@
+"""Decode once: every picture at working size, end to end in one memory-mapped file."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import PIL
+from filelock import FileLock, Timeout
+
+from onward.engine.console import track
+from onward.engine.errors import UserError
+from onward.engine.files import cache_home, remove, replacing
+from onward.tasks.images.data.listing import Listing
+from onward.tasks.images.data.reader import Reader
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+"""Raise this when decoding changes, so that old entries are not used."""
+DISK_RESERVE = 2 * 10**9
+"""Left free for checkpoints."""
+STREAMED = -1
+INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4")])
+
+
+class PictureCache:
+    """The pixels of a listing's pictures. Those that did not fit are decoded again when asked for.
+
+    The same pass finds each picture's digest, and the `problems` of those that cannot be read.
+    """
+
+    def __init__(self, listing: Listing, reader: Reader, limit: int) -> None:
+        self.reader = reader
+        self.limit = limit
+        self.names = [picture.name for picture in listing.pictures]
+        self.entry = cache_home() / "pictures" / self._key()
+        self.index = np.zeros(0, INDEX)
+        self.problems: dict[int, str] = {}
+        self._pixels: np.ndarray | None = None
+        try:
+            self._open_or_build()
+        except OSError as error:
+            log.warning("No picture cache in %s: %s. ONWARD_CACHE moves it.", self.entry, error)
+            self._scan(None, room=0)
+
+    def __getitem__(self, slot: int) -> np.ndarray:
+        """HWC uint8 pixels, not to be written to."""
+        digest, offset, height, width = self.index[slot].item()
+        if offset != STREAMED and self._pixels is not None:
+            return self._pixels[offset : offset + height * width * 3].reshape(height, width, 3)
+        read = self.reader.read(self.names[slot])
+        if read.pixels is None or read.digest != digest:
+            raise UserError(
+                f"{self.reader.store.describe(self.names[slot])} changed during the run.",
+                "Put it back and resume, or resume with allow_data_change=true.",
+            )
+        return read.pixels
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned loader worker maps the file itself."""
+        return vars(self) | {"_pixels": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with suppress(OSError, ValueError):  # cleared meanwhile: decoding gives the same pixels
+            if np.array_equal(np.load(self.entry / "index.npy"), self.index):
+                self._map()
+
+    def _key(self) -> str:
+        fit = self.reader.preprocessing
+        recipe = (VERSION, PIL.__version__, fit.resize, fit.interpolation, self.limit)
+        digest = hashlib.sha256(repr(recipe).encode())
+        for name in track(self.names, "Checking files"):
+            digest.update(f"\0{name}\0{self.reader.store.stamp(name)}".encode(errors="replace"))
+        return digest.hexdigest()[:32]
+
+    def _open_or_build(self) -> None:
+        self.entry.parent.mkdir(parents=True, exist_ok=True)
+        with entry_lock(self.entry):  # a second builder waits, then finds the entry there
+            if not self._open():
+                self._build()
+            os.utime(self.entry)
+        streamed = np.count_nonzero(self.index["offset"] == STREAMED) - len(self.problems)
+        if streamed and self.limit:
+            log.info(
+                "%d pictures do not fit in the cache (data.cache_gb, or the free disk space) "
+                "and are decoded each time.",
+                streamed,
+            )
+
+    def _open(self) -> bool:
+        try:
+            self.index = np.load(self.entry / "index.npy")
+            self.problems = dict(json.loads((self.entry / "problems.json").read_text()))
+            self._map()
+        except (OSError, ValueError, EOFError):
+            return False
+        # A problem can go away with the file unchanged: an extra is installed, a mount is back.
+        return all(self.reader.read(self.names[slot]).pixels is None for slot in self.problems)
+
+    def _map(self) -> None:
+        stored = self.index[self.index["offset"] != STREAMED]
+        size = int(np.sum(stored["height"].astype(np.int64) * stored["width"])) * 3
+        if size:  # np.memmap refuses a file that is too short
+            self._pixels = np.asarray(np.memmap(self.entry / "pixels.u8", mode="r", shape=size))
+
+    def _build(self) -> None:
+        make_room(self.limit - self.reader.expected_bytes(self.names), keep=self.entry)
+        room = min(self.limit, shutil.disk_usage(self.entry.parent).free - DISK_RESERVE)
+        with replacing(self.entry) as folder:
+            folder.mkdir()
+            with (folder / "pixels.u8").open("wb") as file:
+                self._scan(file, room)
+            np.save(folder / "index.npy", self.index)
+            (folder / "problems.json").write_text(json.dumps(list(self.problems.items())))
+        self._map()
+        make_room(self.limit - size_of(self.entry), keep=self.entry)
+
+    def _scan(self, file: BinaryIO | None, room: int) -> None:
+        self.index, self.problems, self._pixels = np.zeros(len(self.names), INDEX), {}, None
+        self.index["offset"], used = STREAMED, 0
+        reads = track(self.reader.read_all(self.names), "Reading pictures", len(self.names))
+        for slot, (digest, pixels, problem) in enumerate(reads):
+            if pixels is None:
+                self.problems[slot] = problem
+            elif file is not None and used + pixels.nbytes <= room:
+                self.index[slot] = (digest, used, *pixels.shape[:2])
+                used += file.write(pixels.data)
+            else:
+                self.index[slot] = (digest, STREAMED, *pixels.shape[:2])
+
+
+def entry_lock(entry: Path, timeout: float = -1) -> FileLock:
+    """The lock on an entry, or on the unfinished folder that will become it."""
+    return FileLock(entry.parent / f"{entry.name.lstrip('.').partition('.')[0]}.lock", timeout)
+
+
+def make_room(allowed: int, keep: Path) -> None:
+    """Remove what killed builders left, and the least recently used entries beyond `allowed`."""
+    for entry, size in _entries_newest_first(keep):
+        unfinished = entry.name.startswith(".")
+        allowed -= 0 if unfinished else size
+        if unfinished and entry.name.startswith(f".{keep.name}"):
+            remove(entry)  # we hold its lock
+        elif unfinished or allowed < 0:
+            with suppress(Timeout), entry_lock(entry, timeout=0):
+                remove(entry)
+
+
+def _entries_newest_first(keep: Path) -> Iterator[tuple[Path, int]]:
+    found = []
+    for entry in keep.parent.iterdir():
+        with suppress(FileNotFoundError):  # another process is at work here too
+            if entry != keep and entry.is_dir():
+                found.append((entry.stat().st_mtime_ns, entry, size_of(entry)))
+    return ((entry, size) for _, entry, size in sorted(found, reverse=True))
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())

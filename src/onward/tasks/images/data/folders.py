@@ -1,0 +1,123 @@
+"""Pictures labelled by the folders they are in, with or without split folders above those."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.engine.errors import UserError
+from onward.tasks.images.data.decode import is_picture
+from onward.tasks.images.data.listing import Files, Listing, Picture, composed, split_named
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic")
+LAYOUT = "Use one folder a class (photos/cat, photos/dog), or name a table with data.labels=FILE."
+
+
+@dataclass
+class Folder:
+    path: Path
+    files: list[str]
+    """Every file below it, relative to it."""
+
+    def subfolders(self) -> dict[str, "Folder"]:
+        """Those that hold a picture."""
+        inside = defaultdict(list)
+        for file in self.files:
+            first, slash, rest = file.partition("/")
+            if slash:
+                inside[first].append(rest)
+        folders = {name: Folder(self.path / name, files) for name, files in inside.items()}
+        return {name: folder for name, folder in folders.items() if folder.holds_pictures()}
+
+    def holds_pictures(self) -> bool:
+        return any(_meant_as_picture(self.path / file) for file in self.files)
+
+    def loose_pictures(self) -> list[Path]:
+        paths = (self.path / file for file in self.files if "/" not in file)
+        return [path for path in paths if _meant_as_picture(path)]
+
+
+def list_folders(root: Path, files: list[str]) -> Listing:
+    """List `files`, which are relative to `root`."""
+    top = _unwrapped(Folder(root, files))
+    listing = Listing(Files(top.path), [])
+    if splits := _split_folders(top):
+        _add_splits(listing, top, splits)
+    else:
+        _add_classes(listing, top, top, None)
+    return listing
+
+
+def _meant_as_picture(path: Path) -> bool:
+    """A damaged picture counts too, so that it is reported and not passed over."""
+    return path.suffix.lower() in SUFFIXES or is_picture(path)
+
+
+def _unwrapped(folder: Folder) -> Folder:
+    """Step into the lone folder that unpacking an archive leaves around everything."""
+    while len(inside := folder.subfolders()) == 1:
+        ((name, only),) = inside.items()
+        below = only.subfolders()
+        is_split = split_named(name) and not all(map(split_named, below))
+        if is_split or not below:
+            break
+        folder = only
+    return folder
+
+
+def _split_folders(top: Folder) -> dict[str, Folder]:
+    """The split folders in `top`, or none if it holds classes. A class may be called train."""
+    inside = top.subfolders()
+    named = {name: split for name in inside if (split := split_named(name))}
+    others = sorted(inside.keys() - named.keys())
+    nested = {split for name, split in named.items() if inside[name].subfolders()}
+    if not named or (others and "train" not in nested):
+        return {}
+    if others and len(named) == 1:
+        raise UserError(
+            f"{inside[next(iter(named))].path} looks like a split, but {top.path / others[0]} "
+            "beside it looks like a class.",
+            "Name the split folders train, val and test, or set data.root to the folder of classes."
+            " If it is a class, move its pictures out of their subfolders.",
+        )
+    splits: dict[str, Folder] = {}
+    for name, split in named.items():
+        if split in splits:
+            raise UserError(
+                f"{splits[split].path} and {inside[name].path} could both be the {split} split.",
+                "Merge them, or move one away.",
+            )
+        # An archive of one split unpacks to train/train.
+        twice = inside[name].subfolders()
+        splits[split] = twice[name] if list(twice) == [name] else inside[name]
+    for name in others:
+        log.warning("Ignoring %s: it is not a train, val or test folder.", top.path / name)
+    return splits
+
+
+def _add_splits(listing: Listing, top: Folder, splits: dict[str, Folder]) -> None:
+    for split, folder in splits.items():
+        if split == "test" and "train" in splits and _unlabelled(folder, splits["train"]):
+            log.info("%s has no class folders, so it is not scored.", folder.path)
+        else:
+            _add_classes(listing, top, folder, split)
+
+
+def _unlabelled(test: Folder, train: Folder) -> bool:
+    """Loose pictures, or one folder that is not a class, such as test/unknown."""
+    names = list(map(composed, test.subfolders()))
+    return len(names) <= 1 and not set(names).intersection(map(composed, train.subfolders()))
+
+
+def _add_classes(listing: Listing, top: Folder, folder: Folder, split: str | None) -> None:
+    classes = folder.subfolders()
+    if not classes:
+        problem = "has no class folders" if folder.holds_pictures() else "holds no pictures"
+        raise UserError(f"{folder.path} {problem}.", LAYOUT)
+    for name, inside in classes.items():
+        prefix, label = inside.path.relative_to(top.path).as_posix(), composed(name)
+        listing.pictures += [Picture(f"{prefix}/{file}", label, split) for file in inside.files]
+    for path in folder.loose_pictures():
+        listing.skipped[str(path)] = "not in a class folder"

@@ -1,0 +1,183 @@
+"""Pictures labelled by a table."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.engine.console import track
+from onward.engine.errors import UserError, suggest
+from onward.tasks.images.data import columns
+from onward.tasks.images.data.columns import Columns
+from onward.tasks.images.data.file_index import FileIndex, split_of
+from onward.tasks.images.data.listing import SPLITS, Files, Listing, Picture, composed, split_named
+from onward.tasks.images.data.tables import Row, read_sheets
+
+log = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 500
+
+
+@dataclass(frozen=True)
+class Entry:
+    row: int
+    file: str
+    label: str
+    split: str | None = None
+    group: str | None = None
+    """Split and group are None where the table has no such column."""
+
+
+def list_table(table: Path, root: Path, files: list[str], given: Columns) -> Listing:
+    """List the pictures that `table` names among `files`, which are relative to `root`."""
+    index = FileIndex(root, files)
+    listing = Listing(Files(root), [])
+    seen: dict[str, tuple[int, Picture]] = {}
+    for entry in track(_entries(table, index, given), "Matching rows to files"):
+        place = f"row {entry.row} of {table}"
+        split = _split(entry, place)
+        file = _file(entry, split, index, place)
+        if file is None:
+            listing.skipped[place] = f"no file {entry.file!r} under {root}"
+        elif entry.label:
+            picture = Picture(file, composed(entry.label), split, entry.group or None)
+            first_row, first = seen.setdefault(file, (entry.row, picture))
+            if first != picture:
+                raise UserError(
+                    f"Rows {first_row} and {entry.row} of {table} disagree about {file}.",
+                    "Keep one of them: a picture has one label, one split and one group.",
+                )
+        elif (split or split_of(file)) != "test":  # a test set often comes without its answers
+            listing.skipped[place] = f"no label for {entry.file!r}"
+    listing.pictures = _with_folder_splits([picture for _, picture in seen.values()])
+    return listing
+
+
+def _split(entry: Entry, place: str) -> str | None:
+    if entry.split is None or not ((entry.file and entry.label) or entry.split):
+        return None
+    if split := split_named(entry.split):
+        return split
+    raise UserError(f"The split in {place} is {entry.split!r}.", suggest(entry.split, SPLITS))
+
+
+def _file(entry: Entry, split: str | None, index: FileIndex, place: str) -> str | None:
+    found = index.matches(entry.file, split)
+    if len(found) > 1:
+        raise UserError(
+            f"{entry.file!r} in {place} could be {found[0]} or {found[1]}.",
+            "Write the path in full, or set data.root to the folder that the table is about.",
+        )
+    return found[0] if found else None
+
+
+def _with_folder_splits(pictures: list[Picture]) -> list[Picture]:
+    """Without a split column, files that all lie in split folders keep those splits."""
+    splits = [picture.split or split_of(picture.name) for picture in pictures]
+    if None in splits:
+        return pictures
+    return [picture._replace(split=split) for picture, split in zip(pictures, splits, strict=True)]
+
+
+def _entries(table: Path, index: FileIndex, given: Columns) -> list[Entry]:
+    header, rows = _header_and_body(_sheet(table, index), index, given)
+    roles = _roles(header, rows, index, given, str(table))
+    entries = []
+    for number, cells in rows:
+        if [columns.plain(cell) for cell in cells] == [columns.plain(cell) for cell in header]:
+            continue  # tables that were joined repeat their header
+        if any(cells[len(header) :]) or any(
+            "\n" in cells[c] for c in roles.values() if c < len(cells)
+        ):
+            raise UserError(
+                f"Row {number} of {table} does not fit the table's {len(header)} columns.",
+                "Put quotation marks around a cell that holds the separator, and close them.",
+            )
+        cells = cells + [""] * (len(header) - len(cells))
+        entries.append(Entry(number, **{role: cells[column] for role, column in roles.items()}))
+    return entries
+
+
+def _sheet(table: Path, index: FileIndex) -> list[Row]:
+    """The one sheet that names pictures."""
+    sheets = {
+        title: rows
+        for title, rows in read_sheets(table).items()
+        if any(_names_a_file(row, index) for row in rows[:SAMPLE_ROWS])
+    }
+    if not sheets:
+        raise UserError(
+            f"No row of {table} gives a file under {index.root} and a label.",
+            "Set data.root to the folder that the table's file names are in. "
+            "For pictures in class folders, set data.labels=null.",
+        )
+    if len(sheets) > 1:
+        raise UserError(
+            f"Several sheets of {table} name pictures: {', '.join(sheets)}.",
+            "Put the labels on one sheet, with a split column if need be, and hide the others.",
+        )
+    return next(iter(sheets.values()))
+
+
+def _names_a_file(row: Row, index: FileIndex) -> bool:
+    cells = list(filter(None, row[1]))
+    return len(cells) > 1 and any(map(index.matches, cells))
+
+
+def _header_and_body(
+    rows: list[Row], index: FileIndex, given: Columns
+) -> tuple[list[str], list[Row]]:
+    """Titles may stand above the header, and there may be no header at all."""
+    first = next(at for at, row in enumerate(rows) if _names_a_file(row, index))
+    width = len(rows[first][1])
+
+    def likeness(at: int) -> tuple[int, int, int]:
+        cells = rows[at][1]
+        known = sum(bool(columns.candidates(role, cells, given)) for role in columns.HEADERS)
+        return known, sum(map(bool, cells)), -at
+
+    above = [at for at in range(first) if sum(map(bool, rows[at][1])) > 1]
+    if not above:
+        return [""] * max(len(cells) for _, cells in rows[first:][:SAMPLE_ROWS]), rows[first:]
+    at = max(above, key=likeness)
+    return rows[at][1] + [""] * (width - len(rows[at][1])), rows[at + 1 :]
+
+
+def _roles(
+    header: list[str], rows: list[Row], index: FileIndex, given: Columns, table: str
+) -> dict[str, int]:
+    sample = [cells + [""] * len(header) for _, cells in rows[:SAMPLE_ROWS]]
+    roles = {"file": _file_column(header, sample, index, given, table)}
+    for role in ("split", "group"):
+        if (column := columns.find_column(role, header, given, table)) is not None:
+            roles[role] = column
+    free = [c for c in range(len(header)) if c not in roles.values() and any(r[c] for r in sample)]
+    if "split" not in roles:  # whatever its header, a column of nothing but splits is one
+        splits = [c for c in free if all(split_named(r[c]) for r in sample if r[c])]
+        if len(splits) == 1 < len(free):
+            roles["split"] = free.pop(free.index(splits[0]))
+    roles["label"] = columns.label_column(header, given, free, table)
+    used = (f"{role} from column {c + 1} {header[c]}".strip() for role, c in roles.items())
+    log.info("Reading %s: %s.", table, ", ".join(used))
+    return roles
+
+
+def _file_column(
+    header: list[str], sample: list[list[str]], index: FileIndex, given: Columns, table: str
+) -> int:
+    """The column that names the most files; a fitting header comes first."""
+    if given.get("file") is not None:
+        return columns.find_column("file", header, given, table) or 0
+    named = columns.candidates("file", header, given)
+    scores = []
+    for column in range(len(header)):
+        cells = {row[column] for row in sample if row[column] and index.matches(row[column])}
+        # Row numbers fit files called 1.jpg, 2.jpg... by chance; names with letters do not.
+        words = sum(not cell.isdecimal() for cell in cells)
+        scores.append(
+            (words > 0 and 2 * words > len(cells), bool(cells) and column in named, len(cells))
+        )
+    best = [column for column, score in enumerate(scores) if score == max(scores)]
+    meanings = {tuple(tuple(index.matches(row[column])) for row in sample) for column in best}
+    if len(meanings) > 1:
+        raise columns.undecided("file", header, best, table)
+    return best[0]

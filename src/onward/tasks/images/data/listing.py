@@ -1,0 +1,90 @@
+"""What every kind of data is turned into: a list of labelled pictures and a store to fetch from."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from onward.tasks.images.data.decode import Source
+
+SPLITS = ("train", "val", "test")
+SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "validate", "dev", "eval", "evaluation"),
+    "test": ("test", "testing"),
+}
+
+
+class Picture(NamedTuple):
+    name: str
+    """Its path inside the data, the same wherever the data is moved."""
+    label: str
+    split: str | None = None
+    group: str | None = None
+    digest: int = 0
+    """Of its content. Known once it has been read, as is `slot`."""
+    slot: int = -1
+    """Its place in the cache."""
+
+
+class Store(Protocol):
+    def fetch(self, name: str) -> Source:
+        """Something that `decode` takes."""
+
+    def stamp(self, name: str) -> str:
+        """Cheap to get, and different whenever the content may be."""
+
+    def describe(self, name: str) -> str:
+        """How to name the picture to the user."""
+
+
+@dataclass
+class Listing:
+    store: Store
+    pictures: list[Picture]
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why each thing that the user may have meant as a picture is left out, by its description."""
+
+
+@dataclass(frozen=True)
+class Files:
+    """The store of pictures that are files under `root`."""
+
+    root: Path
+
+    def fetch(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def stamp(self, name: str) -> str:
+        return file_stamp(self.root / name)
+
+    def describe(self, name: str) -> str:
+        return str(self.root / name)
+
+
+def file_stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError:
+        return "missing"
+    # Tools put modification times back; none can put the change time back.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def split_named(text: str) -> str | None:
+    """The split that a name such as `Valid`, `seg_test` or `train-00001` stands for."""
+    words = set(re.findall(r"[^\W\d_]+", text.casefold()))
+    named = [split for split, spellings in SPLIT_WORDS.items() if words.intersection(spellings)]
+    return named[0] if len(named) == 1 else None
+
+
+def composed(text: str) -> str:
+    """One spelling for accented letters, which macOS and Linux store differently."""
+    return unicodedata.normalize("NFC", text)
+
+
+def listed(lines: list[str], most: int = 10) -> str:
+    """Indented lines to end a message with."""
+    rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + rest)

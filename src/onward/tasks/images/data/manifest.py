@@ -1,0 +1,101 @@
+"""The record of a run's pictures: it stores the split, and tells what has changed since."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from onward.engine.files import replacing
+from onward.tasks.images.data.listing import Picture, composed, listed
+from onward.tasks.images.data.split import Splitter
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "split.jsonl"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    splitter: Splitter | None = None
+    pictures: list[Picture] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path | None) -> "Manifest":
+        """The manifest of the run in `folder`; an empty one if there is none."""
+        if folder is None or not (folder / FILE_NAME).is_file():
+            return cls()
+        try:
+            with (folder / FILE_NAME).open(encoding="utf-8") as file:
+                splitter = Splitter(**json.loads(file.readline()))
+                rows = map(json.loads, file)
+                pictures = [Picture(n, label, s, digest=int(d, 16)) for n, label, s, d in rows]
+        except (ValueError, TypeError) as error:
+            log.warning(
+                "%s is damaged (%s), so the split is made again.", folder / FILE_NAME, error
+            )
+            return cls()
+        return cls(splitter, pictures)
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / FILE_NAME) as path, path.open("w", encoding="utf-8") as file:
+            print(json.dumps(self.splitter and asdict(self.splitter)), file=file)
+            file.writelines(_row(picture) + "\n" for picture in self.pictures)
+
+    def split_again(self, pictures: list[Picture], splitter: Splitter) -> list[Picture]:
+        """Split `pictures`. Known ones stay where they were, also if they have been renamed."""
+        if splitter != self.splitter:
+            return splitter.split(pictures, {})
+        by_name = {picture.name: picture.split for picture in self.pictures}
+        by_digest = {picture.digest: picture.split for picture in self.pictures}
+        known = ((p.name, by_name.get(composed(p.name), by_digest.get(p.digest))) for p in pictures)
+        return splitter.split(pictures, {name: split for name, split in known if split})
+
+    def is_mostly_in(self, pictures: list[Picture]) -> bool:
+        """Whether `pictures` are the run's own data, give or take a few."""
+        present = {picture.digest for picture in pictures}
+        trained = [
+            picture.digest in present for picture in self.pictures if picture.split == "train"
+        ]
+        return 2 * sum(trained) > len(trained)
+
+    def changes(self, pictures: list[Picture]) -> str:
+        """What differs in `pictures`, as lines to end a message with."""
+        old = {picture.name: picture for picture in self.pictures}
+        new = {composed(picture.name): picture for picture in pictures}
+        both = [(name, old[name], now) for name, now in new.items() if name in old]
+        gone = {was.digest: was for name, was in old.items() if name not in new}
+        added = {name: now for name, now in new.items() if name not in old}
+        moved = [(n, gone[now.digest], now) for n, now in added.items() if now.digest in gone]
+        sources = {was.name for _, was, _ in moved}
+        kinds = {
+            "added": [name for name, now in added.items() if now.digest not in gone],
+            "removed": [name for name in old if name not in new and name not in sources],
+            "altered": [name for name, was, now in both if was.digest != now.digest],
+            "relabelled": [
+                f"{name} (was {was.label})"
+                for name, was, now in both + moved
+                if was.label != now.label
+            ],
+            "renamed": [f"{n} (was {was.name})" for n, was, now in moved if was.label == now.label],
+            "in another split": [name for name, was, now in both if was.split != now.split],
+        }
+        return "".join(
+            f"\n{len(names)} {kind}:{listed(names, most=5)}"
+            for kind, names in kinds.items()
+            if names
+        )
+
+
+def fingerprint(pictures: list[Picture]) -> str:
+    """A digest of names, labels, splits and content; not of times or of where the data is."""
+    digest = hashlib.sha256()
+    for picture in pictures:
+        digest.update(_row(picture).encode())
+    return digest.hexdigest()[:32]
+
+
+def _row(picture: Picture) -> str:
+    return json.dumps(
+        [composed(picture.name), picture.label, picture.split, f"{picture.digest:016x}"]
+    )

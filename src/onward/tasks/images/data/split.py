@@ -1,0 +1,101 @@
+"""Setting pictures aside for validation: seeded, stratified, and never parting a group."""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from onward.engine.errors import UserError
+from onward.tasks.images.data.listing import Picture
+
+Unit = list[Picture]
+"""Pictures that stay together: a group, or one picture."""
+
+
+@dataclass(frozen=True)
+class Splitter:
+    seed: int
+    val_fraction: float
+    folds: int | None = None
+    fold: int = 0
+
+    def split(self, pictures: list[Picture], earlier: dict[str, str]) -> list[Picture]:
+        """Give every picture a split. Those that `earlier` has, by name, keep the one they had."""
+        _refuse_parted_groups(pictures)
+        if self.folds is None and any(picture.split == "val" for picture in pictures):
+            return [picture._replace(split=picture.split or "train") for picture in pictures]
+        units = _units([picture for picture in pictures if picture.split != "test"])
+        decided, fresh = {}, []
+        for unit in units:
+            before = {earlier.get(picture.name) for picture in unit} & {"train", "val"}
+            if before:
+                decided |= {picture.name: min(before) for picture in unit}
+            else:
+                fresh.append(unit)
+        random.Random(self.seed).shuffle(fresh)
+        chosen = self._fold(fresh, self.folds) if self.folds else self._share(fresh)
+        decided |= {picture.name: "train" for unit in fresh for picture in unit}
+        decided |= {picture.name: "val" for unit in chosen for picture in unit}
+        return [picture._replace(split=decided.get(picture.name, "test")) for picture in pictures]
+
+    def _share(self, units: list[Unit]) -> list[Unit]:
+        """Take each unit that brings the classes nearer to their shares."""
+        left = Counter(picture.label for unit in units for picture in unit)
+        wanted = {label: max(1, round(count * self.val_fraction)) for label, count in left.items()}
+        chosen, too_large = [], []
+        for unit in units:
+            labels = _labels(unit)
+            if any(left[label] <= count for label, count in labels.items()):
+                continue  # every class keeps a picture to train on
+            if sum(abs(wanted[c]) - abs(wanted[c] - count) for c, count in labels.items()) <= 0:
+                too_large.append(unit)
+                continue
+            chosen.append(unit)
+            for label, count in labels.items():
+                left[label] -= count
+                wanted[label] -= count
+        return chosen or sorted(too_large, key=len)[:1]
+
+    def _fold(self, units: list[Unit], folds: int) -> list[Unit]:
+        """Deal each unit, the large ones first, to the fold that has least of its classes."""
+        totals = Counter(picture.label for unit in units for picture in unit)
+        held: list[Counter[str]] = [Counter() for _ in range(folds)]
+        sizes, chosen = [0] * folds, []
+        for unit in sorted(units, key=len, reverse=True):
+            labels = _labels(unit)
+            if any(totals[label] == count for label, count in labels.items()):
+                continue  # all there is of a class is trained on in every fold
+            shares = [sum(has[label] / totals[label] for label in labels) for has in held]
+            _, _, fold = min(zip(shares, sizes, range(folds), strict=True))
+            held[fold].update(labels)
+            sizes[fold] += len(unit)
+            if fold == self.fold:
+                chosen.append(unit)
+        return chosen
+
+
+def usual_val_fraction(count: int) -> float:
+    """A fifth, but no more than 5,000 pictures or so: those measure accuracy well enough."""
+    return round(min(0.2, max(0.01, 5000 / max(count, 1))), 2)
+
+
+def _units(pictures: list[Picture]) -> list[Unit]:
+    units = defaultdict(list)
+    for picture in pictures:
+        units[picture.group or (picture.name,)].append(picture)
+    return list(units.values())
+
+
+def _labels(unit: Unit) -> dict[str, int]:
+    return {unit[0].label: 1} if len(unit) == 1 else Counter(picture.label for picture in unit)
+
+
+def _refuse_parted_groups(pictures: list[Picture]) -> None:
+    firsts: dict[str, Picture] = {}
+    for picture in pictures:
+        first = firsts.setdefault(picture.group, picture) if picture.group else picture
+        if first.split != picture.split:
+            raise UserError(
+                f"The group {picture.group!r} straddles splits: {first.name} is in {first.split} "
+                f"and {picture.name} is in {picture.split}.",
+                "Give the whole group one split, or drop the splits and let Onward make them.",
+            )
