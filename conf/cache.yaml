@@ -1,0 +1,1 @@
+clear: false # true removes everything that is listed; it is made again when needed
