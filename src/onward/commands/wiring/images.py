@@ -70,6 +70,9 @@ def _training_callbacks(
     data: ImageData,
     model: ImageClassifier,
 ) -> list[Callback]:
+    if data.variation.grow_epochs:
+        first_size = data.variation.size_at(0, data.preprocessing.size)
+        model.network.widths_at(first_size, "Set data.grow_epochs=0: this model takes one size.")
     cache = fine_tuning.make_cache(settings, situation, data, model.network, model.plan)
     callbacks: list[Callback] = [Freezing(), ValidationAnswers(), *([cache] if cache else [])]
     if context.remembered:

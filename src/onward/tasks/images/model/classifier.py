@@ -79,9 +79,6 @@ class ImageClassifier(LightningModule):
     def test_step(self, batch: Batch, batch_idx: int) -> Tensor:
         return self._score(batch, self.test_scores)
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self(batch[0])
-
     def on_train_epoch_end(self) -> None:
         scores = self.train_scores.compute()
         self.log_dict({"train/acc": scores["acc"], "train/epoch_loss": scores["loss"]})

@@ -95,7 +95,7 @@ def learning_rate(strategy: str, trained: bool, head_fitted: bool, adaptive: boo
     if not trained:
         return 3e-3 if adaptive else 0.05
     if strategy == "probe" and head_fitted:
-        return 1e-4 if adaptive else 1e-4
+        return 5e-5
     return 1e-3 if adaptive else 3e-3
 
 

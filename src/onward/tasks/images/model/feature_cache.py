@@ -1,9 +1,11 @@
 """Running the frozen layers once for each view of a picture, instead of once an epoch."""
 
 import hashlib
+import math
 import platform
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch import Tensor
 from onward.engine.console import track
 from onward.engine.resume.seeding import seeded
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.model.feature_sets import Rows, TrainingFeatures, ValidationFeatures
+from onward.tasks.images.model.feature_set import FeatureSet, Rows
 from onward.tasks.images.model.feature_store import BYTES_A_VALUE, FeatureStore
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
@@ -38,32 +40,27 @@ class FeatureCache(Callback):
     ) -> None:
         self.data, self.prefix, self.views = data, prefix, views
         self.until, self.seed, self.bound = until, seed, bound
-        self.uncached = data.train_dataloader().dataset
-        self.rows: dict[tuple[str, int], Rows] = {}
-        self.validation: ValidationFeatures | None = None
+        self.uncached = {"train": data.train_dataloader().dataset, "val": data.datasets["val"]}
+        self.rows: dict[str, list[Rows]] = {}
         self.expired = False
+
+    def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        self.expired = checkpoint["epoch"] >= self.until
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         """The first hook at which a resumed run has its weights."""
         if self.expired:
             return
         self.fill(pl_module.network, trainer.global_rank)
-        train, val = self.data.picture_sets["train"], self.data.picture_sets["val"]
-        views = [self.rows["train", view] for view in range(self.views)]
-        self.validation = ValidationFeatures(val, self.rows["val", 0])
-        self.data.datasets["train"] = TrainingFeatures(train, views, self.until, self.uncached)
-        self.data.datasets["val"] = self.validation
+        for split, views in self.rows.items():
+            pictures = self.data.picture_sets[split]
+            self.data.datasets[split] = FeatureSet(
+                pictures, views, self.until, self.uncached[split]
+            )
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        self.expired = trainer.current_epoch >= self.until
-        if self.validation is not None:
-            self.validation.expired.value = self.expired
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"expired": self.expired}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.expired = state_dict["expired"]
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.until < math.inf:
+            self.data.datasets |= {split: self.data.picture_sets[split] for split in self.rows}
 
     def fill(self, network: Network, rank: int) -> None:
         """Map every view, computing what is not on disk."""
@@ -71,31 +68,34 @@ class FeatureCache(Callback):
             return
         store = FeatureStore(self._key(network))
         store.make_room(bytes_needed(self.data, self.prefix, self.views), self.bound)
+        views = {"train": range(self.views), "val": range(1)}
+        jobs = [(s, view, part) for s in views for view in views[s] for part in self._parts(s)]
+        mapped = {}
+        for number, job in enumerate(jobs[rank:] + jobs[:rank], 1):  # each rank begins elsewhere
+            split, view, part = job
+            name = f"{split}-{part.start}" + (f"-view{view}-seed{self.seed}" if view else "")
+            pictures = (self._picture(split, view, index) for index in part)
+            shown = track(pictures, f"Caching features, part {number} of {len(jobs)}", len(part))
+            compute = partial(self._compute, network, shown)
+            mapped[job] = store.part(name, (len(part), self.prefix.width), compute)
+        self.rows = {
+            split: [Rows([mapped[job] for job in jobs if job[:2] == (split, v)]) for v in numbers]
+            for split, numbers in views.items()
+        }
+
+    def _parts(self, split: str) -> list[range]:
         chunks = PART_BYTES // (CHUNK * self.prefix.width * BYTES_A_VALUE)
         length = CHUNK * min(max(chunks, 1), PART_CHUNKS)
-        wanted = [("val", 0), *(("train", view) for view in range(self.views))]
-        counts = {split: len(pictures) for split, pictures in self.data.picture_sets.items()}
-        jobs = [(*view, start) for view in wanted for start in range(0, counts[view[0]], length)]
-        parts: dict[tuple[str, int, int], np.ndarray] = {}
-        for split, view, start in jobs[rank:] + jobs[:rank]:  # each rank begins elsewhere
-            indices = range(counts[split])[start : start + length]
-            name = f"{split}-{start}" + (f"-view{view}-seed{self.seed}" if view else "")
-            compute = partial(self._compute, network, split, view, indices)
-            parts[split, view, start] = store.part(name, (len(indices), self.prefix.width), compute)
-        self.rows = {view: Rows([parts[job] for job in jobs if job[:2] == view]) for view in wanted}
+        indices = range(len(self.data.picture_sets[split]))
+        return [indices[start : start + length] for start in indices[::length]]
 
-    def _compute(
-        self, network: Network, split: str, view: int, indices: range, rows: np.ndarray
-    ) -> None:
-        count = len(self.data.picture_sets[split])
-        job = f"Caching features: {split} {indices.start + 1}-{indices.stop} of {count}"
-        for start in track(
-            range(0, len(indices), CHUNK), job + (f", view {view + 1}" * bool(view))
-        ):
-            pictures = [self._picture(split, view, i) for i in indices[start : start + CHUNK]]
-            with network.evaluating():
-                batch = as_input(self.data, pictures, network)
-                rows[start : start + CHUNK] = self.prefix.start(network, batch).cpu().numpy()
+    def _compute(self, network: Network, pictures: Iterator[Tensor], rows: np.ndarray) -> None:
+        done = 0
+        with network.evaluating():
+            while chunk := list(islice(pictures, CHUNK)):
+                output = self.prefix.start(network, as_input(self.data, chunk, network))
+                rows[done : done + CHUNK] = output.cpu().numpy()
+                done += CHUNK
 
     def _picture(self, split: str, view: int, index: int) -> Tensor:
         pictures = self.data.picture_sets[split]

@@ -47,7 +47,7 @@ class HeadStart(Callback):
     def _features(self, network: Network, chosen: Tensor) -> Iterator[Tensor]:
         for indices in track(chosen.split(4 * CHUNK), "Fitting the head"):
             if self.cache:
-                rows = self.cache.rows["train", 0]
+                rows = self.cache.rows["train"][0]
                 inputs = torch.stack([rows[i] for i in indices.tolist()])
             else:
                 pictures = self.data.picture_sets["train"]

@@ -42,7 +42,7 @@ class Network(nn.Module):
         self.taps = self._tap(architecture.get("taps", 0))
         self._extract = source.features
         self._held: list[nn.Module] = []
-        self.widths = self._measure(size)
+        self.widths = self.widths_at(size, "Set data.image_size to the model's own, often 224.")
         self.head = nn.Linear(sum(self.widths), class_count)
         nn.init.normal_(self.head.weight, std=0.03 / self.head.in_features**0.5)
         nn.init.zeros_(self.head.bias)
@@ -96,32 +96,32 @@ class Network(nn.Module):
         finally:
             self.train(training)
 
+    def widths_at(self, size: int, fix: str) -> list[int]:
+        """The widths of `feature_parts`, from a trial that shows whether `size` works at all."""
+        try:
+            with self.evaluating():
+                parts = self.feature_parts(torch.zeros(1, 3, size, size))
+        except (RuntimeError, ValueError, AssertionError, TypeError) as error:
+            name = self.architecture["name"]
+            raise UserError(
+                f"{name} cannot take pictures of {size} pixels: {error}", fix
+            ) from error
+        return [part.shape[1] for part in parts]
+
     def _tap(self, count: int) -> list[str]:
         blocks = self.blocks()
         names = list(blocks)
         places = {len(names) * (tap + 1) // (count + 1) for tap in range(count)} - {0}
         taps = [names[place - 1] for place in sorted(places)]
         for name in taps:
-            blocks[name].register_forward_hook(partial(_keep_mean, self.tapped, name))
+            blocks[name].register_forward_hook(partial(self._keep_mean, name))
         return taps
 
-    def _measure(self, size: int) -> list[int]:
-        try:
-            with self.evaluating():
-                parts = self.feature_parts(torch.zeros(1, 3, size, size))
-        except (RuntimeError, ValueError, AssertionError, TypeError) as error:
-            raise UserError(
-                f"{self.architecture['name']} cannot take pictures of {size} pixels: {error}",
-                "Set data.image_size to the size that the model was made for (often 224).",
-            ) from error
-        return [part.shape[1] for part in parts]
-
-
-def _keep_mean(tapped: dict[str, Tensor], name: str, _: nn.Module, __: Any, output: Any) -> None:
-    hidden = output if isinstance(output, Tensor) else output[0]
-    if hidden.ndim == 4 and hidden.shape[2] == hidden.shape[3]:
-        hidden = hidden.permute(0, 2, 3, 1)  # pictures are square, so channels came first
-    tapped[name] = hidden.flatten(1, -2).mean(1) if hidden.ndim > 2 else hidden
+    def _keep_mean(self, name: str, block: nn.Module, inputs: Any, output: Any) -> None:
+        hidden = output if isinstance(output, Tensor) else output[0]
+        if hidden.ndim == 4 and hidden.shape[2] == hidden.shape[3]:
+            hidden = hidden.permute(0, 2, 3, 1)  # pictures are square, so channels came first
+        self.tapped[name] = hidden.flatten(1, -2).mean(1) if hidden.ndim > 2 else hidden
 
 
 def restore_network(description: dict[str, Any], state_dict: dict[str, Tensor]) -> Network:

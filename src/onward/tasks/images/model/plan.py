@@ -85,7 +85,11 @@ class Plan:
         for layer in divide(network.backbone):
             for parameter in layer.parameters():
                 parameter.requires_grad_(layer.name in training and parameter in able)
-            held += [m for m in layer.modules if layer.name not in training or self._is_still(m)]
+            held += [
+                m
+                for m in layer.modules
+                if layer.name not in training or self._is_still(m) or _is_frozen_norm(m)
+            ]
         network.hold_in_eval(held)
 
     def parameters(self, network: Network) -> dict[str, list[nn.Parameter]]:
@@ -127,6 +131,10 @@ class Plan:
 
     def _is_still(self, module: nn.Module) -> bool:
         return self.freeze_batchnorm and isinstance(module, _NormBase)
+
+
+def _is_frozen_norm(module: nn.Module) -> bool:
+    return isinstance(module, _NormBase) and module.affine and not module.weight.requires_grad
 
 
 def _takes_decay(name: str, parameter: nn.Parameter) -> bool:
