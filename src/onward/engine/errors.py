@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 
 
@@ -51,3 +52,13 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the {extra} extra, which is not installed ({error}).",
             f'In the project folder, run: pip install -e ".[{extra}]"',
         ) from error
+
+
+def missing_path(key: str, path: Path, also: Iterable[str] = ()) -> UserError:
+    """The error for a path that is not there, offering the nearest that is."""
+    parent = next(above for above in path.parents if above.is_dir())
+    wrong, *rest = path.relative_to(parent).parts
+    names = [*(entry.name for entry in parent.iterdir()), *also]
+    nearest = difflib.get_close_matches(wrong, names, n=1)
+    fix = f"Did you mean {parent.joinpath(*nearest, *rest)}?" if nearest else "Check the path."
+    return UserError(f"{key}={path} does not exist.", fix)

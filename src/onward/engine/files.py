@@ -1,5 +1,6 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a part."""
 
+import errno
 import json
 import os
 import shutil
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from onward.engine.errors import UserError
 
 TEMPORARY_SUFFIX = ".partial"
 
@@ -32,8 +35,8 @@ def commit(written: Path, path: Path) -> None:
     """Rename a finished file or folder into place, durably."""
     for part in (*written.rglob("*"), written):
         sync(part)
-    if written.is_dir() or path.is_dir():
-        remove(path)  # a rename cannot replace a folder
+    if written.is_dir() or (path.is_dir() and path.suffix == ".ckpt"):
+        remove(path)  # a rename cannot replace a folder, which a sharded checkpoint is
     written.replace(path)
     sync(path.parent)
 
@@ -64,5 +67,18 @@ def remove(path: Path) -> None:
 
 def clear_temporaries(folder: Path) -> None:
     """Remove what killed writers left. Only for a folder that nobody else is writing to."""
-    for leftover in list(folder.rglob(f".*{TEMPORARY_SUFFIX}")):
+    for leftover in list(folder.glob(f".*{TEMPORARY_SUFFIX}")):
         remove(leftover)
+
+
+def write_output(path: Path, value: Any) -> None:
+    """JSON, to where the user said with `output=`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, "it is a folder")
+        write_json(path, value)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write output={path}: {error.strerror}.", "Name a file that you can write to."
+        ) from None

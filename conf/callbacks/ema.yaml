@@ -1,0 +1,3 @@
+ema:
+  _target_: onward.engine.recipe.ema.WeightEma
+  decay: 0.999

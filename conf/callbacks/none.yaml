@@ -1,0 +1,2 @@
+# Choose one with callbacks=ema, or several with callbacks=[ema,early_stopping].
+{}

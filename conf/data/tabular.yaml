@@ -1,0 +1,4 @@
+_target_: onward.tasks.tabular.data.TabularData
+rows: 3000
+batch_size: 48
+num_workers: auto

@@ -1,0 +1,2 @@
+# metrics.csv alone. It is written whichever logger is chosen.
+{}

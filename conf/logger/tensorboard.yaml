@@ -1,0 +1,2 @@
+tensorboard:
+  _target_: onward.engine.loggers.tensorboard.TensorBoard

@@ -1,0 +1,2 @@
+_target_: onward.engine.recipe.schedule.Schedule
+warmup: 0.0

@@ -1,0 +1,3 @@
+_target_: onward.engine.recipe.schedule.OneCycle
+warmup: 0.25 # the share of the run in which the rate rises
+floor: 0.0

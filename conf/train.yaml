@@ -1,0 +1,34 @@
+# Any of these can be typed as key=value. `auto` is settled once and written to the run's config.yaml.
+defaults:
+  - _self_
+  - data: pictures
+  - model: auto
+  - finetune: auto
+  - optimizer: adamw
+  - scheduler: cosine
+  - trainer: default
+  - callbacks: none
+  - logger: tensorboard
+  - experiment: null
+  - debug: null
+
+name: null # of the run folder; null names it after the data
+run_dir: null # null is runs/<time>_<name>
+ckpt_path: null # last, best, a file or a run folder
+allow_data_change: false # go on although the data is not what the run began with
+seed: 0
+threads: auto # torch's CPU threads in each process
+
+checkpoint:
+  # A new best score and the end of the run are always saved. null turns a rule off.
+  every_n_steps: null
+  every_n_epochs: 1
+  every_n_minutes: 2
+  keep_last: 2 # never fewer than 2; -1 keeps all
+  keep_best: 2
+  monitor: auto # val/acc for pictures, else val/loss
+  mode: auto # min for a loss or an error, else max
+  mirror: null # an fsspec URL that this run is copied to
+
+amp:
+  force: false # use the asked precision even where the hardware would only emulate it

@@ -1,0 +1,4 @@
+defaults: [default, _self_]
+
+accelerator: gpu
+devices: 1

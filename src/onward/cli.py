@@ -1,0 +1,38 @@
+"""The `onward` command: finds the verb, and turns failures into messages and exit statuses."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from onward.commands import usage
+from onward.commands.request import Request
+from onward.engine.console import start_console
+from onward.engine.errors import OnwardError
+from onward.engine.resume.signals import Stopped, stop_request
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    start_console()
+    stop_request.listen()
+    sys.path.append(str(Path.cwd()))  # as `python -m` does: for `_target_`s
+    try:
+        if not words or {"-h", "--help"} & set(words) or words[0] == "help":
+            print(usage.text(next((word for word in words if word in usage.VERBS), None)))
+        else:
+            dispatch(Request.parse(words))
+    except OnwardError as error:
+        log.error("%s", error)
+        return error.exit_status
+    except Stopped as stop:
+        return stop.exit_status
+    return 0
+
+
+def dispatch(request: Request) -> None:
+    module = "show_config" if request.show_config else "sweep" if request.multirun else request.verb
+    importlib.import_module(f"onward.commands.{module}").run(request)

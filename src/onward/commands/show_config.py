@@ -1,0 +1,23 @@
+"""`--cfg job`: print the settings that a command would start from."""
+
+import yaml
+
+from onward.commands.compose import compose, overlay
+from onward.commands.request import Request
+from onward.commands.settings import Settings
+
+
+def run(request: Request) -> None:
+    print(yaml.safe_dump(_settings(request).tree, sort_keys=False, allow_unicode=True), end="")
+
+
+def _settings(request: Request) -> Settings:
+    if request.verb != "train" or not (ckpt_path := request.paths.get("ckpt_path")):
+        return compose(request)
+    from onward.engine.checkpoint.locate import named_run, open_checkpoint
+
+    named = named_run(ckpt_path, request.paths.get("run_dir"))
+    if ckpt_path == "last" and not (named and named.exists()):
+        return compose(request)
+    saved = named.read_settings() if named else None
+    return overlay(Settings(saved or open_checkpoint(ckpt_path).settings), request)

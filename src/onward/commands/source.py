@@ -1,0 +1,82 @@
+"""What `train ckpt_path=...` continues from."""
+
+import logging
+import shutil
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward.commands.request import Request
+from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.locate import ALIASES, named_run, open_checkpoint
+from onward.engine.checkpoint.store import Store
+from onward.engine.errors import UserError
+from onward.engine.files import replacing
+from onward.engine.run import Run
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    settings: dict[str, Any]
+    checkpoint: Checkpoint | None
+    run: Run | None
+    """The run to carry on in, already locked. None means that a new one must be forked."""
+
+
+def find_source(
+    held: ExitStack, request: Request, ckpt_path: str, run_dir: str | None
+) -> Source | None:
+    """None if `ckpt_path=last` finds no run at all."""
+    run = named_run(ckpt_path, run_dir)
+    if ckpt_path == "last":
+        return _newest_of(held, run) if run and run.exists() else None
+    if run and ckpt_path not in ALIASES and _is_same(run_dir, run):
+        return _newest_of(held, run)
+    named = open_checkpoint(ckpt_path, run_dir, prefer="last")
+    run = Run(named.run_folder) if named.run_folder else None
+    if run and run.config_file.is_file():
+        store = Store(run.checkpoints)
+        if Path(ckpt_path).suffix == ".ckpt":
+            store.pin(named.step)
+        newest = store.newest()
+        if newest and newest.step == named.step and _is_same(run_dir, run):
+            return _newest_of(held, run)
+    return Source(named.settings, named, run=None)
+
+
+def copy_checkpoints(start: Checkpoint, run: Run) -> Checkpoint:
+    """Give a fork its own copies of its first checkpoint and of the best one before that."""
+    old, new = Store(start.path.parent), Store(run.checkpoints)
+    best = [step for step in start.ranking()[:1] if start.run_folder and step in old.steps()]
+    for step, source in (
+        {step: old.path(step) for step in best} | {start.step: start.path}
+    ).items():
+        with replacing(new.path(step)) as copy:
+            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, copy)
+    first = Checkpoint(new.path(start.step), start.contents)
+    new.repair(first)
+    return first
+
+
+def _newest_of(held: ExitStack, run: Run) -> Source:
+    held.enter_context(run.owned())
+    store = Store(run.checkpoints)
+    checkpoint, settings = store.newest(), run.read_settings()
+    if checkpoint:
+        store.repair(checkpoint)
+        checkpoint = Checkpoint(store.path(checkpoint.step), checkpoint.contents)
+        return Source(settings or checkpoint.settings, checkpoint, run)
+    if run.summary.get("saved_step") or settings is None:
+        raise UserError(
+            f"The checkpoints of {run.folder} are gone.",
+            "Copy them back from a backup or a mirror, or start again in a new run_dir.",
+        )
+    log.info("%s has no checkpoint yet, so it starts from its config.yaml.", run.folder)
+    return Source(settings, None, run)
+
+
+def _is_same(run_dir: str | None, run: Run) -> bool:
+    return run_dir is None or Path(run_dir).resolve() == run.folder.resolve()

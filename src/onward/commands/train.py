@@ -1,0 +1,18 @@
+"""`onward train`: finds or makes the run. The training itself is in training.py."""
+
+from onward.commands.plan import open_plan
+from onward.commands.request import Request
+from onward.engine.hardware.team import Team
+
+
+def run(request: Request) -> None:
+    # The imports take seconds, so they wait until the typed settings are safe on disk.
+    if (team := Team.from_launcher()) and not team.is_first:
+        from onward.commands.training import follow
+
+        follow()
+        return
+    with open_plan(request) as plan:
+        from onward.commands.training import lead
+
+        lead(plan)

@@ -1,0 +1,93 @@
+"""One launch of a run. Start reading at `train`."""
+
+from dataclasses import replace
+
+from lightning import Trainer
+
+from onward.commands import outcome, resuming
+from onward.commands.plan import Plan
+from onward.commands.scoring import score
+from onward.commands.wiring.engine import chosen_callbacks, resumable_trainer
+from onward.commands.wiring.hardware import check_batch, claim_device, local_size, resolve_hardware
+from onward.commands.wiring.parts import Context, Parts
+from onward.commands.wiring.task import build_parts
+from onward.commands.wiring.trainer import check_trainer_keys
+from onward.engine.checkpoint.archive import read_checkpoint
+from onward.engine.checkpoint.store import Store
+from onward.engine.diagnose.explain import explaining
+from onward.engine.hardware.launch import run_together
+from onward.engine.hardware.team import Team
+from onward.engine.resume.signals import Stopped, stop_request
+
+
+def train(team: Team, plan: Plan) -> None:
+    """What every rank does: data and model, callbacks, Trainer, fit, test."""
+    parts = agreed_parts(team, plan)
+    callbacks = chosen_callbacks(plan.settings)
+    changes = resuming.review(plan, parts)
+    trainer = resumable_trainer(plan, team, parts, callbacks, settings_changed=bool(changes))
+    if team.is_first:
+        outcome.announce_start(plan, parts, changes)
+    if not resuming.is_complete(plan):
+        with stop_request.deferred():
+            ckpt_path = plan.hand_over_checkpoint()
+            trainer.fit(parts.model, datamodule=parts.data, ckpt_path=ckpt_path, weights_only=True)
+        if signal_number := team.highest(stop_request.signal_number)[0]:
+            raise Stopped(signal_number)  # it came after the last safe point
+    test_best(team, plan, parts, trainer)
+
+
+def agreed_parts(team: Team, plan: Plan) -> Parts:
+    """The first rank settles every `auto` and fills the caches; the others build from that."""
+    context = Context(
+        device=claim_device(plan.settings, team).type,
+        origin=plan.run.folder,
+        remembered=plan.checkpoint.task if plan.checkpoint else None,
+    )
+    if not team.is_first:
+        plan.settings = team.share(plan.settings)
+        return build_parts(plan.settings, context)
+    parts = build_parts(plan.settings, replace(context, folder=plan.run.folder))
+    team.share(plan.settings)
+    return parts
+
+
+def test_best(team: Team, plan: Plan, parts: Parts, trainer: Trainer) -> None:
+    """Score the test split once, with the best checkpoint, and close the run."""
+    if not team.is_first:
+        score(plan.settings, team, parts, read_checkpoint(team.share(plan.run.folder)), ["test"])
+        return
+    store = Store(plan.run.checkpoints)
+    newest = store.newest()
+    assert newest is not None
+    best = store.repair(newest)
+    team.share(best.path)
+    scores = score(plan.settings, team, parts, best, ["test"])
+    for logger in trainer.loggers if scores else []:
+        logger.log_metrics(scores, step=newest.step)
+        logger.finalize("success")
+    outcome.announce_finish(plan, parts, newest.step, best, scores)
+
+
+def lead(plan: Plan) -> None:
+    """The first rank: settle the hardware, then start or meet the other ranks."""
+    if resuming.is_complete(plan) and plan.run.summary.get("status") == "finished":
+        run_together(_work, None)  # under torchrun, the others are waiting for word
+        resuming.say_nothing_to_do(plan)
+        return
+    with outcome.recording(plan):
+        check_trainer_keys(plan.settings)
+        resolve_hardware(plan.settings, resuming.settings_before(plan))
+        check_batch(plan.settings)
+        run_together(_work, plan, local_size(plan.settings))
+
+
+def follow() -> None:
+    """Any other rank of torchrun or srun: it gets its plan from the first."""
+    run_together(_work, None)
+
+
+def _work(team: Team, plan: Plan | None) -> None:
+    if plan is not None:
+        with explaining():
+            train(team, plan)

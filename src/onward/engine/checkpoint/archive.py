@@ -1,0 +1,98 @@
+"""A checkpoint's bytes: a `torch.save` zip whose comment is a checksum of all that precedes it.
+
+torch.load notices no flipped bit. The zip's own CRCs cover the tensors but not the headers that say
+where they lie, hence the checksum. Any zip reader, torch's included, passes over the comment.
+"""
+
+import os
+import pickle
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint, check_contents
+from onward.engine.errors import UserError
+
+SEAL = b"onward-crc32:"
+SEAL_SIZE = len(SEAL) + 8
+CHUNK = 1 << 22
+
+
+def write_archive(contents: Any, path: Path) -> None:
+    with path.open("w+b") as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:
+            raise _system_error(error) from None
+        file.seek(-2, os.SEEK_END)  # a zip ends with the length of its comment
+        file.write(SEAL_SIZE.to_bytes(2, "little"))
+        file.write(_seal(file, length=file.tell()))
+
+
+def read_archive(path: Path, mmap: bool = False) -> Any:
+    """Verify the bytes, then load them onto the CPU without running any code from the file."""
+    verify_bytes(path)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path} needs pickled code to load ({', '.join(pickled_code(path))}), and Onward "
+            "never runs code from a file.",
+            "If you trust it, load it once yourself and save only tensors and plain values.",
+        ) from None
+    except (RuntimeError, EOFError, ValueError) as error:
+        raise DamagedCheckpoint(path, "torch cannot read it") from error
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    contents = read_archive(path)
+    check_contents(path, contents)
+    return Checkpoint(path, contents)
+
+
+def pickled_code(path: Path) -> list[str]:
+    try:
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except (pickle.UnpicklingError, ValueError):
+        return ["an unknown pickle instruction"]
+
+
+def verify_bytes(path: Path) -> None:
+    size = path.stat().st_size
+    if size <= SEAL_SIZE:
+        raise DamagedCheckpoint(path, "it is cut short" if size else "it is empty")
+    with path.open("rb") as file:
+        file.seek(-SEAL_SIZE, os.SEEK_END)
+        if not (found := file.read()).startswith(SEAL):
+            _verify_zip(path)  # a copy that another program saved again has no seal
+        elif found != _seal(file, length=size - SEAL_SIZE):
+            raise DamagedCheckpoint(path, "its checksum does not match")
+
+
+def _verify_zip(path: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            comment, damaged = archive.comment, archive.testzip()
+    except Exception as error:  # zipfile has many ways to choke on damage
+        raise DamagedCheckpoint(path, "it is cut short, or is not a checkpoint") from error
+    with path.open("rb") as file:
+        file.seek(-2, os.SEEK_END)
+        had_seal = comment or file.read() != b"\0\0"
+    if damaged or had_seal:
+        raise DamagedCheckpoint(path, "its checksum does not match")
+
+
+def _seal(file: BinaryIO, length: int) -> bytes:
+    file.seek(0)
+    checksum = 0
+    for start in range(0, length, CHUNK):
+        checksum = zlib.crc32(file.read(min(CHUNK, length - start)), checksum)
+    return SEAL + b"%08x" % checksum
+
+
+def _system_error(error: BaseException) -> BaseException:
+    """torch.save buries a full disk under an error of its own."""
+    return error.__context__ if isinstance(error.__context__, OSError) else error

@@ -1,0 +1,149 @@
+"""The ModelCheckpoint subclass: when to save, and what goes with the weights."""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from onward.engine.checkpoint.format import FORMAT_VERSION, KEY, rank_steps
+from onward.engine.checkpoint.store import Retention, Store
+from onward.engine.checkpoint.writer import DurableWriter
+from onward.engine.errors import UserError, suggest
+from onward.engine.loggers.csv import MetricsCsv
+from onward.engine.run import Run
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """When to save, apart from after a best score and at the end."""
+
+    every_n_steps: int | None = None
+    every_n_epochs: int | None = None
+    every_n_minutes: float | None = None
+
+    def is_due(self, step: int, epochs_just_done: int | None, seconds_unsaved: float) -> bool:
+        return bool(
+            (self.every_n_steps and step % self.every_n_steps == 0)
+            or (
+                self.every_n_epochs
+                and epochs_just_done
+                and epochs_just_done % self.every_n_epochs == 0
+            )
+            or (self.every_n_minutes and seconds_unsaved >= 60 * self.every_n_minutes)
+        )
+
+
+class Checkpointer(ModelCheckpoint):
+    """Writes one file a step; `last` and `best` are further names for those files."""
+
+    monitor: str
+
+    def __init__(
+        self,
+        run: Run,
+        writer: DurableWriter,
+        cadence: Cadence,
+        retention: Retention,
+        monitor: str,
+        mode: str,
+        description: dict[str, Any],
+    ) -> None:
+        super().__init__(run.checkpoints, monitor=monitor, mode=mode)
+        self.run, self.store, self.writer = run, Store(run.checkpoints), writer
+        self.cadence, self.retention = cadence, retention
+        self.description = description
+        self.validations: dict[int, dict[str, float]] = {}
+        self._saved_step, self._saved_at, self._finished = 0, time.monotonic(), False
+
+    # The stock class saves in these hooks, where a step's work is not yet complete.
+    setup = Callback.setup
+    on_train_batch_end = Callback.on_train_batch_end
+    on_train_epoch_end = Callback.on_train_epoch_end
+    on_exception = Callback.on_exception
+    # Its state holds absolute paths. Ours goes under the checkpoint's `onward` key.
+    state_dict = Callback.state_dict
+    load_state_dict = Callback.load_state_dict
+
+    def is_due(self, trainer: Trainer, batch_idx: int) -> bool:
+        self.writer.raise_if_failed()
+        step, unsaved = trainer.global_step, time.monotonic() - self._saved_at
+        if self.cadence.is_due(step, trainer.current_epoch if batch_idx == 0 else None, unsaved):
+            return True
+        return step in self.validations and step in self._best_steps(step)
+
+    def save(self, trainer: Trainer) -> None:
+        step = trainer.global_step
+        best = next(iter(self._best_steps(step)), None)
+        metrics = {} if best is None else self.validations[best]
+        summary = {"global_step": step, "saved_step": step, "best_step": best, "metrics": metrics}
+        then = partial(self._settle, self._ranking(), summary)
+        trainer.save_checkpoint(
+            self.store.path(step), weights_only=False, storage_options={"then": then}
+        )
+        self._saved_step, self._saved_at = step, time.monotonic()
+        self.last_model_path, self.best_model_path = str(self.store.last), str(self.store.best)
+        self.best_model_score = torch.tensor(metrics[self.monitor]) if metrics else None
+
+    def wait(self) -> None:
+        self.writer.wait()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        self.writer.infinite_by_design = {
+            name for name, buffer in pl_module.named_buffers() if not buffer.isfinite().all()
+        }
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        logged = trainer.callback_metrics
+        if self.monitor not in logged and not trainer.sanity_checking:
+            raise UserError(
+                f"checkpoint.monitor={self.monitor} is not among the logged metrics.",
+                suggest(self.monitor, sorted(logged)),
+            )
+        if not trainer.sanity_checking:
+            self.validations[trainer.global_step] = {
+                name: float(value)
+                for name, value in sorted(logged.items())
+                if (name.startswith("val") or name == self.monitor) and math.isfinite(value)
+            }
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finished = True
+        self.save(trainer)
+        self.wait()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        csv = next(logger for logger in trainer.loggers if isinstance(logger, MetricsCsv))
+        checkpoint.setdefault(KEY, {}).update(
+            self.description,
+            format_version=FORMAT_VERSION,
+            monitor=self.monitor,
+            mode=self.mode,
+            metrics=self.validations.get(trainer.global_step, {}),
+            validations=self.validations,
+            metric_rows=csv.synced_rows(),
+            finished=self._finished,
+        )
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.validations = dict(checkpoint[KEY]["validations"])
+
+    def _ranking(self) -> list[int]:
+        return rank_steps(self.validations, self.monitor, self.mode)
+
+    def _best_steps(self, step: int) -> list[int]:
+        return self.retention.best([*self.store.steps(), self._saved_step, step], self._ranking())
+
+    def _settle(self, ranking: list[int], summary: dict[str, Any]) -> None:
+        """Runs on the writer's thread, once the new file is safe."""
+        self.store.settle(ranking, self.retention)
+        self.run.update(**summary)

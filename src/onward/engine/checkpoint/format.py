@@ -1,0 +1,104 @@
+"""What a checkpoint holds: Lightning's own keys, and ours under one more."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward.engine.errors import UserError
+
+KEY = "onward"
+FORMAT_VERSION = 1
+LIGHTNING_KEYS = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "global_step")
+OUR_KEYS = (
+    *("settings", "task", "seed", "versions", "environment", "metric_rows"),
+    *("position", "samples_per_epoch", "logger_step", "optimizers", "ranks", "latest_metrics"),
+    *("monitor", "mode", "metrics", "validations", "finished", "should_stop"),
+)
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(
+            f"{path} is damaged: {problem}.",
+            "Name the run folder instead, so that its newest sound checkpoint is used, or copy the "
+            "file again from its source.",
+        )
+        self.args = (path, problem)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    contents: dict[str, Any]
+
+    @property
+    def ours(self) -> dict[str, Any]:
+        return self.contents[KEY]
+
+    @property
+    def step(self) -> int:
+        return self.contents["global_step"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.ours["settings"]
+
+    @property
+    def task(self) -> dict[str, Any]:
+        return self.ours["task"]
+
+    @property
+    def run_folder(self) -> Path | None:
+        return (
+            self.path.parent.parent if self.path.absolute().parent.name == "checkpoints" else None
+        )
+
+    def misfits(self, state_dict: dict[str, Any]) -> list[str]:
+        """How the saved weights fail to fit a model with this `state_dict`."""
+        saved, wanted = (
+            {name: tuple(getattr(value, "shape", ())) for name, value in weights.items()}
+            for weights in (self.contents["state_dict"], state_dict)
+        )
+        return [
+            f"{name} is {saved.get(name, 'absent')} in the checkpoint "
+            f"and {wanted.get(name, 'absent')} in the model"
+            for name in wanted | saved
+            if saved.get(name) != wanted.get(name)
+        ]
+
+    def ranking(self) -> list[int]:
+        return rank_steps(self.ours["validations"], self.ours["monitor"], self.ours["mode"])
+
+
+def rank_steps(validations: dict[int, dict[str, float]], monitor: str, mode: str) -> list[int]:
+    """Validated steps, best first. A tie goes to the lower `val/loss`, then to the earlier step."""
+    sign = 1 if mode == "min" else -1
+    order = [
+        (sign * metrics[monitor], metrics.get("val/loss", 0.0), step)
+        for step, metrics in validations.items()
+        if monitor in metrics
+    ]
+    return [step for *_, step in sorted(order)]
+
+
+def training_weights(contents: dict[str, Any]) -> dict[str, Any]:
+    """With weight averaging, `state_dict` holds the average and the live weights lie beside it."""
+    return contents.get("current_model_state", contents["state_dict"])
+
+
+def check_contents(path: Path, contents: Any) -> None:
+    if not isinstance(contents, dict) or not isinstance(contents.get(KEY), dict):
+        raise UserError(
+            f"{path} is not an Onward checkpoint: it has no '{KEY}' key.",
+            "To start a new run from its weights, give it as model.weights instead.",
+        )
+    version = contents[KEY].get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}; this Onward reads up to {FORMAT_VERSION}.",
+            "Upgrade Onward to the release that wrote it, or a newer one.",
+        )
+    missing = [key for key in LIGHTNING_KEYS if key not in contents]
+    missing += [f"{KEY}.{key}" for key in ("format_version", *OUR_KEYS) if key not in contents[KEY]]
+    if missing:
+        raise DamagedCheckpoint(path, f"it lacks {', '.join(missing)}")

@@ -1,0 +1,64 @@
+"""A copy of a checkpoint that training cannot change while it is being written."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from onward.engine.errors import UserError
+
+PLAIN = (str, int, float, bool, bytes, complex, type(None), torch.dtype, torch.device, torch.Size)
+
+
+class Snapshots:
+    """Copies into the same buffers every time: one extra copy in memory, and no allocation."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, torch.Tensor] = {}
+
+    def take(self, contents: dict[str, Any]) -> dict[str, Any]:
+        spare, self._buffers = self._buffers, {}
+        snapshot = self._copy(contents, "checkpoint", spare)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return snapshot
+
+    def _copy(self, value: Any, where: str, spare: dict[str, torch.Tensor]) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._copy_tensor(value.detach(), where, spare.pop(where, None))
+        if isinstance(value, dict):
+            # An OrderedDict from state_dict() carries its layers' versions as an attribute.
+            copied = copy.copy(value) if type(value).__module__ == "collections" else {}
+            copied.update({k: self._copy(v, f"{where}[{k!r}]", spare) for k, v in value.items()})
+            return dict(copied) if hasattr(copied, "default_factory") else copied
+        if type(value) in (list, tuple, set):
+            return type(value)(self._copy(v, f"{where}[{i}]", spare) for i, v in enumerate(value))
+        if type(value) in PLAIN:
+            return value
+        if type(value).__module__ == "numpy" and value.ndim == 0:
+            return value.item()
+        raise UserError(
+            f"{where} is a {type(value).__qualname__}, which could not be loaded again without "
+            "running pickled code.",
+            "Keep only tensors and plain values in state_dict() and in hyperparameters; "
+            "save_hyperparameters(ignore=[...]) leaves an argument out.",
+        )
+
+    def _copy_tensor(
+        self, value: torch.Tensor, where: str, buffer: torch.Tensor | None
+    ) -> torch.Tensor:
+        if value.layout != torch.strided:
+            return value.to("cpu", copy=True)
+        if buffer is None or (buffer.shape, buffer.dtype) != (value.shape, value.dtype):
+            buffer = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
+        self._buffers[where] = buffer.copy_(value, non_blocking=value.is_cuda)
+        return buffer
+
+
+def tensors_in(value: Any, where: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield where, value
+    elif isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from tensors_in(part, f"{where}.{key}" if where else str(key))

@@ -1,0 +1,144 @@
+"""A run's checkpoint folder: finding sound files in it, and keeping the right ones."""
+
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.engine.checkpoint.archive import read_checkpoint
+from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
+from onward.engine.errors import UserError
+from onward.engine.files import commit, remove, replacing
+
+log = logging.getLogger(__name__)
+STEP_NAME = re.compile(r"step-(\d+)\.ckpt")
+ALL = -1
+
+
+@dataclass(frozen=True)
+class Retention:
+    """What to keep. Two distinct steps always stay, so the newest has a fallback."""
+
+    keep_last: int = 2
+    keep_best: int = 2
+
+    def best(self, steps: Iterable[int], ranking: list[int]) -> list[int]:
+        present = set(steps)
+        ranked = [step for step in ranking if step in present]
+        return ranked if self.keep_best == ALL else ranked[: self.keep_best]
+
+    def keep(self, steps: list[int], ranking: list[int]) -> set[int]:
+        last = steps if self.keep_last == ALL else sorted(steps)[-max(2, self.keep_last) :]
+        return {*last, *self.best(steps, ranking)}
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.last, self.best = folder / "last.ckpt", folder / "best.ckpt"
+        self.damaged: list[Path] = []
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08}.ckpt"
+
+    def steps(self) -> list[int]:
+        names = (STEP_NAME.fullmatch(path.name) for path in self.folder.glob("step-*.ckpt"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest(self) -> Checkpoint | None:
+        """The sound checkpoint of the highest step; None only if none was ever written."""
+        found = self._first_sound(self.path(step) for step in reversed(self.steps()))
+        # In a copied folder the aliases are files of their own, and may be the only sound ones.
+        for alias in (self.last, self.best):
+            is_twin = alias.exists() and any(alias.samefile(self.path(s)) for s in self.steps())
+            other = None if is_twin else self._first_sound([alias])
+            if other and (found is None or other.step > found.step):
+                found = other
+        if found is None and (written := sorted(self.folder.glob("*.ckpt*"))):
+            raise UserError(
+                f"No checkpoint in {self.folder} is sound: {', '.join(p.name for p in written)}.",
+                "Copy a sound one back from a backup or a mirror, or start again in a new run_dir.",
+            )
+        return found
+
+    def best_of(self, newest: Checkpoint) -> Checkpoint:
+        """The sound checkpoint with the best score, or the newest if there is no score."""
+        ranking = newest.ranking()
+        for step in ranking:
+            found = newest if step == newest.step else self._first_sound([self.path(step)])
+            if found is None and step == ranking[0]:
+                alias = self._first_sound([self.best])
+                found = alias if alias and alias.step == step else None
+            if found:
+                if step != ranking[0]:
+                    log.warning(
+                        "The best checkpoint (step %d) is damaged or gone; using the runner-up, "
+                        "step %d.",
+                        ranking[0],
+                        step,
+                    )
+                return found
+        if ranking:
+            log.warning("No scored checkpoint is sound; using the newest, step %d.", newest.step)
+        return newest
+
+    def repair(self, newest: Checkpoint) -> Checkpoint:
+        """Set damaged files aside, point `last` and `best` at sound ones, and return the best."""
+        best = self.best_of(newest)
+        for path in filter(Path.exists, self.damaged):
+            commit(path, path.with_name(f"{path.name}.damaged"))
+            log.warning("Set %s aside as %s.damaged.", path, path.name)
+        self.damaged.clear()
+        for checkpoint in (newest, best):
+            link(checkpoint.path, self.path(checkpoint.step))
+        link(self.path(newest.step), self.last)
+        link(self.path(best.step), self.best)
+        return best
+
+    def settle(self, ranking: list[int], retention: Retention) -> None:
+        """After a new step has been written and verified: move the aliases, then prune."""
+        steps = self.steps()
+        link(self.path(steps[-1]), self.last)
+        link(self.path(next((step for step in ranking if step in steps), steps[-1])), self.best)
+        for step in set(steps) - retention.keep(steps, ranking):
+            if not self._pin_file(step).exists():
+                remove(self.path(step))
+
+    def pin(self, step: int) -> None:
+        """Never prune this step."""
+        self._pin_file(step).touch()
+
+    def _pin_file(self, step: int) -> Path:
+        return self.path(step).with_suffix(".keep")
+
+    def _first_sound(self, paths: Iterable[Path]) -> Checkpoint | None:
+        for path in paths:
+            if path.exists() and path not in self.damaged:
+                try:
+                    return read_checkpoint(path)
+                except DamagedCheckpoint as damage:
+                    log.warning("%s", damage.cause)
+                    self.damaged.append(path)
+                except FileNotFoundError:
+                    continue  # a live run pruned it just now
+        return None
+
+
+def link(source: Path, alias: Path) -> None:
+    """Give a checkpoint one more name, at no cost where the filesystem has hard links."""
+    if not (alias.exists() and alias.samefile(source)):
+        with replacing(alias) as temporary:
+            if source.is_dir():
+                shutil.copytree(source, temporary, copy_function=_link_or_copy)
+            else:
+                _link_or_copy(source, temporary)
+
+
+def _link_or_copy(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,93 @@
+"""Lightning's checkpoint plugin, made durable and moved to the background."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from onward.engine.checkpoint.archive import read_archive, verify_bytes, write_archive
+from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
+from onward.engine.checkpoint.snapshot import Snapshots, tensors_in
+from onward.engine.errors import OnwardError
+from onward.engine.files import remove, replacing
+
+
+class DurableWriter(CheckpointIO):
+    """Writes beside the target, verifies, syncs, then renames. One write is in flight at most.
+
+    Given `storage_options={"then": f}` it returns as soon as it has a snapshot, and calls `f` in
+    the background once the file is safe. Otherwise it returns when the file is safe.
+    """
+
+    def __init__(self, resuming: Checkpoint | None = None) -> None:
+        self._resuming = resuming
+        self._snapshots = Snapshots()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._in_flight: Future[None] | None = None
+        self.infinite_by_design: set[str] = set()
+        """Buffers such as attention masks, which the check for non-finite weights passes over."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None
+    ) -> None:
+        self.wait()
+        then = (storage_options or {}).get("then")
+        self._in_flight = self._thread.submit(
+            self._write, self._snapshots.take(checkpoint), Path(path), then
+        )
+        if then is None:
+            self.wait()
+
+    def load_checkpoint(self, path: _PATH, *_: Any, **__: Any) -> dict[str, Any]:
+        resuming, self._resuming = self._resuming, None
+        if resuming and resuming.path == Path(path):
+            return resuming.contents  # already verified, and too large to hold twice
+        return read_archive(Path(path))
+
+    def remove_checkpoint(self, path: _PATH) -> None:
+        self.wait()
+        remove(Path(path))
+
+    def wait(self) -> None:
+        """Return when the last write is safe, or raise its failure."""
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight:
+            in_flight.result()
+
+    def raise_if_failed(self) -> None:
+        if self._in_flight and self._in_flight.done():
+            self.wait()
+
+    def _write(self, contents: dict[str, Any], path: Path, then: Callable[[], None] | None) -> None:
+        refuse_non_finite(contents, self.infinite_by_design)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as temporary:
+                write_archive(contents, temporary)
+                verify_bytes(temporary)
+            if then:
+                then()
+        except (OSError, DamagedCheckpoint) as error:
+            raise write_failure(path, error) from error
+
+
+def write_failure(path: Path, error: Exception) -> OnwardError:
+    problem = error.strerror if isinstance(error, OSError) else "it did not read back as written"
+    return OnwardError(
+        f"Could not write {path}: {problem}. Every earlier checkpoint is intact.",
+        "Free some space on that disk or move the run folder to another, then continue.",
+    )
+
+
+def refuse_non_finite(contents: dict[str, Any], exempt: set[str]) -> None:
+    state = [contents.get(key) for key in ("state_dict", "current_model_state", "optimizer_states")]
+    for name, tensor in (pair for part in state for pair in tensors_in(part)):
+        if tensor.is_floating_point() and name not in exempt and not tensor.isfinite().all():
+            raise OnwardError(
+                f"At step {contents['global_step']}, {name} is not finite, so no checkpoint was "
+                "written. Every earlier one is intact.",
+                "Continue with a lower optimizer.lr, or with trainer.gradient_clip_val=1.",
+            )

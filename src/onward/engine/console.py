@@ -1,0 +1,102 @@
+"""What the user sees: our own lines on the console, and everything in run.log."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track as progress_bar
+
+Item = TypeVar("Item")
+
+QUIET_SECONDS = 2  # a job shorter than this shows no progress
+SECONDS_BETWEEN_LINES = 15
+
+log = logging.getLogger("onward")
+terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        text = (prefix + record.getMessage()).encode(errors="backslashreplace").decode()
+        # Looked up each time: a live progress bar swaps the streams to keep lines above itself.
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        try:
+            print(text, file=stream, flush=True)
+        except OSError:  # a closed terminal or pipe must not end the training
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def start_console() -> None:
+    """Show our messages. Library chatter and Python warnings go to run.log only."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.captureWarnings(True)
+    logging.getLogger().handlers = [logging.NullHandler()]
+    log.setLevel(logging.DEBUG)
+    log.handlers = [ConsoleHandler(logging.INFO)]
+
+
+def quiet_libraries() -> None:
+    """Take away the console handlers that these add for themselves when imported."""
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric", "torchmetrics"):
+        logging.getLogger(name).handlers.clear()
+        logging.getLogger(name).propagate = True
+
+
+def leave_talking_to_first_rank() -> None:
+    logging.getLogger().handlers = [logging.NullHandler()]
+    log.setLevel(logging.ERROR)
+    terminal.quiet = True
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.raiseExceptions = False  # a full disk is reported once, by the checkpoint writer
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Pass `items` through. If that takes long, show a bar, or lines when not on a terminal."""
+    total = len(items) if total is None and isinstance(items, Sized) else total
+    remaining = iter(items)
+    due = time.monotonic() + QUIET_SECONDS
+    for done, item in enumerate(remaining, start=1):
+        yield item
+        if time.monotonic() < due:
+            continue
+        if terminal.is_terminal:
+            yield from progress_bar(
+                remaining, description, total, completed=done, console=terminal, transient=True
+            )
+        else:
+            log.info("%s: %d%s", description, done, f" of {total}" if total else "")
+            due = time.monotonic() + SECONDS_BETWEEN_LINES
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned plain text, which reads the same in a terminal and in a log."""
+    lines = [[str(cell) for cell in row] for row in (headers, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def figures(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())

@@ -1,0 +1,20 @@
+"""Logs the learning rate and the gradient norm with the step's other metrics."""
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch.optim import Optimizer
+
+from onward.engine.resume.lightning_internals import is_due_for_logging
+
+
+class Vitals(Callback):
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        """Gradients are unscaled by now, and not yet clipped."""
+        if optimizer is not trainer.optimizers[0] or not is_due_for_logging(trainer):
+            return
+        groups = optimizer.param_groups
+        gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        pl_module.log("lr", max(float(group["lr"]) for group in groups))
+        pl_module.log("grad_norm", torch.nn.utils.get_total_norm(gradients))

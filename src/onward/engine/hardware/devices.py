@@ -1,0 +1,64 @@
+"""Choosing the accelerator, and describing the machine."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from onward.engine.errors import UserError
+
+LIBRARIES = (
+    "onward",
+    "torch",
+    "torchvision",
+    "lightning",
+    "torchmetrics",
+    "numpy",
+    "pillow",
+    "timm",
+    "transformers",
+)
+
+
+def available_accelerators() -> list[str]:
+    """Best first."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    return [*(name for name, found in present.items() if found), "cpu"]
+
+
+def choose_accelerator(wanted: str = "auto") -> str:
+    available = available_accelerators()
+    if wanted == "auto" or (wanted == "gpu" and available[0] != "cpu"):
+        return available[0]
+    if wanted not in available:
+        raise UserError(
+            f"trainer.accelerator={wanted}, but torch {torch.__version__} sees no such device.",
+            "Use trainer.accelerator=auto, or check the driver, CUDA_VISIBLE_DEVICES and that "
+            "this is a CUDA build of torch.",
+        )
+    return wanted
+
+
+def device_count(accelerator: str) -> int:
+    return torch.cuda.device_count() if accelerator == "cuda" else 1
+
+
+def device_name(accelerator: str) -> str:
+    if accelerator == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.is_file() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES}
+
+
+def _version(library: str) -> str:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,150 @@
+"""Starting the ranks of a team, and ending them together."""
+
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities import rank_zero_only
+
+from onward.engine.console import leave_talking_to_first_rank, start_console
+from onward.engine.errors import OnwardError
+from onward.engine.hardware.team import Team
+from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+PATIENCE = timedelta(hours=12)  # the others wait while the first rank fills its caches
+GRACE_SECONDS = 20
+
+
+def run_together(work: Callable[[Team, Job], Result], job: Job, size: int = 1) -> Result:
+    """Call `work(team, job)` on every rank, with the first rank's `job`.
+
+    Under torchrun or srun the ranks exist already. Otherwise this process is the first of `size`.
+    """
+    if team := Team.from_launcher():
+        die_with_parent()
+        with _joined(team, _launcher_store(team)):
+            return work(team, team.share(job))
+    if size == 1:
+        return work(Team(), job)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
+        meeting = str(Path(folder) / "store")
+        team = Team(0, size, 0, size)
+        with _other_ranks(work, size, meeting), _joined(team, dist.FileStore(meeting, size)):
+            return work(team, team.share(job))
+
+
+@contextmanager
+def _joined(team: Team, store: dist.Store) -> Iterator[None]:
+    rank_zero_only.rank = team.rank
+    if not team.is_first:
+        leave_talking_to_first_rank()
+        stop_request.waits_for_safe_point = True
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=team.rank, world_size=team.size, timeout=PATIENCE
+    )
+    yield
+    dist.destroy_process_group()  # not after a failure: it would wait for ranks that are gone
+
+
+def _launcher_store(team: Team) -> dist.Store:
+    if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
+        slurm = SLURMEnvironment(auto_requeue=False)
+        os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
+    store, _, _ = next(dist.rendezvous("env://", team.rank, team.size))
+    # torchrun keeps its store across restarts, and with it the addresses of the dead.
+    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+@contextmanager
+def _other_ranks(work: Callable[[Team, Any], Any], size: int, meeting: str) -> Iterator[None]:
+    # Forking spares each rank the imports. It is safe here, as nothing has been computed yet.
+    forks = sys.platform == "linux" and not torch.cuda.is_available()
+    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    failures, finished = context.SimpleQueue(), threading.Event()
+    ranks = [
+        context.Process(
+            target=_follow, args=(work, Team(rank, size, rank, size), meeting, failures)
+        )
+        for rank in range(1, size)
+    ]
+    for process in ranks:
+        process.start()
+    threading.Thread(target=_watch, args=(ranks, failures, finished), daemon=True).start()
+    try:
+        yield
+        for process in ranks:
+            process.join(GRACE_SECONDS)
+    except Exception as error:
+        # An error from gloo here only says that another rank has gone; that one knows why.
+        wait(
+            [process.sentinel for process in ranks],
+            timeout=0 if isinstance(error, OnwardError) else 1,
+        )
+        if not isinstance(error, OnwardError) and (failure := _failure(ranks, failures)):
+            raise failure from error
+        raise
+    finally:
+        finished.set()
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def _follow(work: Callable[[Team, Any], Any], team: Team, meeting: str, failures: Any) -> None:
+    die_with_parent()
+    start_console()
+    stop_request.listen()
+    try:
+        with _joined(team, dist.FileStore(meeting, team.size)):
+            work(team, team.share(None))
+    except Stopped:
+        pass
+    except Exception as error:
+        unexplained = OnwardError(
+            f"Rank {team.rank} failed:\n{traceback.format_exc(limit=-8)}",
+            "Try trainer.devices=1, which is easier to debug.",
+        )
+        failures.put(error if isinstance(error, OnwardError) else unexplained)
+        os._exit(1)
+
+
+def _failure(ranks: list[Any], failures: Any) -> OnwardError | None:
+    if not failures.empty():
+        return failures.get()
+    for rank, process in enumerate(ranks, start=1):
+        if wait([process.sentinel], timeout=0):
+            process.join()
+        if process.exitcode:
+            return OnwardError(
+                f"Rank {rank} was killed (exit code {process.exitcode}).",
+                "If nobody killed it, memory ran out: raise trainer.accumulate_grad_batches. "
+                "The run continues from its last checkpoint with ckpt_path=last.",
+            )
+    return None
+
+
+def _watch(ranks: list[Any], failures: Any, finished: threading.Event) -> None:
+    """NCCL waits for a dead rank for ever, so do not count on an error to end the first rank."""
+    while not finished.wait(1):
+        if any(process.exitcode for process in ranks) and not finished.wait(GRACE_SECONDS):
+            log.error("%s", _failure(ranks, failures))
+            os._exit(1)

@@ -1,0 +1,1 @@
+"""Loggers that continue one curve across resumes."""

@@ -1,0 +1,79 @@
+"""metrics.csv. The stock CSVLogger deletes its file when a run is resumed."""
+
+import csv
+import io
+import logging
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from onward.engine.files import sync, write_text
+
+log = logging.getLogger(__name__)
+
+
+class MetricsCsv(Logger):
+    """Keeps the first `rows` rows: those that a checkpoint knew of. Later ones are logged again."""
+
+    def __init__(self, path: Path, rows: int = 0) -> None:
+        super().__init__()
+        self.path = path
+        self._columns = ["step", "epoch"]
+        self._rows = 0
+        self._rewind(rows)
+
+    @property
+    def name(self) -> str:
+        return "csv"
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @rank_zero_only
+    def _rewind(self, rows: int) -> None:
+        kept = self._read(rows)
+        if len(kept) < rows:
+            log.warning(
+                "%s lacks %d of the rows up to the checkpoint.", self.path, rows - len(kept)
+            )
+        self._rewrite(kept)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {**metrics, "step": step}
+        if not self._rows or not row.keys() <= set(self._columns):
+            self._rewrite([*self._read(self._rows), row])
+            return
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self._columns).writerow(row)
+        self._rows += 1
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+    def synced_rows(self) -> int:
+        """How many rows there are, after making sure that a power cut would spare them."""
+        if self._rows:
+            sync(self.path)
+        return self._rows
+
+    def _read(self, rows: int) -> list[dict[str, Any]]:
+        if not self.path.is_file():
+            return []
+        with self.path.open(newline="", encoding="utf-8", errors="replace") as file:
+            lines = islice(csv.DictReader(file), rows)
+            return [{name: cell for name, cell in line.items() if name and cell} for line in lines]
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        names = {name for row in rows for name in row} - {"step", "epoch"}
+        self._columns, self._rows = ["step", "epoch", *sorted(names)], len(rows)
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns)
+        writer.writeheader()
+        writer.writerows(rows)
+        write_text(self.path, text.getvalue())

@@ -1,0 +1,79 @@
+"""One bar for the whole run, and one line for each validation."""
+
+import logging
+import math
+import time
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from rich import progress
+
+from onward.engine.console import SECONDS_BETWEEN_LINES, duration, figures, terminal
+
+log = logging.getLogger(__name__)
+
+
+class Progress(Callback):
+    """Off a terminal, plain lines take the bar's place."""
+
+    def __init__(self, monitor: str, show_bar: bool = True) -> None:
+        self.monitor, self.show_bar = monitor, show_bar
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=24),
+            progress.TextColumn("{task.description}", markup=False),
+            console=terminal,
+            transient=True,
+            refresh_per_second=4,
+            disable=not (show_bar and terminal.is_terminal),
+        )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started = self._spoke = time.monotonic()
+        self._first_share: float | None = None
+        self._share = 0.0
+        self._task = self._bar.add_task("", total=1)
+        if trainer.is_global_zero and not self._bar.disable:
+            self._bar.start()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._share = _share_done(trainer, batch_idx + 1)
+        if self._first_share is None:  # the first batch is slow, so time is counted from its end
+            self._first_share, self._started = self._share, time.monotonic()
+        if not self._bar.disable:
+            self._bar.update(self._task, completed=self._share, description=self._status(trainer))
+        elif self.show_bar and time.monotonic() - self._spoke > SECONDS_BETWEEN_LINES:
+            self._say(trainer, "")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            logged = trainer.callback_metrics
+            shown = dict.fromkeys(("val/loss", self.monitor, *trainer.progress_bar_metrics))
+            self._say(
+                trainer, figures({name: float(logged[name]) for name in shown if name in logged})
+            )
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    on_exception = on_train_end
+
+    def _say(self, trainer: Trainer, metrics: str) -> None:
+        log.info("%s", f"{self._status(trainer)}  {metrics}".rstrip())
+        self._spoke = time.monotonic()
+
+    def _status(self, trainer: Trainer) -> str:
+        of_epochs = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
+        status = f"epoch {trainer.current_epoch + 1}{of_epochs}  step {trainer.global_step}"
+        if (gained := self._share - (self._first_share or 0)) > 0:
+            left = (time.monotonic() - self._started) / gained * (1 - self._share)
+            status += f"  {duration(left)} left"
+        return status
+
+
+def _share_done(trainer: Trainer, batches: int) -> float:
+    epochs = trainer.current_epoch + batches / trainer.num_training_batches
+    limits = ((epochs, trainer.max_epochs or -1), (trainer.global_step, trainer.max_steps))
+    return min(1.0, max(done / (limit if limit > 0 else math.inf) for done, limit in limits))

@@ -1,0 +1,80 @@
+"""An exponential moving average of the weights."""
+
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+
+from onward.engine.errors import UserError
+
+
+class WeightEma(Callback):
+    """Validation, and a checkpoint's `state_dict`, use the average.
+
+    The live weights are saved beside it as `current_model_state`, as Lightning's own averaging
+    callback does. Early on the decay is lower, so that a short run forgets its starting weights.
+    """
+
+    def __init__(self, decay: float = 0.999) -> None:
+        if not isinstance(decay, int | float) or not 0 <= decay < 1:
+            raise UserError(
+                f"The EMA decay is {decay}.", "Use a number from 0 to below 1, like 0.999."
+            )
+        self.decay = decay
+        self.average: dict[str, torch.Tensor] = {}
+        self._step = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+        saved = self.average
+        self.average = {
+            name: weight.clone().copy_(saved.get(name, weight))
+            for name, weight in _weights(pl_module).items()
+        }
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.global_step == self._step:
+            return
+        self._step = trainer.global_step
+        decay = min(self.decay, (1 + self._step) / (10 + self._step))
+        # lerp leaves a weight that equals its average exactly as it is, so frozen stays frozen.
+        live = _weights(pl_module)
+        torch._foreach_lerp_(list(self.average.values()), list(live.values()), 1 - decay)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            for name, weight in _weights(pl_module).items():
+                held = weight.clone()
+                weight.copy_(self.average[name])
+                self.average[name] = held
+
+    on_validation_end = on_validation_start  # swaps them back
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        live = checkpoint["current_model_state"] = checkpoint["state_dict"]
+        by_storage = {
+            weight.data_ptr(): self.average[name] for name, weight in _weights(pl_module).items()
+        }
+        checkpoint["state_dict"] = {
+            name: by_storage.get(value.data_ptr(), value)
+            if isinstance(value, torch.Tensor)
+            else value
+            for name, value in live.items()
+        }
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.average = checkpoint["state_dict"]
+
+
+def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Floating-point parameters and saved buffers; a tied one under its first name only."""
+    unique = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+    return {
+        name: weight
+        for name, weight in module.state_dict().items()
+        if name in unique and weight.is_floating_point()
+    }

@@ -1,0 +1,186 @@
+"""The callback that saves and restores what Lightning's checkpoint leaves out."""
+
+import copy
+import logging
+from collections.abc import Sized
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.apply_func import move_data_to_device
+
+from onward.engine.checkpoint.format import KEY, Checkpoint, training_weights
+from onward.engine.errors import UserError
+from onward.engine.hardware.team import Team
+from onward.engine.resume import lightning_internals, metric_state, optimizer_state
+from onward.engine.resume.loader import TrainingLoader
+from onward.engine.resume.position import Position
+from onward.engine.resume.seeding import seed_all
+from onward.engine.resume.stream import StreamLoader
+
+log = logging.getLogger(__name__)
+
+
+class ExactResume(Callback):
+    """Must be the first callback: it seeds and restores before the others run.
+
+    A resume runs the start-of-training and start-of-epoch hooks again, so that whatever they derive
+    (frozen layers, eval modes) is there. Then it loads the saved state over them, so that whatever
+    they count or reset is not counted or reset twice.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        team: Team,
+        checkpoint: Checkpoint | None = None,
+        settings_changed: bool = False,
+        allow_data_change: bool = False,
+    ) -> None:
+        self.seed, self.team = seed, team
+        self.settings_changed, self.allow_data_change = settings_changed, allow_data_change
+        self.position = Position(**checkpoint.ours["position"]) if checkpoint else Position()
+        self._to_restore = checkpoint.contents if checkpoint else None
+        self._optimizers: list[dict[str, Any]] = []
+        self._next_batch = 0
+        self._checked_averages = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        lightning_internals.take_over_loop(trainer)
+        seed_all(self.seed, "setup")
+        if saved := self._to_restore:
+            saved.pop("loops", None)
+            step, logger_step = saved["global_step"], saved[KEY]["logger_step"]
+            lightning_internals.set_counters(trainer, self.position.epoch, step, logger_step)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._optimizers = optimizer_state.describe(trainer)
+        if self._to_restore and self.settings_changed:
+            optimizer_state.adapt(self._to_restore, trainer, self._to_restore[KEY]["optimizers"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader = training_loader(trainer)
+        lightning_internals.validate_on_whole_steps(trainer)
+        if self._to_restore:
+            self._refuse_other_length(self._to_restore[KEY]["samples_per_epoch"], _length(loader))
+            last_step = trainer.num_training_batches - trainer.accumulate_grad_batches
+            done = min(loader.batches_done_at_start(), max(0, last_step))
+            lightning_internals.skip_batches(trainer, int(done))
+        seed_all(self.seed, "start")
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._to_restore and self._to_restore[KEY]["finished"]:
+            self._restore(trainer, pl_module)  # it was saved before this epoch's hooks, not after
+        seed_all(self.seed, "epoch", trainer.current_epoch)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._restore(trainer, pl_module)
+        self._move_to(trainer, batch_idx)
+        seed_all(self.seed, "batch", trainer.current_epoch, batch_idx, trainer.global_rank)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._move_to(trainer, batch_idx + 1)
+        if trainer.is_last_batch:
+            self.position = Position(trainer.current_epoch + 1)
+        if self.position.epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps:
+            lightning_internals.validate_after_this_batch(trainer)  # the end always gets a score
+        if not self._checked_averages:
+            self._checked_averages = True
+            _mention_plain_averages(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        loader, logger_step = training_loader(trainer), lightning_internals.logger_step(trainer)
+        own = {
+            "metrics": metric_state.capture(metric_state.metrics_of(pl_module)),
+            "stream": loader.states.get(self._next_batch)
+            if isinstance(loader, StreamLoader)
+            else None,
+        }
+        checkpoint["epoch"] = self.position.epoch
+        checkpoint["loops"] = {name: {} for name in checkpoint["loops"]} | {
+            "fit_loop": lightning_internals.loop_state(
+                self.position.epoch,
+                trainer.global_step,
+                logger_step,
+                trainer.accumulate_grad_batches,
+            )
+        }
+        checkpoint.setdefault(KEY, {}).update(
+            position=asdict(self.position),
+            samples_per_epoch=_length(loader),
+            logger_step=logger_step,
+            optimizers=self._optimizers,
+            ranks=self.team.gather(move_data_to_device(own, "cpu")),
+            latest_metrics=dict(sorted(trainer.callback_metrics.items())),
+            should_stop=trainer.should_stop,
+        )
+
+    def stream_state(self) -> Any:
+        """This rank's saved place in an iterable data set, if that is being resumed."""
+        ranks = self._to_restore[KEY]["ranks"] if self._to_restore else []
+        return ranks[self.team.rank]["stream"] if len(ranks) == self.team.size else None
+
+    def _move_to(self, trainer: Trainer, batch_idx: int) -> None:
+        self._next_batch = batch_idx
+        samples = training_loader(trainer).samples_before(batch_idx)
+        self.position = Position(trainer.current_epoch, samples)
+
+    def _restore(self, trainer: Trainer, module: LightningModule) -> None:
+        saved, self._to_restore = self._to_restore, None
+        if saved is None:
+            return
+        trainer.strategy.load_model_state_dict(
+            {"state_dict": training_weights(saved)}, strict=False
+        )
+        trainer.strategy.load_optimizer_state_dict(saved)
+        for config, state in zip(
+            trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=False
+        ):
+            config.scheduler.load_state_dict(state)
+        for callback in trainer.callbacks:
+            if state := saved["callbacks"].get(callback.state_key):
+                callback.load_state_dict(copy.deepcopy(state))
+        ranks = saved[KEY]["ranks"]
+        own = ranks[self.team.rank]["metrics"] if self.team.rank < len(ranks) else {}
+        metric_state.restore(metric_state.metrics_of(module), own)
+        trainer.callback_metrics.update(saved[KEY]["latest_metrics"])
+        trainer.should_stop = saved[KEY]["should_stop"] and not self.settings_changed
+        torch.cuda.empty_cache()
+
+    def _refuse_other_length(self, before: int | None, now: int | None) -> None:
+        if before != now and not (self.allow_data_change or self.settings_changed):
+            raise UserError(
+                f"The training data changed since the run began: {before} samples then, {now} now.",
+                "Put the data back, or add allow_data_change=true to go on with the new data.",
+            )
+
+
+def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader:
+    if not isinstance(trainer.train_dataloader, TrainingLoader | StreamLoader):
+        raise UserError(
+            "train_dataloader() returned several loaders, but a run has one position.",
+            "Return one DataLoader; torch's ConcatDataset or StackDataset joins data sets.",
+        )
+    return trainer.train_dataloader
+
+
+def _length(loader: TrainingLoader | StreamLoader) -> int | None:
+    dataset = getattr(loader.source, "dataset", None)
+    return len(dataset) if isinstance(dataset, Sized) else None
+
+
+def _mention_plain_averages(trainer: Trainer) -> None:
+    if names := [name for name, _ in lightning_internals.logged_averages(trainer)]:
+        log.warning(
+            "The epoch average of %s is of a plain tensor, so after a resume it covers only the "
+            "rest of that epoch. The weights are not affected. To keep it exact, log a "
+            "torchmetrics.MeanMetric.",
+            ", ".join(names),
+        )

@@ -1,0 +1,135 @@
+"""Wrappers that make an ordinary DataLoader seekable and share it out over ranks."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+from lightning import Trainer
+from torch.utils.data import DataLoader, IterableDataset
+
+from onward.engine.errors import UserError
+from onward.engine.resume.fetching import Fetcher, Ticket
+from onward.engine.resume.position import Position, draw, global_batches, micro_batch_size
+from onward.engine.resume.seeding import seed_all
+
+
+def is_seekable(loader: object) -> bool:
+    return (
+        isinstance(loader, DataLoader)
+        and not isinstance(loader.dataset, IterableDataset)
+        and loader.batch_sampler is not None
+    )
+
+
+class SeekableLoader:
+    """Stands in for the user's loader, whose attributes it still offers."""
+
+    def __init__(self, source: DataLoader, trainer: Trainer, seed: int, stage: str) -> None:
+        self.source, self.trainer, self.seed = source, trainer, seed
+        self.fetcher = Fetcher(source, seed, stage)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "source":
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+
+class TrainingLoader(SeekableLoader):
+    """Yields this rank's micro-batches of the current epoch, from the run's position on."""
+
+    def __init__(self, source: DataLoader, trainer: Trainer, seed: int, start: Position) -> None:
+        super().__init__(source, trainer, seed, "train")
+        self.start = start
+        self.accumulation = trainer.accumulate_grad_batches
+        if source.batch_size:
+            micro_batch_size(source.batch_size, trainer.world_size, self.accumulation)
+        self.steps = len(self._batches(epoch=0, done=0))
+        if not self.steps:
+            raise UserError(
+                "The training data set is empty.", "Check its path and any filter applied to it."
+            )
+        self.ticket: Ticket | None = None
+        """The micro-batch that was yielded last."""
+        self._step_starts: list[int] = []
+
+    def __len__(self) -> int:
+        return self.steps * self.accumulation  # the whole epoch, wherever we start in it
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator: Lightning may call iter() early and twice, and only the used one runs.
+        epoch = self.trainer.current_epoch
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        done = self.start.samples_done_in(epoch)
+        batches = self._batches(epoch, done)
+        starts = list(accumulate(map(len, batches), initial=done))
+        self._step_starts = [0] * (self.steps - len(batches)) + starts
+        tickets = [
+            ticket
+            for batch, slot in zip(batches, starts, strict=False)
+            for ticket in _split(Ticket(epoch, slot, batch), ranks * self.accumulation)[rank::ranks]
+        ]
+        for ticket, batch in zip(tickets, self.fetcher.fetch(tickets), strict=True):
+            self.ticket = ticket
+            seed_all(self.seed, "transfer", epoch, ticket.first_slot)  # for the batch hooks
+            yield batch
+
+    def batches_done_at_start(self) -> int:
+        remaining = self._batches(self.start.epoch, self.start.samples)
+        return (self.steps - len(remaining)) * self.accumulation
+
+    def samples_before(self, batch_idx: int) -> int:
+        return self._step_starts[batch_idx // self.accumulation]
+
+    def describe_batch(self) -> list[str]:
+        """Names for the samples that were yielded last, from the data set's `describe` if any."""
+        describe = getattr(self.source.dataset, "describe", "sample {}".format)
+        return [str(describe(index)) for index in self.ticket.indices] if self.ticket else []
+
+    def _batches(self, epoch: int, done: int) -> list[list[Any]]:
+        remaining = global_batches(self.source, self.seed, epoch, done)
+        # The data may have shrunk, or the batch grown, since the position was saved.
+        return remaining or global_batches(self.source, self.seed, epoch)[-1:]
+
+
+class ScoringLoader(SeekableLoader):
+    """Deals whole batches to the ranks in turn, so that each sample is scored exactly once.
+
+    Ranks must run equally many batches. One that has run out repeats a batch, with `is_filler`
+    set, and `CountOnce` takes that batch out of the metrics again.
+    """
+
+    def __init__(self, source: DataLoader, trainer: Trainer, seed: int) -> None:
+        super().__init__(source, trainer, seed, "score")
+        self.is_filler = False
+        if source.batch_size is None:
+            self.batches = draw(source.batch_sampler, seed, epoch=0)
+        else:
+            order = draw(source.sampler, seed, epoch=0)
+            shares = trainer.world_size * trainer.accumulate_grad_batches
+            size = max(1, source.batch_size // shares)
+            self.batches = [order[start : start + size] for start in range(0, len(order), size)]
+
+    def __len__(self) -> int:
+        return -(-len(self.batches) // self.trainer.world_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch = self.trainer.current_epoch
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        slots = accumulate(map(len, self.batches), initial=0)
+        everyone = [
+            Ticket(epoch, slot, batch) for batch, slot in zip(self.batches, slots, strict=False)
+        ]
+        own = everyone[rank::ranks]
+        tickets = own + everyone[: len(self) - len(own)]
+        for number, batch in enumerate(self.fetcher.fetch(tickets)):
+            self.is_filler = number >= len(own)
+            seed_all(self.seed, "scoring step", tickets[number].first_slot)
+            yield batch
+
+
+def _split(ticket: Ticket, shares: int) -> list[Ticket]:
+    """Cut a global batch into micro-batches. One from a batch sampler may be too short for all."""
+    indices = ticket.indices * (1 if len(ticket.indices) >= shares else shares)
+    size = max(len(ticket.indices), shares)
+    cuts = [size * share // shares for share in range(shares + 1)]
+    return [Ticket(ticket.epoch, ticket.first_slot + a, indices[a:b]) for a, b in pairwise(cuts)]

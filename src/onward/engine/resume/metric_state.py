@@ -1,0 +1,74 @@
+"""What torchmetrics have accumulated. Each rank has its own, and no `state_dict` holds it."""
+
+import copy
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from torchmetrics import Metric
+
+from onward.engine.resume import lightning_internals
+from onward.engine.resume.loader import ScoringLoader
+
+States = dict[str, dict[str, Any]]
+
+
+def metrics_of(module: torch.nn.Module) -> dict[str, Metric]:
+    return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
+
+
+def capture(metrics: dict[str, Metric]) -> States:
+    return {
+        name: copy.deepcopy(metric.metric_state) | {"_update_count": metric.update_count}
+        for name, metric in metrics.items()
+        if metric.update_called
+    }
+
+
+def restore(metrics: dict[str, Metric], states: States) -> None:
+    for name, metric in metrics.items():
+        Metric.reset(metric)  # not a wrapper's own reset: its children are in `metrics` too
+        for key, value in states.get(name, {}).items():
+            setattr(metric, key, move_data_to_device(value, metric.device))
+
+
+class CountOnce(Callback):
+    """Takes filler batches out of the metrics, and averages logged tensors over all ranks."""
+
+    def __init__(self) -> None:
+        self._before_filler: States | None = None
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        if isinstance(loaders, dict):
+            loaders = list(loaders.values())
+        loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) else loaders
+        if isinstance(loader, ScoringLoader) and loader.is_filler:
+            self._before_filler = capture(_accumulators(trainer, pl_module))
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if self._before_filler is not None:
+            restore(_accumulators(trainer, pl_module), self._before_filler)
+            self._before_filler = None
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        lightning_internals.average_over_ranks(trainer)
+
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+
+def _accumulators(trainer: Trainer, module: LightningModule) -> dict[str, Metric]:
+    averages = lightning_internals.logged_averages(trainer)
+    return metrics_of(module) | {f"log {id(average)}": average for _, average in averages}

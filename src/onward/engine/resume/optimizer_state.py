@@ -1,0 +1,80 @@
+"""Fitting saved optimizer state to changed settings.
+
+A saved optimizer also holds its rates and options, which would overwrite what the user typed. So
+after a change only its moments are kept, matched to parameters by name; the rest is built anew.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from onward.engine.recipe.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+def describe(trainer: Trainer) -> list[dict[str, Any]]:
+    """What `adapt` needs to know of each optimizer. Take it before any state is restored."""
+    names = {parameter: name for name, parameter in trainer.lightning_module.named_parameters()}
+    return [
+        {
+            "kind": type(optimizer).__name__,
+            "parameters": [names.get(parameter, "") for parameter in _parameters(optimizer)],
+            "rate": float(optimizer.param_groups[0]["lr"]),
+        }
+        for optimizer in trainer.optimizers
+    ]
+
+
+def adapt(checkpoint: dict[str, Any], trainer: Trainer, before: list[dict[str, Any]]) -> None:
+    """Rewrite `checkpoint` for the trainer's new optimizers and schedulers."""
+    now, saved = describe(trainer), checkpoint["optimizer_states"]
+    states = checkpoint["lr_schedulers"]
+    for config, state in zip(trainer.lr_scheduler_configs, states, strict=False):
+        scheduler = config.scheduler
+        if isinstance(scheduler, Schedule):
+            scheduler.load_state_dict(state)
+        elif isinstance(scheduler, ReduceLROnPlateau):
+            number = trainer.optimizers.index(scheduler.optimizer)
+            for group in scheduler.optimizer.param_groups:
+                group["lr"] *= saved[number]["param_groups"][0]["lr"] / before[number]["rate"]
+            kept = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+            scheduler.load_state_dict({key: state[key] for key in kept if key in state})
+        else:
+            for _ in range(state.get("last_epoch", 0)):
+                scheduler.step()
+    checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in trainer.lr_scheduler_configs]
+    checkpoint["optimizer_states"] = [
+        optimizer.state_dict() | {"state": _moments(optimizer, state["state"], old, new)}
+        for optimizer, state, old, new in zip(trainer.optimizers, saved, before, now, strict=False)
+    ]
+
+
+def _moments(
+    optimizer: Optimizer, saved: dict[int, Any], old: dict[str, Any], new: dict[str, Any]
+) -> dict[int, Any]:
+    if old["kind"] != new["kind"]:
+        log.info("%s starts with no history: that of %s does not fit it.", new["kind"], old["kind"])
+        return {}
+    by_name = {old["parameters"][number]: state for number, state in saved.items()}
+    pairs = enumerate(zip(new["parameters"], _parameters(optimizer), strict=True))
+    return {
+        number: {key: laid_out_like(parameter, value) for key, value in by_name[name].items()}
+        for number, (name, parameter) in pairs
+        if name in by_name
+    }
+
+
+def laid_out_like(parameter: torch.Tensor, value: Any) -> Any:
+    """Fused optimizers walk through memory, so a moment needs its parameter's strides."""
+    if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
+        return value
+    return torch.empty_strided(value.shape, parameter.stride(), dtype=value.dtype).copy_(value)
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

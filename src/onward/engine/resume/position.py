@@ -1,0 +1,75 @@
+"""Where a run is, and which samples come next."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from onward.engine.errors import UserError
+from onward.engine.resume.seeding import derive_seed, seeded
+
+
+@dataclass(frozen=True)
+class Position:
+    """Counted in samples over all ranks, so it means the same on any number of devices."""
+
+    epoch: int = 0
+    samples: int = 0
+
+    def samples_done_in(self, epoch: int) -> int:
+        return self.samples if epoch == self.epoch else 0
+
+
+def global_batches(loader: DataLoader, seed: int, epoch: int, done: int = 0) -> list[list[Any]]:
+    """The indices of each optimizer step of an epoch, from `done` samples on.
+
+    The tail rule: a short last batch is filled up from the start of the epoch's order, unless the
+    loader says `drop_last`. So every step has the same size, and every sample is seen.
+    """
+    if loader.batch_size is None:
+        return _skip(draw(loader.batch_sampler, seed, epoch), done)
+    order, size = draw(loader.sampler, seed, epoch), loader.batch_size
+    batches = [order[start : start + size] for start in range(done, len(order), size)]
+    if batches and len(batches[-1]) < size and loader.drop_last and len(order) > size:
+        batches.pop()
+    elif batches:
+        batches[-1] += islice(cycle(order), size - len(batches[-1]))
+    return batches
+
+
+def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
+    """What any sampler yields, made a function of (seed, epoch)."""
+    if isinstance(sampler, DistributedSampler):  # sharing out over ranks is our job
+        sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, seed)
+    for layer in (sampler, getattr(sampler, "sampler", None)):
+        if hasattr(layer, "set_epoch"):
+            layer.set_epoch(epoch)
+        if isinstance(generator := getattr(layer, "generator", None), torch.Generator):
+            generator.manual_seed(derive_seed(seed, "order", epoch))
+    with seeded(seed, "order", epoch):
+        return list(sampler)
+
+
+def _skip(batches: Iterable[list[Any]], samples: int) -> list[list[Any]]:
+    remaining = []
+    for batch in batches:
+        if samples <= 0:
+            remaining.append(list(batch))
+        samples -= len(batch)
+    return remaining
+
+
+def micro_batch_size(batch_size: int, ranks: int, accumulation: int) -> int:
+    shares = ranks * accumulation
+    if batch_size % shares:
+        below = batch_size // shares * shares
+        nearest = " or ".join(f"data.batch_size={size}" for size in (below, below + shares) if size)
+        raise UserError(
+            f"A batch of {batch_size} cannot be shared equally by {ranks} process(es) x "
+            f"{accumulation} accumulation step(s).",
+            f"Use {nearest}. It is the batch of one optimizer step, over all devices.",
+        )
+    return batch_size // shares

@@ -1,0 +1,43 @@
+"""Randomness as a function of where we are, so that no generator state needs saving."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive_seed(*keys: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_host(*keys: int | str) -> None:
+    """Seed Python, NumPy and torch's CPU generator. Cheap enough to do for every sample."""
+    seed = derive_seed(*keys)
+    random.seed(seed)
+    np.random.seed((seed >> 31) % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(*keys: int | str) -> None:
+    """Seed this process's accelerator too."""
+    seed_host(*keys)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(derive_seed(*keys))
+    elif torch.backends.mps.is_available():
+        torch.mps.manual_seed(derive_seed(*keys))
+
+
+@contextmanager
+def seeded(*keys: int | str) -> Iterator[None]:
+    """Seed the host's generators for a while, then put them back as they were."""
+    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    seed_host(*keys)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensors)

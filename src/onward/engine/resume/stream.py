@@ -1,0 +1,95 @@
+"""Training from an iterable, which cannot be told where to start."""
+
+import copy
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any
+
+from lightning import Trainer
+from torch.utils.data import DataLoader, IterableDataset
+
+from onward.engine.resume.fetching import worker_options
+from onward.engine.resume.position import Position, micro_batch_size
+from onward.engine.resume.seeding import derive_seed, seed_all
+
+log = logging.getLogger(__name__)
+END = object()
+
+
+class StreamLoader:
+    """Resumes from the stream's own `state_dict`, or else by reading the epoch again."""
+
+    def __init__(self, source: Iterable, trainer: Trainer, seed: int, start: Position) -> None:
+        self.trainer, self.seed, self.start = trainer, seed, start
+        self.source: Any = _with_micro_batches(source, trainer)
+        self.samples_per_batch = (
+            getattr(self.source, "batch_size", None) or 1
+        ) * trainer.world_size
+        self.keeper = _state_keeper(self.source)
+        self.start_state: Any = None
+        self.states: dict[int, Any] = {}
+        """The stream's state before each of the latest batches: Lightning reads one ahead."""
+        if self.keeper is None:
+            log.warning(
+                "The training data is an iterable without state_dict() and load_state_dict() in "
+                "this process. A resume reads the epoch again up to its position, and is exact "
+                "only if the stream repeats itself."
+            )
+        if trainer.world_size > 1:
+            log.warning("Each process reads the iterable itself: it must split its data by rank.")
+
+    def __len__(self) -> int:
+        return len(self.source)  # a TypeError tells Lightning that the length is unknown
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, rank = self.trainer.current_epoch, self.trainer.global_rank
+        done = self.batches_done_at_start() if epoch == self.start.epoch else 0
+        seeks = bool(done) and self.keeper is not None and self.start_state is not None
+        if seeks:
+            self.keeper.load_state_dict(copy.deepcopy(self.start_state))
+        if generator := getattr(self.source, "generator", None):
+            generator.manual_seed(derive_seed(self.seed, "stream", epoch))
+        seed_all(self.seed, "stream", epoch)
+        batches = iter(self.source)
+        for number in count(done if seeks else 0):
+            if self.keeper is not None:
+                self.states[number] = copy.deepcopy(self.keeper.state_dict())
+                self.states.pop(number - 3, None)
+            seed_all(self.seed, "stream", epoch, number, rank)
+            if (batch := next(batches, END)) is END:
+                return
+            if number >= done:
+                yield batch
+
+    def batches_done_at_start(self) -> int:
+        return self.start.samples // self.samples_per_batch
+
+    def samples_before(self, batch_idx: int) -> int:
+        return batch_idx * self.samples_per_batch
+
+    def describe_batch(self) -> list[str]:
+        return []
+
+
+def _with_micro_batches(source: Any, trainer: Trainer) -> Iterable:
+    """`batch_size` is the global batch here too, if the loader is one that we can make again."""
+    if type(source) is not DataLoader or not isinstance(source.dataset, IterableDataset):
+        return source
+    size = source.batch_size and micro_batch_size(
+        source.batch_size, trainer.world_size, trainer.accumulate_grad_batches
+    )
+    options = worker_options(source) | {"persistent_workers": False}  # new seeds each epoch
+    return DataLoader(
+        source.dataset, size, collate_fn=source.collate_fn, drop_last=source.drop_last, **options
+    )
+
+
+def _state_keeper(source: Any) -> Any:
+    """The loader or its data set, whichever has a state that this process can see."""
+    holders = (
+        [source]
+        if getattr(source, "num_workers", 0)
+        else [source, getattr(source, "dataset", None)]
+    )
+    return next((holder for holder in holders if hasattr(holder, "load_state_dict")), None)

@@ -1,0 +1,151 @@
+"""A run's folder: its lock, its saved settings and its summary."""
+
+import errno
+import fcntl
+import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from onward.engine.console import logging_to
+from onward.engine.errors import UserError
+from onward.engine.files import clear_temporaries, write_json, write_text
+
+if TYPE_CHECKING:
+    from lightning import Trainer
+
+RUNS = Path("runs")
+_updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
+
+
+class Run:
+    OWN_FILES = frozenset(
+        {".lock", "config.yaml", "summary.json", "run.log", "report.html", "checkpoints"}
+    )
+    """What describes one run alone, and so is not handed on to a fork."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config_file = folder / "config.yaml"
+        self.summary_file = folder / "summary.json"
+        self.metrics_file = folder / "metrics.csv"
+        self.log_file = folder / "run.log"
+        self.checkpoints = folder / "checkpoints"
+
+    @classmethod
+    def create(cls, name: str, parent: Path = RUNS) -> "Run":
+        """A new, empty folder named for the time."""
+        stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name.replace(os.sep, '-')}"
+        folder, attempt = parent / stem, 1
+        with _explaining_unwritable(parent):
+            parent.mkdir(parents=True, exist_ok=True)
+            while True:
+                try:
+                    folder.mkdir()
+                except FileExistsError:
+                    attempt += 1
+                    folder = parent / f"{stem}_{attempt}"
+                else:
+                    return cls(folder)
+
+    @classmethod
+    def newest(cls, parent: Path = RUNS) -> "Run | None":
+        """The run launched last. Drills and sweeps lie one level deeper, so they do not count."""
+        runs = [run for folder in parent.glob("*/") if (run := cls(folder)).exists()]
+        return max(
+            runs, key=lambda run: (run.summary.get("launched", ""), run.folder), default=None
+        )
+
+    def exists(self) -> bool:
+        return self.config_file.is_file() or any(self.checkpoints.glob("*.ckpt*"))
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Be the only writer, and keep the log. The lock is freed however this process ends."""
+        with _explaining_unwritable(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = (self.folder / ".lock").open("a")
+        with lock:
+            try:
+                # Unlike flock, lockf is not inherited by loader workers, which may outlive us.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                raise self._lock_refused(error) from None
+            with _explaining_unwritable(self.checkpoints):
+                self.checkpoints.mkdir(exist_ok=True)
+                for folder in (self.folder, self.checkpoints):
+                    clear_temporaries(folder)
+                    write_text(folder / ".writable", "yes")
+                    (folder / ".writable").unlink()
+            with logging_to(self.log_file):
+                yield
+
+    def _lock_refused(self, error: OSError) -> UserError:
+        if error.errno not in (errno.EACCES, errno.EAGAIN):
+            return UserError(
+                f"The filesystem of {self.folder} cannot lock files ({error.strerror}).",
+                "Set run_dir to a filesystem with locks; checkpoint.mirror can copy the run here.",
+            )
+        owner = self.summary.get("process")
+        return UserError(
+            f"Another process{f' ({owner})' if owner else ''} is already running {self.folder}.",
+            "Wait for it or stop it, or give this run another run_dir.",
+        )
+
+    def read_settings(self) -> dict[str, Any] | None:
+        if not self.config_file.is_file():
+            return None
+        try:
+            settings = yaml.safe_load(self.config_file.read_bytes())
+        except yaml.YAMLError:
+            settings = None
+        if not isinstance(settings, dict) or "trainer" not in settings:
+            raise UserError(
+                f"{self.config_file} does not hold a run's settings.",
+                "Repair it, or move it away to go on with the settings in the last checkpoint.",
+            )
+        return settings
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        write_text(self.config_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.summary_file.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}  # it only describes the run: the next update makes it again
+
+    def update(self, **fields: Any) -> None:
+        with _updating:
+            write_json(self.summary_file, self.summary | fields)
+
+    def note(self, step: int, kind: str, text: str) -> None:
+        """Record an event for the report, once, even if a resume passes the same step again."""
+        event = {"step": step, "kind": kind, "text": text}
+        events = self.summary.get("events", [])
+        if event not in events:
+            self.update(events=[*events, event])
+
+
+def note_event(trainer: "Trainer", kind: str, text: str) -> None:
+    run = Run(Path(trainer.default_root_dir))
+    if trainer.is_global_zero and run.summary_file.is_file():
+        run.note(trainer.global_step, kind, text)
+
+
+@contextmanager
+def _explaining_unwritable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror}.",
+            "Set run_dir to a folder that you can write to and that has free space.",
+        ) from None

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+
+from tests.picture_folders import write_pictures
+from tests.processes import Onward
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run side by side
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_cache(tmp_path_factory):
+    os.environ["ONWARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pictures")
+    write_pictures(root / "train", per_class=16)
+    write_pictures(root / "val", per_class=5)
+    return root
+
+
+@pytest.fixture
+def onward(tmp_path, tmp_path_factory):
+    with Onward(tmp_path, tmp_path_factory.mktemp("logs")) as commands:
+        yield commands
+
+
+@pytest.fixture(scope="module")
+def module_onward(tmp_path_factory):
+    """For runs that several tests share. Its working folder is `.cwd`."""
+    with Onward(tmp_path_factory.mktemp("shared"), tmp_path_factory.mktemp("logs")) as commands:
+        yield commands
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -1,0 +1,72 @@
+"""Onward's command as a real process, which a test can wait for, signal or kill."""
+
+import itertools
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.commands import child
+
+child.PRELOADED += ["onward.commands.wiring.images", "torch.utils.tensorboard", "timm"]
+PATIENCE = 600
+_numbers = itertools.count()
+
+
+@dataclass
+class Result:
+    status: int
+    output: str
+
+
+class Command:
+    def __init__(self, words, cwd: Path, logs: Path, env=None):
+        self.log = logs / f"output-{next(_numbers)}.txt"
+        self.log.touch()
+        self.process = child.start_command([str(word) for word in words], self.log, cwd, env)
+        self.pid = self.process.pid
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert self.process.is_alive() or condition(), f"it ended first:\n{self.output}"
+            assert time.monotonic() < deadline, f"it never got there:\n{self.output}"
+            time.sleep(0.005)
+
+    def send(self, signal_number):
+        os.kill(self.pid, signal_number)
+
+    def finish(self, status=0):
+        """Wait for the end. A negative status is a death by that signal; None accepts any."""
+        self.process.join(PATIENCE)
+        assert not self.process.is_alive(), f"it hangs:\n{self.output}"
+        assert status in (None, self.process.exitcode), (
+            f"exit {self.process.exitcode}\n{self.output}"
+        )
+        return Result(self.process.exitcode, self.output)
+
+
+class Onward:
+    """`onward(*words)` runs to the end; `onward.start(*words)` returns a live `Command`."""
+
+    def __init__(self, cwd: Path, logs: Path):
+        self.cwd, self.logs, self.started = cwd, logs, []
+
+    def start(self, *words, cwd=None, env=None):
+        self.started.append(Command(words, cwd or self.cwd, self.logs, env))
+        return self.started[-1]
+
+    def __call__(self, *words, cwd=None, env=None, status=0):
+        return self.start(*words, cwd=cwd, env=env).finish(status)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for command in self.started:
+            command.process.kill()
+            command.process.join()
