@@ -1,0 +1,12 @@
+ckpt_path: best # best, last, a checkpoint, a run folder or an export
+run_dir: null # where best and last are looked for; null is the newest run
+input: null # a picture or a folder
+output: null # a CSV file; null prints the rows
+top_k: 1
+
+data:
+  batch_size: 32 # for each process
+
+trainer:
+  accelerator: auto
+  devices: 1 # processes that share the batches; auto is one for each GPU

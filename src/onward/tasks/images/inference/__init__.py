@@ -1,0 +1,1 @@
+"""Using a trained classifier: predictions and exports. Needs no Lightning."""
