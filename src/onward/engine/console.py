@@ -35,7 +35,6 @@ class ConsoleHandler(logging.Handler):
 
 def start_console() -> None:
     """Show our messages. Library chatter and Python warnings go to run.log only."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logging.captureWarnings(True)
     logging.getLogger().handlers = [logging.NullHandler()]
     log.setLevel(logging.DEBUG)

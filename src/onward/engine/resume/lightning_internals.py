@@ -12,7 +12,6 @@ from lightning import Trainer
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.utilities.combined_loader import _shutdown_workers_and_reset_iterator
 from torch.utils.data import DataLoader
-from torchmetrics import Metric
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -89,7 +88,7 @@ def validate_after_this_batch(trainer: Trainer) -> None:
     trainer.check_val_every_n_epoch = trainer.val_check_batch = 1
 
 
-def logged_averages(trainer: Trainer) -> Iterator[tuple[str, Metric]]:
+def logged_averages(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     """The current loop's running averages for `self.log(name, tensor, on_epoch=True)`."""
     for result in (trainer._results or {}).values():
         if result.is_tensor and result.meta.on_epoch:
@@ -99,7 +98,11 @@ def logged_averages(trainer: Trainer) -> Iterator[tuple[str, Metric]]:
 def average_over_ranks(trainer: Trainer) -> None:
     """As if every such average had been logged with `sync_dist=True`."""
     for _, average in logged_averages(trainer):
-        average.meta.sync.should = True  # type: ignore[union-attr]
+        if not average.has_reset:
+            sync = average.meta.sync
+            asked, sync.should = sync.should, True
+            average.compute()  # kept until the next update
+            sync.should = asked
 
 
 def stop_workers(loader: DataLoader) -> None:

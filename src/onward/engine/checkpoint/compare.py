@@ -1,0 +1,52 @@
+"""Finding where two runs differ, bit for bit."""
+
+import csv
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onward.engine.checkpoint.format import KEY
+
+ABSENT = object()
+
+
+def checkpoint_differences(left: dict[str, Any], right: dict[str, Any]) -> list[str]:
+    """The names of the pieces of state that differ. Settings name the run, and so are left out."""
+    left, right = ({**c, KEY: c[KEY] | {"settings": None}} for c in (left, right))
+    return list(_differences(left, right, ""))
+
+
+def metric_difference(left: Path, right: Path) -> str | None:
+    """The first row in which two metrics.csv files differ."""
+    for number, (a, b) in enumerate(zip_longest(_rows(left), _rows(right), fillvalue={}), start=1):
+        if names := sorted(name for name in a | b if a.get(name) != b.get(name)):
+            values = ", ".join(f"{name}: {a.get(name)} against {b.get(name)}" for name in names)
+            return f"metrics.csv, row {number}, step {(a or b)['step']} ({values})"
+    return None
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return [{name: cell for name, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+
+def _differences(left: Any, right: Any, where: str) -> Iterator[str]:
+    if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+        left, right = dict(enumerate(left)), dict(enumerate(right))
+    if isinstance(left, dict) and isinstance(right, dict):
+        for key in {**left, **right}:
+            inner = f"{where}.{key}" if where else str(key)
+            yield from _differences(left.get(key, ABSENT), right.get(key, ABSENT), inner)
+    elif _bits(left) != _bits(right):
+        yield where
+
+
+def _bits(value: Any) -> object:
+    """Unlike ==, this tells 0.0 from -0.0, and finds NaN equal to itself."""
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    flat = value.detach().to_dense().reshape(-1).contiguous()
+    return value.dtype, value.shape, flat.view(torch.uint8).numpy().tobytes()
