@@ -108,5 +108,5 @@ def _own_module(settings: Settings, context: Context, survey: Survey) -> Parts:
     data = image_data.build_data(settings, context, survey, preprocessing)
     if settings.get("model.num_classes") == AUTO:
         settings.resolve("model.num_classes", len(data.classes))
-    settings.resolve("trainer.max_epochs", 10)
-    return Parts(data, build(settings["model"], "model"), description=data.description())
+    model = build(settings["model"], "model", offer=optimization(settings))
+    return Parts(data, model, description=data.description())

@@ -41,22 +41,23 @@ class FeatureCache(Callback):
         self.data, self.prefix, self.views = data, prefix, views
         self.until, self.seed, self.bound = until, seed, bound
         self.uncached = {"train": data.train_dataloader().dataset, "val": data.datasets["val"]}
-        self.rows: dict[str, list[Rows]] = {}
+        self.rows: dict[str, list[Rows]] = {"train": [], "val": []}
         self.expired = False
 
-    def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        self.expired = checkpoint["epoch"] >= self.until
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """The first hook at which a resumed run has its weights."""
-        if self.expired:
-            return
-        self.fill(pl_module.network, trainer.global_rank)
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        """Loaders may be made before a resumed run has its weights, so the rows follow later."""
         for split, views in self.rows.items():
             pictures = self.data.picture_sets[split]
             self.data.datasets[split] = FeatureSet(
                 pictures, views, self.until, self.uncached[split]
             )
+
+    def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        self.expired = checkpoint["epoch"] >= self.until
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self.expired:
+            self.fill(pl_module.network, trainer.global_rank)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.until < math.inf:
@@ -64,7 +65,7 @@ class FeatureCache(Callback):
 
     def fill(self, network: Network, rank: int) -> None:
         """Map every view, computing what is not on disk."""
-        if self.rows:
+        if self.rows["val"]:
             return
         store = FeatureStore(self._key(network))
         store.make_room(bytes_needed(self.data, self.prefix, self.views), self.bound)
@@ -78,10 +79,9 @@ class FeatureCache(Callback):
             shown = track(pictures, f"Caching features, part {number} of {len(jobs)}", len(part))
             compute = partial(self._compute, network, shown)
             mapped[job] = store.part(name, (len(part), self.prefix.width), compute)
-        self.rows = {
-            split: [Rows([mapped[job] for job in jobs if job[:2] == (split, v)]) for v in numbers]
-            for split, numbers in views.items()
-        }
+        for split, numbers in views.items():
+            for view in numbers:
+                self.rows[split].append(Rows([mapped[split, view, p] for p in self._parts(split)]))
 
     def _parts(self, split: str) -> list[range]:
         chunks = PART_BYTES // (CHUNK * self.prefix.width * BYTES_A_VALUE)

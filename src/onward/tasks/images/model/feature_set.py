@@ -35,7 +35,7 @@ class FeatureSet(Dataset[Any]):
         return len(self.pictures)
 
     def __getitem__(self, index: int) -> Any:
-        if self.epoch >= self.until:
+        if self.epoch >= self.until or not self.views:
             return self.uncached[index]
         return self.views[(self.epoch + index) % len(self.views)][index], self.labels[index]
 
