@@ -12,8 +12,6 @@ from onward.engine.hardware.shared_memory import workers_that_fit
 from onward.tasks.images.data.augment import PRESETS, Augmentation, change_batch, change_picture
 from tests.data.building import build, fitting, photo, write_classes
 
-needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-
 
 @pytest.fixture
 def photos(root):
@@ -85,7 +83,7 @@ def test_a_custom_transform_changes_training_pictures_only(photos):
         build(photos, transform=to_float).datasets["train"][0]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_batch_is_changed_as_its_pictures_would_be(device):
     pixels = np.asarray(photo("batch", (64, 64)))
     random.seed(0)

@@ -67,7 +67,7 @@ def test_val_is_carved_from_train_beside_a_test_split(root):
 
 
 def test_a_class_may_be_called_train(root):
-    assert build(write_classes(root, bus=2, train=2, valid=2)).classes == ["bus", "train", "valid"]
+    assert build(write_classes(root, bus=2, train=2, van=2)).classes == ["bus", "train", "van"]
 
 
 def test_classes_map_by_name(root, said):
@@ -104,6 +104,7 @@ def test_unusable_files_are_listed_and_leave_the_rest_alone(root, said):
         (["train/cat/a.png", "train/dog/a.png", "val/a.png"], "val has no class folders"),
         (["train/cat/a.png", "val/cat/a.png", "valid/cat/a.png"], "could both be the val split"),
         (["train/cat/a.png", "other/cat/a.png"], "looks like a split"),
+        (["train/a.png", "test/a.png", "samples/a.png"], "no class folders"),
         (["cat/a.png", "cat/b.png"], "two classes or more"),
         (["cat/a.png", "dog/a.png"], "No picture is left for validation"),
     ],
@@ -145,8 +146,8 @@ def test_the_walk_finds_every_file_in_text_order(paths):
 @seeded
 @given(
     classes=st.sets(words, min_size=2, max_size=4),
-    splits=st.sampled_from([[""], ["train/"], ["Train/", "valid/"], ["train/", "val/", "TEST/"]]),
-    wrapper=st.sampled_from(["", "archive/", "a/b/"]),
+    splits=st.sampled_from([[""], ["Train/", "valid/"], ["train/", "val/", "TEST/"]]),
+    wrapper=st.sampled_from(["", "archive/", "a/b/", "train/", "test_data/"]),
     nesting=st.lists(words, max_size=2),
     form=st.sampled_from(["NFC", "NFD"]),
 )

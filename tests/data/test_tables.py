@@ -41,6 +41,7 @@ FORMS = {
     "header case": CLEAN.replace("file,label", "Image ID,CLASS"),
     "unknown headers": CLEAN.replace("file,label", "Bild,Art"),
     "no header": CLEAN.replace("file,label\n", ""),
+    "footer": CLEAN + "\nExported on Monday\n",
     "joined": CLEAN + CLEAN,
     "ids": CLEAN.replace("img/", "").replace(".png", ""),
     "ids without their zeros": CLEAN.replace("img/007.png", "7").replace("img/010.png", "10"),
@@ -113,6 +114,12 @@ def test_a_name_in_two_folders_needs_its_split(root):
         read(root, "id,label\n1,cat\n", files)
     listing = read(root, "id,label,split\n1,cat,Train\n1,dog,TEST\n", files)
     assert labels(listing) == {"train/1.png": "cat", "test/1.png": "dog"}
+
+
+def test_files_in_split_folders_keep_those_splits(root):
+    files = ("train_data/train/a.png", "train_data/valid/b.png")
+    listing = read(root, "id,label\na,cat\nb,cat\n", files)
+    assert [picture.split for picture in listing.pictures] == ["train", "val"]
 
 
 def test_split_and_group_columns_reach_the_data(root):

@@ -28,10 +28,15 @@ class Preprocessing:
         return self.fit(self.reduced(source))
 
     def reduced(self, source: Source) -> Image.Image:
-        """The whole picture at working size: never enlarged, and all that `fit` needs of it."""
+        """The whole picture at working size, which is all that `fit` needs of it."""
         # JPEG's own reduction is coarse, so leave the last factor of two to the proper filter.
         picture = _trimmed(decode(source, at_least=2 * self.resize))
-        return self._resized(picture) if min(picture.size) > self.resize else picture
+        at_resize = self.working_side(min(picture.size)) == self.resize
+        return self._resized(picture) if at_resize else picture
+
+    def working_side(self, side: int) -> int:
+        """A much smaller picture is kept as it is: enlarged, it would only fill the cache."""
+        return self.resize if side >= 0.75 * self.resize else side
 
     def fit(self, picture: Image.Image) -> torch.Tensor:
         """An RGB picture as a uint8 CHW square."""

@@ -10,7 +10,7 @@ import numpy as np
 from onward.engine.console import track
 from onward.engine.diagnose.findings import Finding
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.data.duplicates import SIDE, look_alike, thumbnail
+from onward.tasks.images.data.duplicates import MIN_SIDE, SIDE, look_alike, thumbnail
 from onward.tasks.images.data.listing import listed
 
 IMBALANCE = 10
@@ -96,7 +96,7 @@ def _copies(data: ImageData) -> tuple[list[list[Sample]], list[list[Sample]]]:
         for index in track(range(len(pictures)), f"Comparing {split} pictures"):
             pixels, label = pictures.pixels(index), data.classes[pictures.labels[index]]
             key = hashlib.sha256(pixels.data).digest()
-            if key not in same and min(pixels.shape[:2]) >= SIDE:
+            if key not in same and min(pixels.shape[:2]) >= MIN_SIDE:
                 keys.append(key)
                 thumbnails += thumbnail(pixels).tobytes()
             same[key].append(Sample(pictures.describe(index), split, label))

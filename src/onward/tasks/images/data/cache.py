@@ -22,7 +22,7 @@ from onward.tasks.images.data.reader import Reader
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 """Raise this when decoding changes, so that old entries are not used."""
 DISK_RESERVE = 2 * 10**9
 """Left free for checkpoints."""

@@ -85,7 +85,7 @@ class ChangedLater(Dataset[tuple[torch.Tensor, int, torch.Tensor]]):
         self.pictures = pictures
         self.describe = pictures.describe
         typical = pictures.cache.reader.typical
-        self.side = min(pictures.preprocessing.resize, typical.short_side)
+        self.side = pictures.preprocessing.working_side(typical.short_side)
 
     def __len__(self) -> int:
         return len(self.pictures)

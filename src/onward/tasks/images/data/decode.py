@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-Source = str | os.PathLike[str] | bytes | Image.Image
+Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 MAX_PIXELS = 500_000_000
 BACKGROUND = (255, 255, 255)
@@ -68,6 +68,8 @@ def opened(source: Source) -> Iterator[Image.Image]:
     try:
         if isinstance(source, Image.Image):
             yield source
+        elif isinstance(source, np.ndarray):
+            yield Image.fromarray(source)
         else:
             with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as stream:
                 yield _identify(stream)

@@ -1,6 +1,6 @@
 """Finding pictures that look the same, without comparing every pair."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
@@ -9,12 +9,14 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 SIDE = 32
-"""Of the grey thumbnails that are compared. Smaller pictures are too alike to judge."""
-MIN_CORRELATION = 0.985
-MIN_DETAIL_CORRELATION = 0.9
-ROUNDS = 16
-NEIGHBOURS = 4
-CHUNK = 4096
+"""Of the grey thumbnails that are compared."""
+MIN_SIDE = 24
+"""Smaller pictures are too alike to judge."""
+MIN_OUTLINE_LIKENESS = 0.9
+DETAIL_LIKENESS_BY_RIVALS = ((1, 5), (0.65, 0.97))
+ROUNDS = 24
+NEIGHBOURS = 3
+CHUNK = 1024
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:
@@ -25,49 +27,55 @@ def thumbnail(pixels: np.ndarray) -> np.ndarray:
 def look_alike(thumbnails: np.ndarray) -> list[list[int]]:
     """Groups of near duplicates: the same picture resized, recompressed or brightened.
 
-    Sorting by the signs of random projections puts similar pictures side by side, so only
-    neighbours are compared, over several rounds: n log n in all.
+    Two skies or two shirts may share an outline; only copies share their fine detail too.
     """
-    count = len(thumbnails)
-    if count < 2:
+    if len(thumbnails) < 2:
         return []
-    outlines = np.concatenate([_outlines(thumbnails[part]) for part in _chunks(count)])
-    generator, pairs = np.random.default_rng(0), set()
+    pairs = _similar_outlines(_in_chunks(_outlines, thumbnails))
+    likeness = _likeness(_in_chunks(_details, thumbnails), pairs)
+    # A picture with many rivals is a common pose, as in a catalogue, so more is asked of it.
+    rivals = np.bincount(pairs.ravel())[pairs].max(axis=1, initial=0)
+    copies = pairs[likeness > np.interp(rivals, *DETAIL_LIKENESS_BY_RIVALS)]
+    return _groups(copies, len(thumbnails))
+
+
+def _similar_outlines(outlines: np.ndarray) -> np.ndarray:
+    """Sorting by the signs of random projections puts similar pictures side by side: n log n."""
+    generator, found = np.random.default_rng(0), []
     for _ in range(ROUNDS):
         directions = generator.standard_normal((outlines.shape[1], 64), dtype=np.float32)
         codes = np.packbits(outlines @ directions > 0, axis=1).view(">u8")[:, 0]
         order = np.argsort(codes, kind="stable")
-        for distance in range(1, NEIGHBOURS + 1):
-            first, second = order[:-distance], order[distance:]
-            close = np.bitwise_count(codes[first] ^ codes[second]) <= 8
-            pairs.update(zip(first[close].tolist(), second[close].tolist(), strict=True))
-    candidates = np.array(sorted(pairs), dtype=np.int64).reshape(-1, 2)
-    alike = [c[_alike(thumbnails[c])] for c in (candidates[p] for p in _chunks(len(candidates)))]
-    return _groups(np.concatenate([candidates[:0], *alike]), count)
+        ordered = outlines[order]
+        for gap in range(1, NEIGHBOURS + 1):
+            close = np.vecdot(ordered[:-gap], ordered[gap:]) > MIN_OUTLINE_LIKENESS
+            first, second = np.sort([order[:-gap][close], order[gap:][close]], axis=0)
+            found.append(first * len(outlines) + second)
+    return np.stack(np.divmod(np.unique(np.concatenate(found)), len(outlines)), axis=1)
 
 
 def _outlines(thumbnails: np.ndarray) -> np.ndarray:
     """The lowest frequencies, evened out so that a common gradient does not drown the rest."""
     low = dctn(thumbnails.astype(np.float32), axes=(1, 2), norm="ortho")[:, :8, :8]
-    weights = np.hypot(*np.indices((8, 8))).astype(np.float32)
-    return (low * weights).reshape(len(low), -1)
+    return _unit(low * np.hypot(*np.indices((8, 8), dtype=np.float32)))
 
 
-def _alike(pairs: np.ndarray) -> np.ndarray:
-    """Two skies or two trousers share an outline; only copies share their fine detail too."""
-    values = pairs.astype(np.float32)
-    detail = np.diff(np.diff(values, axis=-1), axis=-2)
-    return (_correlation(values) > MIN_CORRELATION) & (
-        _correlation(detail) > MIN_DETAIL_CORRELATION
-    )
+def _details(thumbnails: np.ndarray) -> np.ndarray:
+    detail = _unit(np.diff(np.diff(thumbnails.astype(np.float32), axis=1), axis=2))
+    return np.rint(detail * 512).clip(-127, 127).astype(np.int8)  # a kilobyte a picture
 
 
-def _correlation(pairs: np.ndarray) -> np.ndarray:
-    flat = pairs.reshape(len(pairs), 2, -1)
-    flat = flat - flat.mean(axis=-1, keepdims=True)
-    # The added 1 a pixel keeps nearly blank pictures from matching by their rounding.
-    energy = np.square(flat).sum(axis=-1) + flat.shape[-1] * 0.25
-    return (flat[:, 0] * flat[:, 1]).sum(axis=-1) / np.sqrt(energy.prod(axis=-1))
+def _likeness(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    def cosines(some: np.ndarray) -> np.ndarray:
+        return np.vecdot(*(_unit(details[side].astype(np.float32)) for side in some.T))
+
+    return _in_chunks(cosines, pairs) if len(pairs) else np.zeros(0)
+
+
+def _unit(values: np.ndarray) -> np.ndarray:
+    """Rows of length 1. The floor shrinks those of blank pictures, so that they match nothing."""
+    rows = values.reshape(len(values), -1)
+    return rows / np.sqrt(np.vecdot(rows, rows) + 16)[:, None]
 
 
 def _groups(pairs: np.ndarray, count: int) -> list[list[int]]:
@@ -79,5 +87,5 @@ def _groups(pairs: np.ndarray, count: int) -> list[list[int]]:
     return list(groups.values())
 
 
-def _chunks(count: int) -> Iterator[slice]:
-    return (slice(start, start + CHUNK) for start in range(0, count, CHUNK))
+def _in_chunks(work: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+    return np.concatenate([work(rows[at : at + CHUNK]) for at in range(0, len(rows), CHUNK)])

@@ -7,11 +7,19 @@ from pathlib import Path
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.decode import is_picture
-from onward.tasks.images.data.listing import Files, Listing, Picture, composed, split_named
+from onward.tasks.images.data.listing import (
+    SPLIT_WORDS,
+    Files,
+    Listing,
+    Picture,
+    composed,
+    split_named,
+)
 
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic")
+STRAY = "not in a class folder"
 LAYOUT = "Use one folder a class (photos/cat, photos/dog), or name a table with data.labels=FILE."
 
 
@@ -41,8 +49,8 @@ class Folder:
 
 def list_folders(root: Path, files: list[str]) -> Listing:
     """List `files`, which are relative to `root`."""
-    top = _unwrapped(Folder(root, files))
-    listing = Listing(Files(top.path), [])
+    top, strays = _unwrapped(Folder(root, files))
+    listing = Listing(Files(top.path), [], dict.fromkeys(map(str, strays), STRAY))
     if splits := _split_folders(top):
         _add_splits(listing, top, splits)
     else:
@@ -55,16 +63,13 @@ def _meant_as_picture(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES or is_picture(path)
 
 
-def _unwrapped(folder: Folder) -> Folder:
-    """Step into the lone folder that unpacking an archive leaves around everything."""
-    while len(inside := folder.subfolders()) == 1:
-        ((name, only),) = inside.items()
-        below = only.subfolders()
-        is_split = split_named(name) and not all(map(split_named, below))
-        if is_split or not below:
-            break
-        folder = only
-    return folder
+def _unwrapped(folder: Folder) -> tuple[Folder, list[Path]]:
+    """Step into the lone folder that an archive leaves. Also gives the pictures passed by."""
+    strays = folder.loose_pictures()
+    while len(inside := list(folder.subfolders().values())) == 1 and inside[0].subfolders():
+        folder = inside[0]
+        strays += folder.loose_pictures()
+    return folder, strays
 
 
 def _split_folders(top: Folder) -> dict[str, Folder]:
@@ -72,15 +77,16 @@ def _split_folders(top: Folder) -> dict[str, Folder]:
     inside = top.subfolders()
     named = {name: split for name in inside if (split := split_named(name))}
     others = sorted(inside.keys() - named.keys())
-    nested = {split for name, split in named.items() if inside[name].subfolders()}
-    if not named or (others and "train" not in nested):
+    nested = any(split == "train" and inside[name].subfolders() for name, split in named.items())
+    outright = sum(name.casefold() in SPLIT_WORDS[split] for name, split in named.items())
+    if not named or (others and not nested and outright < 2):
         return {}
-    if others and len(named) == 1:
+    if len(others) >= len(named):
         raise UserError(
-            f"{inside[next(iter(named))].path} looks like a split, but {top.path / others[0]} "
+            f"{top.path / min(named)} looks like a split, but {top.path / others[0]} "
             "beside it looks like a class.",
             "Name the split folders train, val and test, or set data.root to the folder of classes."
-            " If it is a class, move its pictures out of their subfolders.",
+            " If it is a class, rename it or move its pictures out of their subfolders.",
         )
     splits: dict[str, Folder] = {}
     for name, split in named.items():
@@ -120,4 +126,4 @@ def _add_classes(listing: Listing, top: Folder, folder: Folder, split: str | Non
         prefix, label = inside.path.relative_to(top.path).as_posix(), composed(name)
         listing.pictures += [Picture(f"{prefix}/{file}", label, split) for file in inside.files]
     for path in folder.loose_pictures():
-        listing.skipped[str(path)] = "not in a class folder"
+        listing.skipped[str(path)] = STRAY

@@ -1,6 +1,8 @@
 """Pictures labelled by a table."""
 
 import logging
+import posixpath
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,29 +74,32 @@ def _file(entry: Entry, split: str | None, index: FileIndex, place: str) -> str 
 
 def _with_folder_splits(pictures: list[Picture]) -> list[Picture]:
     """Without a split column, files that all lie in split folders keep those splits."""
-    splits = [picture.split or split_of(picture.name) for picture in pictures]
+    if not pictures or pictures[0].split:
+        return pictures
+    shared = len(posixpath.commonpath([posixpath.dirname(p.name) for p in pictures]))
+    folders = [posixpath.dirname(p.name)[shared:].lstrip("/").partition("/")[0] for p in pictures]
+    splits = list(map(split_named, folders))
     if None in splits:
         return pictures
     return [picture._replace(split=split) for picture, split in zip(pictures, splits, strict=True)]
 
 
-def _entries(table: Path, index: FileIndex, given: Columns) -> list[Entry]:
+def _entries(table: Path, index: FileIndex, given: Columns) -> Iterator[Entry]:
     header, rows = _header_and_body(_sheet(table, index), index, given)
     roles = _roles(header, rows, index, given, str(table))
-    entries = []
     for number, cells in rows:
-        if [columns.plain(cell) for cell in cells] == [columns.plain(cell) for cell in header]:
-            continue  # tables that were joined repeat their header
-        if any(cells[len(header) :]) or any(
-            "\n" in cells[c] for c in roles.values() if c < len(cells)
-        ):
+        filled = list(filter(None, cells))
+        is_note = filled == cells[:1] and not index.matches(cells[0])
+        if is_note or cells == header[: len(cells)]:  # tables that were joined repeat their header
+            continue
+        used = {role: "".join(cells[column : column + 1]) for role, column in roles.items()}
+        if any(cells[len(header) :]) or "\n" in "".join(used.values()):
             raise UserError(
-                f"Row {number} of {table} does not fit the table's {len(header)} columns.",
+                f"Row {number} of {table} does not fit: it has more than {len(header)} cells, "
+                "or a line break inside one.",
                 "Put quotation marks around a cell that holds the separator, and close them.",
             )
-        cells = cells + [""] * (len(header) - len(cells))
-        entries.append(Entry(number, **{role: cells[column] for role, column in roles.items()}))
-    return entries
+        yield Entry(number, **used)
 
 
 def _sheet(table: Path, index: FileIndex) -> list[Row]:

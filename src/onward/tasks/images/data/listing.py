@@ -74,7 +74,7 @@ def file_stamp(path: Path) -> str:
 
 def split_named(text: str) -> str | None:
     """The split that a name such as `Valid`, `seg_test` or `train-00001` stands for."""
-    words = set(re.findall(r"[^\W\d_]+", text.casefold()))
+    words = set(re.findall(r"[^\W\d_]+", unicodedata.normalize("NFKC", text).casefold()))
     named = [split for split, spellings in SPLIT_WORDS.items() if words.intersection(spellings)]
     return named[0] if len(named) == 1 else None
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torchvision import datasets
 
 from onward.engine.errors import UserError, require_choice
@@ -46,7 +47,10 @@ class Items:
 
     def fetch(self, name: str) -> Source:
         part, index = name.split("/")
-        return self.parts[part][int(index)][0]
+        pictures = self.parts[part]
+        if isinstance(pictures, np.ndarray):
+            return pictures[int(index)]
+        return pictures[int(index)][0]
 
     def stamp(self, name: str) -> str:
         return self.files_stamp
@@ -69,6 +73,9 @@ def list_named(name: str, root: Path | None) -> Listing:
             label = classes[target] if classes else str(target)
             label = label if isinstance(label, str) else label[0]  # some list synonyms
             pictures.append(Picture(f"{part}/{index:06d}", label, part if part in SPLITS else None))
+    if issubclass(kind, datasets.MNIST | datasets.CIFAR10):
+        # These are arrays already, and a detour through Pillow would take ten times as long.
+        parts = {part: np.ascontiguousarray(dataset.data) for part, dataset in parts.items()}
     return Listing(Items(name, parts, _stamp(list(walk_files(folder)), name)), pictures)
 
 

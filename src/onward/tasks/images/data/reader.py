@@ -44,8 +44,7 @@ class Reader:
     def read(self, name: str) -> Read:
         try:
             source = self.store.fetch(name)
-            pixels = np.asarray(self.preprocessing.reduced(source))
-            return Read(_digest(source), pixels)
+            return Read(pixels=self._pixels(source), digest=_digest(source))
         except UnreadablePicture as error:
             return Read(0, None, error.reason)
 
@@ -65,7 +64,14 @@ class Reader:
 
     def expected_bytes(self, names: Sequence[str]) -> int:
         short, long, _ = self.typical
-        return len(names) * 3 * min(short, self.preprocessing.resize) ** 2 * long // short
+        return len(names) * 3 * self.preprocessing.working_side(short) ** 2 * long // short
+
+    def _pixels(self, source: Source) -> np.ndarray:
+        if isinstance(source, np.ndarray):  # uint8, grey or RGB, and usually tiny
+            side = len(source)
+            if source.shape[1] == side == self.preprocessing.working_side(side):
+                return source if source.ndim == 3 else source[..., None].repeat(3, axis=-1)
+        return np.asarray(self.preprocessing.reduced(source))
 
 
 def typical_header(store: Store, names: Sequence[str]) -> Header:
@@ -79,8 +85,8 @@ def typical_header(store: Store, names: Sequence[str]) -> Header:
 
 
 def _digest(source: Source) -> int:
-    if isinstance(source, Image.Image):
-        source = f"{source.mode}{source.size}".encode() + source.tobytes()
+    if isinstance(source, Image.Image | np.ndarray):
+        source = source.tobytes()
     if isinstance(source, bytes):
         return int.from_bytes(hashlib.sha256(source).digest()[:8])
     with open_file(source) as file:

@@ -11,6 +11,8 @@ from onward.tasks.images.data.listing import SPLITS, Listing, Picture, listed
 
 log = logging.getLogger(__name__)
 
+SHOWN = 30
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -46,7 +48,9 @@ def readable(listing: Listing, cache: PictureCache, max_skipped: float) -> Listi
             "(1 allows any share).",
         )
     if skipped:
-        log.warning("Skipping %d of %d files:%s", len(skipped), total, listed(lines, most=100))
+        log.warning("Skipping %d of %d files:%s", len(skipped), total, listed(lines, most=SHOWN))
+    for line in lines[SHOWN:]:
+        log.debug("Skipping %s", line)  # to run.log only
     return Listing(listing.store, pictures, skipped)
 
 
@@ -63,7 +67,8 @@ def for_training(listing: Listing) -> Selection:
     if strangers := _strangers(listing.pictures, classes):
         log.warning("Leaving out classes with no training picture:%s", _named(strangers, classes))
         reasons = {listing.store.describe(p.name): f"{p.label!r} is not trained" for p in strangers}
-        kept = [picture for picture in listing.pictures if picture.label in set(classes)]
+        known = set(classes)
+        kept = [picture for picture in listing.pictures if picture.label in known]
         selection = replace(selection, pictures=kept, skipped=listing.skipped | reasons)
     if not selection.of("val"):
         raise UserError(
