@@ -52,7 +52,7 @@ def run(request: Request) -> None:
         return _predict(Team(), settings)
     from onward.engine.hardware.launch import run_together  # it takes seconds to import Lightning
 
-    return run_together(_predict, settings, size, accelerator)
+    return run_together(_predict, settings, size)
 
 
 def _predict(team: Team, settings: Settings) -> None:

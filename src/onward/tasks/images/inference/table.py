@@ -4,7 +4,8 @@ import csv
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TextIO
+from itertools import chain
+from typing import Any, TextIO
 
 from onward.tasks.images.data.tables import as_text
 from onward.tasks.images.inference.classifier import Outcome, Prediction
@@ -39,7 +40,8 @@ def write_table(outcomes: Iterable[tuple[str, Outcome]], top_k: int, output: Tex
         if tally.unreadable:
             header.append("error")
         spool.seek(0)
-        writer = csv.writer(output, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows(row[: len(header)] for row in csv.reader(spool))
+        for row in chain([header], csv.reader(spool)):
+            # With this line end, older Pythons leave a carriage return unquoted.
+            quoting: Any = csv.QUOTE_ALL if "\r" in "".join(row) else csv.QUOTE_MINIMAL
+            csv.writer(output, lineterminator="\n", quoting=quoting).writerow(row[: len(header)])
     return tally

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from onward.engine.resume.lightning_internals import start_at
+from onward.engine.resume.optimizer_state import laid_out_like
 from onward.tasks.images.model.weights_file import WeightsFile, read_weights, without_wrappers
 from onward.tasks.images.model.weights_match import match_weights
 
@@ -128,13 +128,10 @@ def _shape(state: dict[str, Any]) -> Any:
     return next((v.shape for v in state.values() if isinstance(v, Tensor) and v.ndim), None)
 
 
-def _laid_out(value: Any, parameter: Tensor) -> Tensor:
-    """Fused optimizers read raw memory, so a moment must be laid out as its parameter is."""
-    if not isinstance(value, Tensor) or value.ndim == 0:
-        return torch.tensor(float(value))  # the step count
-    if isinstance(parameter, DTensor):
-        value = distribute_tensor(value, parameter.device_mesh, parameter.placements)
-    return torch.empty_like(parameter).copy_(value)
+def _laid_out(value: Any, parameter: Tensor) -> Any:
+    if isinstance(parameter, DTensor) and getattr(value, "shape", None) == parameter.shape:
+        return distribute_tensor(value.contiguous(), parameter.device_mesh, parameter.placements)
+    return laid_out_like(parameter, value)
 
 
 def _carry_scaler(trainer: Trainer, entries: dict[str, Any]) -> str:
