@@ -9,7 +9,7 @@ lora_alpha: 16
 
 backbone_lr: auto # the last block's rate, as a share of optimizer.lr
 layer_decay: auto # each earlier block's rate, as a share of the next one's
-freeze_batchnorm: false # also in layers that train
+freeze_batchnorm: auto # also in layers that train
 fit_head: auto # start a new head from a closed-form fit to the backbone's features
 
 cache: auto # keep the output of the frozen layers instead of running them again

@@ -135,7 +135,7 @@ def test_it_is_said_when_features_cannot_be_cached(train, setting, reason):
 def test_per_class_columns_stay_out_of_the_csv_when_classes_are_many(train, tmp_path):
     for split in ("train", "val"):
         write_pictures(tmp_path / "many" / split, [f"c{n}" for n in range(21)], 1, 16)
-    train("run", f"data.root={tmp_path / 'many'}", "trainer.max_epochs=1")
+    train("run", f"data.root={tmp_path / 'many'}", "trainer.max_epochs=2")
     with (tmp_path / "run/metrics.csv").open() as file:
         columns = set(next(csv.reader(file)))
     assert {"train/loss", "train/acc", "val/balanced_acc", "val/f1", "val/top5_acc"} <= columns

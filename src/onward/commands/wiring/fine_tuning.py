@@ -26,7 +26,7 @@ RULES = {
     "finetune.lora_alpha": number(0.001, 10**4),
     "finetune.backbone_lr": number(1e-9, 100) | auto,
     "finetune.layer_decay": number(0.01, 1) | auto,
-    "finetune.freeze_batchnorm": flag,
+    "finetune.freeze_batchnorm": flag | auto,
     "finetune.fit_head": flag | auto,
     "finetune.cache": flag | auto,
     "finetune.views": whole(1) | auto,
@@ -53,12 +53,15 @@ def make_plan(
             "optimizer.lr", defaults.learning_rate(strategy, trained, fitted, adaptive)
         )
     batchnorm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
-    share, decay = defaults.backbone_rates(strategy, trained, batchnorm)
+    still = settings.resolve(
+        "finetune.freeze_batchnorm", batchnorm and defaults.freeze_batchnorm(trained, fitted)
+    )
+    share, decay = defaults.backbone_rates(strategy, trained, batchnorm and not still)
     plan = Plan(
         starts,
         settings.resolve("finetune.backbone_lr", share),
         settings.resolve("finetune.layer_decay", decay),
-        settings["finetune.freeze_batchnorm"],
+        freeze_batchnorm=still,
         fixed={name for name, p in network.backbone.named_parameters() if not p.requires_grad},
     )
     plan.apply(network, 0)

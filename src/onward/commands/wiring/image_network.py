@@ -48,8 +48,8 @@ def choose(
     )
     stored = stored if stored.get("name") == name else {}
     hub = settings.resolve("model.pretrained", name != SMALL_CNN and not settings["model.weights"])
-    strategy = settings.resolve("finetune.strategy", defaults.strategy(situation, hub))
-    taps = settings.resolve("model.taps", stored.get("taps", defaults.taps(strategy, hub)))
+    settings.resolve("finetune.strategy", defaults.strategy(situation, hub))
+    taps = settings.resolve("model.taps", stored.get("taps", defaults.taps(hub)))
 
     source = library_name(name)
     card = library(source).look_up(name)

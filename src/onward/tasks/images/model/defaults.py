@@ -35,9 +35,14 @@ def strategy(situation: Situation, hub_weights: bool) -> str:
     return "probe" if situation.on_cpu or situation.count < 1000 else "probe_then_full"
 
 
-def taps(strategy: str, hub_weights: bool) -> int:
-    """A backbone that trains adapts its last block instead, and keeps the usual head."""
-    return TAPS if hub_weights and strategy == "probe" else 0
+def taps(hub_weights: bool) -> int:
+    """A weights file may bring a head of its own, which reads the last block only."""
+    return TAPS if hub_weights else 0
+
+
+def freeze_batchnorm(trained: bool, head_fitted: bool) -> bool:
+    """A fitted head relies on the stored statistics, and a batch's own are far from them."""
+    return trained and head_fitted
 
 
 def image_size(situation: Situation, name: str, card: Card, trained: bool) -> int:
@@ -99,13 +104,13 @@ def learning_rate(strategy: str, trained: bool, head_fitted: bool, adaptive: boo
     return 1e-3 if adaptive else 3e-3
 
 
-def backbone_rates(strategy: str, trained: bool, batchnorm: bool) -> tuple[float, float]:
-    """`backbone_lr` and `layer_decay`. Without BatchNorm, a large step wrecks a backbone."""
+def backbone_rates(strategy: str, trained: bool, live_batchnorm: bool) -> tuple[float, float]:
+    """`backbone_lr` and `layer_decay`. Unless BatchNorm rescales it, a large step wrecks a backbone."""
     if not trained:
         return 1.0, 1.0
     if strategy == "lora":
-        return (1.0 if batchnorm else 0.3), 1.0
-    return (0.5, 0.9) if batchnorm else (0.05, 0.8)
+        return 0.3, 1.0
+    return (1.0, 0.9) if live_batchnorm else (0.05, 0.85)
 
 
 def worth_compiling(situation: Situation, strategy: str, epochs: int) -> bool:
