@@ -11,6 +11,10 @@ from onward.engine.checkpoint.compare import checkpoint_differences, metric_diff
 
 TABULAR = ("train", "experiment=tabular", "data.rows=300", "threads=1", "logger=csv")
 """5 steps an epoch."""
+CONF = f"--config-dir={Path(__file__).parent / 'conf'}"
+NOISY = ("train", CONF, "experiment=noisy")
+"""4 steps an epoch and 12 in all, each one saved. See noisy_task.py."""
+RESUME = ("train", CONF, "ckpt_path=last")
 
 
 def summary(folder):
@@ -39,3 +43,17 @@ def assert_same_runs(left, right):
         assert checkpoint_differences(a, b) == [], name
     assert metric_difference(left / "metrics.csv", right / "metrics.csv") is None
     assert summary(left)["metrics"] == summary(right)["metrics"]
+
+
+def sabotage(order):
+    """The environment in which the noisy task's Saboteur acts on "hook step action"."""
+    return {"SABOTAGE": order}
+
+
+def flip_bit(path, share=0.5):
+    """In place, as a failing disk would: every hard link to the file sees it."""
+    with Path(path).open("r+b") as file:
+        file.seek(place := int(Path(path).stat().st_size * share))
+        byte = file.read(1)[0]
+        file.seek(place)
+        file.write(bytes([byte ^ 0x10]))

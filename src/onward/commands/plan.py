@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from onward.engine.checkpoint.format import Checkpoint
 
 log = logging.getLogger(__name__)
-LOCAL_PATHS = ("data.root", "data.labels", "model.weights")
+LOCAL_PATHS = ("data.root", "data.labels", "model.weights", "checkpoint.mirror")
 PER_LAUNCH = {"ckpt_path": None, "allow_data_change": False}
 
 
@@ -130,7 +130,7 @@ def _fork(held: ExitStack, request: Request, settings: Settings, start: "Checkpo
 
 def _check(settings: Settings) -> None:
     for key in LOCAL_PATHS:
-        if isinstance(path := settings.get(key), str):
+        if isinstance(path := settings.get(key), str) and "://" not in path:
             settings[key] = str(Path(path).absolute())  # a resume may start in another folder
     check_engine_settings(settings)
 

@@ -61,6 +61,12 @@ class Request:
     def config_folders(self) -> tuple[Path, ...]:
         return (CONF, *self.config_dirs)
 
+    def words(self) -> list[str]:
+        """The command line that `parse` would turn into this request, sweeps aside."""
+        paths = [f"{key}={'null' if path is None else path}" for key, path in self.paths.items()]
+        folders = [f"--config-dir={folder}" for folder in self.config_dirs]
+        return [self.verb, *folders, *self.overrides, *paths]
+
     def command(self, verb: str, *settings: str) -> str:
         """A command line to show to the user, which knows the same `_target_`s as this one."""
         folders = [word for folder in self.config_dirs for word in ("--config-dir", str(folder))]

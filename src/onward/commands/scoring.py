@@ -8,7 +8,6 @@ from onward.commands.settings import Settings
 from onward.commands.wiring.parts import Parts
 from onward.commands.wiring.trainer import build_trainer
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.errors import UserError
 from onward.engine.hardware.team import Team
 
 STEP_HOOKS = {"val": "validation_step", "test": "test_step"}
@@ -18,11 +17,7 @@ def score(
     settings: Settings, team: Team, parts: Parts, checkpoint: Checkpoint, splits: Sequence[str]
 ) -> dict[str, float]:
     """Splits that the task does not have are passed over. The model keeps the weights."""
-    if misfits := checkpoint.misfits(parts.model.state_dict()):
-        raise UserError(
-            f"The weights in {checkpoint.path} do not fit the model: {misfits[0]}.",
-            "Use the version of the model's code that wrote the checkpoint.",
-        )
+    checkpoint.require_fit(parts.model.state_dict())
     parts.model.on_load_checkpoint(checkpoint.contents)
     parts.model.load_state_dict(checkpoint.contents["state_dict"])
     scores: dict[str, float] = {}

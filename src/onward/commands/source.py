@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onward.commands import mirroring
+from onward.commands.compose import compose
 from onward.commands.request import Request
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.locate import ALIASES, named_run, open_checkpoint
@@ -32,7 +34,7 @@ def find_source(
     """None if `ckpt_path=last` finds no run at all."""
     run = named_run(ckpt_path, run_dir)
     if ckpt_path == "last":
-        return _newest_of(held, run) if run and run.exists() else None
+        return _last(held, request, run, is_named=run_dir is not None)
     if run and ckpt_path not in ALIASES and _is_same(run_dir, run):
         return _newest_of(held, run)
     named = open_checkpoint(ckpt_path, run_dir, prefer="last")
@@ -61,8 +63,25 @@ def copy_checkpoints(start: Checkpoint, run: Run) -> Checkpoint:
     return first
 
 
-def _newest_of(held: ExitStack, run: Run) -> Source:
+def _last(held: ExitStack, request: Request, run: Run | None, is_named: bool) -> Source | None:
+    """`ckpt_path=last`, which also looks in the mirror."""
+    saved = run.read_settings() if run else None
+    if "checkpoint.mirror" in request.paths:
+        url = request.paths["checkpoint.mirror"]
+    else:
+        url = (saved or compose(request).tree)["checkpoint"]["mirror"]
+    has_copy = False
+    if url:
+        run, has_copy = mirroring.mirrored_run(url, run, is_named)
+    if run is None or not (has_copy or run.exists()):
+        return None
+    return _newest_of(held, run, url if has_copy else None)
+
+
+def _newest_of(held: ExitStack, run: Run, mirror_url: str | None = None) -> Source:
     held.enter_context(run.owned())
+    if mirror_url:
+        mirroring.fetch(mirror_url, run)
     store = Store(run.checkpoints)
     checkpoint, settings = store.newest(), run.read_settings()
     if checkpoint:

@@ -13,6 +13,8 @@ def run(request: Request) -> None:
         follow()
         return
     with open_plan(request) as plan:
+        from onward.commands.mirroring import mirroring
         from onward.commands.training import lead
 
-        lead(plan)
+        with mirroring(plan.settings, plan.run):
+            lead(plan)

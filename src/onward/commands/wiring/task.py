@@ -2,6 +2,8 @@
 
 import logging
 
+from lightning import LightningModule
+
 from onward.commands.settings import Settings
 from onward.commands.wiring.components import build, locate, parameters_of
 from onward.commands.wiring.optimization import follow_monitor, optimization
@@ -22,19 +24,16 @@ def build_parts(settings: Settings, context: Context) -> Parts:
 
         parts = images.build_parts(settings, context)
     else:
-        parts = _plain_parts(settings)
+        parts = Parts(build(settings["data"], "data"), build_model(settings))
     settings.resolve("trainer.max_epochs", DEFAULT_EPOCHS)
     follow_monitor(settings, "checkpoint")
     return parts
 
 
-def _plain_parts(settings: Settings) -> Parts:
-    """Any LightningDataModule and LightningModule.
-
-    A module that takes an `optimizer` or a `scheduler` argument gets a factory for it.
-    """
+def build_model(settings: Settings) -> LightningModule:
+    """Any module. One that takes an `optimizer` or a `scheduler` argument gets a factory for it."""
     taken = parameters_of(locate(settings["model._target_"], "model._target_"))
     if "optimizer" not in taken and settings["optimizer.lr"] is not None:
         log.warning("optimizer.* is ignored: the model has no `optimizer` argument.")
     offer = optimization(settings) if {"optimizer", "scheduler"} & taken.keys() else {}
-    return Parts(build(settings["data"], "data"), build(settings["model"], "model", offer))
+    return build(settings["model"], "model", offer)

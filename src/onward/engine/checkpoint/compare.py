@@ -8,23 +8,40 @@ from typing import Any
 
 import torch
 
+from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.format import KEY
+from onward.engine.checkpoint.store import Store
+from onward.engine.run import Run
 
 ABSENT = object()
 
 
+def first_difference(left: Run, right: Run) -> tuple[int, list[str]] | None:
+    """The first step at which two runs that saved the same steps differ, and what differs there."""
+    stores = Store(left.checkpoints), Store(right.checkpoints)
+    for step in sorted({step for store in stores for step in store.steps()}):
+        if not all(store.path(step).exists() for store in stores):
+            return step, ["only one of the runs got there"]
+        if pieces := checkpoint_differences(
+            *(read_checkpoint(s.path(step)).contents for s in stores)
+        ):
+            return step, pieces
+    row = metric_difference(left.metrics_file, right.metrics_file)
+    return row and (row[0] + 1, [row[1]])  # a row's step counts from 0
+
+
 def checkpoint_differences(left: dict[str, Any], right: dict[str, Any]) -> list[str]:
-    """The names of the pieces of state that differ. Settings name the run, and so are left out."""
+    """The pieces of state that differ. Settings name the run, and so are left out."""
     left, right = ({**c, KEY: c[KEY] | {"settings": None}} for c in (left, right))
     return list(_differences(left, right, ""))
 
 
-def metric_difference(left: Path, right: Path) -> str | None:
-    """The first row in which two metrics.csv files differ."""
+def metric_difference(left: Path, right: Path) -> tuple[int, str] | None:
+    """The step and the content of the first row in which two metrics.csv files differ."""
     for number, (a, b) in enumerate(zip_longest(_rows(left), _rows(right), fillvalue={}), start=1):
         if names := sorted(name for name in a | b if a.get(name) != b.get(name)):
             values = ", ".join(f"{name}: {a.get(name)} against {b.get(name)}" for name in names)
-            return f"metrics.csv, row {number}, step {(a or b)['step']} ({values})"
+            return int((a or b)["step"]), f"row {number} of metrics.csv ({values})"
     return None
 
 

@@ -66,6 +66,13 @@ class Checkpoint:
             if saved.get(name) != wanted.get(name)
         ]
 
+    def require_fit(self, state_dict: dict[str, Any]) -> None:
+        if misfits := self.misfits(state_dict):
+            raise UserError(
+                f"The weights in {self.path} do not fit the model: {misfits[0]}.",
+                "Use the version of the model's code that wrote the checkpoint.",
+            )
+
     def ranking(self) -> list[int]:
         return rank_steps(self.ours["validations"], self.ours["monitor"], self.ours["mode"])
 

@@ -1,0 +1,173 @@
+"""A copy of a run at any fsspec URL, from which a machine with an empty disk can continue."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import yaml
+
+from onward.engine.checkpoint.archive import verify_bytes
+from onward.engine.checkpoint.format import DamagedCheckpoint
+from onward.engine.checkpoint.store import STEP_NAME, Store
+from onward.engine.errors import UserError, import_extra
+from onward.engine.files import TEMPORARY_SUFFIX, replacing
+from onward.engine.run import Run
+
+log = logging.getLogger(__name__)
+OBJECT_STORES = {"s3", "gs", "abfs"}  # an upload to these appears whole or not at all
+
+
+class Mirror:
+    """Laid out like the run folder, without the `last` and `best` aliases."""
+
+    def __init__(self, url: str) -> None:
+        if url.startswith("s3://"):
+            import_extra("s3fs", "s3", "checkpoint.mirror on S3")
+        try:
+            self.fs, root = fsspec.url_to_fs(url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise UserError(
+                f"checkpoint.mirror={url} cannot be used: {error}",
+                "Give a folder or a URL like s3://bucket/run, and install its fsspec package.",
+            ) from error
+        self.url, self.root = url, root.rstrip("/")
+        self._sent: dict[str, tuple[int, int]] = {}
+
+    def settings(self) -> dict[str, Any] | None:
+        try:
+            return yaml.safe_load(self.fs.cat_file(f"{self.root}/config.yaml"))
+        except FileNotFoundError:
+            return None
+
+    def claim(self, run_id: str) -> None:
+        """Make sure that the mirror can be written to, and is not another run's."""
+        if (settings := self.settings()) and settings.get("id") != run_id:
+            raise UserError(
+                f"checkpoint.mirror={self.url} holds another run.",
+                "Continue that one with ckpt_path=last and a new run_dir, or give this one a URL "
+                "of its own.",
+            )
+        self._put(".writable", b"yes")
+        self.fs.rm_file(f"{self.root}/.writable")
+
+    def download(self, run: Run) -> None:
+        """Fetch the checkpoints that `run` lacks, and the other files too if the mirror is ahead."""
+        remote, store = self._listing(), Store(run.checkpoints)
+        steps = {step for name in remote if (step := _step_of(name)) is not None}
+        local = store.steps()
+        if not run.exists() or max(steps, default=0) > max(local, default=0):
+            # Before the checkpoints, so that a kill in between leaves the mirror still ahead.
+            for name in remote:
+                if _step_of(name) is None and name != run.log_file.name:
+                    self._get(name, run.folder / name)
+        for step in sorted(steps, reverse=True):
+            if step not in local or not _is_sound(store.path(step)):
+                log.info("Fetching step %d from %s.", step, self.url)
+                self._get(store.path(step).relative_to(run.folder).as_posix(), store.path(step))
+        self._sent = {
+            name: _signature(run.folder / name)
+            for name in remote
+            if _step_of(name) is not None and (run.folder / name).exists()
+        }
+
+    def upload(self, run: Run) -> None:
+        """In an order that leaves the mirror usable if it stops anywhere."""
+        summary = run.summary_file.read_bytes()
+        store, remote = Store(run.checkpoints), self._listing()
+        steps = store.steps()
+        for path in _other_files(run):  # by now they hold all that those steps know of
+            self._send(run, path, remote)
+        for step in reversed(steps):
+            parts = [
+                part for part in _files_of(store.path(step)) if self._is_unsent(run, part, remote)
+            ]
+            for part in parts if parts and _is_sound(store.path(step)) else []:
+                self._send(run, part, remote)
+        self._put(run.summary_file.name, summary)
+        if steps == store.steps():  # else one was pruned before it could be sent
+            self._prune(remote, steps)
+
+    def _prune(self, remote: dict[str, int], steps: list[int]) -> None:
+        for name in remote:
+            step = _step_of(name)
+            if step is not None and step not in steps and len(steps) > 1 and step < steps[-1]:
+                self.fs.rm_file(f"{self.root}/{name}")
+
+    def _listing(self) -> dict[str, int]:
+        """Each file's size, by its name within the run."""
+        found = self.fs.find(self.root, detail=True)
+        sizes = {
+            path.removeprefix(self.root).lstrip("/"): info["size"] for path, info in found.items()
+        }
+        return {
+            name: size
+            for name, size in sizes.items()
+            if name
+            and not name.endswith("/")
+            and not any(part.startswith(".") for part in name.split("/"))
+        }
+
+    def _is_unsent(self, run: Run, path: Path, remote: dict[str, int]) -> bool:
+        name, signature = path.relative_to(run.folder).as_posix(), _signature(path)
+        return self._sent.get(name) != signature or remote.get(name) != signature[0]
+
+    def _send(self, run: Run, path: Path, remote: dict[str, int]) -> None:
+        if self._is_unsent(run, path, remote):
+            name, signature = path.relative_to(run.folder).as_posix(), _signature(path)
+            self._put(name, path.read_bytes() if _step_of(name) is None else path)  # logs grow
+            self._sent[name] = signature
+
+    def _put(self, name: str, content: Path | bytes) -> None:
+        target = f"{self.root}/{name}"
+        folder, _, base = target.rpartition("/")
+        is_atomic = not OBJECT_STORES.isdisjoint(self.fs.protocol)
+        first = target if is_atomic else f"{folder}/.{base}{TEMPORARY_SUFFIX}"
+        if not is_atomic:
+            self.fs.makedirs(folder, exist_ok=True)
+        if isinstance(content, Path):
+            self.fs.put_file(str(content), first)
+        else:
+            self.fs.pipe_file(first, content)
+        if not is_atomic:
+            self.fs.mv(first, target)
+
+    def _get(self, name: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            parts = [other for other in self._listing() if other.startswith(f"{name}/")]
+            if parts:  # a sharded checkpoint
+                temporary.mkdir()
+            for part in parts or [name]:
+                self.fs.get_file(f"{self.root}/{part}", str(temporary) + part.removeprefix(name))
+
+
+def _step_of(name: str) -> int | None:
+    folder, _, rest = name.partition("/")
+    found = STEP_NAME.fullmatch(rest.partition("/")[0]) if folder == "checkpoints" else None
+    return int(found[1]) if found else None
+
+
+def _other_files(run: Run) -> Iterator[Path]:
+    for path in (*sorted(run.folder.iterdir()), *_files_of(run.folder / "tensorboard")):
+        if path.is_file() and path != run.summary_file and not path.name.startswith("."):
+            yield path
+
+
+def _files_of(path: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, (path, *path.rglob("*"))))
+
+
+def _signature(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        verify_bytes(path)
+    except DamagedCheckpoint as damage:
+        log.warning("%s", damage.cause)
+        return False
+    return True

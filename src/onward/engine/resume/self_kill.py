@@ -1,0 +1,21 @@
+"""The drill's means of killing a run at known steps, however fast the steps are."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+
+class SelfKill(Callback):
+    """Sends its process SIGKILL the first time that the run completes each of `steps`."""
+
+    def __init__(self, steps: list[int]) -> None:
+        self.steps = steps
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        mark = Path(trainer.default_root_dir) / f"killed-at-{trainer.global_step}"
+        if trainer.is_global_zero and trainer.global_step in self.steps and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)

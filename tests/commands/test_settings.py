@@ -1,0 +1,109 @@
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from onward.commands.compose import compose
+from onward.commands.request import Request
+from onward.commands.usage import VERBS
+from tests.runs import TABULAR
+
+
+def composed(*words):
+    return compose(Request.parse(["train", *words]))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "a=b",
+        "my photos",
+        "a,b",
+        "[x] (1) & {y}",
+        "фото/猫",
+        "${oc.env:HOME}",
+        r"a\${b}",
+        "'q'",
+        "007",
+    ],
+)
+def test_a_path_is_taken_as_the_shell_gave_it(path):
+    assert composed(f"data.root={path}")["data.root"] == path
+
+
+def test_groups_values_and_interpolations_compose():
+    settings = composed(
+        "optimizer=sgd", "optimizer.momentum=0.5", "name=seed-${seed}", "trainer.profiler=simple"
+    )
+    assert settings["optimizer._target_"] == "torch.optim.SGD"
+    assert (settings["optimizer.momentum"], settings["name"]) == (0.5, "seed-0")
+    assert settings["trainer.profiler"] == "simple"
+    assert composed("callbacks=[ema,early_stopping]")["callbacks"].keys() == {
+        "ema",
+        "early_stopping",
+    }
+    assert "logger" not in composed("logger=null")
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [
+        ("data.batchsize=3", "Did you mean data.batch_size?"),
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("trainer.max_epoch=3", "Did you mean trainer.max_epochs?"),
+        ("model=resnet19", "Did you mean resnet18?"),
+        ("trainer.precision=16-mixd", "Did you mean 16-mixed?"),
+        ("data.batch_size=0", "a whole number from 1 up"),
+        ("optimizer.lr=-1", "a number above 0"),
+        ("trainer.max_time=soon", "DD:HH:MM:SS"),
+        ("seed=1,2", "Add -m"),
+        ("name=a(b", "quote it"),
+        ("name=${nothing}", "nothing"),
+        ("--epochs", "key=value"),
+        ("photos", "key=value"),
+        ("data.root=", "no value"),
+        ("data.root=photoes", "photos"),
+        ("ckpt_path=lats", "Did you mean last?"),
+        ("trainer.devices=5", "data.batch_size=45 or data.batch_size=50"),
+        ("trainer.logger=false", "Use logger="),
+    ],
+)
+def test_wrong_input_gets_one_message_and_leaves_no_run(onward, tmp_path, word, said):
+    (tmp_path / "photos").mkdir()
+    output = onward("train", word, status=2).output
+    assert said in output
+    assert output.count("Error:") == output.count("Fix:") == 1 and "Traceback" not in output
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_refused_run_leaves_other_files_in_its_folder(onward, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/notes.txt").touch()
+    onward(*TABULAR, "run_dir=job", "trainer.devices=5", status=2)
+    assert [path.name for path in (tmp_path / "job").iterdir()] == ["notes.txt"]
+
+
+def test_a_wrong_monitor_names_the_logged_metrics(onward):
+    assert (
+        "Did you mean val/loss?" in onward(*TABULAR, "checkpoint.monitor=val/los", status=2).output
+    )
+
+
+def test_cfg_prints_the_settings_and_makes_nothing(onward, tmp_path):
+    printed = yaml.safe_load(onward("train", "--cfg", "job", "model=resnet18", "seed=3").output)
+    assert (printed["model"]["name"], printed["seed"]) == ("timm/resnet18.a1_in1k", 3)
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_help_has_examples_and_imports_nothing_heavy():
+    script = f"""
+import sys
+from onward.cli import main
+assert main(["--help"]) == 0 and all(main([verb, "--help"]) == 0 for verb in {list(VERBS)})
+assert not {{"torch", "hydra", "numpy"}} & set(sys.modules)
+"""
+    output = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert output.stdout.count("examples:") == len(VERBS) + 1

@@ -1,0 +1,145 @@
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import boto3
+import pytest
+
+from tests.runs import NOISY, RESUME, assert_same_runs, flip_bit, sabotage, saved_steps
+
+STOP = sabotage("on_train_batch_end 7 SIGTERM")
+
+
+@pytest.fixture(scope="module")
+def unbroken(module_onward):
+    module_onward(*NOISY, "run_dir=unbroken")
+    return module_onward.cwd / "unbroken"
+
+
+class S3:
+    """moto's server on the loopback interface."""
+
+    def __init__(self):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        self.port = port
+        self.env = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ACCESS_KEY_ID": "testing",
+            "AWS_SECRET_ACCESS_KEY": "testing",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_MAX_ATTEMPTS": "1",
+        }
+
+    def connect(self):
+        while True:
+            assert self.process.poll() is None
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    break
+            time.sleep(0.1)
+        self.client = boto3.client("s3")
+        self.client.create_bucket(Bucket="runs")
+
+    def steps(self, prefix):
+        found = self.client.list_objects_v2(Bucket="runs", Prefix=f"{prefix}/checkpoints/")
+        return sorted(int(entry["Key"][-13:-5]) for entry in found.get("Contents", []))
+
+
+@pytest.fixture(scope="module")
+def s3():
+    server = S3()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in server.env.items():
+                patch.setenv(name, value)
+            server.connect()
+            yield server
+    finally:
+        server.process.kill()
+        server.process.wait()
+
+
+def test_an_empty_disk_continues_from_a_mirror_folder(onward, tmp_path, unbroken):
+    onward(*NOISY, "run_dir=old", "checkpoint.mirror=copy", env=STOP, status=143)
+    shutil.rmtree(tmp_path / "old")
+    assert "at step 7" in onward(*RESUME, "checkpoint.mirror=copy").output
+    (run,) = (tmp_path / "runs").iterdir()
+    assert_same_runs(unbroken, run)
+    assert saved_steps(tmp_path / "copy") == saved_steps(run)
+    assert "nothing to do" in onward(*RESUME, "checkpoint.mirror=copy").output
+    assert list((tmp_path / "runs").iterdir()) == [run]
+
+
+def test_damage_on_either_side_is_made_good_from_the_other(onward, tmp_path, unbroken):
+    onward(*NOISY, "run_dir=run", "checkpoint.mirror=copy", env=STOP, status=143)
+    shutil.copytree(tmp_path / "copy", tmp_path / "bad")
+    flip_bit(tmp_path / "run/checkpoints/last.ckpt")
+    assert "at step 7" in onward(*RESUME, "run_dir=run").output
+    flip_bit(tmp_path / "bad/checkpoints/step-00000007.ckpt")
+    assert "at step 6" in onward(*RESUME, "run_dir=new", "checkpoint.mirror=bad").output
+    assert_same_runs(unbroken, tmp_path / "run")
+    assert_same_runs(unbroken, tmp_path / "new")
+
+
+def test_the_mirror_of_another_run_is_not_overwritten(onward, tmp_path):
+    onward(*NOISY, "run_dir=one", "checkpoint.mirror=copy", env=STOP, status=143)
+    assert "another run" in onward(*NOISY, "run_dir=two", "checkpoint.mirror=copy", status=2).output
+    assert saved_steps(tmp_path / "copy")[-1] == 7
+
+
+@pytest.mark.slow
+def test_a_killed_run_continues_from_s3_on_an_empty_disk(onward, tmp_path, unbroken, s3):
+    command = (*NOISY, "checkpoint.mirror=s3://runs/killed", "ckpt_path=last")
+    first = onward.start(*command, "run_dir=old", env=sabotage("on_train_batch_end 7 pause"))
+    first.wait_until(lambda: 6 in s3.steps("killed"))
+    first.send(signal.SIGKILL)
+    first.finish(-signal.SIGKILL)
+    shutil.rmtree(tmp_path / "old")
+    assert "at step 6" in onward(*command, "run_dir=new").output
+    assert_same_runs(unbroken, tmp_path / "new")
+    assert s3.steps("killed") == saved_steps(tmp_path / "new")
+
+
+@pytest.mark.slow
+def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(onward, tmp_path, s3):
+    s3.client.create_bucket(Bucket="shaky")
+    command = onward.start(
+        *NOISY,
+        "checkpoint.mirror=s3://shaky/run",
+        "run_dir=run",
+        env=sabotage("on_fit_start 0 pause"),
+    )
+    command.wait_until(lambda: "paused" in command.output)
+    command.wait_until(lambda: "summary.json" in str(s3.client.list_objects_v2(Bucket="shaky")))
+    for entry in s3.client.list_objects_v2(Bucket="shaky")["Contents"]:
+        s3.client.delete_object(Bucket="shaky", Key=entry["Key"])
+    s3.client.delete_bucket(Bucket="shaky")
+    (tmp_path / "go").touch()
+    command.wait_until(
+        lambda: "Will keep trying" in command.output and "Finished" in command.output
+    )
+    s3.client.create_bucket(Bucket="shaky")
+    assert "caught up" in command.finish().output
+    output = onward(*RESUME, "checkpoint.mirror=s3://shaky/run", "run_dir=new").output
+    assert "finished, at step 12" in output
+
+
+@pytest.mark.slow
+def test_an_unreachable_mirror_is_not_taken_for_an_empty_one(onward, tmp_path, s3):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        output = onward(
+            *NOISY, "checkpoint.mirror=s3://runs/x", "ckpt_path=last", env=env, status=2
+        ).output
+    assert "Cannot reach checkpoint.mirror" in output
+    assert not list(tmp_path.glob("runs/*"))
