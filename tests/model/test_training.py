@@ -13,7 +13,7 @@ from tests.model.networks import changed_keys
 from tests.picture_folders import write_pictures
 
 EPOCHS, STEPS = 3, 2  # the first unfreeze comes at step 2
-SMALL = ("model=small_cnn", "data.image_size=8", "data.batch_size=6", "data.num_workers=0")
+SMALL = ("model=small_cnn", "data.image_size=8", "data.batch_size=6", "logger=csv", "threads=1")
 EVERY_STEP = ("checkpoint.every_n_steps=1", "checkpoint.keep_last=-1")
 
 
@@ -155,11 +155,15 @@ def test_impossible_settings_are_refused(train, setting, message):
     assert message in train("run", setting, status=2).output
 
 
-def test_a_resume_cannot_change_the_network(train, onward, tmp_path):
-    train("run", "trainer.max_epochs=1")
+def test_a_resume_can_change_the_strategy_and_the_size_but_not_the_network(train, onward, tmp_path):
+    train("run", "finetune=probe", "trainer.max_epochs=1")
     resume = ("train", "ckpt_path=last", f"run_dir={tmp_path / 'run'}", "trainer.max_epochs=2")
-    output = onward(*resume, "finetune=lora", "data.image_size=16", status=2).output
-    assert "data.image_size, LoRA" in output and "model.weights" in output
+    output = onward(*resume, "finetune=lora", status=2).output
+    assert "lora: None ->" in output and "model.weights" in output
+    onward(*resume, "finetune=full", "data.image_size=16")
+    before, after = (saved(tmp_path / "run", step) for step in (2, 4))
+    assert changed_keys(before["state_dict"], after["state_dict"]) == set(before["state_dict"])
+    assert after["onward"]["task"]["preprocessing"]["size"] == 16
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onward.commands.changes import cannot_continue
 from onward.commands.settings import Settings
 from onward.commands.wiring.image_data import Survey
 from onward.commands.wiring.parts import Context
@@ -55,10 +56,9 @@ def choose(
     card = library(source).look_up(name)
     usual_size = defaults.image_size(situation, name, card, starts_trained(settings))
     size = settings.resolve("data.image_size", stored.get("image_size", usual_size))
-    check(settings, {"data.image_size": number(4, LARGEST_SIZE)})
-    crop = settings.resolve("model.crop", defaults.crop(situation, card, size))
+    settings.resolve("model.crop", defaults.crop(situation, card, size))
     architecture = {"library": source, "name": name, "config": card.config}
-    preprocessing = replace(card.preprocessing, size=size, resize=round(size / crop))
+    preprocessing = _sized(settings, card.preprocessing)
     return architecture | {"image_size": size, "taps": taps, "lora": None}, preprocessing
 
 
@@ -121,23 +121,16 @@ def _stored_architecture(settings: Settings) -> Architecture:
 
 
 def _remembered(settings: Settings, task: dict[str, Any]) -> tuple[Architecture, Preprocessing]:
-    """The checkpoint's own, which settings typed on top of it must not contradict."""
+    """The checkpoint's own, with what settings typed on top of it can change."""
     architecture = task["architecture"]
-    preprocessing = Preprocessing.from_dict(task["preprocessing"])
-    kept = {
-        "model.name": architecture["name"],
-        "model.taps": architecture["taps"],
-        "data.image_size": architecture["image_size"],
-    }
-    changed = [key for key, value in kept.items() if settings.resolve(key, value) != value]
-    crop = settings.resolve("model.crop", preprocessing.size / preprocessing.resize)
-    if not changed and round(preprocessing.size / crop) != preprocessing.resize:
-        changed.append("model.crop")
-    if _lora(settings) != architecture["lora"]:
-        changed.append("LoRA (finetune=, finetune.lora_rank or finetune.lora_alpha)")
-    if changed:
-        raise UserError(
-            f"A checkpoint's network cannot change, and this would change {', '.join(changed)}.",
-            "Leave that out, or start a new run from it with model.weights=FILE and a new run_dir.",
-        )
-    return architecture, preprocessing
+    now = {"name": settings["model.name"], "taps": settings["model.taps"], "lora": _lora(settings)}
+    if changed := [key for key, value in now.items() if value != architecture[key]]:
+        raise cannot_continue("; ".join(f"{k}: {architecture[k]} -> {now[k]}" for k in changed))
+    preprocessing = _sized(settings, Preprocessing.from_dict(task["preprocessing"]))
+    return architecture | {"image_size": preprocessing.size}, preprocessing
+
+
+def _sized(settings: Settings, preprocessing: Preprocessing) -> Preprocessing:
+    check(settings, {"data.image_size": number(4, LARGEST_SIZE)})
+    size = settings["data.image_size"]
+    return replace(preprocessing, size=size, resize=round(size / settings["model.crop"]))

@@ -81,7 +81,9 @@ def epochs(
     situation: Situation, strategy: str, trained: bool, head_fitted: bool, last_unfreeze: int
 ) -> int:
     if not trained:
-        return 10 if situation.side <= 16 or situation.count > 20_000 else 30
+        if situation.side <= 16:
+            return round(_within(9000 / situation.count, 6, 30))
+        return 10 if situation.count > 20_000 else 30
     if strategy == "probe":
         return 3 if head_fitted else 20
     wanted = 5 if situation.on_cpu or situation.count > 50_000 else 15
@@ -105,7 +107,7 @@ def learning_rate(strategy: str, trained: bool, head_fitted: bool, adaptive: boo
 
 
 def backbone_rates(strategy: str, trained: bool, live_batchnorm: bool) -> tuple[float, float]:
-    """`backbone_lr` and `layer_decay`. Unless BatchNorm rescales it, a large step wrecks a backbone."""
+    """`backbone_lr` and `layer_decay`. Only live BatchNorm makes up for large steps."""
     if not trained:
         return 1.0, 1.0
     if strategy == "lora":
