@@ -29,6 +29,15 @@ checkpoint:
   monitor: auto # val/acc for pictures, else val/loss
   mode: auto # min for a loss or an error, else max
   mirror: null # an fsspec URL that this run is copied to
+  sharded: false # under FSDP, each rank writes its own part and a checkpoint is a folder
 
 amp:
   force: false # use the asked precision even where the hardware would only emulate it
+  tf32: true # let CUDA round the inputs of float32 matrix products to 10 bits
+  # The loss scaler of 16-mixed.
+  init_scale: 65536
+  growth_factor: 2.0
+  backoff_factor: 0.5
+  growth_interval: 2000 # steps without an overflow before the scale grows
+  min_scale: 1
+  max_scale: 16777216

@@ -11,7 +11,7 @@ from onward.commands import usage
 from onward.commands.request import Request
 from onward.engine.console import start_console
 from onward.engine.errors import OnwardError
-from onward.engine.resume.signals import Stopped, stop_request
+from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
 log = logging.getLogger(__name__)
 # These libraries read their verbosity once, when they are imported.
@@ -23,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     start_console()
     stop_request.listen()
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks would outlive a killed agent
+        die_with_parent()
     sys.path.append(str(Path.cwd()))  # as `python -m` does: for `_target_`s
     try:
         if not words or {"-h", "--help"} & set(words) or words[0] == "help":

@@ -33,9 +33,9 @@ def trained(module_onward):
 
 def test_the_run_folder_is_as_documented(trained):
     run, _ = trained
-    assert {"config.yaml", "run.log", "metrics.csv", "summary.json", "report.html"} <= set(
-        os.listdir(run)
-    )
+    assert {"config.yaml", "run.log", "metrics.csv", "summary.json", "report.html"} <= {
+        path.name for path in run.iterdir()
+    }
     assert list(run.glob("tensorboard/events.*"))
     told = summary(run)
     assert (told["status"], told["global_step"], told["classes"]) == (

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 PRELOADED = ["onward.cli", "onward.commands.training", "torch._dynamo"]
 
@@ -17,9 +18,13 @@ def start_command(
     output: Path | None = None,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
+    fork: bool = False,
 ) -> BaseProcess:
-    """Start `onward *words`. What it prints is appended to `output`, if that is given."""
-    context = multiprocessing.get_context("forkserver")
+    """Start `onward *words`. What it prints is appended to `output`, if that is given.
+
+    `fork` is for a caller that has made the imports itself, and has computed nothing.
+    """
+    context: Any = multiprocessing.get_context("fork" if fork else "forkserver")
     context.set_forkserver_preload(PRELOADED)
     arguments = (list(words), output, cwd or Path.cwd(), {**os.environ, **(env or {})})
     process = context.Process(target=_run, args=arguments)

@@ -94,10 +94,10 @@ def judge(unbroken: Run, killed: Run) -> None:
     if difference := first_difference(unbroken, killed):
         step, pieces = difference
         earlier = [resume for resume in resumes if resume < step]
+        when = f"after the resume at step {earlier[-1]}" if earlier else "before any resume"
+        more = f" and {len(pieces) - 6} more" if len(pieces) > 6 else ""
         raise OnwardError(
-            f"The runs differ, first at step {step}, "
-            + (f"after the resume at step {earlier[-1]}" if earlier else "before any resume")
-            + f": {', '.join(pieces[:6])}{f' and {len(pieces) - 6} more' if len(pieces) > 6 else ''}.",
+            f"The runs differ, first at step {step}, {when}: {', '.join(pieces[:6])}{more}.",
             "Some state is not in the checkpoint. Give each callback or data module that remembers "
             "anything a state_dict() and a load_state_dict(); in a module, use buffers."
             if earlier

@@ -52,7 +52,7 @@ def mirroring(settings: Settings, run: Run) -> Iterator[None]:
 
 @contextmanager
 def _reaching(url: str, run: Run | None) -> Iterator[None]:
-    """With checkpoints on this disk a run can go on through an outage; without, it must not guess."""
+    """A run with checkpoints on this disk goes on through an outage. Others must not guess."""
     try:
         yield
     except UserError:

@@ -139,6 +139,10 @@ def _new_run(held: ExitStack, settings: Settings) -> Run:
     run_dir = settings["run_dir"]
     name = settings["name"] or Path(str(settings.get("data.root") or "digits")).name
     run = Run(Path(run_dir)) if run_dir else Run.create(str(name))
+    if (run.folder / "sweep.json").is_file():
+        raise UserError(
+            f"{run.folder} holds a sweep.", "Add -m to continue it, or choose another run_dir."
+        )
     held.enter_context(run.owned())
     if run.exists():
         raise UserError(

@@ -55,7 +55,8 @@ class Request:
                 paths[key.lstrip("+")] = _path(key, value)
             else:
                 overrides.append(word)
-        return replace(self, overrides=tuple(overrides), paths=paths)
+        multirun = self.multirun or any(word.startswith("search=") for word in overrides)
+        return replace(self, overrides=tuple(overrides), paths=paths, multirun=multirun)
 
     @property
     def config_folders(self) -> tuple[Path, ...]:

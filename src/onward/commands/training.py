@@ -9,9 +9,12 @@ from onward.commands.plan import Plan
 from onward.commands.scoring import score
 from onward.commands.wiring.engine import chosen_callbacks, resumable_trainer
 from onward.commands.wiring.hardware import check_batch, claim_device, local_size, resolve_hardware
+from onward.commands.wiring.memory import advising_on_memory
 from onward.commands.wiring.parts import Context, Parts
+from onward.commands.wiring.sharding import unsharded
 from onward.commands.wiring.task import build_parts
 from onward.commands.wiring.trainer import check_trainer_keys
+from onward.commands.wiring.trials import parts_after_trials
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.store import Store
 from onward.engine.diagnose.explain import explaining
@@ -22,7 +25,7 @@ from onward.engine.resume.signals import Stopped, stop_request
 
 def train(team: Team, plan: Plan) -> None:
     """What every rank does: data and model, callbacks, Trainer, fit, test."""
-    parts = agreed_parts(team, plan)
+    parts = parts_after_trials(team, plan, agreed_parts)
     callbacks = chosen_callbacks(plan.settings)
     changes = resuming.review(plan, parts)
     trainer = resumable_trainer(plan, team, parts, callbacks, settings_changed=bool(changes))
@@ -34,7 +37,7 @@ def train(team: Team, plan: Plan) -> None:
             trainer.fit(parts.model, datamodule=parts.data, ckpt_path=ckpt_path, weights_only=True)
         if signal_number := team.highest(stop_request.signal_number)[0]:
             raise Stopped(signal_number)  # it came after the last safe point
-    test_best(team, plan, parts, trainer)
+    test_best(team, plan, unsharded(plan, parts), trainer)
 
 
 def agreed_parts(team: Team, plan: Plan) -> Parts:
@@ -89,5 +92,5 @@ def follow() -> None:
 
 def _work(team: Team, plan: Plan | None) -> None:
     if plan is not None:
-        with explaining():
+        with explaining(), advising_on_memory(plan):
             train(team, plan)

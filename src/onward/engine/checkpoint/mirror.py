@@ -53,7 +53,7 @@ class Mirror:
         self.fs.rm_file(f"{self.root}/.writable")
 
     def download(self, run: Run) -> None:
-        """Fetch the checkpoints that `run` lacks, and the other files too if the mirror is ahead."""
+        """Fetch the checkpoints that `run` lacks, and the other files if the mirror is ahead."""
         remote, store = self._listing(), Store(run.checkpoints)
         steps = {step for name in remote if (step := _step_of(name)) is not None}
         local = store.steps()

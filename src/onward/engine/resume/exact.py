@@ -144,6 +144,9 @@ class ExactResume(Callback):
             trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=False
         ):
             config.scheduler.load_state_dict(state)
+        module.on_load_checkpoint(saved)
+        if (data := trainer.datamodule) and (state := saved.get(type(data).__qualname__)):  # type: ignore[attr-defined]
+            data.load_state_dict(copy.deepcopy(state))
         for callback in trainer.callbacks:
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(state))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from onward.engine.resume.seeding import seed_host
+from onward.engine.resume.seeding import reseed_generators, seed_host
 from onward.engine.resume.signals import die_with_parent, ignore_stop_signals
 
 
@@ -31,6 +31,7 @@ class TicketDataset(Dataset):
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(ticket.epoch)
         draw = ticket.epoch if self.stage == "train" else 0  # scores must be repeatable
+        reseed_generators(self.dataset, self.seed, "own", self.stage, draw, ticket.first_slot)
         samples = []
         for slot, index in enumerate(ticket.indices, ticket.first_slot):
             seed_host(self.seed, self.stage, draw, slot)

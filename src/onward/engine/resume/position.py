@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from onward.engine.errors import UserError
-from onward.engine.resume.seeding import derive_seed, seeded
+from onward.engine.resume.seeding import reseed_generators, seeded
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,7 @@ def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
     for layer in (sampler, getattr(sampler, "sampler", None)):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
-        if isinstance(generator := getattr(layer, "generator", None), torch.Generator):
-            generator.manual_seed(derive_seed(seed, "order", epoch))
+        reseed_generators(layer, seed, "order", epoch)
     with seeded(seed, "order", epoch):
         return list(sampler)
 
