@@ -6,6 +6,7 @@ from typing import Any
 
 from onward.commands.settings import AUTO, Settings
 from onward.commands.wiring.components import build
+from onward.commands.wiring.hardware import is_sharded, precision_in_use
 
 DEFAULT_RATES = {"torch.optim.SGD": 0.03}
 DEFAULT_RATE = 1e-3
@@ -46,7 +47,7 @@ def follow_monitor(settings: Settings, key: str) -> None:
 def _can_fuse(settings: Settings) -> bool:
     """A fused optimizer unscales gradients itself, which is too late for clipping and logging."""
     return (
-        settings["trainer.precision"] != "16-mixed"
+        precision_in_use(settings) != "16-mixed"
         and settings["trainer.accelerator"] in ("cpu", "cuda")
-        and settings["trainer.strategy"] != "fsdp"
+        and not is_sharded(settings)
     )

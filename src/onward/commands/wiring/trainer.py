@@ -14,11 +14,12 @@ from lightning.pytorch.strategies import Strategy
 
 from onward.commands.settings import Settings
 from onward.commands.wiring.components import build, parameters_of
-from onward.commands.wiring.hardware import claim_device, local_size, precision_in_use
+from onward.commands.wiring.hardware import claim_device, local_size, precision_in_use, scaling
 from onward.engine.console import quiet_libraries
 from onward.engine.errors import UserError, suggest
+from onward.engine.hardware.memory import DeviceReport
 from onward.engine.hardware.precision import precision_plugin
-from onward.engine.hardware.strategies import DataParallel, OneDevice
+from onward.engine.hardware.strategies import DataParallel, FullySharded, OneDevice
 from onward.engine.hardware.team import Team
 from onward.engine.resume.metric_state import CountOnce
 
@@ -78,7 +79,7 @@ def build_trainer(
         if arguments["accelerator"] == "cpu"
         else arguments["devices"],
         "plugins": [LightningEnvironment()] if team.size == 1 else [],  # or it would detect SLURM
-        "callbacks": [*callbacks, CountOnce()],
+        "callbacks": [*callbacks, CountOnce(), DeviceReport(team)],
         "logger": list(loggers) or False,
         "default_root_dir": folder,
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
@@ -101,6 +102,12 @@ def _strategy(
     options = seeking | {
         "seed": settings["seed"],
         "checkpoint_io": writer,
-        "precision_plugin": precision_plugin(precision_in_use(settings), device.type),
+        "precision_plugin": precision_plugin(
+            precision_in_use(settings), device.type, scaling(settings)
+        ),
     }
-    return DataParallel(team, **options) if team.size > 1 else OneDevice(device=device, **options)
+    if team.size == 1:
+        return OneDevice(team.local_rank, device=device, **options)
+    if settings["trainer.strategy"] == "fsdp":
+        return FullySharded(team, settings.get("checkpoint.sharded", False), **options)
+    return DataParallel(team, **options)

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import torch
 
 from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint, check_contents
+from onward.engine.checkpoint.sharded import INDEX_FILE, assemble, file_checksums
 from onward.engine.errors import UserError
 
 SEAL = b"onward-crc32:"
@@ -34,6 +35,8 @@ def write_archive(contents: Any, path: Path) -> None:
 
 def read_archive(path: Path, mmap: bool = False) -> Any:
     """Verify the bytes, then load them onto the CPU without running any code from the file."""
+    if path.is_dir():
+        return _read_folder(path)
     verify_bytes(path)
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
@@ -61,6 +64,9 @@ def pickled_code(path: Path) -> list[str]:
 
 
 def verify_bytes(path: Path) -> None:
+    if path.is_dir():
+        _verified_index(path)
+        return
     size = path.stat().st_size
     if size <= SEAL_SIZE:
         raise DamagedCheckpoint(path, "it is cut short" if size else "it is empty")
@@ -70,6 +76,27 @@ def verify_bytes(path: Path) -> None:
             _verify_zip(path)  # a copy that another program saved again has no seal
         elif found != _seal(file, length=size - SEAL_SIZE):
             raise DamagedCheckpoint(path, "its checksum does not match")
+
+
+def _read_folder(folder: Path) -> Any:
+    """A sharded checkpoint, put together into an ordinary one."""
+    index = _verified_index(folder)
+    try:
+        return assemble(index["contents"], folder, index["layout"])
+    except (LookupError, TypeError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+        raise DamagedCheckpoint(folder, f"its shards are not as {INDEX_FILE} says") from error
+
+
+def _verified_index(folder: Path) -> dict[str, Any]:
+    index = read_archive(folder / INDEX_FILE) if (folder / INDEX_FILE).is_file() else None
+    if not isinstance(index, dict) or not isinstance(index.get("checksums"), dict):
+        raise DamagedCheckpoint(folder, f"it lacks its {INDEX_FILE}")
+    found = file_checksums(folder)
+    for name, checksum in index["checksums"].items():
+        if found.get(name) != checksum:
+            problem = "does not match its checksum" if name in found else "is missing"
+            raise DamagedCheckpoint(folder, f"{name} {problem}")
+    return index
 
 
 def _verify_zip(path: Path) -> None:

@@ -1,7 +1,7 @@
 """A copy of a checkpoint that training cannot change while it is being written."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ class Snapshots:
         self._buffers: dict[str, torch.Tensor] = {}
 
     def take(self, contents: dict[str, Any]) -> dict[str, Any]:
+        contents = contents | {  # the settings rebuild an argument that is an object
+            key: {name: value for name, value in contents[key].items() if _is_plain(value)}
+            for key in ("hyper_parameters", "datamodule_hyper_parameters")
+            if key in contents
+        }
         spare, self._buffers = self._buffers, {}
         snapshot = self._copy(contents, "checkpoint", spare)
         if torch.cuda.is_initialized():
@@ -30,7 +35,8 @@ class Snapshots:
         if isinstance(value, dict):
             # An OrderedDict from state_dict() carries its layers' versions as an attribute.
             copied = copy.copy(value) if type(value).__module__ == "collections" else {}
-            copied.update({k: self._copy(v, f"{where}[{k!r}]", spare) for k, v in value.items()})
+            for key, part in value.items():  # not update(): a Counter's would add
+                copied[key] = self._copy(part, f"{where}[{key!r}]", spare)
             return dict(copied) if hasattr(copied, "default_factory") else copied
         if type(value) in (list, tuple, set):
             return type(value)(self._copy(v, f"{where}[{i}]", spare) for i, v in enumerate(value))
@@ -41,8 +47,8 @@ class Snapshots:
         raise UserError(
             f"{where} is a {type(value).__qualname__}, which could not be loaded again without "
             "running pickled code.",
-            "Keep only tensors and plain values in state_dict() and in hyperparameters; "
-            "save_hyperparameters(ignore=[...]) leaves an argument out.",
+            "Keep only tensors and plain values in state_dict() and in what on_save_checkpoint "
+            "adds.",
         )
 
     def _copy_tensor(
@@ -56,9 +62,32 @@ class Snapshots:
         return buffer
 
 
+def _is_plain(value: Any) -> bool:
+    try:
+        Snapshots().take({"value": value})
+    except UserError:
+        return False
+    return True
+
+
 def tensors_in(value: Any, where: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield where, value
     elif isinstance(value, dict | list | tuple):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from tensors_in(part, f"{where}.{key}" if where else str(key))
+
+
+def map_tensors(value: Any, change: Callable[[str, torch.Tensor], Any], where: str = "") -> Any:
+    """A copy of the containers, with each tensor put through `change`, named as in `tensors_in`."""
+    if isinstance(value, torch.Tensor):
+        return change(where, value)
+    prefix = f"{where}." if where else ""
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for key, part in value.items():
+            copied[key] = map_tensors(part, change, f"{prefix}{key}")
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(v, change, f"{prefix}{i}") for i, v in enumerate(value))
+    return value

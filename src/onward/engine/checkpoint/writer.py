@@ -1,18 +1,22 @@
 """Lightning's checkpoint plugin, made durable and moved to the background."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from onward.engine.checkpoint.archive import read_archive, verify_bytes, write_archive
 from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
+from onward.engine.checkpoint.sharded import INDEX_FILE, Shards, file_checksums
 from onward.engine.checkpoint.snapshot import Snapshots, tensors_in
 from onward.engine.errors import OnwardError
-from onward.engine.files import remove, replacing
+from onward.engine.files import commit, remove, replacing
+
+MUST_BE_FINITE = ("state_dict", "current_model_state", "optimizer_states")
 
 
 class DurableWriter(CheckpointIO):
@@ -20,6 +24,7 @@ class DurableWriter(CheckpointIO):
 
     Given `storage_options={"then": f}` it returns as soon as it has a snapshot, and calls `f` in
     the background once the file is safe. Otherwise it returns when the file is safe.
+    With `shards` among the options, it completes and commits the folder that the ranks wrote.
     """
 
     def __init__(self, resuming: Checkpoint | None = None) -> None:
@@ -34,9 +39,9 @@ class DurableWriter(CheckpointIO):
         self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None
     ) -> None:
         self.wait()
-        then = (storage_options or {}).get("then")
+        then, shards = map((storage_options or {}).get, ("then", "shards"))
         self._in_flight = self._thread.submit(
-            self._write, self._snapshots.take(checkpoint), Path(path), then
+            self._write, self._snapshots.take(checkpoint), Path(path), then, shards
         )
         if then is None:
             self.wait()
@@ -61,17 +66,47 @@ class DurableWriter(CheckpointIO):
         if self._in_flight and self._in_flight.done():
             self.wait()
 
-    def _write(self, contents: dict[str, Any], path: Path, then: Callable[[], None] | None) -> None:
-        refuse_non_finite(contents, self.infinite_by_design)
+    def _write(
+        self,
+        contents: dict[str, Any],
+        path: Path,
+        then: Callable[[], None] | None,
+        shards: Shards | None,
+    ) -> None:
+        self._refuse_non_finite(tensors_in(contents), contents["global_step"])
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as temporary:
-                write_archive(contents, temporary)
-                verify_bytes(temporary)
+            if shards:
+                self._commit_folder(contents, shards, path)
+            else:
+                with replacing(path) as temporary:
+                    write_archive(contents, temporary)
+                    verify_bytes(temporary)
             if then:
                 then()
         except (OSError, DamagedCheckpoint) as error:
             raise write_failure(path, error) from error
+
+    def _commit_folder(self, contents: dict[str, Any], shards: Shards, path: Path) -> None:
+        try:
+            self._refuse_non_finite(shards.read_back(), contents["global_step"])
+            index = {"layout": shards.layout, "checksums": file_checksums(shards.folder)}
+            write_archive(index | {"contents": contents}, shards.folder / INDEX_FILE)
+            verify_bytes(shards.folder / INDEX_FILE)
+            commit(shards.folder, path)
+        finally:
+            remove(shards.folder)
+
+    def _refuse_non_finite(self, tensors: Iterable[tuple[str, torch.Tensor]], step: int) -> None:
+        for where, tensor in tensors:
+            part, _, name = where.partition(".")
+            checked = part in MUST_BE_FINITE and name not in self.infinite_by_design
+            if checked and tensor.is_floating_point() and not tensor.isfinite().all():
+                raise OnwardError(
+                    f"At step {step}, {name} is not finite, so no checkpoint was written. "
+                    "Every earlier one is intact.",
+                    "Continue with a lower optimizer.lr, or with trainer.gradient_clip_val=1.",
+                )
 
 
 def write_failure(path: Path, error: Exception) -> OnwardError:
@@ -80,14 +115,3 @@ def write_failure(path: Path, error: Exception) -> OnwardError:
         f"Could not write {path}: {problem}. Every earlier checkpoint is intact.",
         "Free some space on that disk or move the run folder to another, then continue.",
     )
-
-
-def refuse_non_finite(contents: dict[str, Any], exempt: set[str]) -> None:
-    state = [contents.get(key) for key in ("state_dict", "current_model_state", "optimizer_states")]
-    for name, tensor in (pair for part in state for pair in tensors_in(part)):
-        if tensor.is_floating_point() and name not in exempt and not tensor.isfinite().all():
-            raise OnwardError(
-                f"At step {contents['global_step']}, {name} is not finite, so no checkpoint was "
-                "written. Every earlier one is intact.",
-                "Continue with a lower optimizer.lr, or with trainer.gradient_clip_val=1.",
-            )

@@ -1,9 +1,11 @@
-"""Logs the learning rate and the gradient norm with the step's other metrics."""
+"""Logs the learning rate, the gradient norm and the loss scale with the step's other metrics."""
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
+from onward.engine.hardware.precision import MixedPrecision
+from onward.engine.hardware.sharding import whole
 from onward.engine.resume.lightning_internals import is_due_for_logging
 
 
@@ -17,4 +19,7 @@ class Vitals(Callback):
         groups = optimizer.param_groups
         gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
         pl_module.log("lr", max(float(group["lr"]) for group in groups))
-        pl_module.log("grad_norm", torch.nn.utils.get_total_norm(gradients))
+        pl_module.log("grad_norm", whole(torch.nn.utils.get_total_norm(gradients)))
+        if isinstance(plugin := trainer.precision_plugin, MixedPrecision):
+            pl_module.log("loss_scale", plugin.scaler.get_scale())
+            pl_module.log("skipped_steps", float(plugin.skipped_steps))  # before this one

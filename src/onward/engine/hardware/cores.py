@@ -1,4 +1,4 @@
-"""How many processor cores this process may really use."""
+"""How many processor cores, and how much memory, this process may really use."""
 
 import math
 import os
@@ -18,11 +18,19 @@ def available_cores() -> int:
     return max(1, min(limits))
 
 
+def cores_per_rank(ranks_on_host: int) -> int:
+    """srun gives each of its tasks cores of its own. Otherwise the ranks share them."""
+    env = os.environ
+    if "SLURM_CPUS_PER_TASK" in env and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        ranks_on_host = 1 if "RANK" not in env else ranks_on_host  # unless the task is torchrun
+        return max(1, min(available_cores(), int(env["SLURM_CPUS_PER_TASK"])) // ranks_on_host)
+    return max(1, available_cores() // ranks_on_host)
+
+
 def cgroup_quotas(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> list[int]:
     """The CPU quota, in cores, of each cgroup above this process (version 2, then version 1)."""
-    groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()]
     quotas = []
-    for group in {Path(), *(above for own in groups for above in (own, *own.parents))}:
+    for group in _groups(membership):
         legacy = root / "cpu" / group
         limit = _read(root / group / "cpu.max").split() or [
             _read(legacy / "cpu.cfs_quota_us"),
@@ -31,6 +39,21 @@ def cgroup_quotas(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> list[i
         if all(number.isdigit() for number in limit):
             quotas.append(math.ceil(int(limit[0]) / int(limit[1])))
     return quotas
+
+
+def cgroup_memory(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> list[int]:
+    """The memory limit, in bytes, of each cgroup above this process."""
+    limits = (
+        _read(root / group / "memory.max")
+        or _read(root / "memory" / group / "memory.limit_in_bytes")
+        for group in _groups(membership)
+    )
+    return [int(limit) for limit in limits if limit.isdigit()]
+
+
+def _groups(membership: Path) -> set[Path]:
+    groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()]
+    return {Path(), *(above for own in groups for above in (own, *own.parents))}
 
 
 def _read(path: Path) -> str:

@@ -1,9 +1,11 @@
 """Choosing the accelerator, and describing the machine."""
 
+import os
 import platform
 from importlib import metadata
 from pathlib import Path
 
+import psutil
 import torch
 
 from onward.engine.errors import UserError
@@ -51,6 +53,32 @@ def device_name(accelerator: str) -> str:
     lines = info.read_text().splitlines() if info.is_file() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor() or platform.machine())
+
+
+def physical_id(logical: int) -> str:
+    """What the driver calls the GPU that this process knows as `cuda:<logical>`."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[logical].strip() if visible else str(logical)
+
+
+def describe_device(device: torch.device) -> str:
+    """Its ids, its name, and the memory that this process has taken."""
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        allocated = torch.cuda.max_memory_allocated(device)
+        reserved, total = torch.cuda.max_memory_reserved(device), gpu.total_memory
+        name = f"{device} (physical {physical_id(device.index)}), {gpu.name}"
+    elif device.type == "mps":
+        allocated = torch.mps.current_allocated_memory()
+        reserved, total = torch.mps.driver_allocated_memory(), torch.mps.recommended_max_memory()
+        name = f"mps, {device_name('mps')}"
+    else:
+        resident, total = psutil.Process().memory_info().rss, psutil.virtual_memory().total
+        return f"cpu, {device_name('cpu')}: {resident / 1e9:.2f} GB resident, of {total / 1e9:.1f}"
+    return (
+        f"{name}: {allocated / 1e9:.2f} GB allocated, {reserved / 1e9:.2f} reserved, "
+        f"of {total / 1e9:.1f}"
+    )
 
 
 def versions() -> dict[str, str]:

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
 from onward.engine.console import leave_talking_to_first_rank, start_console
 from onward.engine.errors import OnwardError
+from onward.engine.hardware.rendezvous import launcher_store
 from onward.engine.hardware.team import Team
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 PATIENCE = timedelta(hours=12)  # the others wait while the first rank fills its caches
 GRACE_SECONDS = 20
+LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 def run_together(work: Callable[[Team, Job], Result], job: Job, size: int = 1) -> Result:
@@ -38,8 +39,7 @@ def run_together(work: Callable[[Team, Job], Result], job: Job, size: int = 1) -
     Under torchrun or srun the ranks exist already. Otherwise this process is the first of `size`.
     """
     if team := Team.from_launcher():
-        die_with_parent()
-        with _joined(team, _launcher_store(team)):
+        with _leaving_in_order(team), _joined(team, launcher_store(team, PATIENCE)):
             return work(team, team.share(job))
     if size == 1:
         return work(Team(), job)
@@ -65,13 +65,23 @@ def _joined(team: Team, store: dist.Store) -> Iterator[None]:
     dist.destroy_process_group()  # not after a failure: it would wait for ranks that are gone
 
 
-def _launcher_store(team: Team) -> dist.Store:
-    if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
-        slurm = SLURMEnvironment(auto_requeue=False)
-        os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
-    store, _, _ = next(dist.rendezvous("env://", team.rank, team.size))
-    # torchrun keeps its store across restarts, and with it the addresses of the dead.
-    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+@contextmanager
+def _leaving_in_order(team: Team) -> Iterator[None]:
+    """Under a launcher, which ends every rank as soon as one has left."""
+    try:
+        yield
+    except Stopped:
+        if not team.is_first and dist.is_initialized():
+            with suppress(RuntimeError):
+                team.wait()  # fails once the first rank has closed the run and gone
+        raise
+    except RuntimeError as error:
+        if not _is_lost_connection(error):
+            raise
+        raise OnwardError(
+            f"Rank {team.rank} lost its connection to another rank, which failed or was killed.",
+            "Look for that rank's own message. torchrun --max-restarts=N restarts by itself.",
+        ) from error
 
 
 @contextmanager
@@ -111,6 +121,8 @@ def _other_ranks(work: Callable[[Team, Any], Any], size: int, meeting: str) -> I
 
 def _follow(work: Callable[[Team, Any], Any], team: Team, meeting: str, failures: Any) -> None:
     die_with_parent()
+    if (parent := multiprocessing.parent_process()) and parent.pid != os.getppid():
+        os._exit(1)  # it was killed while this process was starting
     start_console()
     stop_request.listen()
     try:
@@ -119,12 +131,19 @@ def _follow(work: Callable[[Team, Any], Any], team: Team, meeting: str, failures
     except Stopped:
         pass
     except Exception as error:
+        if _is_lost_connection(error):
+            os._exit(0)  # a bystander: the rank that has gone is the one to report
         unexplained = OnwardError(
             f"Rank {team.rank} failed:\n{traceback.format_exc(limit=-8)}",
             "Try trainer.devices=1, which is easier to debug.",
         )
         failures.put(error if isinstance(error, OnwardError) else unexplained)
         os._exit(1)
+
+
+def _is_lost_connection(error: Exception) -> bool:
+    text = str(error)
+    return "gloo" in text and any(words in text for words in LOST_CONNECTION)
 
 
 def _failure(ranks: list[Any], failures: Any) -> OnwardError | None:
@@ -136,8 +155,7 @@ def _failure(ranks: list[Any], failures: Any) -> OnwardError | None:
         if process.exitcode:
             return OnwardError(
                 f"Rank {rank} was killed (exit code {process.exitcode}).",
-                "If nobody killed it, memory ran out: raise trainer.accumulate_grad_batches. "
-                "The run continues from its last checkpoint with ckpt_path=last.",
+                "If nobody killed it, memory ran out: raise trainer.accumulate_grad_batches.",
             )
     return None
 

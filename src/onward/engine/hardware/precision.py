@@ -1,9 +1,12 @@
-"""Choosing a precision that the hardware really has."""
+"""Choosing a precision that the hardware really has, and scaling the loss under float16."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch import plugins
 
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
 
@@ -24,8 +27,89 @@ def best_precision(accelerator: str) -> str:
     return "bf16-mixed" if is_native("bf16-mixed", accelerator) else "16-mixed"
 
 
-def precision_plugin(precision: Any, accelerator: str) -> Precision:
-    if precision == "32-true":
-        return Precision()
-    scaler = torch.amp.GradScaler(accelerator) if precision == "16-mixed" else None
-    return MixedPrecision(precision, accelerator, scaler)
+def allow_tf32(allowed: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
+@dataclass(frozen=True)
+class Scaling:
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    min_scale: float = 1.0
+    max_scale: float = 2.0**24
+
+    def bounded(self, scale: float) -> float:
+        return float(min(max(scale, self.min_scale), self.max_scale))
+
+
+class MixedPrecision(plugins.MixedPrecision):
+    """16-mixed with a bounded scale, where a skipped step leaves no trace in the model.
+
+    Lightning files a plugin's state under its class name, so this name lets a stock Trainer read
+    our scaler, and us read theirs.
+    """
+
+    scaler: torch.amp.GradScaler
+
+    def __init__(self, device: str, scaling: Scaling) -> None:
+        scaler = torch.amp.GradScaler(
+            device,
+            scaling.bounded(scaling.init_scale),
+            scaling.growth_factor,
+            scaling.backoff_factor,
+            scaling.growth_interval,
+        )
+        super().__init__("16-mixed", device, scaler)
+        self.scaling = scaling
+        self.skipped_steps = 0
+        self._buffers_before: list[torch.Tensor] | None = None
+
+    def connect(self, model: torch.nn.Module, *others: Any) -> Any:  # type: ignore[override]
+        self._model = model
+        return super().connect(model, *others)
+
+    @contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        """BatchNorm takes in an overflow in the forward pass, before the scaler can see it."""
+        if self._buffers_before is None:  # the first micro-batch of a step
+            self._buffers_before = [buffer.clone() for buffer in self._model.buffers()]
+        with super().train_step_context():
+            yield
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        scale = self.scaler.get_scale()
+        result = super().optimizer_step(*args, **kwargs)
+        before, self._buffers_before = self._buffers_before, None
+        new_scale = self.scaler.get_scale()
+        if new_scale < scale:
+            self.skipped_steps += 1
+            for buffer, value in zip(self._model.buffers(), before or [], strict=False):
+                buffer.detach().copy_(value)
+        if new_scale != self.scaling.bounded(new_scale):
+            self.scaler.update(self.scaling.bounded(new_scale))
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.scaling) | super().state_dict() | {"skipped_steps": self.skipped_steps}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the scaler's progress, but not its options, which the user may have changed."""
+        scaling = self.scaling
+        retyped = state_dict.get("init_scale", scaling.init_scale) != scaling.init_scale
+        progress = {
+            "scale": scaling.bounded(scaling.init_scale if retyped else state_dict["scale"]),
+            # It grows when the count equals the interval, so the count must not be past that.
+            "_growth_tracker": min(state_dict["_growth_tracker"], scaling.growth_interval - 1),
+        }
+        super().load_state_dict(self.scaler.state_dict() | progress)
+        self.skipped_steps = state_dict.get("skipped_steps", 0)
+
+
+def precision_plugin(precision: str, device: str, scaling: Scaling) -> plugins.Precision:
+    if precision == "16-mixed":
+        return MixedPrecision(device, scaling)
+    if precision == "bf16-mixed":
+        return plugins.MixedPrecision("bf16-mixed", device)
+    return plugins.Precision()

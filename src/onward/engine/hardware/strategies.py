@@ -1,6 +1,8 @@
 """Lightning's strategies, with every DataLoader passed through the engine's wrappers."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +10,9 @@ from lightning import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
+from onward.engine.checkpoint.sharded import save_shards
+from onward.engine.checkpoint.writer import DurableWriter, write_failure
+from onward.engine.hardware import sharding
 from onward.engine.hardware.team import Team
 from onward.engine.resume.lightning_internals import stop_workers
 from onward.engine.resume.loader import ScoringLoader, SeekableLoader, TrainingLoader, is_seekable
@@ -52,7 +57,9 @@ class WrapsLoaders(Strategy):
 
 
 class OneDevice(WrapsLoaders, SingleDeviceStrategy):
-    pass
+    def __init__(self, local_rank: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.local_rank = local_rank  # of ranks that work alone, only the first prepares the data
 
 
 class DataParallel(WrapsLoaders, DDPStrategy):
@@ -62,12 +69,67 @@ class DataParallel(WrapsLoaders, DDPStrategy):
         super().__init__(
             cluster_environment=TeamEnvironment(team), find_unused_parameters=True, **options
         )
+        self.team = team
 
     def on_validation_start(self) -> None:
         """Score the first rank's BatchNorm statistics everywhere: those are what gets saved."""
+        self.share_buffers()
+
+    def share_buffers(self) -> None:
         assert self.lightning_module is not None
-        for buffer in self.lightning_module.buffers():
-            torch.distributed.broadcast(buffer, src=0)
+        buffers = [buffer.detach() for buffer in self.lightning_module.buffers()]
+        for dtype in dict.fromkeys(buffer.dtype for buffer in buffers):
+            alike = [buffer for buffer in buffers if buffer.dtype == dtype]
+            flat = torch.cat([buffer.flatten() for buffer in alike])  # one message, not hundreds
+            torch.distributed.broadcast(flat, src=0)
+            for buffer, part in zip(alike, flat.split([b.numel() for b in alike]), strict=True):
+                buffer.copy_(part.view(buffer.shape))
+
+
+class FullySharded(DataParallel):
+    """FSDP2 for any LightningModule. Checkpoints are read whole, so any team can load any."""
+
+    def __init__(self, team: Team, sharded_checkpoints: bool, **options: Any) -> None:
+        super().__init__(team, **options)
+        self.sharded_checkpoints = sharded_checkpoints
+
+    def configure_ddp(self) -> None:
+        assert self.lightning_module is not None
+        self.model = sharding.shard(self.lightning_module, self.team.size)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.share_buffers()  # as DDP does: only the first rank's are saved
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        own = self.lightning_module.state_dict()
+        weights = copy.copy(checkpoint["state_dict"])  # a copy keeps the layers' versions
+        weights.update({k: sharding.placed_like(own.get(k), v) for k, v in weights.items()})
+        super().load_model_state_dict({"state_dict": weights}, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            state = {
+                number: {k: sharding.placed_like(parameters[number], v) for k, v in moments.items()}
+                for number, moments in saved["state"].items()
+            }
+            optimizer.load_state_dict(saved | {"state": state})
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if not self.sharded_checkpoints:
+            checkpoint = sharding.gathered(checkpoint, keep=self.team.is_first)
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        assert isinstance(self.checkpoint_io, DurableWriter)
+        self.checkpoint_io.wait()
+        try:
+            rest, shards = save_shards(checkpoint, Path(filepath), self.team)
+        except OSError as error:
+            raise write_failure(Path(filepath), error) from error
+        super().save_checkpoint(rest, filepath, (storage_options or {}) | {"shards": shards})
 
 
 class TeamEnvironment(LightningEnvironment):

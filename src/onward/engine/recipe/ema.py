@@ -6,6 +6,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from onward.engine.errors import UserError
+from onward.engine.hardware.sharding import local, placed_like
 
 
 class WeightEma(Callback):
@@ -28,7 +29,7 @@ class WeightEma(Callback):
         self._step = trainer.global_step
         saved = self.average
         self.average = {
-            name: weight.clone().copy_(saved.get(name, weight))
+            name: weight.clone().copy_(placed_like(weight, saved.get(name, weight)))
             for name, weight in _weights(pl_module).items()
         }
 
@@ -38,8 +39,8 @@ class WeightEma(Callback):
         self._step = trainer.global_step
         decay = min(self.decay, (1 + self._step) / (10 + self._step))
         # lerp leaves a weight that equals its average exactly as it is, so frozen stays frozen.
-        live = _weights(pl_module)
-        torch._foreach_lerp_(list(self.average.values()), list(live.values()), 1 - decay)
+        live = [local(weight) for weight in _weights(pl_module).values()]
+        torch._foreach_lerp_([local(mean) for mean in self.average.values()], live, 1 - decay)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -54,14 +55,10 @@ class WeightEma(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         live = checkpoint["current_model_state"] = checkpoint["state_dict"]
-        by_storage = {
-            weight.data_ptr(): self.average[name] for name, weight in _weights(pl_module).items()
-        }
+        tensors = pl_module.state_dict(keep_vars=True)  # tied weights are one object in this
+        by_tensor = {id(tensors[name]): mean for name, mean in self.average.items()}
         checkpoint["state_dict"] = {
-            name: by_storage.get(value.data_ptr(), value)
-            if isinstance(value, torch.Tensor)
-            else value
-            for name, value in live.items()
+            name: by_tensor.get(id(tensors.get(name)), value) for name, value in live.items()
         }
 
     def on_load_checkpoint(

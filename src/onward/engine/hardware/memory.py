@@ -1,0 +1,93 @@
+"""How much memory a device has left, and knowing when it has run out."""
+
+import gc
+import logging
+import resource
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import psutil
+import torch
+from lightning import Callback, LightningModule, Trainer
+
+from onward.engine.hardware.cores import cgroup_memory
+from onward.engine.hardware.devices import describe_device
+from onward.engine.hardware.team import Team
+
+log = logging.getLogger(__name__)
+HEADROOM = 0.1  # for fragmentation, and for batches heavier than those tried
+OUT_OF_MEMORY = (
+    *("out of memory", "can't allocate memory", "Cannot allocate memory", "std::bad_alloc"),
+    *("CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED"),
+    "could not create a primitive\n",  # oneDNN; other faults go on with "descriptor"
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError | OSError)
+        and any(words in f"{error}\n" for words in OUT_OF_MEMORY)
+    )
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+def free_bytes(device: torch.device, ranks_on_host: int) -> int:
+    """What this process may still take."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free, allowed - torch.cuda.memory_reserved(device))
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    used = psutil.Process().memory_info()
+    rooms = [psutil.virtual_memory().available // ranks_on_host]
+    rooms += [limit // ranks_on_host - used.rss for limit in cgroup_memory()]
+    for kind, taken in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            rooms.append(limit - getattr(used, taken, 0))
+    return min(rooms)
+
+
+@contextmanager
+def short_of_memory(device: torch.device, ranks_on_host: int, kept_back: int) -> Iterator[None]:
+    """Work with `kept_back` bytes and some headroom less, and fail with an error beyond that."""
+    free = max(0, free_bytes(device, ranks_on_host))
+    with ExitStack() as undo:
+        if device.type == "cpu" and sys.platform == "linux":
+            # Without a limit, Linux grants any request and kills the process when it is used.
+            before = resource.getrlimit(resource.RLIMIT_DATA)
+            undo.callback(resource.setrlimit, resource.RLIMIT_DATA, before)
+            limit = psutil.Process().memory_info().data + free
+            limit = limit if before[0] == resource.RLIM_INFINITY else min(limit, before[0])
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+        ballast = torch.empty(kept_back + int(HEADROOM * free), dtype=torch.uint8, device=device)
+        yield
+        del ballast
+
+
+class DeviceReport(Callback):
+    """One line a rank, once a step has shown what memory it takes. A CPU's go to run.log only."""
+
+    def __init__(self, team: Team) -> None:
+        self.team, self._first_step, self._said = team, 0, False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first_step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._said or trainer.global_step == self._first_step:
+            return
+        self._said, device = True, trainer.strategy.root_device
+        level = logging.DEBUG if device.type == "cpu" else logging.INFO
+        lines = self.team.gather(f"on {socket.gethostname()}: {describe_device(device)}")
+        for rank, line in enumerate(lines):
+            log.log(level, "Rank %d %s.", rank, line)
