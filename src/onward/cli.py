@@ -1,5 +1,6 @@
 """The `onward` command: finds the verb, and turns failures into messages and exit statuses."""
 
+import gc
 import importlib
 import logging
 import os
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 # These libraries read their verbosity once, when they are imported.
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+gc.set_threshold(50_000)  # at the default, the collector runs all through the long imports
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -23,19 +23,12 @@ OVERLAYS = ("experiment", "debug")  # groups that may set any key
 
 
 def compose(request: Request) -> Settings:
-    """The verb's defaults with everything typed on top."""
+    """The verb's defaults with everything typed on top, and interpolations resolved."""
     groups, values = split_overrides(request)
-    defaults = _hydra(request, [group.input_line or "" for group in groups], resolve=False)
-    words = [override.input_line or "" for override in groups]
-    for override in values:
-        _check_key(override, defaults)
-        is_plain = not (override.is_add() or override.is_force_add() or override.is_delete())
-        words.append(f"++{override.input_line}" if is_plain else override.input_line or "")
-        if not override.is_delete():
-            defaults[override.key_or_group] = override.value()
-    for key in request.paths:
-        _require_key(key, defaults)
-    return _hydra(request, words, paths=request.paths)
+    settings = _choose(request, groups)
+    _set_values(settings, values)
+    _set_paths(settings, {key: _inert(path) for key, path in request.paths.items()})
+    return _resolved(settings)
 
 
 def overlay(saved: Settings, request: Request) -> Settings:
@@ -44,21 +37,13 @@ def overlay(saved: Settings, request: Request) -> Settings:
     groups, values = split_overrides(request)
     if groups:
         _overlay_groups(settings, request, groups)
-    for override in values:
-        _check_key(override, settings)
-        key, value = override.key_or_group, override.value()
-        if "${" in str(value):
-            raise UserError(
-                f"{override.input_line} holds an interpolation; a resume does not resolve those.",
-                "Type the value itself.",
-            )
-        if not override.is_delete():
-            settings[key] = value
-        elif key in settings:
-            del settings[key]
-    for key, path in request.paths.items():
-        _require_key(key, settings)
-        settings[key] = path
+    if typed := next((value for value in values if "${" in str(value.value())), None):
+        raise UserError(
+            f"{typed.input_line} holds an interpolation; a resume does not resolve those.",
+            "Type the value itself.",
+        )
+    _set_values(settings, values)
+    _set_paths(settings, request.paths)
     return settings
 
 
@@ -97,28 +82,50 @@ def split_overrides(request: Request) -> tuple[list[Override], list[Override]]:
 
 
 def _overlay_groups(settings: Settings, request: Request, groups: list[Override]) -> None:
+    """An experiment or a debug preset sets the keys in which it differs from the defaults."""
     request = Request("train", config_dirs=request.config_dirs)
     plain = [group for group in groups if group.key_or_group not in OVERLAYS]
-    chosen = _hydra(request, [group.input_line or "" for group in groups])
-    without_overlays = _hydra(request, [group.input_line or "" for group in plain])
-    before, after = without_overlays.flat(), chosen.flat()
-    for key in before.keys() - after.keys():
+    chosen = _choose(request, groups)
+    before = chosen if plain == groups else _choose(request, plain)
+    for key in before.flat().keys() - chosen.flat().keys():
         if key in settings:
             del settings[key]
-    for key, value in after.items():
-        if key not in before or before[key] != value:
+    changed = [key for key, value in chosen.flat().items() if before.get(key, ...) != value]
+    for key in (*changed, *(group.key_or_group for group in plain)):
+        value = chosen.get(key, {})
+        if "${" in str(value):  # in a config that was just chosen, so it is not stored text
+            value = _resolved(_with_saved(chosen, settings, key))[key]
+        settings[key] = value
+
+
+def _with_saved(chosen: Settings, saved: Settings, key: str) -> Settings:
+    """`chosen`, in which interpolations under `key` see the run's values for all other keys."""
+    merged = chosen.copy()
+    for other, value in saved.flat().items():
+        if not f"{other}.".startswith(f"{key}."):
+            merged[other] = _inert(value)
+    return merged
+
+
+def _set_values(settings: Settings, values: list[Override]) -> None:
+    for override in values:
+        key, value = override.key_or_group, override.value()
+        # `trainer.*` is checked later, against the Trainer itself.
+        if not (override.is_add() or override.is_force_add() or key.startswith("trainer.")):
+            _require_key(key, settings)
+        if override.is_delete():
+            _require_key(key, settings)
+            del settings[key]
+        elif isinstance(value, dict) and isinstance(settings.get(key), dict):
+            settings[key] |= value
+        else:
             settings[key] = value
-    for group in plain:
-        settings[group.key_or_group] = chosen.get(group.key_or_group, {})
 
 
-def _check_key(override: Override, settings: Settings) -> None:
-    # `trainer.*` is checked against the Trainer itself, later.
-    is_free = (
-        override.is_add() or override.is_force_add() or override.key_or_group.startswith("trainer.")
-    )
-    if not is_free:
-        _require_key(override.key_or_group, settings)
+def _set_paths(settings: Settings, paths: dict[str, str | None]) -> None:
+    for key, path in paths.items():
+        _require_key(key, settings)
+        settings[key] = path
 
 
 def _require_key(key: str, settings: Settings) -> None:
@@ -130,18 +137,18 @@ def _require_key(key: str, settings: Settings) -> None:
     raise UserError(f"{key} is not a setting.", fix)
 
 
-def _hydra(
-    request: Request,
-    words: list[str],
-    paths: dict[str, str | None] | None = None,
-    resolve: bool = True,
-) -> Settings:
+def _choose(request: Request, groups: list[Override]) -> Settings:
     folders = ",".join(_quoted(f"file://{folder}") for folder in request.config_dirs)
+    words = [*(group.input_line or "" for group in groups), f"hydra.searchpath=[{folders}]"]
     with _hydra_errors_as_ours(), initialize_config_dir(str(CONF), version_base="1.3"):
-        config = hydra_compose(request.verb, [*words, f"hydra.searchpath=[{folders}]"])
-        for key, path in (paths or {}).items():
-            OmegaConf.update(config, key, path and _escaped(path))
-        tree = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+        tree = OmegaConf.to_container(hydra_compose(request.verb, words))
+    return Settings(cast(dict[str, Any], tree))
+
+
+def _resolved(settings: Settings) -> Settings:
+    with _hydra_errors_as_ours():
+        config = OmegaConf.create(settings.tree)
+        tree = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     return Settings(cast(dict[str, Any], tree))
 
 
@@ -161,5 +168,12 @@ def _quoted(text: str) -> str:
     return "'" + text.replace("'", r"\'") + "'"
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)
+def _inert(value: Any) -> Any:
+    """Escaped, so that resolving gives the same text back."""
+    if isinstance(value, dict):
+        return {key: _inert(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_inert(part) for part in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", value)
+    return value
