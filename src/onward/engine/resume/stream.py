@@ -32,9 +32,9 @@ class StreamLoader:
         """The stream's state before each of the latest batches: Lightning reads one ahead."""
         if self.keeper is None:
             log.warning(
-                "The training data is an iterable without state_dict() and load_state_dict() in "
-                "this process. A resume reads the epoch again up to its position, and is exact "
-                "only if the stream repeats itself."
+                "The training batches come from an iterable without state_dict() and "
+                "load_state_dict() in this process. A resume reads the epoch again up to its "
+                "position, and is exact only if the stream repeats itself."
             )
         if trainer.world_size > 1:
             log.warning("Each process reads the iterable itself: it must split its data by rank.")
@@ -44,21 +44,24 @@ class StreamLoader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch, rank = self.trainer.current_epoch, self.trainer.global_rank
-        done = self.batches_done_at_start() if epoch == self.start.epoch else 0
-        seeks = bool(done) and self.keeper is not None and self.start_state is not None
+        is_first = epoch == self.start.epoch
+        done = self.batches_done_at_start() if is_first else 0
+        # Also between epochs: a stream may go on where the epoch before left it.
+        seeks = is_first and self.keeper is not None and self.start_state is not None
         if seeks:
             self.keeper.load_state_dict(copy.deepcopy(self.start_state))
         if generator := getattr(self.source, "generator", None):
             generator.manual_seed(derive_seed(self.seed, "stream", epoch))
         seed_all(self.seed, "stream", epoch)
         batches = iter(self.source)
-        for number in count(done if seeks else 0):
-            if self.keeper is not None:
-                self.states[number] = copy.deepcopy(self.keeper.state_dict())
-                self.states.pop(number - 3, None)
+        first = done if seeks else 0
+        self._keep_state(before=first)
+        for number in count(first):
             seed_all(self.seed, "stream", epoch, number, rank)
             if (batch := next(batches, END)) is END:
+                self._keep_state(before=number)  # it may have rewound itself for the next epoch
                 return
+            self._keep_state(before=number + 1)
             if number >= done:
                 yield batch
 
@@ -70,6 +73,11 @@ class StreamLoader:
 
     def describe_batch(self) -> list[str]:
         return []
+
+    def _keep_state(self, before: int) -> None:
+        if self.keeper is not None:
+            self.states[before] = copy.deepcopy(self.keeper.state_dict())
+            self.states.pop(before - 3, None)
 
 
 def _with_micro_batches(source: Any, trainer: Trainer) -> Iterable:

@@ -1,0 +1,2 @@
+input: null # the folder to look in; null is runs/
+output: null # a CSV file

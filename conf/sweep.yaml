@@ -1,0 +1,3 @@
+# How `train -m` chooses its jobs. All other settings go to the jobs.
+defaults:
+  - search: grid

@@ -1,0 +1,63 @@
+"""`onward runs`: every run under a folder, in one table. It reads no checkpoint."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from onward.commands.comparison import Entry, describe, differing_settings, metric_names
+from onward.commands.compose import compose
+from onward.commands.request import Request
+from onward.engine.errors import UserError, missing_path
+from onward.engine.files import write_text
+from onward.engine.run import RUNS, Run
+from onward.engine.spreadsheet import as_text
+
+
+def run(request: Request) -> None:
+    settings = compose(request)
+    folder = Path(settings["input"] or RUNS)
+    if settings["input"] and not folder.exists():
+        raise missing_path("input", folder)
+    entries = sorted(map(Entry.read, _find_runs(folder)), key=_in_counting_order)
+    if not entries:
+        raise UserError(
+            f"There is no run in {folder}.", "Train first, or name another folder with input=."
+        )
+    print(describe(entries))
+    if settings["output"]:
+        _write_csv(Path(settings["output"]), entries)
+
+
+def _find_runs(root: Path) -> Iterator[Run]:
+    for folder, subfolders, files in os.walk(root):
+        if {"config.yaml", "summary.json"} <= set(files):
+            subfolders.clear()
+            yield Run(Path(folder))
+        elif Path(folder).name == RUNS.name and "drills" in subfolders:
+            subfolders.remove("drills")  # rehearsals, not results
+
+
+def _in_counting_order(entry: Entry) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.folder)
+
+
+def _write_csv(path: Path, entries: Sequence[Entry]) -> None:
+    keys, metrics = differing_settings(entries), metric_names(entries)
+    rows = [["run", "status", "step", *keys, *metrics]] + [
+        [e.folder, e.status, e.step, *map(e.settings.get, keys), *map(e.metrics.get, metrics)]
+        for e in entries
+    ]
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, text.getvalue())
+    except OSError as error:
+        raise UserError(
+            f"Cannot write output={path}: {error.strerror}.", "Name a file that you can write to."
+        ) from None

@@ -1,0 +1,111 @@
+"""MLflow, with one run however often ours is resumed."""
+
+import logging
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from lightning.pytorch.utilities import rank_zero_only
+
+from onward.engine.errors import UserError, import_extra
+from onward.engine.loggers.tracker import Tracker
+from onward.engine.resume.signals import Stopped
+from onward.engine.run import RUNS
+
+log = logging.getLogger(__name__)
+ID_TAG = "onward.id"
+
+
+class Mlflow(Tracker):
+    """On the first rank, `experiment` is the MlflowClient and `mlflow_id` its id for this run."""
+
+    def __init__(
+        self,
+        folder: Path,
+        run_id: str,
+        settings: dict[str, Any],
+        tracking_uri: str | None = None,
+        experiment_name: str = "onward",
+    ) -> None:
+        self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self.experiment_name = experiment_name
+        super().__init__(folder, run_id, settings)
+
+    @property
+    def name(self) -> str:
+        return "mlflow"
+
+    def connect(self) -> dict[str, int]:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
+        self.mlflow = import_extra("mlflow", "mlflow", "logger=mlflow")
+        try:
+            run = self._open_run()
+        except self.mlflow.MlflowException as error:
+            raise UserError(
+                f"MLflow cannot be used: {error.message}",
+                "Check logger.mlflow.tracking_uri and logger.mlflow.experiment_name.",
+            ) from error
+        self.mlflow_id = run.info.run_id
+        self.experiment.update_run(self.mlflow_id, status="RUNNING")
+        self._send_settings(run.data.params)
+        log.info("MLflow: run %s of the experiment %s.", self.mlflow_id, self.experiment_name)
+        history = self.experiment.get_metric_history
+        return {key: max(m.step for m in history(self.mlflow_id, key)) for key in run.data.metrics}
+
+    def send(self, metrics: dict[str, float], step: int) -> None:
+        now = int(time.time() * 1000)
+        points = [self.mlflow.entities.Metric(k, value, now, step) for k, value in metrics.items()]
+        self.experiment.log_batch(self.mlflow_id, metrics=points)
+
+    def label(self, metric: str) -> str:
+        """A class name may hold anything; MLflow's names are paths of a few kinds of character."""
+        parts = (re.sub(r"[^\w. -]|^\.+$", "_", part) or "_" for part in metric.split("/"))
+        return "/".join(parts)[:250]
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        failure = "KILLED" if isinstance(sys.exception(), Stopped) else "FAILED"
+        self.experiment.set_terminated(
+            self.mlflow_id, "FINISHED" if status == "success" else failure
+        )
+
+    def _open_run(self) -> Any:
+        if self.uri:
+            return self._find_or_create(self.uri)
+        RUNS.mkdir(exist_ok=True)
+        with FileLock(RUNS / ".mlflow.lock"):  # two first runs would both set up the tables
+            return self._find_or_create(f"sqlite:///{RUNS.absolute() / 'mlflow.db'}")
+
+    def _find_or_create(self, uri: str) -> Any:
+        client = self.experiment = self.mlflow.MlflowClient(uri)
+        known = client.get_experiment_by_name(self.experiment_name)
+        number = known.experiment_id if known else client.create_experiment(self.experiment_name)
+        found = client.search_runs([number], f"tags.`{ID_TAG}` = '{self.run_id}'")
+        if found:
+            return found[0]
+        return client.create_run(number, tags={ID_TAG: self.run_id}, run_name=self.title)
+
+    def _send_settings(self, held: dict[str, str]) -> None:
+        """A parameter can never change, so a changed setting becomes a tag."""
+        entities = self.mlflow.entities
+        now = {self.label(key): str(value) for key, value in _leaves(self.settings)}
+        changed = {key: value for key, value in now.items() if held.get(key, value) != value}
+        self.experiment.log_batch(
+            self.mlflow_id,
+            params=[entities.Param(key, value) for key, value in now.items() if key not in held],
+            tags=[entities.RunTag(f"changed.{key}", value) for key, value in changed.items()],
+        )
+
+
+def _leaves(tree: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, node in tree.items():
+        if isinstance(node, dict):
+            yield from ((f"{name}.{key}", value) for key, value in _leaves(node))
+        else:
+            yield name, node
