@@ -39,7 +39,8 @@ CONFIGURATIONS = {
     "pictures: gradual unfreezing, EMA": f"{PICTURES} finetune=gradual callbacks=ema",
     "DDP, 3 ranks": f"{NOISY} trainer.devices=3 trainer.accumulate_grad_batches=2",
     "FSDP, 2 ranks, full checkpoints": f"{NOISY} trainer.devices=2 trainer.strategy=fsdp",
-    "FSDP, 2 ranks, sharded": f"{NOISY} trainer.devices=2 trainer.strategy=fsdp checkpoint.sharded=true",
+    "FSDP, 2 ranks, sharded": f"{NOISY} trainer.devices=2 trainer.strategy=fsdp "
+    "checkpoint.sharded=true",
 }
 SHARE_DURING_START_UP = 0.2
 

@@ -31,6 +31,11 @@ checkpoint:
   mirror: null # an fsspec URL that this run is copied to
   sharded: false # under FSDP, each rank writes its own part and a checkpoint is a folder
 
+guard:
+  enabled: true # stop at the first non-finite loss, gradient or weight
+  every_n_steps: auto # how often the host looks: 1 on a CPU, else 50; always before a save
+  preflight: true # the doctor's cheap checks, at every launch
+
 amp:
   force: false # use the asked precision even where the hardware would only emulate it
   tf32: true # let CUDA round the inputs of float32 matrix products to 10 bits

@@ -9,6 +9,7 @@ from pathlib import Path
 from onward.commands import child
 
 child.PRELOADED += ["onward.commands.wiring.images", "torch.utils.tensorboard", "timm"]
+child.PRELOADED += ["onward.commands.wiring.examination"]
 PATIENCE = 600
 _numbers = itertools.count()
 

@@ -16,6 +16,7 @@ from onward.commands.request import Request
 from onward.commands.settings import Settings
 from onward.commands.trust import refuse_unknown_targets
 from onward.commands.wiring.validation import check_engine_settings
+from onward.engine.diagnose.classics import Explained
 from onward.engine.errors import UserError
 from onward.engine.files import remove
 from onward.engine.run import Run
@@ -160,8 +161,10 @@ def _undone_if_refused(plan: Plan) -> Iterator[None]:
     strangers = {path for path in folder.iterdir() if path.name not in Run.OWN_FILES}
     try:
         yield
-    except UserError:
+    except UserError as error:
         if not plan.has_begun:
+            if isinstance(error, Explained):  # a library's error: keep run.log for its traceback
+                strangers.add(plan.run.log_file)
             for path in set(folder.iterdir()) - strangers if strangers else [folder]:
                 remove(path)
         raise

@@ -12,7 +12,7 @@ from onward.engine.errors import UserError, missing_path, suggest
 
 # These never pass through Hydra's grammar, so no character in them means anything.
 PATH_KEYS = (
-    *("run_dir", "ckpt_path", "input", "output"),
+    *("run_dir", "ckpt_path", "input", "output", "replay"),
     *("data.root", "data.labels", "model.weights", "checkpoint.mirror"),
 )
 FLAGS = ("--multirun", "--cfg", "--config-dir", "--resolve", "--help")

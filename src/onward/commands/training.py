@@ -17,7 +17,6 @@ from onward.commands.wiring.trainer import check_trainer_keys
 from onward.commands.wiring.trials import parts_after_trials
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.store import Store
-from onward.engine.diagnose.explain import explaining
 from onward.engine.hardware.launch import run_together
 from onward.engine.hardware.team import Team
 from onward.engine.resume.signals import Stopped, stop_request
@@ -92,5 +91,5 @@ def follow() -> None:
 
 def _work(team: Team, plan: Plan | None) -> None:
     if plan is not None:
-        with explaining(), advising_on_memory(plan):
+        with outcome.explained(plan, team), advising_on_memory(plan):
             train(team, plan)

@@ -70,7 +70,11 @@ VERBS = {
     "doctor": Verb(
         "Check settings, data and model, and name what is wrong.",
         ["data.root=photos", "experiment=tabular output=findings.json"],
-        {"as for train": "what to check", "output": "a JSON file for the findings"},
+        {
+            "as for train": "what to check; ckpt_path takes a run's settings and weights",
+            "output": "a JSON file for the findings",
+            "replay": "a step that the non-finite guard kept, to run again",
+        },
     ),
     "drill": Verb(
         "Prove that a configuration resumes exactly, by killing it.",

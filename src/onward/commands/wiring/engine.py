@@ -13,6 +13,7 @@ from onward.commands.wiring.optimization import follow_monitor
 from onward.commands.wiring.parts import Parts
 from onward.commands.wiring.trainer import build_trainer
 from onward.commands.wiring.validation import seconds_in
+from onward.commands.wiring.watchers import watchers
 from onward.engine.checkpoint.checkpointer import Cadence, Checkpointer
 from onward.engine.checkpoint.store import Retention
 from onward.engine.checkpoint.writer import DurableWriter
@@ -79,6 +80,7 @@ def resumable_trainer(
         ),
         *parts.callbacks,
         *callbacks,
+        *watchers(plan, team, parts),
         PlateauWatch(),
         Vitals(),
         Progress(saving["monitor"], show_bar=settings["trainer.enable_progress_bar"]),

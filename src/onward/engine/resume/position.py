@@ -1,5 +1,6 @@
 """Where a run is, and which samples come next."""
 
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -22,7 +23,9 @@ class Position:
         return self.samples if epoch == self.epoch else 0
 
 
-def global_batches(loader: DataLoader, seed: int, epoch: int, done: int = 0) -> list[list[Any]]:
+def global_batches(
+    loader: DataLoader, seed: int, epoch: int, done: int = 0, mix: bool = False
+) -> list[list[Any]]:
     """The indices of each optimizer step of an epoch, from `done` samples on.
 
     The tail rule: a short last batch is filled up from the start of the epoch's order, unless the
@@ -31,6 +34,8 @@ def global_batches(loader: DataLoader, seed: int, epoch: int, done: int = 0) -> 
     if loader.batch_size is None:
         return _skip(draw(loader.batch_sampler, seed, epoch), done)
     order, size = draw(loader.sampler, seed, epoch), loader.batch_size
+    if mix:  # overfit_batches turns shuffling off, and sorted data would give one class
+        random.Random(seed).shuffle(order)
     batches = [order[start : start + size] for start in range(done, len(order), size)]
     if batches and len(batches[-1]) < size and loader.drop_last and len(order) > size:
         batches.pop()
