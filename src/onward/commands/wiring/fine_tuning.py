@@ -37,36 +37,49 @@ RULES = {
 def make_plan(
     settings: Settings, situation: defaults.Situation, network: Network, new_head: bool
 ) -> Plan:
-    """Settles the epochs and the learning rate too, which depend on the strategy."""
-    strategy, trained = settings["finetune.strategy"], starts_trained(settings)
     layers = [layer.name for layer in divide(network.backbone)]
+    strategy = settings["finetune.strategy"]
     settings.resolve("finetune.blocks", defaults.blocks(strategy, len(layers) - 1))
-    every, wait = settings["finetune.unfreeze_every"], settings["finetune.probe_epochs"]
+    wait, every = settings["finetune.probe_epochs"], settings["finetune.unfreeze_every"]
     starts = first_epochs(strategy, layers, _blocks(settings), wait, every)
-
-    fitted = settings.resolve("finetune.fit_head", trained and new_head and not _glance(settings))
-    epochs = defaults.epochs(situation, strategy, trained, fitted, max(starts.values(), default=0))
-    settings.resolve("trainer.max_epochs", epochs)
-    if settings["optimizer.lr"] is None:
-        adaptive = not settings["optimizer._target_"].endswith("SGD")
-        settings.resolve(
-            "optimizer.lr", defaults.learning_rate(strategy, trained, fitted, adaptive)
-        )
-    batchnorm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
-    still = settings.resolve(
-        "finetune.freeze_batchnorm", batchnorm and defaults.freeze_batchnorm(trained, fitted)
-    )
-    share, decay = defaults.backbone_rates(strategy, trained, batchnorm and not still)
+    _settle_recipe(settings, situation, network, new_head, max(starts.values(), default=0))
     plan = Plan(
         starts,
-        settings.resolve("finetune.backbone_lr", share),
-        settings.resolve("finetune.layer_decay", decay),
-        freeze_batchnorm=still,
+        settings["finetune.backbone_lr"],
+        settings["finetune.layer_decay"],
+        settings["finetune.freeze_batchnorm"],
         fixed={name for name, p in network.backbone.named_parameters() if not p.requires_grad},
     )
     plan.apply(network, 0)
-    _warn_of_waste(settings, plan)
     return plan
+
+
+def _settle_recipe(
+    settings: Settings,
+    situation: defaults.Situation,
+    network: Network,
+    new_head: bool,
+    last_unfreeze: int,
+) -> None:
+    """The length and the rates, which depend on the strategy and on how the head starts."""
+    strategy, trained = settings["finetune.strategy"], starts_trained(settings)
+    batchnorm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
+    live_asked = (
+        settings["finetune.freeze_batchnorm"] is False and batchnorm and strategy != "probe"
+    )
+    worth_fitting = trained and new_head and not live_asked and not _glance(settings)
+    fitted = settings.resolve("finetune.fit_head", worth_fitting)
+    fitted = fitted or (bool(network.taps) and not new_head)  # fitted by an earlier run
+    epochs = defaults.epochs(situation, strategy, trained, fitted, last_unfreeze)
+    settings.resolve("trainer.max_epochs", epochs)
+    if settings["optimizer.lr"] is None:  # `auto` is the range test's
+        adaptive = not settings["optimizer._target_"].endswith("SGD")
+        settings.resolve("optimizer.lr", defaults.learning_rate(trained, fitted, adaptive))
+    usually_still = batchnorm and defaults.freeze_batchnorm(trained, fitted)
+    still = settings.resolve("finetune.freeze_batchnorm", usually_still)
+    share, decay = defaults.backbone_rates(strategy, trained, fitted, batchnorm and not still)
+    settings.resolve("finetune.backbone_lr", share)
+    settings.resolve("finetune.layer_decay", decay)
 
 
 def make_cache(
@@ -134,7 +147,7 @@ def _glance(settings: Settings) -> bool:
     return bool(settings.get("trainer.fast_dev_run") or settings.get("trainer.overfit_batches"))
 
 
-def _warn_of_waste(settings: Settings, plan: Plan) -> None:
+def warn_of_waste(settings: Settings, plan: Plan) -> None:
     strategy, epochs = settings["finetune.strategy"], settings["trainer.max_epochs"]
     if strategy != "full" and not starts_trained(settings):
         log.warning("finetune=%s freezes layers whose weights are random.", strategy)

@@ -73,6 +73,7 @@ def _training_callbacks(
     if data.variation.grow_epochs:
         first_size = data.variation.size_at(0, data.preprocessing.size)
         model.network.widths_at(first_size, "Set data.grow_epochs=0: this model takes one size.")
+    fine_tuning.warn_of_waste(settings, model.plan)
     cache = fine_tuning.make_cache(settings, situation, data, model.network, model.plan)
     callbacks: list[Callback] = [Freezing(), ValidationAnswers(), *([cache] if cache else [])]
     if context.remembered:

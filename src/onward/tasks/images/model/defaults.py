@@ -1,4 +1,4 @@
-"""What each `auto` of the picture task becomes. docs/fine-tuning.md has the measurements."""
+"""What each `auto` of the picture task becomes."""
 
 import math
 from dataclasses import dataclass
@@ -97,22 +97,26 @@ def views(situation: Situation, strategy: str, augmentation_asked: bool) -> int:
     return 3 if situation.on_cpu else 8
 
 
-def learning_rate(strategy: str, trained: bool, head_fitted: bool, adaptive: bool) -> float:
+def learning_rate(trained: bool, head_fitted: bool, adaptive: bool) -> float:
     """The head's rate. A fitted head is close to its optimum already."""
     if not trained:
         return 3e-3 if adaptive else 0.05
-    if strategy == "probe" and head_fitted:
-        return 5e-5
+    if head_fitted:
+        return 1e-4
     return 1e-3 if adaptive else 3e-3
 
 
-def backbone_rates(strategy: str, trained: bool, live_batchnorm: bool) -> tuple[float, float]:
+def backbone_rates(
+    strategy: str, trained: bool, head_fitted: bool, live_batchnorm: bool
+) -> tuple[float, float]:
     """`backbone_lr` and `layer_decay`. Only live BatchNorm makes up for large steps."""
     if not trained:
         return 1.0, 1.0
     if strategy == "lora":
-        return 0.3, 1.0
-    return (1.0, 0.9) if live_batchnorm else (0.05, 0.85)
+        return (2.0 if head_fitted else 0.3), 1.0
+    if live_batchnorm:
+        return 1.0, 0.9
+    return (0.2 if head_fitted else 0.03), 0.85
 
 
 def worth_compiling(situation: Situation, strategy: str, epochs: int) -> bool:
