@@ -34,6 +34,7 @@ RULES = {
     "data.dataset": text | null,
     **{f"data.columns.{role}": text | whole(1) | null for role in HEADERS},
     "data.max_skipped": number(0, 1),
+    "data.batch_size": whole(1),
     "data.val_fraction": number(0.001, 0.9) | auto,
     "data.split_seed": whole(0) | auto,
     "data.folds": whole(2) | null,

@@ -94,14 +94,11 @@ def usual_preset(side: int, grey: bool) -> str:
 
 def change_picture(pixels: np.ndarray, change: Change, size: int) -> torch.Tensor:
     """HWC pixels as a changed uint8 CHW square."""
-    picture = _cropped(pixels, change)
-    if picture.shape[:2] != (size, size):
-        batch = torch.from_numpy(picture)[None].permute(0, 3, 1, 2)
-        batch = functional.interpolate(batch, (size, size), mode="bilinear", antialias=True)
-        picture = batch[0].permute(1, 2, 0).numpy()
-    picture = picture[:: -1 if change.upend else 1, :: -1 if change.mirror else 1]
-    picture = picture.transpose((2, 1, 0) if change.transpose else (2, 0, 1))
-    result = torch.from_numpy(picture.copy())
+    result = resized(torch.from_numpy(_cropped(pixels, change)).permute(2, 0, 1), size)
+    if flipped := [axis for axis, flip in ((1, change.upend), (2, change.mirror)) if flip]:
+        result = result.flip(flipped)
+    if change.transpose:
+        result = result.transpose(1, 2)
     if change.brightness != 1:
         factors = torch.tensor([[change.brightness, change.contrast, change.saturation]])
         result = _recoloured(result[None].float(), factors)[0].round_().to(torch.uint8)
@@ -128,6 +125,15 @@ def change_batch(squares: torch.Tensor, changes: torch.Tensor, size: int) -> tor
     in_rows = (steps >= hole_top) & (steps < hole_top + hole_side)
     hole = in_rows[:, None, :, None] & in_columns[:, None, None, :]
     return _recoloured(batch, changes[:, 7:10]).masked_fill_(hole, HOLE_GREY)
+
+
+def resized(picture: torch.Tensor, size: int) -> torch.Tensor:
+    """A uint8 CHW picture as a square of `size`."""
+    if picture.shape[1:] == (size, size):
+        return picture
+    # torch's vectorised kernel wants a batch whose strides are all channels-last.
+    batch = picture.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
+    return functional.interpolate(batch, size, mode="bilinear", antialias=True)[0]
 
 
 def _cropped(pixels: np.ndarray, change: Change) -> np.ndarray:

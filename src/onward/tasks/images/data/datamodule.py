@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
 from onward.tasks.images.data.augment import change_batch
 from onward.tasks.images.data.cache import PictureCache
-from onward.tasks.images.data.dataset import ChangedLater, PictureSet, Variation
+from onward.tasks.images.data.dataset import ChangedLater, PictureSet, Variation, collate
 from onward.tasks.images.data.listing import SPLITS
 from onward.tasks.images.data.manifest import fingerprint
 from onward.tasks.images.data.selection import Selection
@@ -102,6 +102,7 @@ class ImageData(LightningDataModule):
         return DataLoader(
             dataset,
             self.batch_size,
+            collate_fn=collate if isinstance(dataset, PictureSet | ChangedLater) else None,
             num_workers=self.num_workers,
             persistent_workers=self.num_workers > 0,
             pin_memory=self.pin_memory,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data.augment import NONE, Augmentation, change_picture
+from onward.tasks.images.data.augment import NONE, Augmentation, change_picture, resized
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import Picture
 
@@ -53,7 +53,7 @@ class PictureSet(Dataset[tuple[torch.Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         augmentation, transform = self.variation.augmentation, self.variation.transform
         if augmentation == NONE:
-            picture = _resized(self.plain(index), self.size)
+            picture = resized(self.plain(index), self.size)
         else:
             pixels = self.pixels(index)
             change = augmentation.draw(pixels.shape[1], pixels.shape[0])
@@ -97,13 +97,13 @@ class ChangedLater(Dataset[tuple[torch.Tensor, int, torch.Tensor]]):
         square = torch.from_numpy(pixels[top : top + side, left : left + side].copy())
         change = self.pictures.variation.augmentation.draw(self.side, self.side)
         label = self.pictures.labels[index]
-        return _resized(square.permute(2, 0, 1), self.side), label, torch.tensor(change)
+        return resized(square.permute(2, 0, 1), self.side), label, torch.tensor(change)
 
 
-def _resized(picture: torch.Tensor, size: int) -> torch.Tensor:
-    if picture.shape[-1] == size:
-        return picture
-    return torch.nn.functional.interpolate(picture[None], size, mode="bilinear", antialias=True)[0]
+def collate(items: list[tuple[Any, ...]]) -> list[torch.Tensor]:
+    """Stack pictures in the order that their bytes already have, which is channels last."""
+    pictures, *rest = default_collate([(item[0].movedim(0, -1), *item[1:]) for item in items])
+    return [pictures.movedim(-1, 1), *rest]
 
 
 def _as_uint8(picture: Any) -> torch.Tensor:

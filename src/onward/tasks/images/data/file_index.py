@@ -13,16 +13,22 @@ class FileIndex:
 
     def __init__(self, root: Path, files: list[str]) -> None:
         self.root = root
+        self._files = set(files)
         self._by_ending: dict[str, list[str]] = defaultdict(list)
         for file in files:
             for ending in _endings(composed(file)):
                 for key in {_key(ending), _key(_stem(ending))}:
                     self._by_ending[key].append(file)
 
+    def __contains__(self, cell: str) -> bool:
+        return bool(self._candidates(_path(cell)))
+
     def matches(self, cell: str, split: str | None = None) -> list[str]:
         """The files that fit `cell` best. More than one means that it is ambiguous."""
-        path = posixpath.normpath(composed(cell).replace("\\", "/"))
-        found = self._by_ending.get(_key(path)) or self._inside(path)
+        if cell in self._files:
+            return [cell]
+        path = _path(cell)
+        found = self._candidates(path)
         if _stem(posixpath.basename(path)).startswith("0"):
             # A spreadsheet turns 007 into 7, but never 7 into 007.
             name = posixpath.basename(path).casefold()
@@ -38,8 +44,10 @@ class FileIndex:
                 found = list(filter(preferred, found)) or found
         return found
 
-    def _inside(self, path: str) -> list[str]:
-        """For a path from above the root, or from another machine: the files that it ends with."""
+    def _candidates(self, path: str) -> list[str]:
+        """The files that end with `path`; for a path from elsewhere, those that it ends with."""
+        if found := self._by_ending.get(_key(path)):
+            return found
         for ending in _endings(path)[1:]:
             key = _key(ending)
             whole = [f for f in self._by_ending.get(key, ()) if f.count("/") == key.count("/")]
@@ -53,6 +61,10 @@ def split_of(file: str) -> str | None:
     return next(filter(None, map(split_named, file.split("/")[:-1])), None)
 
 
+def _path(cell: str) -> str:
+    return posixpath.normpath(composed(cell).replace("\\", "/"))
+
+
 def _endings(path: str) -> list[str]:
     parts = path.split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
@@ -64,5 +76,5 @@ def _stem(path: str) -> str:
 
 def _key(path: str) -> str:
     """Windows ignores case, and a spreadsheet drops the leading zeros of a number."""
-    folder, name = posixpath.split(path.casefold())
-    return posixpath.join(folder, name.lstrip("0") or "0" if name.isdecimal() else name)
+    folder, slash, name = path.casefold().rpartition("/")
+    return folder + slash + ((name.lstrip("0") or "0") if name.isdecimal() else name)

@@ -89,7 +89,7 @@ def _entries(table: Path, index: FileIndex, given: Columns) -> Iterator[Entry]:
     roles = _roles(header, rows, index, given, str(table))
     for number, cells in rows:
         filled = list(filter(None, cells))
-        is_note = filled == cells[:1] and not index.matches(cells[0])
+        is_note = filled == cells[:1] and cells[0] not in index
         if is_note or cells == header[: len(cells)]:  # tables that were joined repeat their header
             continue
         used = {role: "".join(cells[column : column + 1]) for role, column in roles.items()}
@@ -125,7 +125,7 @@ def _sheet(table: Path, index: FileIndex) -> list[Row]:
 
 def _names_a_file(row: Row, index: FileIndex) -> bool:
     cells = list(filter(None, row[1]))
-    return len(cells) > 1 and any(map(index.matches, cells))
+    return len(cells) > 1 and any(cell in index for cell in cells)
 
 
 def _header_and_body(
@@ -175,14 +175,13 @@ def _file_column(
     named = columns.candidates("file", header, given)
     scores = []
     for column in range(len(header)):
-        cells = {row[column] for row in sample if row[column] and index.matches(row[column])}
+        cells = {row[column] for row in sample if row[column] in index}
         # Row numbers fit files called 1.jpg, 2.jpg... by chance; names with letters do not.
         words = sum(not cell.isdecimal() for cell in cells)
         scores.append(
             (words > 0 and 2 * words > len(cells), bool(cells) and column in named, len(cells))
         )
     best = [column for column, score in enumerate(scores) if score == max(scores)]
-    meanings = {tuple(tuple(index.matches(row[column])) for row in sample) for column in best}
-    if len(meanings) > 1:
+    if any(index.matches(r[c]) != index.matches(r[best[0]]) for c in best[1:] for r in sample):
         raise columns.undecided("file", header, best, table)
     return best[0]

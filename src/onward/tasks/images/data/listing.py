@@ -1,5 +1,6 @@
 """What every kind of data is turned into: a list of labelled pictures and a store to fetch from."""
 
+import os
 import re
 import unicodedata
 from dataclasses import dataclass, field
@@ -57,15 +58,15 @@ class Files:
         return f"{self.root}/{name}"
 
     def stamp(self, name: str) -> str:
-        return file_stamp(self.root / name)
+        return file_stamp(self.fetch(name))
 
     def describe(self, name: str) -> str:
         return str(self.root / name)
 
 
-def file_stamp(path: Path) -> str:
+def file_stamp(path: str | Path) -> str:
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116  (making a Path takes longer than the call)
     except OSError:
         return "missing"
     # Tools put modification times back; none can put the change time back.
