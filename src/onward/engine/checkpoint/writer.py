@@ -56,6 +56,11 @@ class DurableWriter(CheckpointIO):
         self.wait()
         remove(Path(path))
 
+    def teardown(self) -> None:
+        """A run that fails finishes its last write first, so that it reports what is saved."""
+        if self._in_flight:
+            self._in_flight.exception()
+
     def wait(self) -> None:
         """Return when the last write is safe, or raise its failure."""
         in_flight, self._in_flight = self._in_flight, None

@@ -12,21 +12,20 @@ MOST_EPOCHS = 300
 class Rehearsal(Callback):
     """Cuts every epoch down to one optimizer step.
 
-    So it meets each phase of the run, whatever unfreezes layers or enlarges inputs and when.
+    So it meets each phase of the run, whatever unfreezes layers or enlarges inputs and when. It
+    adds an epoch, because a layer's first step is taken before it has any optimizer state.
     """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # The second micro-batch runs with the first one's gradients in memory.
         trainer.limit_train_batches = min(2, trainer.accumulate_grad_batches)
+        epochs = trainer.max_epochs or -1
+        self._epochs = min(epochs, MOST_EPOCHS) if epochs > 0 else MOST_EPOCHS
+        trainer.fit_loop.max_epochs = self._epochs + 1  # before a scheduler asks for the length
         for metric in metrics_of(pl_module).values():
             metric.distributed_available_fn = lambda: False  # another rank may have run out
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epochs = [MOST_EPOCHS]
-        if trainer.max_epochs and trainer.max_epochs > 0:
-            epochs.append(trainer.max_epochs)
-        steps_an_epoch = getattr(trainer.train_dataloader, "steps", 1)
         if trainer.max_steps > 0:
-            epochs.append(math.ceil(trainer.max_steps / steps_an_epoch))
-        # One more, because a layer's first step is taken before it has any optimizer state.
-        trainer.fit_loop.max_epochs = min(epochs) + 1
+            epochs = math.ceil(trainer.max_steps / getattr(trainer.train_dataloader, "steps", 1))
+            trainer.fit_loop.max_epochs = min(epochs, self._epochs) + 1
