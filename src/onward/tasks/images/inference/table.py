@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TextIO
 
-from onward.tasks.images.data.tables import as_text
+from onward.engine.spreadsheet import as_text
 from onward.tasks.images.inference.classifier import Outcome, Prediction
 
 
