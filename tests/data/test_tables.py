@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward.engine.errors import UserError
+from onward.engine.spreadsheet import as_text
 from onward.tasks.images.data.labels import list_table
 from onward.tasks.images.data.sources import list_pictures
-from onward.tasks.images.data.tables import as_text
 from tests.data.building import build, write
 
 FILES = ("img/007.png", "img/010.png", "img/café.png")

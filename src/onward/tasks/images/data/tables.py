@@ -1,4 +1,4 @@
-"""Reading tables as people save them, and writing cells that a spreadsheet leaves alone."""
+"""Reading tables as people save them."""
 
 import codecs
 import csv
@@ -9,19 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
+from onward.engine.spreadsheet import FORMULA_STARTS
 
 Row = tuple[int, list[str]]
 """A row's number as an editor shows it, and its cells."""
 
 DELIMITERS = ",;\t|"
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-
-
-def as_text(cell: str) -> str:
-    """`cell`, with an apostrophe in front if a spreadsheet would run it as a formula."""
-    risky = cell.startswith(FORMULA_STARTS) or cell.lstrip().startswith(FORMULA_STARTS)
-    return f"'{cell}" if risky else cell
 
 
 def read_sheets(path: Path) -> dict[str, list[Row]]:
