@@ -4,6 +4,7 @@ A plotting library would take longer to import than the whole report takes to ma
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,7 +26,8 @@ class Axis:
     @classmethod
     def covering(cls, values: Sequence[float], start: float, end: float) -> "Axis":
         low, high = min(values), max(values)
-        if low > 0 and high / low > 1000:
+        # Logarithmic only if a linear axis would press most of the values flat.
+        if low > 0 and high / low > 1000 and statistics.median(values) <= high / 20:
             return cls(low, high, start, end, logarithmic=True)
         margin = (high - low) * 0.04 if high - low > abs(high) * 1e-9 else abs(high) * 0.1 or 1.0
         return cls(low - margin, high + margin, start, end)

@@ -28,7 +28,7 @@ def match_weights(network: Network, file: WeightsFile, classes: list[str]) -> Ma
     prefix = _backbone_prefix(file.tensors, wanted)
     offered = {k.removeprefix(prefix): v for k, v in file.tensors.items() if k.startswith(prefix)}
     match = Match()
-    used = set()
+    used: set[str] = set()
     if hasattr(network.backbone, "from_pretrained") and not wanted.keys() <= offered.keys():
         renamed, used = _in_transformers_layout(network.backbone, offered)
         offered = renamed | offered
