@@ -4,10 +4,11 @@ import pytest
 import torch
 from sklearn import metrics
 
-from onward.tasks.images.model.classifier import balancing_weights
+from onward.tasks.images.model.classifier import ImageClassifier, balancing_weights
 from onward.tasks.images.model.head_fit import fit_head
 from onward.tasks.images.model.metrics import Scores
 from onward.tasks.images.model.mixing import mix
+from tests.model.networks import make_network, make_plan, random_pictures
 
 CLASSES = list("abcdefg")
 
@@ -91,3 +92,34 @@ def test_leave_one_out_is_not_fooled_by_features_that_only_memorise():
 def test_the_head_fit_stays_finite_on_next_to_no_data(labels):
     fit = fit_head([torch.ones(len(labels), 8)], torch.tensor(labels), torch.zeros(3), [4, 4])
     assert fit.weight.isfinite().all() and fit.bias.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:You are trying to `self.log")
+def test_smoothing_and_class_weights_shape_the_training_loss_only():
+    network, weights = make_network().eval(), torch.tensor([1.0, 2.0, 3.0])
+    recipe = {"label_smoothing": 0.3, "class_weights": weights}
+    model = ImageClassifier(network, CLASSES[:3], make_plan(network, "full"), None, None, **recipe)
+    batch = random_pictures(), torch.tensor([0, 2, 2, 1])
+    surprise, targets = -network(batch[0]).log_softmax(1), torch.eye(3)[batch[1]]
+    model.validation_step(batch, 0)
+
+    expected = (surprise * weights * (0.7 * targets + 0.1)).sum(1).mean()
+    torch.testing.assert_close(model.training_step(batch, 0), expected)
+    torch.testing.assert_close(model.val_scores.compute()["loss"], (surprise * targets).sum() / 4)
+
+
+def test_dropout_acts_in_training_only():
+    network = make_network()
+    make_plan(network, "probe").apply(network, 0)
+    plain = network(random_pictures())
+    network.dropout = 0.5
+    assert not torch.equal(network(random_pictures()), plain)
+    assert torch.equal(network.eval()(random_pictures()), plain)
+
+
+def test_the_head_keeps_full_precision_under_autocast():
+    network = make_network()
+    with torch.autocast("cpu", torch.bfloat16):
+        features, logits = network.features(random_pictures()), network(random_pictures())
+    assert features.dtype == torch.bfloat16
+    assert torch.equal(logits, network.head(features.float()))

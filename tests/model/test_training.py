@@ -182,3 +182,37 @@ def test_the_defaults_fine_tune_a_hub_model_and_later_need_no_hub(
     onward("train", "ckpt_path=last", f"run_dir={run}", "trainer.max_epochs=4")
     onward("eval", f"ckpt_path={run}", f"output={tmp_path / 'scores.json'}")
     assert json.loads((run / "summary.json").read_text())["global_step"] == 4
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_the_cache_and_an_unfreeze_resume_exactly_on_cuda(train, onward, tmp_path, precision):
+    hardware = ("trainer.accelerator=cuda", "trainer.devices=1", f"trainer.precision={precision}")
+    resumes_exactly(train, onward, tmp_path, "probe_then_full", (1, 2, 3), *hardware)
+
+
+OWN_MODULE = """
+import lightning, torch
+
+class Linear(lightning.LightningModule):
+    def __init__(self, num_classes, optimizer):
+        super().__init__()
+        self.layer, self.make_optimizer = torch.nn.Linear(3, num_classes), optimizer
+
+    def training_step(self, batch, batch_idx):
+        return torch.nn.functional.cross_entropy(self.layer(batch[0].mean((2, 3))), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", self.training_step(batch, batch_idx))
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+"""
+
+
+def test_a_module_of_one_s_own_gets_the_pictures_and_the_class_count(train, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_MODULE)
+    (tmp_path / "conf/model").mkdir(parents=True)
+    (tmp_path / "conf/model/own.yaml").write_text("_target_: own.Linear\nnum_classes: auto\n")
+    train("run", "model=own", "--config-dir", str(tmp_path / "conf"))
+    assert saved(tmp_path / "run")["state_dict"]["layer.weight"].shape == (3, 3)

@@ -15,7 +15,7 @@ from onward.commands.wiring.parts import Context
 from onward.commands.wiring.validation import auto, check, flag, null, number, text, whole
 from onward.engine.errors import UserError
 from onward.tasks.images.model import defaults
-from onward.tasks.images.model.backbones import SMALL_CNN, library, library_name
+from onward.tasks.images.model.backbones import BUILT_IN, library, library_name
 from onward.tasks.images.model.execution import checkpoint_blocks, compile_blocks
 from onward.tasks.images.model.network import Network
 from onward.tasks.images.preprocessing import Preprocessing
@@ -48,7 +48,9 @@ def choose(
         "model.name", stored.get("name") or defaults.model_name(not survey.built_in)
     )
     stored = stored if stored.get("name") == name else {}
-    hub = settings.resolve("model.pretrained", name != SMALL_CNN and not settings["model.weights"])
+    hub = settings.resolve(
+        "model.pretrained", name not in BUILT_IN and not settings["model.weights"]
+    )
     settings.resolve("finetune.strategy", defaults.strategy(situation, hub))
     taps = settings.resolve("model.taps", stored.get("taps", defaults.taps(hub)))
 

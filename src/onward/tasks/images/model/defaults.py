@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from onward.tasks.images.model.backbones import SMALL_CNN, Card
+from onward.tasks.images.model.backbones import BUILT_IN, SMALL_CNN, Card
 
 BACKBONE = "facebook/dinov2-small"
 TAPS = 3
@@ -49,7 +49,7 @@ def image_size(situation: Situation, name: str, card: Card, trained: bool) -> in
     native = card.preprocessing.size
     if card.fixed_size:
         return native
-    if name == SMALL_CNN:
+    if name in BUILT_IN:
         wanted = _within(situation.side, 8, 64)
     elif not trained:
         wanted = _within(situation.side, 32, native)

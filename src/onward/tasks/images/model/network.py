@@ -54,7 +54,12 @@ class Network(nn.Module):
         features = self.features(inputs)
         if self.dropout and self.training:
             features = nn.functional.dropout(features, self.dropout)
-        return self.head(features)
+        device = features.device.type
+        if not torch.is_autocast_enabled(device):
+            return self.head(features)
+        # A fitted head's large terms cancel each other, which half precision cannot follow.
+        with torch.autocast(device, enabled=False):
+            return self.head(features.float())
 
     def features(self, inputs: Tensor) -> Tensor:
         """What the head reads, from pictures or from rows that the frozen prefix made of them."""
@@ -121,7 +126,7 @@ class Network(nn.Module):
         hidden = output if isinstance(output, Tensor) else output[0]
         if hidden.ndim == 4 and hidden.shape[2] == hidden.shape[3]:
             hidden = hidden.permute(0, 2, 3, 1)  # pictures are square, so channels came first
-        self.tapped[name] = hidden.flatten(1, -2).mean(1) if hidden.ndim > 2 else hidden
+        self.tapped[name] = hidden.flatten(1, -2).float().mean(1) if hidden.ndim > 2 else hidden
 
 
 def restore_network(description: dict[str, Any], state_dict: dict[str, Tensor]) -> Network:

@@ -10,8 +10,10 @@ from onward.engine.errors import require_choice
 from onward.tasks.images.preprocessing import Preprocessing
 
 SMALL_CNN = "small_cnn"
+BUILT_IN = {SMALL_CNN: "onward", "lean_cnn": "lean_cnn"}  # each is its own library
 LIBRARY_MODULES = {
     "onward": "small_cnn",
+    "lean_cnn": "lean_cnn",
     "timm": "from_timm",
     "torchvision": "from_torchvision",
     "transformers": "from_transformers",
@@ -43,8 +45,8 @@ class Library(Protocol):
 
 
 def library_name(model_name: str) -> str:
-    if model_name == SMALL_CNN:
-        return "onward"
+    if model_name in BUILT_IN:
+        return BUILT_IN[model_name]
     owner = model_name.partition("/")[0]
     return owner if owner in ("timm", "torchvision") else "transformers"
 

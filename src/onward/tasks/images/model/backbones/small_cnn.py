@@ -46,12 +46,16 @@ def look_up(name: str) -> Card:
 
 
 def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+    refuse_pretrained(name, pretrained)
+    return SmallCNN(config["widths"])
+
+
+def refuse_pretrained(name: str, pretrained: bool) -> None:
     if pretrained:
         raise UserError(
             f"{name} has no pretrained weights.",
             "Leave model.pretrained out, or choose model=resnet18 or model=dinov2_small.",
         )
-    return SmallCNN(config["widths"])
 
 
 def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
