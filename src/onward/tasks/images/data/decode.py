@@ -83,7 +83,7 @@ def opened(source: Source) -> Iterator[Image.Image]:
         raise UnreadablePicture(f"cut short or damaged ({error})") from error
 
 
-def open_file(path: str | os.PathLike[str]) -> BinaryIO:
+def open_file(path: str | os.PathLike[str]) -> io.BufferedReader:
     file = Path(path)
     try:
         if not stat.S_ISREG(file.stat().st_mode):  # opening a pipe would wait for ever

@@ -21,7 +21,7 @@ from onward.tasks.images.data.listing import SPLITS, Listing, Picture, file_stam
 
 log = logging.getLogger(__name__)
 
-_BY_FLAG = {"train": {"train": True}, "test": {"train": False}}
+_BY_FLAG: dict[str, dict[str, Any]] = {"train": {"train": True}, "test": {"train": False}}
 _BY_NAME = {split: {"split": split} for split in SPLITS}
 _NO_VAL = {split: _BY_NAME[split] for split in ("train", "test")}
 SPLIT_ARGUMENTS: dict[str, dict[str, dict[str, Any]]] = {

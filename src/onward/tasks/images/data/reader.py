@@ -81,7 +81,9 @@ def typical_header(store: Store, names: Sequence[str]) -> Header:
         with suppress(UnreadablePicture), opened(store.fetch(name)) as picture:
             grey = Image.getmodebase(picture.mode) == "L"
             headers.append(Header(min(picture.size), max(picture.size), grey))
-    return Header._make(map(statistics.median_low, zip(*headers or [(1, 1, False)], strict=True)))
+    if not headers:
+        return Header(1, 1, grey=False)  # the scan will say why none can be read
+    return Header._make(map(statistics.median_low, zip(*headers, strict=True)))
 
 
 def _digest(source: Source) -> int:
@@ -90,4 +92,4 @@ def _digest(source: Source) -> int:
     if isinstance(source, bytes):
         return int.from_bytes(hashlib.sha256(source).digest()[:8])
     with open_file(source) as file:
-        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])  # type: ignore[arg-type]
+        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])

@@ -103,7 +103,7 @@ def _strangers(pictures: list[Picture], classes: list[str]) -> list[Picture]:
 def _named(strangers: list[Picture], classes: list[str]) -> str:
     examples = {picture.label: picture.name for picture in reversed(strangers)}
     spellings = {name.casefold(): name for name in classes}
-    lines = []
+    lines: list[str] = []
     for label, count in sorted(Counter(picture.label for picture in strangers).items()):
         near = difflib.get_close_matches(label.casefold(), spellings, 1) if len(lines) < 10 else []
         guess = f"; is it {spellings[near[0]]!r}?" if near else ""

@@ -24,9 +24,10 @@ class Splitter:
         if self.folds is None and any(picture.split == "val" for picture in pictures):
             return [picture._replace(split=picture.split or "train") for picture in pictures]
         units = _units([picture for picture in pictures if picture.split != "test"])
-        decided, fresh = {}, []
+        decided: dict[str, str] = {}
+        fresh = []
         for unit in units:
-            before = {earlier.get(picture.name) for picture in unit} & {"train", "val"}
+            before = {earlier.get(picture.name, "") for picture in unit} & {"train", "val"}
             if before:
                 decided |= {picture.name: min(before) for picture in unit}
             else:
