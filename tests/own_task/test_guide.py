@@ -13,8 +13,9 @@ import pytest
 from tests.runs import assert_same_runs, load, metric_rows, summary
 
 PROJECT = Path(__file__).parents[2]
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (PROJECT / "docs/own-task.md").read_text(), re.DOTALL)
-COMMANDS, WITHOUT_PICTURES, WITHOUT_EXAMPLE = (text for kind, text in BLOCKS if kind == "sh")
+GUIDE = (PROJECT / "docs" / "own-task.md").read_text(encoding="utf-8")
+FILES = re.findall(r"`(\S+)`:\n\n```(?:python|yaml)\n(.*?)```", GUIDE, re.DOTALL)
+COMMANDS, WITHOUT_PICTURES, WITHOUT_EXAMPLE = re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)
 TRAIN = ("train", "--config-dir", "conf")
 SPIRALS = (*TRAIN, "experiment=spirals", "threads=1", "logger=csv", "trainer.max_epochs=2")
 AMP = ("trainer.precision=16-mixed", "amp.force=true")
@@ -22,11 +23,9 @@ AMP = ("trainer.precision=16-mixed", "amp.force=true")
 
 @pytest.fixture
 def spirals(tmp_path):
-    for kind, text in BLOCKS:
-        if kind != "sh":
-            path = tmp_path / text.partition("\n")[0].removeprefix("# ")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
+    for name, text in FILES:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
     return tmp_path / "spirals.py"
 
 
@@ -97,10 +96,11 @@ for command in {commands!r}:
 
 @pytest.mark.slow
 def test_a_clone_works_without_the_pictures(tmp_path):
-    tabular = "experiment=tabular data.rows=300 threads=1 logger=csv trainer.max_epochs=1"
+    as_default = "sed -i.old 's/experiment: null/experiment: tabular/' conf/train.yaml"
+    tabular = "data.rows=300 threads=1 logger=csv trainer.max_epochs=1"
     run_in_clone(
         tmp_path,
-        WITHOUT_PICTURES,
+        WITHOUT_PICTURES + as_default,
         *(f"train {tabular} run_dir=runs/one", "eval", "inspect", "report", "cache"),
         *(f"doctor {tabular}", f"train -m {tabular}", "runs output=runs.csv"),
     )

@@ -83,10 +83,10 @@ def _check_without_building(settings: Settings) -> None:
     for key in ("trainer.devices", "trainer.num_nodes"):
         least[key] = 1 if settings[key] in ("auto", -1) else settings[key]
     check_batch(least)
-    for key in ("data", "model", "optimizer", "scheduler"):
-        if "_target_" in settings[key]:
+    if "_target_" in settings["data"]:
+        for key in ("data", "model"):
             build(settings[key] | {"_partial_": True, "_recursive_": False}, key)
-    if "_target_" not in settings["data"]:
+    else:
         from onward.commands.wiring import fine_tuning, image_data, image_network, images
 
         check(settings, images.RULES | image_data.RULES | image_network.RULES | fine_tuning.RULES)

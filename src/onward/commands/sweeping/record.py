@@ -86,7 +86,7 @@ def _typed_words(request: Request) -> list[str]:
     elif paths["ckpt_path"] == "best":
         raise UserError("ckpt_path=best does not say of which job.", "Name the checkpoint's file.")
     for key in (*LOCAL_PATHS, "ckpt_path"):
-        if path := paths.get(key):
+        if (path := paths.get(key)) and "://" not in path:
             paths[key] = str(Path(path).absolute())
     return [*request.overrides, *(f"{key}={path or 'null'}" for key, path in paths.items())]
 
