@@ -1,8 +1,11 @@
-"""`python src/train.py key=value ...` is `onward train`. Read on in onward/commands/train.py."""
+"""`python src/train.py key=value ...` is `onward train`. Read on in onward/commands/training.py."""
 
 import sys
 
-from onward.cli import main
+try:
+    from onward.cli import main
+except ModuleNotFoundError as error:
+    sys.exit(f"Error: {error}.\nFix: run `make install`, then `source .venv/bin/activate`.")
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

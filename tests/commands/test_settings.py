@@ -78,10 +78,10 @@ def test_wrong_input_gets_one_message_and_leaves_no_run(onward, tmp_path, word, 
 
 
 def test_a_refused_run_leaves_other_files_in_its_folder(onward, tmp_path):
-    (tmp_path / "job").mkdir()
-    (tmp_path / "job/notes.txt").touch()
+    (tmp_path / "job/checkpoints").mkdir(parents=True)
+    (tmp_path / "job/checkpoints/mine.pt").touch()
     onward(*TABULAR, "run_dir=job", "trainer.devices=5", status=2)
-    assert [path.name for path in (tmp_path / "job").iterdir()] == ["notes.txt"]
+    assert [path.name for path in (tmp_path / "job").rglob("*")] == ["checkpoints", "mine.pt"]
 
 
 def test_a_wrong_monitor_names_the_logged_metrics(onward):

@@ -92,8 +92,11 @@ def test_an_older_checkpoint_forks_a_run_that_ends_the_same(onward, run, tmp_pat
 
 
 def test_a_checkpoint_copied_alone_resumes(onward, run, tmp_path):
-    shutil.copy(run / "checkpoints/last.ckpt", tmp_path / "alone.ckpt")
-    onward("train", CONF, "ckpt_path=alone.ckpt", "run_dir=new")
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "unrelated.txt").touch()
+    shutil.copy(run / "checkpoints/last.ckpt", tmp_path / "checkpoints/alone.ckpt")
+    onward("train", CONF, "ckpt_path=checkpoints/alone.ckpt", "run_dir=new")
+    assert not (tmp_path / "new/unrelated.txt").exists()
     onward(*RESUME, f"run_dir={run}")
     torch.testing.assert_close(
         load(tmp_path / "new")["state_dict"], load(run)["state_dict"], rtol=0, atol=0

@@ -139,7 +139,9 @@ def test_an_extended_run_equals_a_longer_one_under_a_constant_rate(onward, tmp_p
 
 def test_changed_data_is_named_and_can_be_accepted(onward, tmp_path):
     onward(*NOISY, "run_dir=run", env=sabotage("on_train_batch_end 6 SIGTERM"), status=143)
-    refusal = onward(*RESUME, "run_dir=run", env={"ROWS": "60"}, status=2).output
+    refusal = onward(
+        *RESUME, "run_dir=run", "optimizer.lr=0.001", env={"ROWS": "60"}, status=2
+    ).output
     assert "44 samples then, 60 now" in refusal and "allow_data_change=true" in refusal
     onward(*RESUME, "run_dir=run", "allow_data_change=true", env={"ROWS": "60"})
     assert summary(tmp_path / "run")["global_step"] == 6 + 3 + 5

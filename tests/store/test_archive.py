@@ -82,8 +82,8 @@ def test_snapshots_reuse_their_memory():
 
 
 def test_a_value_that_could_not_be_loaded_is_refused_at_the_save():
-    with pytest.raises(UserError, match=r"\['hyper_parameters'\]\['queue'\] is a deque"):
-        Snapshots().take({"hyper_parameters": {"queue": collections.deque()}})
+    with pytest.raises(UserError, match=r"\['callbacks'\]\['queue'\] is a deque"):
+        Snapshots().take({"callbacks": {"queue": collections.deque()}})
 
 
 def test_aliases_are_copies_where_there_are_no_hard_links(file, monkeypatch):

@@ -77,10 +77,7 @@ def open_plan(request: Request) -> Iterator[Plan]:
 def _begin(held: ExitStack, request: Request, settings: Settings) -> Plan:
     """A new run. Its settings are saved before the slow imports, so a kill loses no typing."""
     _check(settings)
-    plan = Plan(request, _new_run(held, settings), settings)
-    held.enter_context(_undone_if_refused(plan))
-    settings["id"] = uuid.uuid4().hex
-    plan.run.update(status="running", global_step=0, launched=datetime.now(UTC).isoformat())
+    plan = _new_plan(held, request, settings)
     plan.save_settings()
     return plan
 
@@ -114,17 +111,13 @@ def _fork(held: ExitStack, request: Request, settings: Settings, start: "Checkpo
     is_old = run_dir and old and Path(run_dir).resolve() == old.resolve()
     settings["run_dir"] = None if is_old else run_dir
     settings["checkpoint.mirror"] = request.paths.get("checkpoint.mirror")
-    plan = Plan(request, _new_run(held, settings), settings)
-    held.enter_context(_undone_if_refused(plan))
+    plan = _new_plan(held, request, settings)
     log.info("Forking a new run from %s; the old run stays as it is.", start.path)
     for file in filter(Path.is_file, old.iterdir() if old else []):
         if file.name not in Run.OWN_FILES:
             shutil.copyfile(file, plan.run.folder / file.name)
     plan.checkpoint = copy_checkpoints(start, plan.run)
-    settings["id"] = uuid.uuid4().hex
-    plan.run.update(
-        status="running", forked_from=str(start.path), launched=datetime.now(UTC).isoformat()
-    )
+    plan.run.update(forked_from=str(start.path))
     plan.save_settings()
     return plan
 
@@ -136,9 +129,10 @@ def _check(settings: Settings) -> None:
     check_engine_settings(settings)
 
 
-def _new_run(held: ExitStack, settings: Settings) -> Run:
+def _new_plan(held: ExitStack, request: Request, settings: Settings) -> Plan:
     run_dir = settings["run_dir"]
     name = settings["name"] or Path(str(settings.get("data.root") or "digits")).name
+    was_there = set(Path(run_dir).iterdir()) if run_dir and Path(run_dir).is_dir() else None
     run = Run(Path(run_dir)) if run_dir else Run.create(str(name))
     if (run.folder / "sweep.json").is_file():
         raise UserError(
@@ -150,21 +144,27 @@ def _new_run(held: ExitStack, settings: Settings) -> Run:
             f"{run.folder} already holds a run.",
             "Add ckpt_path=last to continue it, or choose another run_dir.",
         )
-    settings["run_dir"] = str(run.folder)
-    return run
+    settings["run_dir"], settings["id"] = str(run.folder), uuid.uuid4().hex
+    plan = Plan(request, run, settings)
+    held.enter_context(_undone_if_refused(plan, was_there))
+    run.update(status="running", global_step=0, launched=datetime.now(UTC).isoformat())
+    return plan
 
 
 @contextmanager
-def _undone_if_refused(plan: Plan) -> Iterator[None]:
+def _undone_if_refused(plan: Plan, was_there: set[Path] | None) -> Iterator[None]:
     """A new run whose settings are refused leaves nothing for `ckpt_path=last` to find."""
-    folder = plan.run.folder
-    strangers = {path for path in folder.iterdir() if path.name not in Run.OWN_FILES}
     try:
         yield
     except UserError as error:
         if not plan.has_begun:
-            if isinstance(error, Explained):  # a library's error: keep run.log for its traceback
-                strangers.add(plan.run.log_file)
-            for path in set(folder.iterdir()) - strangers if strangers else [folder]:
+            # The traceback of a library's error is in run.log.
+            kept = {
+                *(was_there or ()),
+                *([plan.run.log_file] if isinstance(error, Explained) else ()),
+            }
+            for path in set(plan.run.folder.iterdir()) - kept:
                 remove(path)
+            if was_there is None and not kept:
+                plan.run.folder.rmdir()
         raise

@@ -27,7 +27,7 @@ def train(team: Team, plan: Plan) -> None:
     parts = parts_after_trials(team, plan, agreed_parts)
     callbacks = chosen_callbacks(plan.settings)
     changes = resuming.review(plan, parts)
-    trainer = resumable_trainer(plan, team, parts, callbacks, settings_changed=bool(changes))
+    trainer = resumable_trainer(plan, team, parts, callbacks, changes)
     if team.is_first:
         outcome.announce_start(plan, parts, changes)
     if not resuming.is_complete(plan):

@@ -50,13 +50,14 @@ def build_loggers(plan: Plan) -> list[Logger]:
 
 
 def resumable_trainer(
-    plan: Plan, team: Team, parts: Parts, callbacks: list[Callback], settings_changed: bool
+    plan: Plan, team: Team, parts: Parts, callbacks: list[Callback], changes: list[str]
 ) -> Trainer:
     settings, saving = plan.settings, plan.settings["checkpoint"]
     writer = DurableWriter(plan.checkpoint)
-    resume = ExactResume(
-        settings["seed"], team, plan.checkpoint, settings_changed, settings["allow_data_change"]
+    other_data = settings["allow_data_change"] or any(
+        change.startswith("data.") for change in changes
     )
+    resume = ExactResume(settings["seed"], team, plan.checkpoint, bool(changes), other_data)
     checkpointer = Checkpointer(
         plan.run,
         writer,
@@ -73,11 +74,10 @@ def resumable_trainer(
         },
     )
     seconds = seconds_in(settings["trainer.max_time"])
+    deadline = math.inf if seconds is None else plan.request.started + seconds
     in_order = [
         resume,
-        SafePoints(
-            checkpointer, team, math.inf if seconds is None else plan.request.started + seconds
-        ),
+        SafePoints(checkpointer, team, deadline),
         *parts.callbacks,
         *callbacks,
         *watchers(plan, team, parts),

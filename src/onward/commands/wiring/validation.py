@@ -56,7 +56,7 @@ ENGINE_RULES = {
     "seed": whole(0),
     "threads": whole(1) | auto,
     "allow_data_change": flag,
-    "data.batch_size": whole(1) | auto,
+    "data.batch_size": whole(1),
     "data.num_workers": whole(0) | auto,
     "optimizer.lr": positive | auto | null,
     "optimizer.weight_decay": number(0),

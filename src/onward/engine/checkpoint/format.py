@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
+from onward.engine.run import Run
 
 KEY = "onward"
 FORMAT_VERSION = 1
@@ -49,9 +50,10 @@ class Checkpoint:
 
     @property
     def run_folder(self) -> Path | None:
-        return (
-            self.path.parent.parent if self.path.absolute().parent.name == "checkpoints" else None
-        )
+        """None for a checkpoint that was copied out of its run."""
+        folder = self.path.parent if len(self.path.parts) > 2 else self.path.absolute().parent
+        run = Run(folder.parent)
+        return run.folder if run.checkpoints == folder and run.summary_file.is_file() else None
 
     def misfits(self, state_dict: dict[str, Any]) -> list[str]:
         """How the saved weights fail to fit a model with this `state_dict`."""

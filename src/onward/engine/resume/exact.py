@@ -158,7 +158,9 @@ class ExactResume(Callback):
         torch.cuda.empty_cache()
 
     def _refuse_other_length(self, before: int | None, now: int | None) -> None:
-        if before != now and not (self.allow_data_change or self.settings_changed):
+        if before != now and self.allow_data_change:
+            log.info("An epoch now has %s samples; it had %s.", now, before)
+        elif before != now:
             raise UserError(
                 f"The training data changed since the run began: {before} samples then, {now} now.",
                 "Put the data back, or add allow_data_change=true to go on with the new data.",
