@@ -5,6 +5,7 @@ import os
 import shlex
 import socket
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -17,8 +18,11 @@ from onward.commands.wiring.parts import Parts
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import Store
 from onward.engine.console import duration, figures
+from onward.engine.diagnose.explain import explaining
+from onward.engine.diagnose.incident import NonFinite
 from onward.engine.errors import OnwardError
 from onward.engine.hardware.devices import versions
+from onward.engine.hardware.team import Team
 from onward.engine.resume.signals import Stopped
 
 log = logging.getLogger(__name__)
@@ -94,8 +98,29 @@ def recording(plan: Plan) -> Iterator[None]:
             step = max(Store(plan.run.checkpoints).steps(), default=0)
             _close(plan, "failed", step, str(error))
             if isinstance(error, OnwardError) and step:
-                error.fix += f"\nSaved up to step {step}. To continue: {command}"
+                error.fix += _way_on(error, step, command)
         raise
+
+
+@contextmanager
+def explained(plan: Plan, team: Team) -> Iterator[None]:
+    """Explain a rank's failure. Only the first has run.log open, so the others append to it."""
+    try:
+        with explaining():
+            yield
+    except Exception:
+        if not team.is_first:
+            with suppress(OSError), plan.run.log_file.open("a", errors="backslashreplace") as file:
+                file.write(f"The traceback of rank {team.rank}:\n{traceback.format_exc()}")
+        raise
+
+
+def _way_on(error: OnwardError, step: int, command: str) -> str:
+    if "ckpt_path=last" in error.fix:
+        return ""
+    if isinstance(error, NonFinite):  # a resume is exact, so it would fail in the same way
+        return f"\nSaved up to step {step}. With the cause removed, continue: {command}"
+    return f"\nSaved up to step {step}. To continue: {command}"
 
 
 def _close(plan: Plan, status: str, step: int, reason: str) -> None:

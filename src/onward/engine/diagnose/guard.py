@@ -1,0 +1,177 @@
+"""Stops a run at its first non-finite loss, gradient or weight."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from onward.engine.diagnose.incident import Incident, Investigator, MicroBatch
+from onward.engine.diagnose.keeper import Keeper
+from onward.engine.diagnose.steps import floats_in
+from onward.engine.hardware.precision import MixedPrecision
+from onward.engine.hardware.sharding import local
+from onward.engine.hardware.team import Team
+from onward.engine.resume.exact import training_loader
+
+NO_STEP = 2**62
+
+
+@dataclass
+class Step:
+    number: int
+    modes: list[bool]
+    """Which layers were in train mode. A look may come after the switch to validation."""
+    batches: list[MicroBatch] = field(default_factory=list)
+    readings: list[tuple[str, list[str], Tensor]] = field(default_factory=list)
+    """What was measured, of which tensors, and one number for each that is finite if it is."""
+
+    def is_sound(self) -> Tensor:
+        return torch.cat([values for *_, values in self.readings]).isfinite().all()
+
+    def first_fault(self) -> tuple[str, str]:
+        return next(
+            (what, name)
+            for what, names, values in self.readings
+            for name, fine in zip(names, values.isfinite().tolist(), strict=True)
+            if not fine
+        )
+
+
+class NonFiniteGuard(Callback):
+    """Takes readings at every step, and leaves them on the device.
+
+    The host looks at them every `every_n_steps`, and before anything is validated or saved. Looking
+    at every step costs a CPU nothing, and stops before the update. Otherwise a `Keeper` preserves
+    the faulty step's weights and batch until the next look.
+    """
+
+    def __init__(self, every_n_steps: int, team: Team, investigator: Investigator) -> None:
+        self.every_n_steps, self.team, self.investigator = every_n_steps, team, investigator
+        self._steps: list[Step] = []
+        self._open: Step | None = None
+        self._weights: dict[str, Tensor] = {}
+        self._names: dict[Tensor, str] = {}
+        self._layers: list[nn.Module] = []
+        self._keeper: Keeper | None = None
+        self._scaler_copes = False
+        self._skipped_steps = 0
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._layers:  # only now has a resumed run all its state
+            self._start(trainer, pl_module)
+        if self._open is None:
+            self._open = Step(trainer.global_step + 1, [layer.training for layer in self._layers])
+            self._steps.append(self._open)
+        if self._keeper:
+            batch = self._keeper.keep_batch(batch, slot=len(self._open.batches))
+        ticket = getattr(training_loader(trainer), "ticket", None)
+        self._open.batches.append(MicroBatch(batch, batch_idx, ticket))
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        if self._scaler_copes and self._open:  # it may overflow; a NaN sample is no overflow
+            batch = self._open.batches[-1].batch
+            spoiled = [t.isnan().any().to(loss.device) for _, t in floats_in(batch)]
+            loss = loss.where(torch.stack(spoiled).any(), 0) if spoiled else torch.zeros_like(loss)
+        self._read("loss", {"the loss": loss})
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        if not self._scaler_copes:
+            gradients = {name: p.grad for p, name in self._names.items() if p.grad is not None}
+            self._read("gradient", gradients)
+        if self._keeper is None:
+            self._look(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        step = self._open
+        if step is None or len(step.batches) < trainer.accumulate_grad_batches:
+            return
+        self._close(step)
+        if len(self._steps) >= self.every_n_steps:
+            self._look(trainer)
+            self._ask_scaler(trainer)
+
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        if self._open:  # a stream may end in the middle of a step's micro-batches
+            self._close(self._open)
+        if self._steps:
+            self._look(trainer)
+            self._ask_scaler(trainer)
+
+    on_train_epoch_end = on_validation_start
+
+    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
+        self._look(trainer)
+
+    def _start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._layers = list(module.modules())
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        optimized = {parameter for group in groups for parameter in group["params"]}
+        self._names = {p: name for name, p in module.named_parameters() if p in optimized}
+        buffers = {  # one that starts infinite is a mask
+            name: buffer
+            for name, buffer in module.named_buffers()
+            if buffer.is_floating_point() and not buffer.is_meta and buffer.isfinite().all()
+        }
+        watched = {name: p for p, name in self._names.items()} | buffers
+        self._weights = {name: local(tensor.detach()) for name, tensor in watched.items()}
+        if self.every_n_steps > 1 and self._names:
+            self._keeper = Keeper(list(self._weights.values()), next(iter(self._names)).device)
+        self._skipped_steps = getattr(trainer.precision_plugin, "skipped_steps", 0)
+        self._ask_scaler(trainer)
+
+    def _read(self, what: str, tensors: dict[str, Tensor]) -> None:
+        if self._open and tensors:
+            sums = _sums([local(tensor.detach()) for tensor in tensors.values()])
+            self._open.readings.append((what, list(tensors), sums))
+
+    def _close(self, step: Step) -> None:
+        self._read("weight", self._weights)
+        self._open = None
+        if self._keeper:
+            self._keeper.end_step(step.is_sound())
+
+    def _look(self, trainer: Trainer) -> None:
+        """The only place where the host waits for the device. Every rank comes here together."""
+        if not self._steps:
+            return
+        faulty = None
+        if self._keeper is None or self._keeper.frozen:
+            faulty = next((s for s in self._steps if s.readings and not s.is_sound()), None)
+        first = -self.team.highest(-(faulty.number if faulty else NO_STEP))[0]
+        if first != NO_STEP:
+            self._stop(trainer, next(step for step in self._steps if step.number == first), faulty)
+        self._steps = [self._open] if self._open else []
+        if self._keeper:
+            self._keeper.forget_batches()
+
+    def _stop(self, trainer: Trainer, step: Step, faulty: Step | None) -> None:
+        self._steps, self._open = [], None  # the investigation runs the step again
+        if self._keeper:
+            self._keeper.put_weights_back()
+        for layer, training in zip(self._layers, step.modes, strict=True):
+            layer.training = training
+        fault = step.first_fault() if step is faulty else None
+        self.investigator.stop(trainer, Incident(step.number, step.batches, fault))
+
+    def _ask_scaler(self, trainer: Trainer) -> None:
+        """Overflows are the scaler's business, until it skips steps at its least scale."""
+        if isinstance(plugin := trainer.precision_plugin, MixedPrecision):
+            can_back_off = plugin.scaler.get_scale() > plugin.scaling.min_scale
+            self._scaler_copes = can_back_off or plugin.skipped_steps == self._skipped_steps
+            self._skipped_steps = plugin.skipped_steps
+
+
+def _sums(tensors: list[Tensor]) -> Tensor:
+    """A sum is finite if all its terms are. On a GPU, one kernel does a whole list."""
+    if all(tensor.is_cuda and not tensor.is_sparse for tensor in tensors):
+        return torch.stack(torch._foreach_norm(tensors, 1))
+    return torch.stack([tensor.sum() for tensor in tensors])

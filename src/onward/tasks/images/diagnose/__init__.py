@@ -1,0 +1,1 @@
+"""The rungs of `onward doctor` that know about pictures and classes."""
