@@ -1,6 +1,6 @@
 """The ladder of `onward doctor`, from the bottom to the top."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -71,7 +71,7 @@ def _bench_rungs(settings: Settings, parts: Parts, reading: data_rungs.Reading) 
     return rungs
 
 
-def _first_loss(bench: Bench) -> Any:
+def _first_loss(bench: Bench) -> Iterator[Finding]:
     yield from step_rungs.finite_loss(bench)
     yield from classes.loss_near_chance(bench)
 

@@ -65,7 +65,8 @@ class Investigator:
         own = {"step": incident.step, "fault": incident.fault}
         own["batches"] = batches = [self._record(trainer, part) for part in incident.batches]
         kept = _plain_copy(own)
-        verdict = self._examine(module, incident, batches) or _unreproduced(own)
+        traced = self._examine(module, incident, batches)
+        verdict = traced if traced and not _in_update(own) else _from_readings(own)
         # A fault spreads through the averaged gradients, so the earliest stage is its source.
         *_, fault, verdict, kept = min(
             self.team.gather(
@@ -152,12 +153,15 @@ def replay(module: LightningModule, kept: dict[str, Any]) -> Verdict | None:
         layer.training = name not in kept["in_eval"]
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name not in kept["frozen"])
-    verdict = examine(module, kept["batches"])
-    in_update = kept["fault"] and kept["fault"][0] == "weight"
-    return verdict or (_unreproduced(kept) if in_update else None)
+    return _from_readings(kept) if _in_update(kept) else examine(module, kept["batches"])
 
 
-def _unreproduced(step: dict[str, Any]) -> Verdict:
+def _in_update(step: dict[str, Any]) -> bool:
+    """The weights may be spoiled then, and a trace would blame the first layer that has any."""
+    return step["fault"] is not None and step["fault"][0] == "weight"
+
+
+def _from_readings(step: dict[str, Any]) -> Verdict:
     what, name = step["fault"] or ("", "")
     sentence = {
         "weight": f"The loss and the gradients were finite, and after the update {name} was not.",
