@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from onward.commands.comparison import Entry
+from onward.commands.comparison import Entry, describe
 from onward.engine.run import Run
 
 
@@ -63,6 +63,16 @@ def test_a_live_run_is_running_and_a_damaged_one_is_still_listed(onward, tmp_pat
         output = onward("runs").output
     assert "running" in output
     assert "0.1000" in output
+
+
+def test_a_crowded_table_keeps_the_setting_that_tells_runs_apart(tmp_path):
+    runs = [
+        write_run(tmp_path / str(rate), 0.5, **dict.fromkeys("abcdefghij", rate > 1), rate=rate)
+        for rate in (1, 2, 3)
+    ]
+    text = describe([Entry.read(run) for run in runs])
+    assert "rate" in text.partition("\n")[0]
+    assert "3 more settings differ" in text
 
 
 def test_a_score_to_raise_is_a_negative_loss(tmp_path):

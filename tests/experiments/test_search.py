@@ -32,7 +32,7 @@ def trials(search, loss=lambda point: 0.0):
 @pytest.mark.parametrize(
     ("word", "values"),
     [
-        ("a=choice(x,'y,z')", ["x", "'y,z'"]),
+        ("a=choice(x,'y,z')", ["x", r"y\,z"]),
         ("a=null,1", ["null", "1"]),
         ("+a=[1,2],[3]", ["[1,2]", "[3]"]),
         ("a=range(0.1,0.35,0.1)", ["0.1", "0.2", "0.3"]),

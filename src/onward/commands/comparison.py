@@ -62,7 +62,7 @@ class Entry:
 
 def describe(entries: Sequence[Entry]) -> str:
     keys, metrics = differing_settings(entries), metric_names(entries)
-    shown = keys[:MOST_SETTINGS_SHOWN]
+    shown = _most_telling(entries, keys)
     rows = [
         [
             *(entry.folder, entry.status, entry.step),
@@ -94,6 +94,17 @@ def metric_names(entries: Iterable[Entry]) -> list[str]:
     return sorted(names, key=lambda name: (not name.startswith("val"), name))
 
 
+def _most_telling(entries: Sequence[Entry], keys: list[str]) -> list[str]:
+    """As many as fit, preferring each that tells runs apart which those before it do not."""
+    labels, telling = [""] * len(entries), []
+    for key in keys:
+        finer = [f"{a} {e.settings.get(key)!r}" for a, e in zip(labels, entries, strict=True)]
+        if len(set(finer)) > len(set(labels)):
+            telling.append(key)
+        labels = finer
+    return sorted(keys, key=lambda key: key not in telling)[:MOST_SETTINGS_SHOWN]
+
+
 def _averages(entries: Sequence[Entry], keys: list[str], metrics: list[str]) -> str:
     finished = [entry for entry in entries if entry.status == "finished"]
     keys = [key for key in keys if not all(key in entry.automatic for entry in finished)]
@@ -102,7 +113,7 @@ def _averages(entries: Sequence[Entry], keys: list[str], metrics: list[str]) -> 
     groups: dict[tuple[str, ...], list[Entry]] = {}
     for entry in finished:
         groups.setdefault(tuple(str(entry.settings.get(key)) for key in others), []).append(entry)
-    shown = others[:MOST_SETTINGS_SHOWN]
+    shown = _most_telling(finished, others)
     rows = [
         [
             len(group),

@@ -87,7 +87,8 @@ def _with_micro_batches(source: Any, trainer: Trainer) -> Iterable:
     size = source.batch_size and micro_batch_size(
         source.batch_size, trainer.world_size, trainer.accumulate_grad_batches
     )
-    options = worker_options(source) | {"persistent_workers": False}  # new seeds each epoch
+    options = worker_options(source)
+    options["persistent_workers"] = False  # new seeds each epoch
     return DataLoader(
         source.dataset, size, collate_fn=source.collate_fn, drop_last=source.drop_last, **options
     )
