@@ -115,7 +115,7 @@ class FeatureCache(Callback):
         facts += [device.type, hardware, torch.get_num_threads(), torch.__version__]
         digest = hashlib.sha1(repr(facts).encode(), usedforsecurity=False)
         for tensor in _frozen_tensors(network, self.prefix.block):
-            digest.update(tensor.detach().cpu().contiguous().numpy())
+            digest.update(tensor.detach().cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
 

@@ -31,7 +31,7 @@ class Network(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.architecture = architecture | {"lora": None}
+        self.architecture: dict[str, Any] = architecture | {"lora": None}
         source = library(architecture["library"])
         name, size = architecture["name"], architecture["image_size"]
         self.backbone = source.build(name, architecture["config"], size, pretrained)

@@ -58,7 +58,7 @@ def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.
     return model
 
 
-def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
+def features(backbone: Any, pictures: Tensor) -> Tensor:
     output = backbone(pixel_values=pictures, **_any_size(type(backbone)))
     pooled = getattr(output, "pooler_output", None)
     if pooled is not None:
