@@ -3,6 +3,8 @@
 import select
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -81,7 +83,12 @@ def test_wandb_keeps_one_id_with_each_step_once(onward, tmp_path):
 def test_wandb_gets_a_long_history_that_it_lacks(onward, tmp_path):
     """Long enough to fill several blocks of its file."""
     onward(*TRAIN, "data.rows=1000", "data.batch_size=8")
-    onward(*RESUME, "logger=wandb", "trainer.max_steps=301", "trainer.max_epochs=4")
+    words = (*RESUME, "logger=wandb", "trainer.max_steps=301", "trainer.max_epochs=4")
+    # In an interpreter of its own, which ends otherwise than a child process does.
+    done = subprocess.run(
+        [sys.executable, "-m", "onward", *words], cwd=tmp_path, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
     assert next(tmp_path.glob("run/wandb/offline-run-*/*.wandb")).stat().st_size > BLOCK
     held = [(row[STEP], row["lr"]) for row in offline_rows(tmp_path / "run") if "lr" in row]
     assert held == curve(tmp_path / "run", "lr")

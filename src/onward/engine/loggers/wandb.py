@@ -5,6 +5,7 @@ import logging
 import os
 import struct
 from collections.abc import Iterator
+from multiprocessing import parent_process
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,8 @@ class Wandb(Tracker):
                 f"W&B cannot be used: {error}",
                 "Check logger.wandb.*, and run `wandb login` or add logger.wandb.mode=offline.",
             ) from error
-        Finalize(None, run.finish, exitpriority=0)  # unlike atexit, also run in a sweep's jobs
+        if parent_process():  # a sweep's job ends without atexit, where W&B would close the run
+            Finalize(None, run.finish, exitpriority=0)
         run.config.update(self.settings, allow_val_change=True)
         run.define_metric("*", step_metric=STEP)
         log.info("W&B: %s", self.folder / "wandb" if run.offline else run.url)
