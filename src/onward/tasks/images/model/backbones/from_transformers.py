@@ -58,8 +58,8 @@ def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.
     return model
 
 
-def features(backbone: Any, pictures: Tensor) -> Tensor:
-    output = backbone(pixel_values=pictures, **_any_size(type(backbone)))
+def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
+    output = backbone(pixel_values=pictures, **_any_size(type(backbone).forward))
     pooled = getattr(output, "pooler_output", None)
     if pooled is not None:
         return pooled.flatten(1)
@@ -71,9 +71,9 @@ def features(backbone: Any, pictures: Tensor) -> Tensor:
 
 
 @functools.cache
-def _any_size(model: Any) -> dict[str, bool]:
+def _any_size(forward: Callable[..., Any]) -> dict[str, bool]:
     option = "interpolate_pos_encoding"
-    return {option: True} if option in inspect.signature(model.forward).parameters else {}
+    return {option: True} if option in inspect.signature(forward).parameters else {}
 
 
 def _fetch(load: Callable[..., Any], name: str, **options: Any) -> Any:
