@@ -89,6 +89,7 @@ def test_the_first_broken_rung_is_named(onward, words, rung, told):
     [
         (task(data="unscaled"), "value ranges", "too large"),
         (task(model="sure"), "loss", "ln(3) = 1.1"),
+        (task(model="softmax"), "loss", "twice"),
         (task(model="steep"), "gradients", "norm"),
         (task(model="frozen_norm"), "parameters", "running statistics"),
         (task(model="unsaved"), "checkpoint", "middle.mean"),
@@ -134,9 +135,3 @@ def test_a_run_is_examined_with_its_own_settings_and_weights(onward):
     found, faults = doctor(onward, "ckpt_path=run", *targets)
     assert faults == []
     assert any("starts out trained" in finding["cause"] for finding in found["findings"])
-
-
-def test_a_last_softmax_is_named_before_the_rung_that_it_breaks(onward):
-    faults = doctor(onward, *task(model="softmax"), status=2)[1]
-    assert [fault["check"] for fault in faults] == ["loss", "overfit"]
-    assert "applied twice" in faults[0]["cause"]
