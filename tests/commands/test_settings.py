@@ -7,7 +7,7 @@ import yaml
 from onward.commands.compose import compose
 from onward.commands.request import Request
 from onward.commands.usage import VERBS
-from tests.runs import TABULAR
+from tests.runs import TABULAR, metric_rows
 
 
 def composed(*words):
@@ -66,6 +66,9 @@ def test_groups_values_and_interpolations_compose():
         ("data.root=photoes", "photos"),
         ("ckpt_path=lats", "Did you mean last?"),
         ("trainer.devices=5", "data.batch_size=45 or data.batch_size=50"),
+        ("scheduler=null", "no scheduler settings"),
+        ("run_dir=s3://bucket/run", "checkpoint.mirror"),
+        ("trainer.limit_train_batches=0.0", "above 0.0"),
         ("trainer.logger=false", "Use logger="),
     ],
 )
@@ -84,10 +87,10 @@ def test_a_refused_run_leaves_other_files_in_its_folder(onward, tmp_path):
     assert [path.name for path in (tmp_path / "job").rglob("*")] == ["checkpoints", "mine.pt"]
 
 
-def test_a_wrong_monitor_names_the_logged_metrics(onward):
-    assert (
-        "Did you mean val/loss?" in onward(*TABULAR, "checkpoint.monitor=val/los", status=2).output
-    )
+def test_a_wrong_monitor_names_the_logged_metrics_before_training(onward, tmp_path):
+    output = onward(*TABULAR, "checkpoint.monitor=val/los", "run_dir=run", status=2).output
+    assert "Did you mean val/loss?" in output
+    assert metric_rows(tmp_path / "run") == []
 
 
 def test_cfg_prints_the_settings_and_makes_nothing(onward, tmp_path):

@@ -126,3 +126,41 @@ def test_stored_targets_and_interpolations_are_only_data(onward, run, tmp_path):
     (run / "config.yaml").write_text(yaml.safe_dump(settings | {"name": "${oc.env:HOME}"}))
     onward(*RESUME)
     assert load(run)["onward"]["settings"]["name"] == "${oc.env:HOME}"
+
+
+def test_a_typing_mistake_that_shows_only_in_training_does_not_stick(onward, run):
+    onward(*RESUME, "checkpoint.monitor=val/los", status=2)
+    onward(*RESUME)
+    assert summary(run)["status"] == "finished"
+    assert "max_epochs?" in onward(*RESUME, "trainer.max_epoch=5", status=2).output
+
+
+def test_a_debug_preset_forks_and_leaves_the_run_alone(onward, run, tmp_path):
+    assert "Forking" in onward(*RESUME, "debug=anomaly").output
+    assert (summary(run)["status"], saved_steps(run)[-1]) == ("stopped", 6)
+    assert [summary(fork)["global_step"] for fork in tmp_path.glob("runs/debug/*")] == [12]
+
+
+def test_a_run_dir_in_a_config_file_says_which_run_is_meant(onward, run, tmp_path):
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    text = "# @package _global_\ndefaults: [noisy]\nrun_dir: mine\nckpt_path: last\n"
+    (tmp_path / "conf/experiment/mine.yaml").write_text(text)
+    command = ("train", CONF, "--config-dir=conf", "experiment=mine")
+    onward(*command, env=sabotage("on_train_batch_end 2 SIGTERM"), status=143)
+    assert "Resuming mine" in onward(*command).output
+    assert summary(run)["status"] == "stopped"
+
+
+def test_a_typed_value_that_equals_what_auto_chose_is_no_longer_open(onward, run):
+    onward(*RESUME, "trainer.devices=1")
+    assert "trainer.devices" not in load(run)["onward"]["settings"]["resolved"]
+
+
+def test_schedules_under_max_steps_count_epochs_and_survive_another_batch_size(onward, tmp_path):
+    command = (*NOISY, "trainer.max_epochs=auto", "trainer.max_steps=12", "optimizer.lr=0.01")
+    onward(*command, "scheduler=step", "scheduler.every_n_epochs=1", "run_dir=step")
+    assert rates(tmp_path / "step")[::4] == pytest.approx([1e-2, 1e-3, 1e-4])
+    order = sabotage("on_train_batch_end 6 SIGTERM")
+    onward(*command, "scheduler.warmup=0", "run_dir=cosine", env=order, status=143)
+    onward(*RESUME, "run_dir=cosine", "data.batch_size=4")
+    assert rates(tmp_path / "cosine")[6] == pytest.approx(0.005)

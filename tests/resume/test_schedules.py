@@ -10,7 +10,11 @@ from onward.engine.recipe.schedule import Cosine, OneCycle, Plateau, Schedule, S
 def make(kind, steps=8, **options):
     groups = [{"params": [torch.zeros(1, requires_grad=True)], "lr": rate} for rate in (1.0, 0.1)]
     trainer = SimpleNamespace(
-        estimated_stepping_batches=steps, num_training_batches=4, accumulate_grad_batches=2
+        estimated_stepping_batches=steps,
+        num_training_batches=4,
+        accumulate_grad_batches=2,
+        max_steps=-1,
+        fit_loop=SimpleNamespace(setup_data=lambda: None),
     )
     return kind(torch.optim.SGD(groups), trainer, **options)
 

@@ -1,5 +1,7 @@
 import shlex
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -72,3 +74,18 @@ def test_a_second_process_is_refused_but_a_dead_one_is_not_in_the_way(onward, tm
     deadline = time.monotonic() + 30
     while any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers):
         assert time.monotonic() < deadline, "a loader worker outlived its trainer"
+
+
+@pytest.mark.slow
+def test_a_signal_during_the_imports_keeps_what_was_typed(onward, tmp_path, unbroken):
+    words = [sys.executable, "-m", "onward", *NOISY, "run_dir=run"]
+    process = subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    while not (tmp_path / "run/config.yaml").exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+    time.sleep(0.3)
+    process.terminate()
+    assert "To continue" in process.communicate()[0]
+    assert (process.returncode, summary(tmp_path / "run")["status"]) == (143, "stopped")
+    assert "no checkpoint yet" in onward(*RESUME, "run_dir=run").output
+    assert_same_runs(unbroken, tmp_path / "run")

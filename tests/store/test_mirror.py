@@ -143,3 +143,10 @@ def test_an_unreachable_mirror_is_not_taken_for_an_empty_one(onward, tmp_path, s
         ).output
     assert "Cannot reach checkpoint.mirror" in output
     assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_mirror_that_lost_its_settings_is_not_taken_for_an_empty_one(onward, tmp_path):
+    onward(*NOISY, "run_dir=one", "checkpoint.mirror=copy", env=STOP, status=143)
+    (tmp_path / "copy/config.yaml").write_text("")
+    command = (*NOISY, "run_dir=two", "checkpoint.mirror=copy", "ckpt_path=last")
+    assert "no readable config.yaml" in onward(*command, status=2).output

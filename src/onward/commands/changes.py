@@ -1,6 +1,7 @@
 """What it means to continue a run with other settings than it had."""
 
 from fnmatch import fnmatch
+from pathlib import Path
 
 from onward.commands.settings import AUTO, Settings
 from onward.engine.errors import UserError
@@ -17,7 +18,7 @@ HARMLESS = (
 )
 FIXED = (
     *("model._target_", "model.name", "model.pretrained", "model.weights", "model.carry_over"),
-    "data._target_",
+    *("data._target_", "trainer.fast_dev_run"),
 )
 # These follow the machine that a launch finds itself on, if they were left open.
 FOLLOW_HARDWARE = (
@@ -26,11 +27,19 @@ FOLLOW_HARDWARE = (
 )
 
 
+def reopened(saved: Settings) -> Settings:
+    """With `auto` again wherever it was typed, so that a value typed now can be told apart."""
+    settings = saved.copy()
+    for key in filter(settings.__contains__, saved.get("resolved", [])):
+        settings[key] = AUTO
+    return settings
+
+
 def keep_resolved(settings: Settings, saved: Settings) -> None:
-    """An `auto` that is typed again, or comes back with its group, keeps the value it was given."""
+    """A key that is still open keeps the value that it was given."""
     still_resolved = []
     for key in saved.get("resolved", []):
-        if key not in settings or settings[key] not in (AUTO, None, saved.get(key)):
+        if key not in settings or settings[key] not in (AUTO, None):
             continue
         target = f"{key.rpartition('.')[0]}._target_"
         if key in FOLLOW_HARDWARE:
@@ -52,6 +61,9 @@ def course_changes(before: Settings, now: Settings) -> dict[str, str]:
 
 
 def refuse_impossible(before: Settings, now: Settings) -> None:
+    old, new = before.get("model.weights"), now.get("model.weights")
+    if old and new and Path(old).name == Path(new).name:
+        now["model.weights"] = old  # the same command, in a project that has moved
     changes = course_changes(before, now)
     if refused := [changes[key] for key in FIXED if key in changes and now.get(key) != AUTO]:
         raise cannot_continue("; ".join(refused))

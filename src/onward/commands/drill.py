@@ -4,6 +4,7 @@ import logging
 import math
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 from onward.commands.child import start_command
 from onward.commands.compose import compose
@@ -16,7 +17,6 @@ from onward.engine.run import RUNS, Run
 
 log = logging.getLogger(__name__)
 EPOCHS = 3
-NOT_FOR_A_DRILL = ("run_dir", "ckpt_path", "checkpoint.mirror")
 
 
 def run(request: Request) -> None:
@@ -26,12 +26,18 @@ def run(request: Request) -> None:
     check(settings, {"drill.steps": whole(3 * (settings["drill.kills"] + 1))})
     steps, kills = settings["drill.steps"], settings["drill.kills"]
     kill_steps = [steps * number // (kills + 1) for number in range(1, kills + 1)]
-    folder = Run.create("drill", parent=RUNS / "drills").folder
+    if settings["ckpt_path"]:
+        raise UserError(
+            "A drill trains two runs of its own, so it takes no ckpt_path.",
+            "Give it the settings that the run was started with.",
+        )
+    folder = Run.create(
+        "drill", parent=Path(request.paths.get("run_dir") or RUNS / "drills")
+    ).folder
     training = replace(
         request,
         verb="train",
         overrides=tuple(word for word in request.overrides if not word.startswith("drill.")),
-        paths={key: path for key, path in request.paths.items() if key not in NOT_FOR_A_DRILL},
     ).plus(*shortening(settings))
 
     log.info("Training %d steps unbroken, in %s.", steps, folder)

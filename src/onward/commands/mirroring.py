@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from onward.commands.changes import course_changes
 from onward.commands.settings import Settings
 from onward.engine.checkpoint.mirror import Mirror
 from onward.engine.checkpoint.store import Store
@@ -25,10 +26,9 @@ def mirrored_run(url: str, named: Run | None, is_named: bool) -> tuple[Run | Non
     if settings is None or is_named:
         return named, settings is not None
     runs = (Run(file.parent) for file in RUNS.glob("*/config.yaml"))
-    twin = next(
-        (run for run in runs if (run.read_settings() or {}).get("id") == settings["id"]), None
-    )
-    return twin or Run.create(settings["name"] or "mirrored"), True
+    twins = [run for run in runs if (run.read_settings() or {}).get("id") == settings["id"]]
+    newest = max(twins, key=lambda run: run.launched, default=None)
+    return newest or Run.create(settings["name"] or "mirrored"), True
 
 
 def fetch(url: str, run: Run) -> None:
@@ -36,6 +36,11 @@ def fetch(url: str, run: Run) -> None:
         theirs, ours = mirror_at(url).settings(), run.read_settings()
         if theirs and (ours is None or ours["id"] == theirs["id"]):
             mirror_at(url).download(run)
+            now = Settings(run.read_settings() or {})
+            if ours and (changes := course_changes(Settings(ours), now)):
+                log.info(
+                    "The mirror was ahead, with other settings: %s.", "; ".join(changes.values())
+                )
 
 
 @contextmanager

@@ -1,25 +1,28 @@
 """Deciding what a `train` command means: a new run, a resume, or a fork."""
 
 import logging
+import re
+import shlex
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward.commands.changes import keep_resolved, refuse_impossible
+from onward.commands.changes import course_changes, keep_resolved, refuse_impossible, reopened
 from onward.commands.compose import compose, overlay
 from onward.commands.request import Request
-from onward.commands.settings import Settings
+from onward.commands.settings import AUTO, Settings
 from onward.commands.trust import refuse_unknown_targets
 from onward.commands.wiring.validation import check_engine_settings
 from onward.engine.diagnose.classics import Explained
 from onward.engine.errors import UserError
 from onward.engine.files import remove
-from onward.engine.run import Run
+from onward.engine.resume.signals import Stopped
+from onward.engine.run import RUNS, Run
 
 if TYPE_CHECKING:
     from onward.engine.checkpoint.format import Checkpoint
@@ -66,41 +69,70 @@ class Plan:
 @contextmanager
 def open_plan(request: Request) -> Iterator[Plan]:
     """Find or make the run, and hold its lock and its log until the end."""
+    plan = None
     with ExitStack() as held:
-        ckpt_path, run_dir = request.paths.get("ckpt_path"), request.paths.get("run_dir")
-        if ckpt_path is None:
-            yield _begin(held, request, compose(request))
-        else:
-            yield _continue(held, request, ckpt_path, run_dir)
+        try:
+            request = _with_configured_places(request)
+            plan = _continue(held, request) if request.paths.get("ckpt_path") else None
+            plan = plan or _begin(held, request)
+            yield plan
+        except Stopped as stop:
+            if not (plan and plan.has_begun):
+                again = (
+                    request.plus(f"run_dir={plan.run.folder}", "ckpt_path=last")
+                    if plan
+                    else request
+                )
+                command = shlex.join(["onward", *again.words()])
+                log.info("Stopped by %s before training. To continue:\n  %s", stop.reason, command)
+                if plan and plan.run.summary.get("status") == "running":
+                    plan.run.update(status="stopped")
+            raise
 
 
-def _begin(held: ExitStack, request: Request, settings: Settings) -> Plan:
+def _with_configured_places(request: Request) -> Request:
+    """`run_dir` and `ckpt_path` count the same from a config file as from the command line."""
+    try:
+        settings = compose(request)
+    except UserError:
+        if not request.paths.get("ckpt_path"):
+            raise
+        return request  # its keys may be those of the run's own task, and are checked against it
+    keys = ("ckpt_path",) if _is_debugging(request) else ("ckpt_path", "run_dir")
+    places = {key: str(settings[key]) for key in keys if settings[key] is not None}
+    return replace(request, paths=places | request.paths)
+
+
+def _begin(held: ExitStack, request: Request) -> Plan:
     """A new run. Its settings are saved before the slow imports, so a kill loses no typing."""
+    settings = compose(request)
     _check(settings)
     plan = _new_plan(held, request, settings)
     plan.save_settings()
     return plan
 
 
-def _continue(held: ExitStack, request: Request, ckpt_path: str, run_dir: str | None) -> Plan:
+def _continue(held: ExitStack, request: Request) -> Plan | None:
     from onward.commands.source import find_source
 
-    source = find_source(held, request, ckpt_path, run_dir)
+    source = find_source(held, request)
     if source is None:
         log.info("There is no run to continue, so this one starts from the beginning.")
-        return _begin(held, request, compose(request))
+        return None
     saved = Settings(source.settings)
-    settings = overlay(saved, request)
+    settings = overlay(reopened(saved), request)
     keep_resolved(settings, saved)
     _check(settings)
     refuse_unknown_targets(settings, request)
     if source.checkpoint:
         refuse_impossible(Settings(source.checkpoint.settings), settings)
-    if source.run:
-        settings["run_dir"] = str(source.run.folder)
-        return Plan(request, source.run, settings, source.checkpoint)
-    assert source.checkpoint
-    return _fork(held, request, settings, source.checkpoint)
+        spares_the_run = _is_debugging(request) and _changes_course(saved, settings)
+        if source.run is None or spares_the_run:
+            return _fork(held, request, settings, source.checkpoint)
+    assert source.run
+    settings["run_dir"] = str(source.run.folder)
+    held.enter_context(_settings_kept_only_if_they_work(source.run, source.settings))
+    return Plan(request, source.run, settings, source.checkpoint)
 
 
 def _fork(held: ExitStack, request: Request, settings: Settings, start: "Checkpoint") -> Plan:
@@ -108,24 +140,39 @@ def _fork(held: ExitStack, request: Request, settings: Settings, start: "Checkpo
     from onward.commands.source import copy_checkpoints
 
     old, run_dir = start.run_folder, request.paths.get("run_dir")
-    is_old = run_dir and old and Path(run_dir).resolve() == old.resolve()
-    settings["run_dir"] = None if is_old else run_dir
+    if run_dir is None or (old and Path(run_dir).resolve() == old.resolve()):
+        run_dir = str(Run.create("fork", RUNS / "debug").folder) if _is_debugging(request) else None
+    settings["run_dir"] = run_dir
     settings["checkpoint.mirror"] = request.paths.get("checkpoint.mirror")
     plan = _new_plan(held, request, settings)
     log.info("Forking a new run from %s; the old run stays as it is.", start.path)
+    # With `saved_step`, a fork that is killed while copying is not taken for a new run.
+    plan.run.update(forked_from=str(start.path), saved_step=start.step)
+    plan.save_settings()
     for file in filter(Path.is_file, old.iterdir() if old else []):
         if file.name not in Run.OWN_FILES:
             shutil.copyfile(file, plan.run.folder / file.name)
     plan.checkpoint = copy_checkpoints(start, plan.run)
-    plan.run.update(forked_from=str(start.path))
-    plan.save_settings()
     return plan
+
+
+def _is_debugging(request: Request) -> bool:
+    return any(re.fullmatch(r"\+?debug=(?!null$).+", word) for word in request.overrides)
+
+
+def _changes_course(saved: Settings, settings: Settings) -> bool:
+    return any(settings.get(key) != AUTO for key in course_changes(saved, settings))
 
 
 def _check(settings: Settings) -> None:
     for key in LOCAL_PATHS:
         if isinstance(path := settings.get(key), str) and "://" not in path:
             settings[key] = str(Path(path).absolute())  # a resume may start in another folder
+    if "://" in str(settings["run_dir"]):
+        raise UserError(
+            f"run_dir={settings['run_dir']} is a URL, and a run needs a local or shared folder.",
+            "Give the URL as checkpoint.mirror.",
+        )
     check_engine_settings(settings)
 
 
@@ -153,18 +200,28 @@ def _new_plan(held: ExitStack, request: Request, settings: Settings) -> Plan:
 
 @contextmanager
 def _undone_if_refused(plan: Plan, was_there: set[Path] | None) -> Iterator[None]:
-    """A new run whose settings are refused leaves nothing for `ckpt_path=last` to find."""
+    """A new run that fails before it begins leaves nothing for `ckpt_path=last` to find."""
     try:
         yield
-    except UserError as error:
+    except Exception as error:
         if not plan.has_begun:
-            # The traceback of a library's error is in run.log.
-            kept = {
-                *(was_there or ()),
-                *([plan.run.log_file] if isinstance(error, Explained) else ()),
-            }
+            kept = set(was_there or ())
+            if isinstance(error, Explained):
+                kept.add(plan.run.log_file)  # it has the traceback
             for path in set(plan.run.folder.iterdir()) - kept:
                 remove(path)
             if was_there is None and not kept:
                 plan.run.folder.rmdir()
+        raise
+
+
+@contextmanager
+def _settings_kept_only_if_they_work(run: Run, before: dict[str, Any]) -> Iterator[None]:
+    """Or a typing mistake that shows only in training would fail every later resume too."""
+    saved_step = run.summary.get("saved_step")
+    try:
+        yield
+    except UserError:
+        if run.summary.get("saved_step") == saved_step and run.read_settings() != before:
+            run.write_settings(before)
         raise

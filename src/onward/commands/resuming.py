@@ -51,8 +51,18 @@ def is_complete(plan: Plan) -> bool:
     )
 
 
+def is_closed(plan: Plan) -> bool:
+    """Complete, and scored and reported too."""
+    has_report = (plan.run.folder / "report.html").exists()
+    return is_complete(plan) and plan.run.summary.get("status") == "finished" and has_report
+
+
 def say_nothing_to_do(plan: Plan) -> None:
     assert plan.checkpoint is not None
+    saved = Settings(plan.run.read_settings() or plan.checkpoint.settings)
+    if saved["checkpoint.mirror"] != plan.settings["checkpoint.mirror"]:
+        saved["checkpoint.mirror"] = plan.settings["checkpoint.mirror"]
+        plan.run.write_settings(saved.tree)
     if _stopped_early(plan):
         way_on = "It stopped early; raise callbacks.early_stopping.patience to train on."
     elif 0 < plan.settings["trainer.max_steps"] <= plan.checkpoint.step:

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,9 @@ class Source:
     """The run to carry on in, already locked. None means that a new one must be forked."""
 
 
-def find_source(
-    held: ExitStack, request: Request, ckpt_path: str, run_dir: str | None
-) -> Source | None:
+def find_source(held: ExitStack, request: Request) -> Source | None:
     """None if `ckpt_path=last` finds no run at all."""
+    ckpt_path, run_dir = str(request.paths["ckpt_path"]), request.paths.get("run_dir")
     run = named_run(ckpt_path, run_dir)
     if ckpt_path == "last":
         return _last(held, request, run, is_named=run_dir is not None)
@@ -42,7 +41,8 @@ def find_source(
     if run and run.config_file.is_file():
         store = Store(run.checkpoints)
         if Path(ckpt_path).suffix == ".ckpt":
-            store.pin(named.step)
+            with suppress(OSError):  # nothing is pruned from a read-only folder
+                store.pin(named.step)
         newest = store.newest()
         if newest and newest.step == named.step and _is_same(run_dir, run):
             return _newest_of(held, run)

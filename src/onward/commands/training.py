@@ -73,12 +73,12 @@ def test_best(team: Team, plan: Plan, parts: Parts, trainer: Trainer) -> None:
 
 def lead(plan: Plan) -> None:
     """The first rank: settle the hardware, then start or meet the other ranks."""
-    if resuming.is_complete(plan) and plan.run.summary.get("status") == "finished":
+    check_trainer_keys(plan.settings)
+    if resuming.is_closed(plan):
         run_together(_work, None)  # under torchrun, the others are waiting for word
         resuming.say_nothing_to_do(plan)
         return
     with outcome.recording(plan):
-        check_trainer_keys(plan.settings)
         resolve_hardware(plan.settings, resuming.settings_before(plan))
         check_batch(plan.settings)
         run_together(_work, plan, local_size(plan.settings))

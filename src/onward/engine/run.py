@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,9 +58,13 @@ class Run:
     def newest(cls, parent: Path = RUNS) -> "Run | None":
         """The run launched last. Drills and sweeps lie one level deeper, so they do not count."""
         runs = [run for folder in parent.glob("*/") if (run := cls(folder)).exists()]
-        return max(
-            runs, key=lambda run: (run.summary.get("launched", ""), run.folder), default=None
-        )
+        return max(runs, key=lambda run: (run.launched, run.folder), default=None)
+
+    @property
+    def launched(self) -> str:
+        """An ISO time. A copy keeps it, unlike the times of the files."""
+        changed = datetime.fromtimestamp(self.folder.stat().st_mtime, UTC)
+        return self.summary.get("launched", changed.isoformat())
 
     def exists(self) -> bool:
         return self.config_file.is_file() or any(self.checkpoints.glob("*.ckpt*"))

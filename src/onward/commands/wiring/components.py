@@ -4,6 +4,7 @@ Hydra's `instantiate` would resolve any `${...}` that it finds, and a stored set
 """
 
 import inspect
+import traceback
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -36,9 +37,11 @@ def build(
         return call
     try:
         return call()
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
+        place = traceback.extract_tb(error.__traceback__)[1:2]
+        where = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in place)
         raise UserError(
-            f"{key}: {error}", f"Correct that setting of {node['_target_']}."
+            f"{key} cannot be built{where}: {error}", f"Correct that setting of {node['_target_']}."
         ) from error
 
 

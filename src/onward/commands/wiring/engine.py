@@ -87,7 +87,7 @@ def resumable_trainer(
         checkpointer,
     ]
     return build_trainer(
-        settings,
+        _with_early_monitor_check(settings),
         team,
         in_order,
         build_loggers(plan),
@@ -96,3 +96,11 @@ def resumable_trainer(
         start=resume.position,
         stream_state=resume.stream_state,
     )
+
+
+def _with_early_monitor_check(settings: Settings) -> Settings:
+    """One validation batch up front shows whether a typed `checkpoint.monitor` is ever logged."""
+    settings = settings.copy()
+    if "checkpoint.monitor" not in settings.get("resolved", []):
+        settings["trainer.num_sanity_val_steps"] = settings["trainer.num_sanity_val_steps"] or 1
+    return settings

@@ -45,7 +45,9 @@ null = Rule("null", lambda value: value is None)
 flag = Rule("true or false", lambda value: type(value) is bool)
 text = Rule("text", lambda value: isinstance(value, str))
 positive = Rule("a number above 0", lambda value: number(0).accepts(value) and value > 0)
-share = Rule("a fraction up to 1.0", lambda value: type(value) is float and 0 <= value <= 1)
+share = Rule(
+    "a fraction above 0.0, up to 1.0", lambda value: type(value) is float and 0 < value <= 1
+)
 device_ids = Rule(
     "a list of device numbers",
     lambda v: isinstance(v, list) and len(v) > 0 and all(map(whole(0).accepts, v)),
@@ -104,6 +106,11 @@ def check(settings: Settings, rules: Mapping[str, Rule]) -> None:
 
 
 def check_engine_settings(settings: Settings) -> None:
+    for group in ("data", "model", "optimizer", "scheduler", "trainer", "checkpoint"):
+        if not (settings.get(group) and isinstance(settings[group], dict)):
+            raise UserError(
+                f"There are no {group} settings.", "`onward train --help` lists the choices."
+            )
     check(settings, ENGINE_RULES)
 
 

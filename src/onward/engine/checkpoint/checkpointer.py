@@ -100,7 +100,8 @@ class Checkpointer(ModelCheckpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logged = trainer.callback_metrics
-        if self.monitor not in logged and not trainer.sanity_checking:
+        is_expected = self.monitor.startswith("val") or not trainer.sanity_checking
+        if is_expected and self.monitor not in logged:
             raise UserError(
                 f"checkpoint.monitor={self.monitor} is not among the logged metrics.",
                 suggest(self.monitor, sorted(logged)),

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ import yaml
 
 from onward.engine.checkpoint.archive import verify_bytes
 from onward.engine.checkpoint.format import DamagedCheckpoint
-from onward.engine.checkpoint.store import STEP_NAME, Store
+from onward.engine.checkpoint.store import STEP_NAME, Store, link
 from onward.engine.errors import UserError, import_extra
-from onward.engine.files import TEMPORARY_SUFFIX, replacing
+from onward.engine.files import TEMPORARY_SUFFIX, remove, replacing
 from onward.engine.run import Run
 
 log = logging.getLogger(__name__)
@@ -36,10 +37,18 @@ class Mirror:
         self._sent: dict[str, tuple[int, int]] = {}
 
     def settings(self) -> dict[str, Any] | None:
-        try:
-            return yaml.safe_load(self.fs.cat_file(f"{self.root}/config.yaml"))
-        except FileNotFoundError:
-            return None
+        """None if the mirror holds no run."""
+        with suppress(FileNotFoundError, yaml.YAMLError):
+            settings = yaml.safe_load(self.fs.cat_file(f"{self.root}/config.yaml"))
+            if isinstance(settings, dict) and "id" in settings:
+                return settings
+        if any(_step_of(name) is not None for name in self._listing()):
+            raise UserError(
+                f"checkpoint.mirror={self.url} holds checkpoints, but no readable config.yaml.",
+                "Copy the run's config.yaml there, or download a checkpoint and give it as "
+                "ckpt_path, with a new URL.",
+            )
+        return None
 
     def claim(self, run_id: str) -> None:
         """Make sure that the mirror can be written to, and is not another run's."""
@@ -74,20 +83,18 @@ class Mirror:
 
     def upload(self, run: Run) -> None:
         """In an order that leaves the mirror usable if it stops anywhere."""
-        summary = run.summary_file.read_bytes()
-        store, remote = Store(run.checkpoints), self._listing()
-        steps = store.steps()
-        for path in _other_files(run):  # by now they hold all that those steps know of
-            self._send(run, path, remote)
-        for step in reversed(steps):
-            parts = [
-                part for part in _files_of(store.path(step)) if self._is_unsent(run, part, remote)
-            ]
-            for part in parts if parts and _is_sound(store.path(step)) else []:
-                self._send(run, part, remote)
+        remote, summary = self._listing(), run.summary_file.read_bytes()
+        with _held_back(Store(run.checkpoints)) as held:
+            for path in _other_files(run):  # by now they hold all that those steps know of
+                self._send(path, run.folder, remote)
+            steps = held.steps()
+            for path in map(held.path, reversed(steps)):
+                base = held.folder.parent
+                parts = [part for part in _files_of(path) if self._is_unsent(part, base, remote)]
+                for part in parts if parts and _is_sound(path) else []:
+                    self._send(part, base, remote)
         self._put(run.summary_file.name, summary)
-        if steps == store.steps():  # else one was pruned before it could be sent
-            self._prune(remote, steps)
+        self._prune(remote, steps)
 
     def _prune(self, remote: dict[str, int], steps: list[int]) -> None:
         for name in remote:
@@ -109,13 +116,13 @@ class Mirror:
             and not any(part.startswith(".") for part in name.split("/"))
         }
 
-    def _is_unsent(self, run: Run, path: Path, remote: dict[str, int]) -> bool:
-        name, signature = path.relative_to(run.folder).as_posix(), _signature(path)
+    def _is_unsent(self, path: Path, base: Path, remote: dict[str, int]) -> bool:
+        name, signature = path.relative_to(base).as_posix(), _signature(path)
         return self._sent.get(name) != signature or remote.get(name) != signature[0]
 
-    def _send(self, run: Run, path: Path, remote: dict[str, int]) -> None:
-        if self._is_unsent(run, path, remote):
-            name, signature = path.relative_to(run.folder).as_posix(), _signature(path)
+    def _send(self, path: Path, base: Path, remote: dict[str, int]) -> None:
+        if self._is_unsent(path, base, remote):
+            name, signature = path.relative_to(base).as_posix(), _signature(path)
             self._put(name, path.read_bytes() if _step_of(name) is None else path)  # logs grow
             self._sent[name] = signature
 
@@ -141,6 +148,20 @@ class Mirror:
                 temporary.mkdir()
             for part in parts or [name]:
                 self.fs.get_file(f"{self.root}/{part}", str(temporary) + part.removeprefix(name))
+
+
+@contextmanager
+def _held_back(store: Store) -> Iterator[Store]:
+    """Further names for the checkpoints, so that pruning cannot outrun a slow upload."""
+    base = store.folder / f".upload{TEMPORARY_SUFFIX}"
+    held = Store(base / store.folder.name)
+    held.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        for step in store.steps():
+            link(store.path(step), held.path(step))
+        yield held
+    finally:
+        remove(base)
 
 
 def _step_of(name: str) -> int | None:

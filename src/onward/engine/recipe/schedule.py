@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.engine.errors import UserError, suggest
+from onward.engine.resume.lightning_internals import steps_per_epoch
 
 
 class Schedule(LRScheduler):
@@ -29,7 +30,8 @@ class Schedule(LRScheduler):
                 )
             self.total_steps = math.inf
         self.warmup_steps = round(warmup * self.total_steps) if warmup else 0
-        self.steps_per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        self.steps_per_epoch = steps_per_epoch(trainer)
+        self.counts_epochs = self.total_steps != trainer.max_steps
         super().__init__(optimizer)
 
     def shape(self, progress: float) -> float:
@@ -57,11 +59,11 @@ class Schedule(LRScheduler):
         return {"last_epoch": self.last_epoch, "steps_per_epoch": self.steps_per_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # With another batch size, the same point of the run has another step number.
+        self.last_epoch = state_dict["last_epoch"]
         stretch = self.steps_per_epoch / state_dict.get("steps_per_epoch", self.steps_per_epoch)
-        self.last_epoch = round(
-            state_dict["last_epoch"] * (stretch if 0 < stretch < math.inf else 1)
-        )
+        if self.counts_epochs and 0 < stretch < math.inf:
+            # With another batch size, the same point of the run has another step number.
+            self.last_epoch = round(self.last_epoch * stretch)
         self.apply()
 
 

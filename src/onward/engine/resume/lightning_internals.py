@@ -5,6 +5,7 @@ of an epoch. So it is never told that it restarts: its counters are set from the
 runs an ordinary epoch that happens to begin at a later batch.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,10 +57,15 @@ def set_counters(trainer: Trainer, epoch: int, global_step: int, logger_step: in
         getattr(epochs, name)._load_from_state_dict(state, f"epoch_loop.{name}.")
 
 
+def steps_per_epoch(trainer: Trainer) -> float:
+    """Also while the optimizers are being built. Infinite for a stream of unknown length."""
+    trainer.fit_loop.setup_data()
+    return trainer.num_training_batches / trainer.accumulate_grad_batches
+
+
 def start_at(trainer: Trainer, epoch: int) -> None:
     """Make a fresh fit begin as if `epoch` epochs had been trained."""
-    trainer.fit_loop.setup_data()
-    steps = epoch * -(-int(trainer.num_training_batches) // trainer.accumulate_grad_batches)
+    steps = epoch * math.ceil(steps_per_epoch(trainer))
     set_counters(trainer, epoch, steps, steps)
 
 
