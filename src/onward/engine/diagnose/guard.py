@@ -106,7 +106,8 @@ class NonFiniteGuard(Callback):
             self._look(trainer)
             self._ask_scaler(trainer)
 
-    on_train_epoch_end = on_validation_start
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        self.on_validation_start(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
         self._look(trainer)

@@ -62,7 +62,7 @@ class Investigator:
         """Every rank examines its own share of the batch, and the first one reports."""
         module = trainer.lightning_module
         weights = _plain_copy(gathered(module.state_dict(), keep=self.team.is_first))
-        own = {"step": incident.step, "fault": incident.fault}
+        own: dict[str, Any] = {"step": incident.step, "fault": incident.fault}
         own["batches"] = batches = [self._record(trainer, part) for part in incident.batches]
         kept = _plain_copy(own)
         traced = self._examine(module, incident, batches)

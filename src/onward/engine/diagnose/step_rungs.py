@@ -159,8 +159,9 @@ def update(bench: Bench, optimizer: Optimizer, batch: object = None) -> float:
 
 
 def _backward(bench: Bench, batch: object = None) -> float:
-    for owner in (bench.module, *bench.trainer.optimizers):
-        owner.zero_grad()
+    bench.module.zero_grad()
+    for optimizer in bench.trainer.optimizers:  # which may hold parameters that the module lacks
+        optimizer.zero_grad()
     loss = bench.loss(batch)
     assert loss is not None
     loss.backward()

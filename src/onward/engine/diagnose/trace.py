@@ -51,8 +51,8 @@ def trace(module: LightningModule, batch: Any, batch_idx: int = 0) -> Origin | N
     if loss is not None and loss.isfinite().all() and not tracer.backward:
         return None
     if in_batch := tracer.in_batch:
-        layer = f" {tracer.forward.sentence}" if tracer.forward else ""
-        return Origin(Stage.BATCH, in_batch.sentence + layer, in_batch.rows)
+        first_layer = f" {tracer.forward.sentence}" if tracer.forward else ""
+        return Origin(Stage.BATCH, in_batch.sentence + first_layer, in_batch.rows)
     if loss is not None and loss.isfinite().all():
         return tracer.backward
     return tracer.forward
