@@ -61,7 +61,7 @@ def parse(words: list[str]) -> dict:
     add("--peer-trials", type=positive, help="fewer trials for timm and fastai")
     add("--peer-seconds", type=positive, help=f"when a peer is stopped ({Options.peer_seconds})")
     add("--peer-size", type=positive, help="their picture size (160 for photos, 96 for tiles)")
-    add("--peer-epochs", type=positive, help=f"their schedule's length ({Options.peer_epochs})")
+    add("--peer-epochs", type=positive, help="their schedule's length (6 for photos, 4 for tiles)")
     add("--steps", type=positive, help=f"timed in a trial of throughput ({Options.steps})")
     add("--json", type=Path, default=None, help="append each result to this file, one a line")
     chosen = vars(parser.parse_intermixed_args(words))

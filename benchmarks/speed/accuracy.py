@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks.speed import peers
 from benchmarks.speed.command import train
@@ -20,7 +21,7 @@ class Goal:
     settings: list[str]
     accuracy: float
     times_sooner: float
-    final_accuracy: float | None = None
+    best_accuracy: float | None = None
 
 
 GOALS = {
@@ -28,6 +29,7 @@ GOALS = {
     "tiles": [Goal("defaults", [], 0.90, 2)],
 }
 PEER_SIZES = {"photos": 160, "tiles": 96}
+PEER_EPOCHS = {"photos": 6, "tiles": 4}
 PEERS = "peers"
 
 
@@ -37,7 +39,7 @@ def measure(options: Options) -> Iterator[Ratio]:
             leave_out(f"time to accuracy on {kind}", f"--{kind}")
             continue
         download_weights()
-        rivals = available_peers(options, folder, options.peer_size or PEER_SIZES[kind])
+        rivals = available_peers(options, folder, kind)
         ours, races = run_trials(options, folder, goals, rivals)
         for goal in goals:
             yield from ratios(f"{folder.name}, {goal.name}", goal, ours[goal.name], races)
@@ -46,18 +48,20 @@ def measure(options: Options) -> Iterator[Ratio]:
 def download_weights() -> None:
     from onward.tasks.images.model.defaults import BACKBONE
 
+    disable_progress_bars()
     for name in (BACKBONE, f"timm/{peers.MODEL}"):
         snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
 
 
-def available_peers(options: Options, folder: Path, size: int) -> dict[str, peers.Peer]:
+def available_peers(options: Options, folder: Path, kind: str) -> dict[str, peers.Peer]:
+    size, epochs = options.peer_size or PEER_SIZES[kind], options.peer_epochs or PEER_EPOCHS[kind]
     found = {}
     for name, make, path, option in (
         ("timm", peers.timm, options.timm_script, "--timm-script"),
         ("fastai", peers.fastai, options.fastai_python, "--fastai-python"),
     ):
         if path:
-            found[name] = make(path, folder, size, options.peer_epochs)
+            found[name] = make(path, folder, size, epochs)
         else:
             leave_out(name, option)
     return found
@@ -96,10 +100,11 @@ def ratios(
 ) -> Iterator[Ratio]:
     reached = [curve.seconds_to(goal.accuracy) for curve in ours]
     best = [curve.best for curve in ours]
-    print(f"{title}: {goal.accuracy} after {summary(reached, 's')}; {summary(best, 'at best')}")
-    if goal.final_accuracy:
-        wanted = [goal.final_accuracy]
-        yield Ratio(f"{title}, final accuracy / wanted", "correct", best, wanted, at_least=1)
+    print(f"{title}: time to {goal.accuracy}: {summary(reached, 's')}")
+    print(f"{title}: best validation: {summary(best, 'correct')}")
+    if goal.best_accuracy:
+        wanted = [goal.best_accuracy]
+        yield Ratio(f"{title}, best accuracy / wanted", "correct", best, wanted, at_least=1)
     if not races:
         return
     theirs, bounds = zip(*(fastest([*r.values()], goal.accuracy) for r in races), strict=True)

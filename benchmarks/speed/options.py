@@ -16,7 +16,7 @@ class Options:
     peer_trials: int | None = None
     peer_seconds: float = 600
     peer_size: int | None = None
-    peer_epochs: int = 6
+    peer_epochs: int | None = None
     steps: int = 10
 
 

@@ -8,7 +8,7 @@ data:
   dataset: FashionMNIST
   val_fraction: 0.02
   batch_size: 96
-  augment: none # it pays only in runs several times as long
+  augment: none # six epochs leave little time to overfit
 model:
   name: lean_cnn
   label_smoothing: 0.1
