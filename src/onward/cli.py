@@ -1,6 +1,5 @@
 """The `onward` command: finds the verb, and turns failures into messages and exit statuses."""
 
-import gc
 import importlib
 import logging
 import os
@@ -10,15 +9,13 @@ from pathlib import Path
 
 from onward.commands import usage
 from onward.commands.request import Request
+from onward.commands.startup import prepare_process
 from onward.engine.console import start_console
 from onward.engine.errors import OnwardError
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
 log = logging.getLogger(__name__)
-# These libraries read their verbosity once, when they are imported.
-os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-gc.set_threshold(50_000)  # at the default, the collector runs all through the long imports
+prepare_process()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

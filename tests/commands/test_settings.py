@@ -93,6 +93,27 @@ def test_a_wrong_monitor_names_the_logged_metrics_before_training(onward, tmp_pa
     assert metric_rows(tmp_path / "run") == []
 
 
+@pytest.mark.parametrize(
+    "word", ["trainer.val_check_interval=50", "trainer.limit_train_batches=0.05"]
+)
+def test_a_limit_that_does_not_fit_the_epoch_is_named(onward, word):
+    output = onward(*TABULAR, word, status=2).output
+    assert word.partition("=")[0] in output and "Traceback" not in output
+
+
+@pytest.mark.slow
+def test_scipy_signal_is_skipped_at_start_up_and_still_works():
+    script = """
+import sys
+from onward.commands.startup import import_torchmetrics
+import_torchmetrics()
+assert "torchmetrics" in sys.modules and "scipy.signal" not in sys.modules
+import scipy
+assert list(scipy.signal.convolve([1, 2], [1, 1])) == [1, 3, 2]
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_cfg_prints_the_settings_and_makes_nothing(onward, tmp_path):
     printed = yaml.safe_load(onward("train", "--cfg", "job", "model=resnet18", "seed=3").output)
     assert (printed["model"]["name"], printed["seed"]) == ("timm/resnet18.a1_in1k", 3)

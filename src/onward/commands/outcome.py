@@ -33,6 +33,7 @@ def announce_start(plan: Plan, parts: Parts, changes: list[str]) -> None:
     run, checkpoint = plan.run, plan.checkpoint
     plan.save_settings()
     plan.has_begun = True
+    run.report_file.unlink(missing_ok=True)  # it is about to be out of date
     run.update(
         status="running",
         error=None,
@@ -86,11 +87,12 @@ def recording(plan: Plan) -> Iterator[None]:
     try:
         yield
     except Stopped as stop:
-        step = max(Store(plan.run.checkpoints).steps(), default=0)
-        log.info(
-            "Stopped by %s, saved up to step %d. To continue:\n  %s", stop.reason, step, command
-        )
-        _close(plan, "stopped", step, stop.reason)
+        if plan.has_begun:  # before that, open_plan speaks
+            step = max(Store(plan.run.checkpoints).steps(), default=0)
+            log.info(
+                "Stopped by %s, saved up to step %d. To continue:\n  %s", stop.reason, step, command
+            )
+            _close(plan, "stopped", step, stop.reason)
         raise
     except Exception as error:
         log.debug("The traceback:", exc_info=True)
@@ -125,10 +127,8 @@ def _way_on(error: OnwardError, step: int, command: str) -> str:
 
 def _close(plan: Plan, status: str, step: int, reason: str) -> None:
     with suppress(OSError, OnwardError):  # a full disk must not hide the first error
-        if plan.has_begun or plan.run.summary.get("status") == "running":
-            plan.run.update(
-                status=status, global_step=step, error=reason if status == "failed" else None
-            )
-        if plan.has_begun:
-            plan.run.note(step, "stop", reason.partition("\n")[0])
-            write_report(plan.run.folder, pictures=False)
+        plan.run.update(
+            status=status, global_step=step, error=reason if status == "failed" else None
+        )
+        plan.run.note(step, "stop", reason.partition("\n")[0])
+        write_report(plan.run.folder, pictures=False)

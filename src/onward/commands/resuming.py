@@ -53,8 +53,10 @@ def is_complete(plan: Plan) -> bool:
 
 def is_closed(plan: Plan) -> bool:
     """Complete, and scored and reported too."""
-    has_report = (plan.run.folder / "report.html").exists()
-    return is_complete(plan) and plan.run.summary.get("status") == "finished" and has_report
+    run = plan.run
+    return (
+        is_complete(plan) and run.summary.get("status") == "finished" and run.report_file.exists()
+    )
 
 
 def say_nothing_to_do(plan: Plan) -> None:

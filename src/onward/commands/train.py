@@ -2,17 +2,20 @@
 
 from onward.commands.plan import open_plan
 from onward.commands.request import Request
+from onward.commands.startup import import_torchmetrics
 from onward.engine.hardware.team import Team
 
 
 def run(request: Request) -> None:
     # The imports take seconds, so they wait until the typed settings are safe on disk.
     if (team := Team.from_launcher()) and not team.is_first:
+        import_torchmetrics()
         from onward.commands.training import follow
 
         follow()
         return
     with open_plan(request) as plan:
+        import_torchmetrics()
         from onward.commands.mirroring import mirroring
         from onward.commands.training import lead
 

@@ -35,6 +35,7 @@ class Run:
         self.config_file = folder / "config.yaml"
         self.summary_file = folder / "summary.json"
         self.metrics_file = folder / "metrics.csv"
+        self.report_file = folder / "report.html"
         self.log_file = folder / "run.log"
         self.checkpoints = folder / "checkpoints"
 

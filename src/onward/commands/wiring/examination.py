@@ -21,7 +21,7 @@ from onward.engine.diagnose.ladder import Ladder, Rungs, error, ok
 from onward.engine.diagnose.trace import FIXES
 from onward.engine.hardware.team import Team
 from onward.engine.run import RUNS
-from onward.tasks.images.diagnose import classes
+from onward.tasks import class_rungs
 
 RULES = watchers.RULES | {"doctor.samples": whole(1), "doctor.steps": whole(10)}
 
@@ -57,12 +57,12 @@ def _bench_rungs(settings: Settings, parts: Parts, reading: data_rungs.Reading) 
     rungs: dict[str, Any] = {
         "shapes": step_rungs.shapes,
         "value ranges": step_rungs.value_ranges,
-        "target range": partial(classes.target_range, reading=reading, classes=names),
+        "target range": partial(class_rungs.target_range, reading=reading, classes=names),
         "loss": _first_loss,
         "gradients": step_rungs.gradients,
         "parameters": step_rungs.parameters,
         "eval mode": model_rungs.eval_mode,
-        "overfit": partial(model_rungs.overfit, steps=steps, is_right=classes.all_right),
+        "overfit": partial(model_rungs.overfit, steps=steps, is_right=class_rungs.all_right),
         "checkpoint": model_rungs.checkpoint,
     }
     if not parts.model.automatic_optimization:
@@ -73,7 +73,7 @@ def _bench_rungs(settings: Settings, parts: Parts, reading: data_rungs.Reading) 
 
 def _first_loss(bench: Bench) -> Iterator[Finding]:
     yield from step_rungs.finite_loss(bench)
-    yield from classes.loss_near_chance(bench)
+    yield from class_rungs.loss_near_chance(bench)
 
 
 def _picture_rungs() -> Rungs[Any]:

@@ -27,6 +27,18 @@ TARGET_FIX = (
 CLASSICS = [
     Classic(
         Explained,
+        r"`val_check_interval` \(\d+\) must be less than or equal",
+        "trainer.val_check_interval is more steps than an epoch has.",
+        "Lower it, or count steps across epochs with trainer.check_val_every_n_epoch=null.",
+    ),
+    Classic(
+        Explained,
+        r"You requested to check .* Try at least `(?P<key>limit_\w+)=(?P<least>[\d.e-]+)`",
+        "trainer.{key} leaves less than one batch: the least is {least}.",
+        "Raise it, or give a whole number of batches.",
+    ),
+    Classic(
+        Explained,
         r"num_samples should be a positive integer value, but got num_samples=0",
         "The training data set is empty.",
         "Check its path (data.root) and any filter applied to it.",
