@@ -13,7 +13,7 @@ def prepare_process() -> None:
     # These libraries read their verbosity once, when they are imported.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # The collector would otherwise walk the libraries' objects all through the imports, and at exit.
+    # Or the collector walks the libraries' objects all through the imports, and again at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
 
