@@ -13,20 +13,26 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Time enough for a validation, a step and a save. Slurm may send it up to a minute earlier.
-#SBATCH --signal=USR1@120
+#SBATCH --signal=B:USR1@120
 
 set -u
-SAVED_AT_TIME_LIMIT=$((128 + $(kill -l USR1)))
 
 # A requeued job keeps its id, so every launch finds the same run. A typed run_dir wins.
 settings=(ckpt_path=last "$@")
 [[ " $*" == *" run_dir="* ]] || settings+=("run_dir=runs/slurm-$SLURM_JOB_ID")
 
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 \
-    "${PYTHON:-.venv/bin/python}" -m onward train "${settings[@]}"
+    "${PYTHON:-.venv/bin/python}" -m onward train "${settings[@]}" &
+ranks=$!
+
+# srun's status cannot tell a time limit from a failure, so the signal comes by way of this script.
+time_is_up=false
+trap 'time_is_up=true; kill -USR1 "$ranks"' USR1
+wait "$ranks"
 status=$?
 
-if ((status == SAVED_AT_TIME_LIMIT)); then
-    scontrol requeue "$SLURM_JOB_ID"
+if $time_is_up; then
+    wait "$ranks" || scontrol requeue "$SLURM_JOB_ID" # the signal cut the first wait short
+    exit
 fi
 exit "$status"

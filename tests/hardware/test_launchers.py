@@ -97,7 +97,8 @@ def test_two_nodes_finish_identically_after_one_is_killed(torchrun, tmp_path, un
     options = ("--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-id=test")
     options += (f"--rdzv-endpoint=127.0.0.1:{store.port}",)
     options += ("--rdzv-conf=is_host=0,keep_alive_interval=2,keep_alive_max_attempt=5",)
-    survivor, victim = (torchrun(*options, env=ENV | strike(1, 6, "pause")) for _ in range(2))
+    env = ENV | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # see docs/hardware.md
+    survivor, victim = (torchrun(*options, env=env | strike(1, 6, "pause")) for _ in range(2))
     deadline = time.monotonic() + PATIENCE
     while not (tmp_path / "run" / "struck-6").exists():
         assert survivor.poll() is None and time.monotonic() < deadline
@@ -107,7 +108,7 @@ def test_two_nodes_finish_identically_after_one_is_killed(torchrun, tmp_path, un
     wait_for_the_end_of([its_rank.pid])
     (tmp_path / "run" / "go").touch()
     assert_all_gone(tmp_path / "run")
-    newcomer = torchrun(*options, env=ENV)
+    newcomer = torchrun(*options, env=env)
     statuses = [agent.wait(PATIENCE) for agent in (survivor, newcomer)]
     assert statuses == [0, 0], (tmp_path / "agents.log").read_text()
     assert_same_runs(unbroken, tmp_path / "run")

@@ -24,14 +24,14 @@ def test_auto_fits_the_heaviest_phase_is_saved_and_leaves_no_trace(onward, tmp_p
     first = onward(*HUNGRY, AUTO, "run_dir=auto", env=ROOM | strike(0, 6, "SIGTERM"), status=143)
     assert "Micro-batches of 6 do not fit" in first.output
     assert accumulation(tmp_path / "auto") == 3
-    assert "Micro-batches" not in onward(*resume("auto", AUTO), env=ROOM).output
+    assert "Micro-batches" not in onward(*resume("auto", AUTO, model("Hungry")), env=ROOM).output
     onward(*HUNGRY, "trainer.accumulate_grad_batches=3", "run_dir=typed", env=ROOM)
     assert_same_runs(tmp_path / "auto", tmp_path / "typed")
 
 
 def test_auto_says_so_when_nothing_fits(onward):
     result = onward(*HUNGRY, AUTO, "model.width=8", env={"ROOM_MB": "150"}, status=2)
-    assert "Not even one sample" in result.output
+    assert "No micro-batch" in result.output
 
 
 def test_running_out_later_prints_a_command_that_continues(onward, tmp_path):
@@ -56,7 +56,7 @@ def test_ranks_agree_on_what_fits_the_tightest_and_ask_again_on_other_devices(on
     env = ROOM | strike(0, 6, "SIGTERM")
     onward(*HUNGRY, AUTO, "run_dir=run", "trainer.devices=2", env=env, status=143)
     assert accumulation(tmp_path / "run") == 2
-    onward(*resume("run", "trainer.devices=1"), env=ROOM)
+    onward(*resume("run", "trainer.devices=1", model("Hungry")), env=ROOM)
     assert accumulation(tmp_path / "run") == 3
 
 

@@ -91,6 +91,8 @@ def is_sharded(settings: Settings) -> bool:
 def claim_device(settings: Settings, team: Team) -> torch.device:
     """Set this process up to compute, and return its device."""
     torch.set_num_threads(settings["threads"])
+    # Or deterministic algorithms would write to every new tensor once more than is needed.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     accelerator, devices = settings["trainer.accelerator"], settings["trainer.devices"]
     if accelerator != "cuda":
         return torch.device(accelerator)

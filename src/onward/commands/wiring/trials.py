@@ -29,6 +29,7 @@ Builder = Callable[[Team, Plan], Parts]
 # Copies of the weights that a run holds and a rehearsal does not: DDP's buckets and EMA's
 # average, and on the CPU a checkpoint's snapshot of the weights and of Adam's two moments.
 SPARE_COPIES = {"cuda": 2, "mps": 2, "cpu": 5}
+TOO_FEW_FOR_BATCHNORM = "more than 1 value per channel"
 ANY_TRIAL: dict[str, Any] = {
     "min_epochs": None,
     "min_steps": None,
@@ -75,12 +76,12 @@ def _find_accumulation(team: Team, plan: Plan, build: Builder) -> int:
     for count in counts:
         with silenced():
             fits = all(team.gather(_fits(team, plan, build, count)))
-        verdict = f"fit: {ACCUMULATION}={count}" if fits else "do not fit into memory"
+        verdict = f"fit: {ACCUMULATION}={count}" if fits else "do not fit"
         log.info("Micro-batches of %d %s.", counts[-1] // count, verdict)
         if fits:
             return count
     raise UserError(
-        "Not even one sample at a time fits into memory, with the whole model on one device.",
+        "No micro-batch that the model accepts fits into memory, with the model on one device.",
         f"{OTHER_WAYS} With FSDP, give {ACCUMULATION} a number.",
     )
 
@@ -100,7 +101,7 @@ def _fits(team: Team, plan: Plan, build: Builder, accumulation: int) -> bool:
         with short_of_memory(device, team.local_size, SPARE_COPIES[device.type] * weights):
             _fit(settings, Team(local_rank=team.local_rank), parts, Rehearsal())
     except Exception as error:
-        if not is_out_of_memory(error):
+        if not is_out_of_memory(error) and TOO_FEW_FOR_BATCHNORM not in str(error):
             raise
         return False
     return True
