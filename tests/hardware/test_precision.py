@@ -85,3 +85,12 @@ def test_stock_lightning_and_onward_read_each_other_s_scaler():
 )
 def test_impossible_scaler_settings_are_refused(onward, setting):
     assert f"{setting} is not possible" in onward(*NOISY, setting, status=2).output
+
+
+def test_bfloat16_clips_for_a_fused_optimizer(onward, tmp_path):
+    settings = ("trainer.precision=bf16-mixed", "amp.force=true", "trainer.gradient_clip_val=0.01")
+    onward(*NOISY, *settings, "trainer.max_steps=1", "run_dir=run")
+    optimizer = load(tmp_path / "run")["optimizer_states"][0]
+    moments = torch.cat([state["exp_avg"].flatten() for state in optimizer["state"].values()])
+    assert optimizer["param_groups"][0]["fused"]
+    assert moments.norm().item() == pytest.approx((1 - 0.9) * 0.01, rel=1e-3)

@@ -4,9 +4,12 @@ import re
 from functools import partial
 from typing import Any
 
+import torch
+
 from onward.commands.settings import AUTO, Settings
 from onward.commands.wiring.components import build
 from onward.commands.wiring.hardware import is_sharded, precision_in_use
+from onward.engine.errors import UserError
 
 DEFAULT_RATES = {"torch.optim.SGD": 0.03}
 DEFAULT_RATE = 1e-3
@@ -24,9 +27,14 @@ def optimization(settings: Settings) -> dict[str, partial]:
     }
     if "fused" not in node and node["_target_"] in FUSED and _can_fuse(settings):
         extra["fused"] = True
+    if node.get("nesterov") and node.get("momentum") == 0:
+        extra["nesterov"] = False  # it only says how momentum is applied
+    optimizer = build(node | {"_partial_": True}, "optimizer", **extra)
+    if node["_target_"].startswith("torch.optim."):
+        _try_out(optimizer)
     follow_monitor(settings, "scheduler")
     return {
-        "optimizer": build(node | {"_partial_": True}, "optimizer", **extra),
+        "optimizer": optimizer,
         "scheduler": build(settings["scheduler"] | {"_partial_": True}, "scheduler"),
     }
 
@@ -42,6 +50,17 @@ def follow_monitor(settings: Settings, key: str) -> None:
             settings.resolve(
                 f"{key}.mode", "min" if LOWER_IS_BETTER.search(str(monitor)) else "max"
             )
+
+
+def _try_out(optimizer: partial) -> None:
+    try:
+        optimizer([torch.zeros(2, 2, requires_grad=True)])
+    except (TypeError, ValueError, LookupError, RuntimeError) as error:
+        options = ", ".join(f"{name}={value}" for name, value in optimizer.keywords.items())
+        raise UserError(
+            f"The optimizer refuses its settings ({options}): {error}",
+            "Correct that optimizer.* setting. A pair is written as optimizer.betas=[0.9,0.999].",
+        ) from error
 
 
 def _can_fuse(settings: Settings) -> bool:

@@ -107,9 +107,14 @@ class MixedPrecision(plugins.MixedPrecision):
         self.skipped_steps = state_dict.get("skipped_steps", 0)
 
 
+class Bfloat16(plugins.MixedPrecision):
+    # The stock class refuses to clip for a fused optimizer, though nothing is scaled here.
+    clip_gradients = plugins.Precision.clip_gradients
+
+
 def precision_plugin(precision: str, device: str, scaling: Scaling) -> plugins.Precision:
     if precision == "16-mixed":
         return MixedPrecision(device, scaling)
     if precision == "bf16-mixed":
-        return plugins.MixedPrecision("bf16-mixed", device)
+        return Bfloat16("bf16-mixed", device)
     return plugins.Precision()
