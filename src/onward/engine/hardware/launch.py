@@ -53,7 +53,7 @@ def run_together(work: Callable[[Team, Job], Result], job: Job, size: int = 1) -
 
 @contextmanager
 def _joined(team: Team, store: dist.Store) -> Iterator[None]:
-    rank_zero_only.rank = team.rank
+    rank_zero_only.rank = team.rank  # type: ignore[attr-defined]
     if not team.is_first:
         leave_talking_to_first_rank()
         stop_request.waits_for_safe_point = True

@@ -66,7 +66,7 @@ class MixedPrecision(plugins.MixedPrecision):
         self.skipped_steps = 0
         self._buffers_before: list[torch.Tensor] | None = None
 
-    def connect(self, model: torch.nn.Module, *others: Any) -> Any:  # type: ignore[override]
+    def connect(self, model: torch.nn.Module, *others: Any) -> Any:
         self._model = model
         return super().connect(model, *others)
 
@@ -78,7 +78,7 @@ class MixedPrecision(plugins.MixedPrecision):
         with super().train_step_context():
             yield
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         scale = self.scaler.get_scale()
         result = super().optimizer_step(*args, **kwargs)
         before, self._buffers_before = self._buffers_before, None
