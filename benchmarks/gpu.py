@@ -17,7 +17,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from PIL import Image
 
-from onward.commands.child import start_command
+from onward.commands.launch.child import start_command
 from onward.engine.console import table
 from onward.engine.hardware.devices import available_accelerators, describe_device
 from onward.engine.hardware.precision import PRECISIONS, is_native

@@ -40,7 +40,7 @@ CONFIGURATIONS = {
     "DDP, 3 ranks": f"{NOISY} trainer.devices=3 trainer.accumulate_grad_batches=2",
     "FSDP, 2 ranks, full checkpoints": f"{NOISY} trainer.devices=2 trainer.strategy=fsdp",
     "FSDP, 2 ranks, sharded": f"{NOISY} trainer.devices=2 trainer.strategy=fsdp "
-    "checkpoint.sharded=true",
+    "checkpoint.sharded=true trainer.gradient_clip_val=0.5",
 }
 SHARE_DURING_START_UP = 0.2
 

@@ -1,4 +1,4 @@
-"""`python src/train.py key=value ...` is `onward train`. Read on in onward/commands/training.py."""
+"""`python src/train.py key=value ...` is `onward train`. Read on in onward/commands/launch/training.py."""
 
 import sys
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from onward.commands import child
+from onward.commands.launch import child
 
 child.PRELOADED += ["onward.commands.wiring.images", "torch.utils.tensorboard", "timm"]
 child.PRELOADED += ["onward.commands.wiring.examination"]

@@ -13,8 +13,8 @@ from torchvision.datasets import ImageFolder
 from benchmarks.speed.figures import Ratio, alternate
 from benchmarks.speed.options import Options, leave_out
 from benchmarks.speed.photos import write_photos
-from onward.commands.compose import compose
-from onward.commands.request import Request
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
 from onward.commands.wiring.image_data import build_data, survey
 from onward.commands.wiring.images import IMAGENET_MEAN, IMAGENET_STD
 from onward.commands.wiring.parts import Context

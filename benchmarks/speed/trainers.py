@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.speed.photos import CLASSES, write_photos
 from onward import cli
-from onward.commands.child import PRELOADED
+from onward.commands.launch.child import PRELOADED
 from onward.engine.console import quiet_libraries
 from onward.engine.hardware.cores import available_cores
 

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from onward.commands import usage
-from onward.commands.request import Request
-from onward.commands.startup import prepare_process
+from onward.commands.config import usage
+from onward.commands.config.request import Request
+from onward.commands.launch.startup import prepare_process
 from onward.engine.console import start_console
 from onward.engine.errors import OnwardError
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
@@ -39,5 +39,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def dispatch(request: Request) -> None:
-    module = "show_config" if request.show_config else "sweep" if request.multirun else request.verb
+    module = "config.show" if request.show_config else "sweep" if request.multirun else request.verb
     importlib.import_module(f"onward.commands.{module}").run(request)

@@ -4,9 +4,9 @@ import sys
 import pytest
 import yaml
 
-from onward.commands.compose import compose
-from onward.commands.request import Request
-from onward.commands.usage import VERBS
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
+from onward.commands.config.usage import VERBS
 from tests.runs import TABULAR, metric_rows
 
 
@@ -105,7 +105,7 @@ def test_a_limit_that_does_not_fit_the_epoch_is_named(onward, word):
 def test_scipy_signal_is_skipped_at_start_up_and_still_works():
     script = """
 import sys
-from onward.commands.startup import import_torchmetrics
+from onward.commands.launch.startup import import_torchmetrics
 import_torchmetrics()
 assert "torchmetrics" in sys.modules and "scipy.signal" not in sys.modules
 import scipy

@@ -92,7 +92,7 @@ def test_eval_scores_other_data(onward, tmp_path, trained):
 
 
 def test_the_tabular_task_learns_and_stock_lightning_resumes_its_checkpoint(onward, tmp_path):
-    from onward.commands.settings import Settings
+    from onward.commands.config.settings import Settings
     from onward.commands.wiring.parts import Context
     from onward.commands.wiring.task import build_parts
 

@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from onward.commands.settings import Settings
+from onward.commands.config.settings import Settings
 from onward.commands.wiring.image_data import build_data, survey
 from onward.commands.wiring.parts import Context
 from onward.tasks.images.preprocessing import Preprocessing

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from onward.commands.comparison import Entry, describe
+from onward.commands.sweeping.comparison import Entry, describe
 from onward.engine.run import Run
 
 

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from onward.commands.request import Request
+from onward.commands.config.request import Request
 from onward.commands.sweeping.optuna_search import OptunaSearch
 from onward.commands.sweeping.space import Grid, split_axes
 from onward.engine.errors import UserError

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from onward.commands.compose import Request, compose
-from onward.commands.wiring.validation import check, flag
+from onward.commands.config.compose import Request, compose
+from onward.commands.config.validation import check, flag
 from onward.engine.console import table
 from onward.engine.errors import UserError
 from onward.engine.files import cache_home, remove

@@ -7,10 +7,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from onward.commands.compose import compose, overlay
-from onward.commands.request import Request
-from onward.commands.settings import AUTO, Settings
-from onward.commands.trust import refuse_unknown_targets
+from onward.commands.config.compose import compose, overlay
+from onward.commands.config.request import Request
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.config.trust import refuse_unknown_targets
 from onward.engine.diagnose.findings import Finding
 from onward.engine.diagnose.ladder import Broken, Ladder
 from onward.engine.errors import UserError

@@ -6,11 +6,11 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-from onward.commands.child import start_command
-from onward.commands.compose import compose
-from onward.commands.request import Request
-from onward.commands.settings import Settings
-from onward.commands.wiring.validation import check, check_engine_settings, whole
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
+from onward.commands.config.validation import check, check_engine_settings, whole
+from onward.commands.launch.child import start_command
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.files import remove
 from onward.engine.run import RUNS, Run

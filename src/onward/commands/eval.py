@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from onward.commands.request import Request
-from onward.commands.restoring import scoring_context, settings_for_scoring
-from onward.commands.scoring import score
-from onward.commands.settings import Settings
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
 from onward.commands.wiring.hardware import claim_device, local_size
+from onward.commands.wiring.restoring import scoring_context, settings_for_scoring
+from onward.commands.wiring.scoring import score
 from onward.commands.wiring.task import build_parts
 from onward.engine.checkpoint.locate import open_checkpoint
 from onward.engine.console import table

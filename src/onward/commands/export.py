@@ -4,9 +4,9 @@ import logging
 import shlex
 from pathlib import Path
 
-from onward.commands.compose import compose
-from onward.commands.request import Request
-from onward.commands.wiring.validation import check, one_of, text
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
+from onward.commands.config.validation import check, one_of, text
 from onward.engine.checkpoint.locate import open_checkpoint
 from onward.engine.errors import UserError
 from onward.tasks.images.inference.exporting import export

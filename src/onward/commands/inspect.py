@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onward.commands.compose import compose
-from onward.commands.request import Request
-from onward.commands.settings import Settings
-from onward.commands.trust import refuse_unknown_targets
-from onward.commands.wiring.validation import check, flag, one_of
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
+from onward.commands.config.trust import refuse_unknown_targets
+from onward.commands.config.validation import check, flag, one_of
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.locate import open_checkpoint
 from onward.engine.checkpoint.snapshot import tensors_in

@@ -10,10 +10,10 @@ from typing import TextIO
 
 import torch
 
-from onward.commands.compose import compose
-from onward.commands.request import Request
-from onward.commands.settings import Settings
-from onward.commands.wiring.validation import auto, check, text, whole
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
+from onward.commands.config.validation import auto, check, text, whole
 from onward.engine.console import track
 from onward.engine.errors import UserError, missing_path
 from onward.engine.files import replacing

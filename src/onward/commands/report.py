@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onward.commands.compose import compose
-from onward.commands.request import Request
-from onward.commands.wiring.validation import check, flag
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
+from onward.commands.config.validation import check, flag
 from onward.engine.errors import OnwardError, UserError, missing_path
 from onward.engine.report.page import write_page
 from onward.engine.run import RUNS, Run

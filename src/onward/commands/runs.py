@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from onward.commands.comparison import Entry, describe, differing_settings, metric_names
-from onward.commands.compose import compose
-from onward.commands.request import Request
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
+from onward.commands.sweeping.comparison import Entry, describe, differing_settings, metric_names
 from onward.engine.errors import UserError, missing_path
 from onward.engine.files import write_text
 from onward.engine.run import RUNS, Run

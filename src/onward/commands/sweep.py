@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from onward.commands import child
-from onward.commands.comparison import Entry, describe
-from onward.commands.request import Request
+from onward.commands.config.request import Request
+from onward.commands.launch import child
+from onward.commands.sweeping.comparison import Entry, describe
 from onward.commands.sweeping.jobs import Jobs
 from onward.commands.sweeping.record import SWEEPS, Sweep, find_sweep
 from onward.commands.sweeping.space import words_of

@@ -1,8 +1,8 @@
-"""`onward train`: finds or makes the run. The training itself is in training.py."""
+"""`onward train`: finds or makes the run. The training itself is in launch/training.py."""
 
-from onward.commands.plan import open_plan
-from onward.commands.request import Request
-from onward.commands.startup import import_torchmetrics
+from onward.commands.config.request import Request
+from onward.commands.launch.plan import open_plan
+from onward.commands.launch.startup import import_torchmetrics
 from onward.engine.hardware.team import Team
 
 
@@ -10,14 +10,14 @@ def run(request: Request) -> None:
     # The imports take seconds, so they wait until the typed settings are safe on disk.
     if (team := Team.from_launcher()) and not team.is_first:
         import_torchmetrics()
-        from onward.commands.training import follow
+        from onward.commands.launch.training import follow
 
         follow()
         return
     with open_plan(request) as plan:
         import_torchmetrics()
-        from onward.commands.mirroring import mirroring
-        from onward.commands.training import lead
+        from onward.commands.launch.mirroring import mirroring
+        from onward.commands.launch.training import lead
 
         with mirroring(plan.settings, plan.run):
             lead(plan)

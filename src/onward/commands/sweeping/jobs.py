@@ -3,17 +3,17 @@
 import re
 from dataclasses import replace
 
-from onward.commands.compose import compose, overlay
-from onward.commands.request import Request
-from onward.commands.settings import Settings
+from onward.commands.config.compose import compose, overlay
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
+from onward.commands.config.trust import refuse_unknown_targets
+from onward.commands.config.validation import check, check_engine_settings, whole
 from onward.commands.sweeping.optuna_search import OptunaSearch
 from onward.commands.sweeping.record import Sweep
 from onward.commands.sweeping.space import Grid, Point, Search, split_axes, words_of
-from onward.commands.trust import refuse_unknown_targets
 from onward.commands.wiring.components import build
 from onward.commands.wiring.hardware import check_batch
 from onward.commands.wiring.trainer import check_trainer_keys
-from onward.commands.wiring.validation import check, check_engine_settings, whole
 from onward.engine.checkpoint.locate import open_checkpoint
 from onward.engine.console import track
 from onward.engine.errors import UserError

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from onward.commands.compose import parse_overrides
-from onward.commands.plan import LOCAL_PATHS
-from onward.commands.request import Request
+from onward.commands.config.compose import parse_overrides
+from onward.commands.config.request import Request
+from onward.commands.launch.plan import LOCAL_PATHS
 from onward.commands.sweeping.space import Point
 from onward.engine.errors import UserError
 from onward.engine.files import write_json

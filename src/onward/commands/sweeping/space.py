@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from hydra.core.override_parser.types import Override
 
-from onward.commands.compose import parse_overrides
-from onward.commands.config_folders import group_options
-from onward.commands.request import Request
+from onward.commands.config.compose import parse_overrides
+from onward.commands.config.folders import group_options
+from onward.commands.config.request import Request
 from onward.engine.errors import UserError, suggest
 
 MOST_JOBS = 1000

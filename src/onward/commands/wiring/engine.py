@@ -5,14 +5,14 @@ import math
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from onward.commands.plan import Plan
-from onward.commands.settings import Settings
+from onward.commands.config.settings import Settings
+from onward.commands.config.validation import seconds_in
+from onward.commands.launch.plan import Plan
 from onward.commands.wiring.components import build
 from onward.commands.wiring.hardware import environment
 from onward.commands.wiring.optimization import follow_monitor
 from onward.commands.wiring.parts import Parts
 from onward.commands.wiring.trainer import build_trainer
-from onward.commands.wiring.validation import seconds_in
 from onward.commands.wiring.watchers import watchers
 from onward.engine.checkpoint.checkpointer import Cadence, Checkpointer
 from onward.engine.checkpoint.store import Retention

@@ -6,13 +6,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from onward.commands.settings import AUTO, Settings
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.config.validation import check, check_engine_settings, whole
 from onward.commands.wiring import hardware, watchers
 from onward.commands.wiring.engine import chosen_callbacks
 from onward.commands.wiring.parts import Context, Parts
 from onward.commands.wiring.task import build_parts
 from onward.commands.wiring.trainer import build_trainer, check_trainer_keys
-from onward.commands.wiring.validation import check, check_engine_settings, whole
 from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.diagnose import data_rungs, incident, machine_rungs, model_rungs, step_rungs
 from onward.engine.diagnose.bench import AtFirstBatch, Bench

@@ -5,9 +5,9 @@ import math
 
 from torch import nn
 
-from onward.commands.settings import Settings
+from onward.commands.config.settings import Settings
+from onward.commands.config.validation import auto, check, flag, number, one_of, whole
 from onward.commands.wiring.image_network import starts_trained
-from onward.commands.wiring.validation import auto, check, flag, number, one_of, whole
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.model import defaults
 from onward.tasks.images.model.feature_cache import FeatureCache, bytes_needed

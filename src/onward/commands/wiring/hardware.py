@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from onward.commands.settings import AUTO, Settings
-from onward.commands.wiring.validation import Rule, check, flag, number, positive, whole
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.config.validation import Rule, check, flag, number, positive, whole
 from onward.engine.errors import UserError
 from onward.engine.hardware.cores import cores_per_rank
 from onward.engine.hardware.devices import choose_accelerator, device_count, device_name

@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from onward.commands.settings import AUTO, Settings
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.config.validation import auto, check, flag, null, number, one_of, text, whole
 from onward.commands.wiring.components import build
 from onward.commands.wiring.parts import Context
-from onward.commands.wiring.validation import auto, check, flag, null, number, one_of, text, whole
 from onward.engine.errors import UserError, require_choice
 from onward.engine.hardware.cores import available_cores
 from onward.engine.hardware.shared_memory import workers_that_fit

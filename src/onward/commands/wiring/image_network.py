@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onward.commands.changes import cannot_continue
-from onward.commands.settings import Settings
+from onward.commands.config.changes import cannot_continue
+from onward.commands.config.settings import Settings
+from onward.commands.config.validation import auto, check, flag, null, number, text, whole
 from onward.commands.wiring.image_data import Survey
 from onward.commands.wiring.parts import Context
-from onward.commands.wiring.validation import auto, check, flag, null, number, text, whole
 from onward.engine.errors import UserError
 from onward.tasks.images.model import defaults
 from onward.tasks.images.model.backbones import BUILT_IN, library, library_name

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from onward.commands.request import Request
-from onward.commands.restoring import scoring_context, settings_for_scoring
-from onward.commands.settings import Settings
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
 from onward.commands.wiring.parts import Parts
+from onward.commands.wiring.restoring import scoring_context, settings_for_scoring
 from onward.commands.wiring.task import build_parts
 from onward.engine.checkpoint.locate import open_checkpoint
 from onward.engine.run import Run

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from lightning import Callback
 
-from onward.commands.settings import AUTO, Settings
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.config.validation import auto, check, null, number, whole
 from onward.commands.wiring import fine_tuning, image_data, image_network
 from onward.commands.wiring.components import build
 from onward.commands.wiring.image_data import Survey
 from onward.commands.wiring.optimization import optimization
 from onward.commands.wiring.parts import Context, Parts
-from onward.commands.wiring.validation import auto, check, null, number, whole
 from onward.engine.errors import UserError
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.model import defaults

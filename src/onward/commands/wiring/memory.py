@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onward.commands.plan import Plan
-from onward.commands.settings import Settings
+from onward.commands.config.settings import Settings
+from onward.commands.launch.plan import Plan
 from onward.commands.wiring.hardware import world_size
 from onward.engine.errors import OnwardError
 from onward.engine.hardware.memory import is_out_of_memory

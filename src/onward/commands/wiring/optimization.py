@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onward.commands.settings import AUTO, Settings
+from onward.commands.config.settings import AUTO, Settings
 from onward.commands.wiring.components import build
 from onward.commands.wiring.hardware import is_sharded, precision_in_use
 from onward.engine.errors import UserError

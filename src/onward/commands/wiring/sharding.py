@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from onward.commands.plan import Plan
+from onward.commands.launch.plan import Plan
 from onward.commands.wiring.hardware import is_sharded
 from onward.commands.wiring.parts import Context, Parts
 from onward.commands.wiring.task import build_parts

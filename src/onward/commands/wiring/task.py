@@ -4,7 +4,7 @@ import logging
 
 from lightning import LightningModule
 
-from onward.commands.settings import Settings
+from onward.commands.config.settings import Settings
 from onward.commands.wiring.components import build, locate, parameters_of
 from onward.commands.wiring.optimization import follow_monitor, optimization
 from onward.commands.wiring.parts import Context, Parts

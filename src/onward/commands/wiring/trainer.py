@@ -12,7 +12,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import Strategy
 
-from onward.commands.settings import Settings
+from onward.commands.config.settings import Settings
 from onward.commands.wiring.components import build, parameters_of
 from onward.commands.wiring.hardware import claim_device, local_size, precision_in_use, scaling
 from onward.engine.console import quiet_libraries

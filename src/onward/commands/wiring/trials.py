@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning import Callback
 
-from onward.commands.plan import Plan
-from onward.commands.settings import AUTO, Settings
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.launch.plan import Plan
 from onward.commands.wiring.hardware import claim_device, world_size
 from onward.commands.wiring.memory import ACCUMULATION, OTHER_WAYS, accumulations
 from onward.commands.wiring.parts import Parts

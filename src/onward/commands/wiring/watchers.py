@@ -2,10 +2,10 @@
 
 from lightning import Callback
 
-from onward.commands.plan import Plan
-from onward.commands.settings import AUTO, Settings
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.config.validation import auto, check, flag, whole
+from onward.commands.launch.plan import Plan
 from onward.commands.wiring.parts import Parts
-from onward.commands.wiring.validation import auto, check, flag, whole
 from onward.engine.diagnose import step_rungs
 from onward.engine.diagnose.guard import NonFiniteGuard
 from onward.engine.diagnose.incident import Investigator

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from onward.commands.changes import course_changes
-from onward.commands.settings import Settings
+from onward.commands.config.changes import course_changes
+from onward.commands.config.settings import Settings
 from onward.engine.checkpoint.mirror import Mirror
 from onward.engine.checkpoint.store import Store
 from onward.engine.checkpoint.uploader import Uploader

@@ -3,7 +3,7 @@
 from fnmatch import fnmatch
 from pathlib import Path
 
-from onward.commands.settings import AUTO, Settings
+from onward.commands.config.settings import AUTO, Settings
 from onward.engine.errors import UserError
 
 HARMLESS = (

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onward.commands.settings import Settings
+from onward.commands.config.settings import Settings
 from onward.engine.console import table
 from onward.engine.errors import UserError
 from onward.engine.run import Run

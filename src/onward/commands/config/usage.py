@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from onward.commands.config_folders import CONF, group_options
+from onward.commands.config.folders import CONF, group_options
 
 
 class Verb(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from onward.commands.settings import Settings
+from onward.commands.config.settings import Settings
 from onward.commands.wiring.parts import Parts
 from onward.commands.wiring.trainer import build_trainer
 from onward.engine.checkpoint.format import Checkpoint

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from onward.commands.settings import AUTO, Settings
+from onward.commands.config.settings import AUTO, Settings
 from onward.engine.errors import UserError, suggest
 
 

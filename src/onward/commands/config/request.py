@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onward.commands.config_folders import CONF
-from onward.commands.usage import VERBS
+from onward.commands.config.folders import CONF
+from onward.commands.config.usage import VERBS
 from onward.engine.errors import UserError, missing_path, suggest
 
 # These never pass through Hydra's grammar, so no character in them means anything.

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from lightning import Trainer
 
-from onward.commands import outcome, resuming
-from onward.commands.plan import Plan
-from onward.commands.scoring import score
+from onward.commands.launch import outcome, resuming
+from onward.commands.launch.plan import Plan
 from onward.commands.wiring.engine import chosen_callbacks, resumable_trainer
 from onward.commands.wiring.hardware import check_batch, claim_device, local_size, resolve_hardware
 from onward.commands.wiring.memory import advising_on_memory
 from onward.commands.wiring.parts import Context, Parts
+from onward.commands.wiring.scoring import score
 from onward.commands.wiring.sharding import unsharded
 from onward.commands.wiring.task import build_parts
 from onward.commands.wiring.trainer import check_trainer_keys

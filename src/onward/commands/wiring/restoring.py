@@ -1,14 +1,14 @@
 """Rebuilding a task from a checkpoint alone, to score it on this machine."""
 
-from onward.commands.changes import refuse_impossible
-from onward.commands.compose import overlay
-from onward.commands.request import Request
-from onward.commands.settings import AUTO, Settings
-from onward.commands.trust import refuse_unknown_targets
+from onward.commands.config.changes import refuse_impossible
+from onward.commands.config.compose import overlay
+from onward.commands.config.request import Request
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.config.trust import refuse_unknown_targets
+from onward.commands.config.validation import check_engine_settings
 from onward.commands.wiring.hardware import resolve_hardware
 from onward.commands.wiring.parts import Context
 from onward.commands.wiring.trainer import check_trainer_keys
-from onward.commands.wiring.validation import check_engine_settings
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.hardware.devices import available_accelerators
 

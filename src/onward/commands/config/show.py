@@ -2,9 +2,9 @@
 
 import yaml
 
-from onward.commands.compose import compose, overlay
-from onward.commands.request import Request
-from onward.commands.settings import Settings
+from onward.commands.config.compose import compose, overlay
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
 
 
 def run(request: Request) -> None:

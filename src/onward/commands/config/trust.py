@@ -2,8 +2,8 @@
 
 import re
 
-from onward.commands.request import Request
-from onward.commands.settings import Settings
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
 from onward.engine.errors import UserError
 
 TARGET = re.compile(r"""_target_['"]?\s*[:=]\s*['"]?([\w.]+)""")

@@ -2,9 +2,9 @@
 
 import logging
 
-from onward.commands.changes import cannot_continue, course_changes
-from onward.commands.plan import Plan
-from onward.commands.settings import Settings
+from onward.commands.config.changes import cannot_continue, course_changes
+from onward.commands.config.settings import Settings
+from onward.commands.launch.plan import Plan
 from onward.commands.wiring.hardware import environment
 from onward.commands.wiring.parts import Parts
 from onward.engine.hardware.devices import versions

@@ -12,12 +12,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward.commands.changes import course_changes, keep_resolved, refuse_impossible, reopened
-from onward.commands.compose import compose, overlay
-from onward.commands.request import Request
-from onward.commands.settings import AUTO, Settings
-from onward.commands.trust import refuse_unknown_targets
-from onward.commands.wiring.validation import check_engine_settings
+from onward.commands.config.changes import (
+    course_changes,
+    keep_resolved,
+    refuse_impossible,
+    reopened,
+)
+from onward.commands.config.compose import compose, overlay
+from onward.commands.config.request import Request
+from onward.commands.config.settings import AUTO, Settings
+from onward.commands.config.trust import refuse_unknown_targets
+from onward.commands.config.validation import check_engine_settings
 from onward.engine.diagnose.classics import Explained
 from onward.engine.errors import UserError
 from onward.engine.files import remove
@@ -113,7 +118,7 @@ def _begin(held: ExitStack, request: Request) -> Plan:
 
 
 def _continue(held: ExitStack, request: Request) -> Plan | None:
-    from onward.commands.source import find_source
+    from onward.commands.launch.source import find_source
 
     source = find_source(held, request)
     if source is None:
@@ -137,7 +142,7 @@ def _continue(held: ExitStack, request: Request) -> Plan | None:
 
 def _fork(held: ExitStack, request: Request, settings: Settings, start: "Checkpoint") -> Plan:
     """A new run that begins as a copy of an old one, as that was at `start`."""
-    from onward.commands.source import copy_checkpoints
+    from onward.commands.launch.source import copy_checkpoints
 
     old, run_dir = start.run_folder, request.paths.get("run_dir")
     if run_dir is None or (old and Path(run_dir).resolve() == old.resolve()):

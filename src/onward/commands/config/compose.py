@@ -14,9 +14,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from onward.commands.config_folders import CONF, group_options
-from onward.commands.request import Request
-from onward.commands.settings import Settings
+from onward.commands.config.folders import CONF, group_options
+from onward.commands.config.request import Request
+from onward.commands.config.settings import Settings
 from onward.engine.errors import UserError, suggest
 
 OVERLAYS = ("experiment", "debug")  # groups that may set any key

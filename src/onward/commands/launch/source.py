@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.commands import mirroring
-from onward.commands.compose import compose
-from onward.commands.request import Request
+from onward.commands.config.compose import compose
+from onward.commands.config.request import Request
+from onward.commands.launch import mirroring
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.locate import ALIASES, named_run, open_checkpoint
 from onward.engine.checkpoint.store import Store

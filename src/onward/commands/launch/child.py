@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-PRELOADED = ["onward.cli", "onward.commands.training", "torch._dynamo"]
+PRELOADED = ["onward.cli", "onward.commands.launch.training", "torch._dynamo"]
 
 
 def start_command(

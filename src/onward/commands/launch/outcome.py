@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
-from onward.commands.plan import Plan
+from onward.commands.launch.plan import Plan
+from onward.commands.launch.resuming import surroundings_changed
 from onward.commands.report import write_report
-from onward.commands.resuming import surroundings_changed
 from onward.commands.wiring.hardware import announce_hardware, environment
 from onward.commands.wiring.parts import Parts
 from onward.engine.checkpoint.format import Checkpoint
