@@ -1,4 +1,4 @@
-"""`python src/train.py key=value ...` is `onward train`. Read on in onward/commands/launch/training.py."""
+"""The same as `onward train`. Read on in onward/commands/launch/training.py."""
 
 import sys
 

@@ -58,7 +58,8 @@ class Progress(Callback):
         if self._bar.live.is_started:
             self._bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
     def _say(self, trainer: Trainer, metrics: str) -> None:
         log.info("%s", f"{self._status(trainer)}  {metrics}".rstrip())

@@ -38,7 +38,9 @@ def checkpoint_differences(left: dict[str, Any], right: dict[str, Any]) -> list[
 
 def metric_difference(left: Path, right: Path) -> tuple[int, str] | None:
     """The step and the content of the first row in which two metrics.csv files differ."""
-    for number, (a, b) in enumerate(zip_longest(_rows(left), _rows(right), fillvalue={}), start=1):
+    no_row: dict[str, str] = {}
+    pairs = zip_longest(_rows(left), _rows(right), fillvalue=no_row)
+    for number, (a, b) in enumerate(pairs, start=1):
         if names := sorted(name for name in a | b if a.get(name) != b.get(name)):
             values = ", ".join(f"{name}: {a.get(name)} against {b.get(name)}" for name in names)
             return int((a or b)["step"]), f"row {number} of metrics.csv ({values})"

@@ -147,7 +147,7 @@ class ExactResume(Callback):
         module.on_load_checkpoint(saved)
         if (data := trainer.datamodule) and (state := saved.get(type(data).__qualname__)):  # type: ignore[attr-defined]
             data.load_state_dict(copy.deepcopy(state))
-        for callback in trainer.callbacks:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(state))
         ranks = saved[KEY]["ranks"]

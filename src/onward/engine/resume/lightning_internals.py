@@ -80,7 +80,7 @@ def logger_step(trainer: Trainer) -> int:
 
 
 def is_due_for_logging(trainer: Trainer) -> bool:
-    every = trainer.log_every_n_steps
+    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
     return every > 0 and (logger_step(trainer) + 1) % every == 0
 
 

@@ -86,7 +86,7 @@ class TrainingLoader(SeekableLoader):
         return [str(describe(index)) for index in self.ticket.indices] if self.ticket else []
 
     def _batches(self, epoch: int, done: int) -> list[list[Any]]:
-        mix = bool(self.trainer.overfit_batches)
+        mix = bool(self.trainer.overfit_batches)  # type: ignore[attr-defined]
         remaining = global_batches(self.source, self.seed, epoch, done, mix)
         # The data may have shrunk, or the batch grown, since the position was saved.
         return remaining or global_batches(self.source, self.seed, epoch)[-1:]

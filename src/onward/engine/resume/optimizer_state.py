@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 
 def describe(trainer: Trainer) -> list[dict[str, Any]]:
     """What `adapt` needs to know of each optimizer. Take it before any state is restored."""
-    names = {parameter: name for name, parameter in trainer.lightning_module.named_parameters()}
+    names: dict[torch.Tensor, str] = {
+        parameter: name for name, parameter in trainer.lightning_module.named_parameters()
+    }
     return [
         {
             "kind": type(optimizer).__name__,

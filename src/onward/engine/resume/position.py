@@ -48,7 +48,7 @@ def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
     """What any sampler yields, made a function of (seed, epoch)."""
     if isinstance(sampler, DistributedSampler):  # sharing out over ranks is our job
         sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, seed)
-    for layer in (sampler, getattr(sampler, "sampler", None)):
+    for layer in (sampler, getattr(sampler, "sampler", sampler)):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
         reseed_generators(layer, seed, "order", epoch)
