@@ -99,6 +99,13 @@ def test_each_rule_saves_when_it_says(onward, tmp_path, rule, steps):
     assert saved_steps(tmp_path / "run") == steps
 
 
+def test_keeping_no_best_leaves_only_the_last(onward, tmp_path):
+    output = onward(*NOISY, "run_dir=run", "checkpoint.keep_best=0", "checkpoint.mode=max").output
+    assert "Warning" not in output
+    assert saved_steps(tmp_path / "run") == [11, 12]
+    assert summary(tmp_path / "run")["best_step"] == 12
+
+
 def test_two_steps_are_kept_even_when_one_is_asked_for(onward, tmp_path):
     onward(*NOISY, "run_dir=run", "trainer.limit_val_batches=0", "checkpoint.keep_last=1")
     assert saved_steps(tmp_path / "run") == [11, 12]

@@ -91,7 +91,7 @@ ENGINE_RULES = {
     "checkpoint.every_n_epochs": whole(0) | null,
     "checkpoint.every_n_minutes": number(0) | null,
     "checkpoint.keep_last": whole(1) | one_of(-1),
-    "checkpoint.keep_best": whole(1) | one_of(-1),
+    "checkpoint.keep_best": whole(0) | one_of(-1),
     "checkpoint.monitor": text,
     "checkpoint.mode": one_of("min", "max") | auto,
 }

@@ -67,6 +67,8 @@ class Store:
     def best_of(self, newest: Checkpoint) -> Checkpoint:
         """The sound checkpoint with the best score, or the newest if there is no score."""
         ranking = newest.ranking()
+        if newest.settings["checkpoint"]["keep_best"] == 0:  # the others were pruned on purpose
+            ranking = [step for step in ranking if step in self.steps()]
         for step in ranking:
             found = newest if step == newest.step else self._first_sound([self.path(step)])
             if found is None and step == ranking[0]:
