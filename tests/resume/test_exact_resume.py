@@ -147,6 +147,7 @@ def test_changed_data_is_named_and_can_be_accepted(onward, tmp_path):
     assert summary(tmp_path / "run")["global_step"] == 6 + 3 + 5
 
 
+@pytest.mark.slow
 def test_pictures_resume_exactly_with_augmentation_mixup_and_dropout(onward, tmp_path, pictures):
     command = (
         *("drill", f"data.root={pictures}", "model=small_cnn", "data.batch_size=12", "threads=1"),
