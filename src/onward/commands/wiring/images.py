@@ -1,5 +1,6 @@
 """Builds the picture task: survey the data, settle the `auto`s, then network, data and module."""
 
+import logging
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from onward.tasks.images.model.freezing import Freezing
 from onward.tasks.images.model.head_start import HeadStart
 from onward.tasks.images.preprocessing import Preprocessing
 from onward.tasks.images.report.answers import ValidationAnswers
+
+log = logging.getLogger(__name__)
 
 CLASSIFIER = f"{ImageClassifier.__module__}.{ImageClassifier.__name__}"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -57,10 +60,23 @@ def build_parts(settings: Settings, context: Context) -> Parts:
     settings.resolve("checkpoint.monitor", "val/acc")
     callbacks = []
     if context.training:
+        _announce(settings, data)
         callbacks = _training_callbacks(settings, context, situation, data, model)
         image_network.tune_execution(settings, situation, network)
     description = data.description() | {"architecture": network.architecture}
     return Parts(data, model, callbacks, description)
+
+
+def _announce(settings: Settings, data: ImageData) -> None:
+    counts = data.description()["counts"]
+    log.info(
+        "Data: %d classes; %s.\nModel: %s at %d px, finetune=%s.",
+        len(data.classes),
+        ", ".join(f"{count} {split}" for split, count in counts.items() if count),
+        settings["model.name"],
+        data.preprocessing.size,
+        settings["finetune.strategy"],
+    )
 
 
 def _training_callbacks(
