@@ -1,7 +1,7 @@
 """`onward train`: finds or makes the run. The training itself is in launch/training.py."""
 
 from onward.commands.config.request import Request
-from onward.commands.launch.plan import open_plan
+from onward.commands.launch.planning import open_plan
 from onward.commands.launch.startup import import_torchmetrics
 from onward.engine.hardware.team import Team
 

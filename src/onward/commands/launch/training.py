@@ -1,6 +1,7 @@
 """One launch of a run. Start reading at `train`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from lightning import Trainer
 
@@ -57,7 +58,8 @@ def agreed_parts(team: Team, plan: Plan) -> Parts:
 def test_best(team: Team, plan: Plan, parts: Parts, trainer: Trainer) -> None:
     """Score the test split once, with the best checkpoint, and close the run."""
     if not team.is_first:
-        score(plan.settings, team, parts, read_checkpoint(team.share(plan.run.folder)), ["test"])
+        best_path = team.share(Path())  # the first rank's value, below
+        score(plan.settings, team, parts, read_checkpoint(best_path), ["test"])
         return
     store = Store(plan.run.checkpoints)
     newest = store.newest()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onward.commands.config.compose import parse_overrides
 from onward.commands.config.request import Request
-from onward.commands.launch.plan import LOCAL_PATHS
+from onward.commands.launch.planning import LOCAL_PATHS
 from onward.commands.sweeping.space import Point
 from onward.engine.errors import UserError
 from onward.engine.files import write_json
