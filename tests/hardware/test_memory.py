@@ -1,4 +1,5 @@
 import shlex
+import subprocess
 import sys
 
 import psutil
@@ -6,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from onward.engine.hardware.memory import is_out_of_memory, short_of_memory
+from onward.engine.hardware.memory import GLIBC, is_out_of_memory, short_of_memory
 from tests.hardware.tasks import NOISY, model, resume, strike
 from tests.runs import assert_same_runs, summary
 
@@ -49,6 +50,25 @@ def test_a_rehearsal_gets_an_error_where_the_kernel_would_kill_it():
         torch.empty(size, dtype=torch.uint8)
     assert is_out_of_memory(caught.value)
     assert torch.empty(size, dtype=torch.uint8).numel() == size
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not GLIBC, reason="needs glibc")
+def test_freed_memory_is_kept_for_the_next_layer_until_it_is_released():
+    script = """
+import psutil
+from onward.engine.hardware.memory import release_memory, reuse_freed_memory
+def megabytes():
+    return psutil.Process().memory_info().rss / 2**20
+reuse_freed_memory()
+layers = [bytearray(16 * 2**20) for _ in range(8)]
+full = megabytes()
+del layers
+assert megabytes() > full - 16
+release_memory()
+assert megabytes() < full - 100
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from onward.commands.config.validation import Rule, check, flag, number, positiv
 from onward.engine.errors import UserError
 from onward.engine.hardware.cores import cores_per_rank
 from onward.engine.hardware.devices import choose_accelerator, device_count, device_name
+from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import Scaling, allow_tf32, best_precision, is_native
 from onward.engine.hardware.team import Team
 from onward.engine.resume.position import micro_batch_size
@@ -91,6 +92,7 @@ def is_sharded(settings: Settings) -> bool:
 def claim_device(settings: Settings, team: Team) -> torch.device:
     """Set this process up to compute, and return its device."""
     torch.set_num_threads(settings["threads"])
+    reuse_freed_memory()
     # Or deterministic algorithms would write to every new tensor once more than is needed.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     accelerator, devices = settings["trainer.accelerator"], settings["trainer.devices"]

@@ -1,7 +1,9 @@
 """How much memory a device has left, and knowing when it has run out."""
 
+import ctypes
 import gc
 import logging
+import platform
 import resource
 import socket
 import sys
@@ -24,6 +26,8 @@ OUT_OF_MEMORY = (
     *("CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED"),
     "could not create a primitive\n",  # oneDNN; other faults go on with "descriptor"
 )
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -33,8 +37,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def reuse_freed_memory() -> None:
+    """glibc returns a layer's memory to the kernel, and the next layer faults it in again."""
+    if GLIBC:
+        GLIBC.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # as high as it goes when left to itself
+        GLIBC.mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
+
+
 def release_memory() -> None:
     gc.collect()
+    if GLIBC:
+        GLIBC.malloc_trim(0)
     torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
