@@ -102,12 +102,16 @@ def test_a_limit_that_does_not_fit_the_epoch_is_named(onward, word):
 
 
 @pytest.mark.slow
-def test_scipy_signal_is_skipped_at_start_up_and_still_works():
+def test_libraries_skipped_at_start_up_still_work():
     script = """
 import sys
 from onward.commands.launch.startup import import_torchmetrics
 import_torchmetrics()
-assert "torchmetrics" in sys.modules and "scipy.signal" not in sys.modules
+assert "torchmetrics" in sys.modules and not {"scipy.signal", "transformers"} & set(sys.modules)
+from torchmetrics.functional.text import bert
+loaders = bert.AutoModel.from_pretrained, bert.AutoTokenizer.from_pretrained
+from transformers import AutoModel, AutoTokenizer
+assert loaders == (AutoModel.from_pretrained, AutoTokenizer.from_pretrained)
 import scipy
 assert list(scipy.signal.convolve([1, 2], [1, 1])) == [1, 3, 2]
 """

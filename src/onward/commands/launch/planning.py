@@ -40,9 +40,10 @@ def open_plan(request: Request) -> Iterator[Plan]:
     plan = None
     with ExitStack() as held:
         try:
-            request = _with_configured_places(request)
+            settings = _compose_if_possible(request)
+            request = _with_configured_places(request, settings) if settings else request
             plan = _continue(held, request) if request.paths.get("ckpt_path") else None
-            plan = plan or _begin(held, request)
+            plan = plan or _begin(held, request, settings or compose(request))
             yield plan
         except Stopped as stop:
             if not (plan and plan.has_begun):
@@ -60,22 +61,26 @@ def _record_early_stop(stop: Stopped, request: Request, plan: Plan | None) -> No
     log.info("Stopped by %s before training. To continue:\n  %s", stop.reason, command)
 
 
-def _with_configured_places(request: Request) -> Request:
-    """`run_dir` and `ckpt_path` count the same from a config file as from the command line."""
+def _compose_if_possible(request: Request) -> Settings | None:
     try:
-        settings = compose(request)
+        return compose(request)
     except UserError:
         if not request.paths.get("ckpt_path"):
             raise
-        return request  # its keys may be those of the run's own task, and are checked against it
+        return None  # its keys may be those of the run's own task, and are checked against it
+
+
+def _with_configured_places(request: Request, settings: Settings) -> Request:
+    """`run_dir` and `ckpt_path` count the same from a config file as from the command line."""
     keys = ("ckpt_path",) if _is_debugging(request) else ("ckpt_path", "run_dir")
     places = {key: str(settings[key]) for key in keys if settings[key] is not None}
+    for key, place in places.items():
+        settings[key] = place
     return replace(request, paths=places | request.paths)
 
 
-def _begin(held: ExitStack, request: Request) -> Plan:
+def _begin(held: ExitStack, request: Request, settings: Settings) -> Plan:
     """A new run. Its settings are saved before the slow imports, so a kill loses no typing."""
-    settings = compose(request)
     _check(settings)
     plan = plan_new_run(held, request, settings)
     plan.save_settings()

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 from types import ModuleType
+from typing import Any
 
 
 def prepare_process() -> None:
@@ -19,13 +20,32 @@ def prepare_process() -> None:
 
 
 def import_torchmetrics() -> None:
-    """It imports all of scipy.signal, only to see whether that has a `hamming`."""
-    if "scipy.signal" in sys.modules or "torchmetrics" in sys.modules:
+    """Without two slow libraries that it imports and hardly uses.
+
+    It looks whether scipy.signal has a `hamming`, and keeps two of transformers' classes for
+    BERTScore.
+    """
+    if {"scipy.signal", "transformers", "torchmetrics"} & sys.modules.keys():
         return
-    scipy, stand_in = importlib.import_module("scipy"), ModuleType("scipy.signal")
-    vars(stand_in)["hamming"] = None
-    sys.modules["scipy.signal"] = vars(scipy)["signal"] = stand_in
+    scipy = importlib.import_module("scipy")
+    signal, transformers = ModuleType("scipy.signal"), ModuleType("transformers")
+    vars(signal)["hamming"] = None
+    vars(transformers)["__getattr__"] = _TransformersClass
+    vars(scipy)["signal"] = signal
+    sys.modules.update({"scipy.signal": signal, "transformers": transformers})
     try:
         importlib.import_module("torchmetrics")
     finally:
-        del sys.modules["scipy.signal"], vars(scipy)["signal"]
+        del sys.modules["scipy.signal"], sys.modules["transformers"], vars(scipy)["signal"]
+
+
+class _TransformersClass:
+    """Imports the library when one of the class's methods is first asked for."""
+
+    def __init__(self, name: str) -> None:
+        if not name[0].isupper():
+            raise AttributeError(name)
+        self._name = name
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(getattr(importlib.import_module("transformers"), self._name), method)
