@@ -4,14 +4,16 @@ import errno
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from onward.engine.errors import UserError
 
 TEMPORARY_SUFFIX = ".partial"
+CHUNK = 1 << 22
 
 
 def cache_home() -> Path:
@@ -56,6 +58,15 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def checksum(file: BinaryIO, length: int) -> int:
+    """The CRC-32 of a file's first `length` bytes."""
+    file.seek(0)
+    value = 0
+    for start in range(0, length, CHUNK):
+        value = zlib.crc32(file.read(min(CHUNK, length - start)), value)
+    return value
 
 
 def remove(path: Path) -> None:

@@ -7,7 +7,6 @@ where they lie, hence the checksum. Any zip reader, torch's included, passes ove
 import os
 import pickle
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,10 +15,10 @@ import torch
 from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint, check_contents
 from onward.engine.checkpoint.sharded import INDEX_FILE, assemble, file_checksums
 from onward.engine.errors import UserError
+from onward.engine.files import checksum
 
 SEAL = b"onward-crc32:"
 SEAL_SIZE = len(SEAL) + 8
-CHUNK = 1 << 22
 
 
 def write_archive(contents: Any, path: Path) -> None:
@@ -92,8 +91,8 @@ def _verified_index(folder: Path) -> dict[str, Any]:
     if not isinstance(index, dict) or not isinstance(index.get("checksums"), dict):
         raise DamagedCheckpoint(folder, f"it lacks its {INDEX_FILE}")
     found = file_checksums(folder)
-    for name, checksum in index["checksums"].items():
-        if found.get(name) != checksum:
+    for name, expected in index["checksums"].items():
+        if found.get(name) != expected:
             problem = "does not match its checksum" if name in found else "is missing"
             raise DamagedCheckpoint(folder, f"{name} {problem}")
     return index
@@ -113,11 +112,7 @@ def _verify_zip(path: Path) -> None:
 
 
 def _seal(file: BinaryIO, length: int) -> bytes:
-    file.seek(0)
-    checksum = 0
-    for start in range(0, length, CHUNK):
-        checksum = zlib.crc32(file.read(min(CHUNK, length - start)), checksum)
-    return SEAL + b"%08x" % checksum
+    return SEAL + b"%08x" % checksum(file, length)
 
 
 def _system_error(error: BaseException) -> BaseException:

@@ -8,7 +8,6 @@ the shards holds the rest of the checkpoint, where each shard lies, and every fi
 import io
 import uuid
 import zipfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +18,11 @@ from torch import Tensor
 
 from onward.engine.checkpoint.format import DamagedCheckpoint
 from onward.engine.checkpoint.snapshot import map_tensors
-from onward.engine.files import TEMPORARY_SUFFIX, remove
+from onward.engine.files import TEMPORARY_SUFFIX, checksum, remove
 from onward.engine.hardware.team import Team
 
 INDEX_FILE = "index.pt"
 SHARD_FILES = "*.distcp"
-CHUNK = 1 << 22
 Layout = dict[str, list[tuple[int, str, int, int]]]
 """For each tensor, its pieces in order: the first row, the file, the first byte and the length."""
 
@@ -89,11 +87,8 @@ def file_checksums(folder: Path) -> dict[str, int]:
 
 
 def _checksum(path: Path) -> int:
-    checksum = 0
     with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+        return checksum(file, path.stat().st_size)
 
 
 def _bytes(path: Path, start: int, length: int) -> io.BytesIO:
