@@ -8,6 +8,7 @@ Keep the machine otherwise idle. docs/benchmarks.md says what each row measures.
 import argparse
 import json
 import os
+import shlex
 import sys
 import tempfile
 from dataclasses import asdict
@@ -60,8 +61,10 @@ def parse(words: list[str]) -> dict:
     add("--trials", type=positive, help=f"of each contender ({Options.trials})")
     add("--peer-trials", type=positive, help="fewer trials for timm and fastai")
     add("--peer-seconds", type=positive, help=f"when a peer is stopped ({Options.peer_seconds})")
-    add("--peer-size", type=positive, help="their picture size (160 for photos, 96 for tiles)")
-    add("--peer-epochs", type=positive, help="their schedule's length (6 for photos, 4 for tiles)")
+    add("--peer-size", type=positive, help="their picture size, in place of their recipes'")
+    add("--peer-epochs", type=positive, help="their epochs, in place of their recipes'")
+    add("--timm-args", type=shlex.split, help="in place of its recipe's flags: '--lr 3e-3'")
+    add("--fastai-args", type=shlex.split, help="the same, for fastai_fine_tune.py")
     add("--steps", type=positive, help=f"timed in a trial of throughput ({Options.steps})")
     add("--json", type=Path, default=None, help="append each result to this file, one a line")
     chosen = vars(parser.parse_intermixed_args(words))

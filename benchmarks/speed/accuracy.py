@@ -20,16 +20,17 @@ class Goal:
     name: str
     settings: list[str]
     accuracy: float
-    times_sooner: float
+    times_sooner: float | None
     best_accuracy: float | None = None
 
 
 GOALS = {
     "photos": [Goal("defaults", [], 0.89, 5, 0.95), Goal("resnet18", ["model=resnet18"], 0.88, 5)],
-    "tiles": [Goal("defaults", [], 0.90, 2)],
+    "tiles": [
+        Goal("defaults", [], 0.90, 2),
+        Goal("resnet18 at 64 px", ["model=resnet18", "data.image_size=64"], 0.90, None),
+    ],
 }
-PEER_SIZES = {"photos": 160, "tiles": 96}
-PEER_EPOCHS = {"photos": 6, "tiles": 4}
 PEERS = "peers"
 
 
@@ -54,14 +55,16 @@ def download_weights() -> None:
 
 
 def available_peers(options: Options, folder: Path, kind: str) -> dict[str, peers.Peer]:
-    size, epochs = options.peer_size or PEER_SIZES[kind], options.peer_epochs or PEER_EPOCHS[kind]
     found = {}
-    for name, make, path, option in (
-        ("timm", peers.timm, options.timm_script, "--timm-script"),
-        ("fastai", peers.fastai, options.fastai_python, "--fastai-python"),
+    for name, make, path, option, typed in (
+        ("timm", peers.timm, options.timm_script, "--timm-script", options.timm_args),
+        ("fastai", peers.fastai, options.fastai_python, "--fastai-python", options.fastai_args),
     ):
         if path:
-            found[name] = make(path, folder, size, epochs)
+            recipe = peers.RECIPES[name, kind]
+            size, epochs = options.peer_size or recipe.size, options.peer_epochs or recipe.epochs
+            flags = recipe.flags.split() if typed is None else typed
+            found[name] = make(path, folder, size, epochs, flags)
         else:
             leave_out(name, option)
     return found

@@ -18,6 +18,8 @@ class Options:
     peer_size: int | None = None
     peer_epochs: int | None = None
     steps: int = 10
+    timm_args: list[str] | None = None
+    fastai_args: list[str] | None = None
 
 
 def leave_out(what: str, option: str) -> None:

@@ -13,6 +13,7 @@ from benchmarks.speed import __main__ as speed
 from benchmarks.speed import accuracy, peers
 from benchmarks.speed.curves import Curve, fastest, our_curve
 from benchmarks.speed.figures import Ratio, turns
+from benchmarks.speed.options import Options
 from benchmarks.speed.scale import write_share
 
 TIMM_LINE = "Test: [{:>4}/9]  Time: 0.1 (0.1)  Acc@1: 100.000 ({:>7.3f})  Acc@5: 100.000 (100.000)"
@@ -86,6 +87,19 @@ def test_a_peer_that_crashes_is_not_counted_as_slow(tmp_path):
     peer = peer_that_prints(TIMM_LINE.format(9, 50), then="raise OSError('no weights')")
     with pytest.raises(SystemExit, match="no weights"):
         peer.run(seed=0, target=0.9, cap=300, cwd=tmp_path)
+
+
+def test_typed_settings_replace_one_peers_recipe(tmp_path):
+    (tmp_path / "train/cat").mkdir(parents=True)
+    places = ["--timm-script", str(tmp_path), "--fastai-python", sys.executable]
+    chosen = speed.parse([*places, "--timm-args", "--lr 0.5 --output 'a b'", "--peer-epochs", "9"])
+    del chosen["rows"], chosen["json"]
+    found = accuracy.available_peers(Options(tmp_path, **chosen), tmp_path, "tiles")
+    assert found["timm"].command[-5:] == ["--lr", "0.5", "--output", "a b", "--seed"]
+    assert "--layer-decay" not in found["timm"].command
+    recipe = peers.RECIPES["fastai", "tiles"]
+    positional = [str(tmp_path), peers.MODEL, str(recipe.size), "9"]
+    assert found["fastai"].command[2:] == [*recipe.flags.split(), *positional]
 
 
 def test_a_share_of_an_archive_keeps_its_first_items(tmp_path):
