@@ -8,7 +8,7 @@ data:
   dataset: FashionMNIST
   val_fraction: 0.02
   batch_size: 96
-  augment: none # six epochs leave little time to overfit
+  augment: none # five epochs leave little time to overfit
 model:
   name: lean_cnn
   label_smoothing: 0.1
@@ -17,7 +17,7 @@ optimizer:
   lr: 0.004
   weight_decay: 0.1
 trainer:
-  max_epochs: 6
+  max_epochs: 5
   log_every_n_steps: 50
 checkpoint:
   monitor: val/loss # steadier than accuracy on so few pictures
