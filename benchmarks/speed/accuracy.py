@@ -1,9 +1,11 @@
 """Time from the launch to a validation accuracy, against the faster of timm and fastai."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import median
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
@@ -111,6 +113,7 @@ def ratios(
     if not races:
         return
     theirs, bounds = zip(*(fastest([*r.values()], goal.accuracy) for r in races), strict=True)
+    at_worst = [math.inf if bound else time for time, bound in zip(theirs, bounds, strict=True)]
     details = {
         "ours": [asdict(curve) for curve in ours],
         "peers": [{name: asdict(curve) for name, curve in r.items()} for r in races],
@@ -123,6 +126,6 @@ def ratios(
             list(theirs),
             seconds,
             at_least=goal.times_sooner,
-            cut_short=any(bounds),
+            cut_short=median(at_worst) > median(theirs),
             details=details,
         )

@@ -1,11 +1,10 @@
 """Pictures a second when every layer trains, against loops with the same model and batch."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
+from statistics import mean
 
 from benchmarks.speed import trainers
-from benchmarks.speed.figures import Ratio, alternate
+from benchmarks.speed.figures import Ratio, say
 from benchmarks.speed.options import Options
 
 SIZE = 160
@@ -19,13 +18,11 @@ BASELINES = {
 
 def measure(options: Options) -> Iterator[Ratio]:
     everyone = {"Onward": trainers.onward} | {name: pair[0] for name, pair in BASELINES.items()}
-    contenders = {name: partial(rate, trainer, options) for name, trainer in everyone.items()}
-    rates = alternate(contenders, options.trials)
+    job = trainers.Job(SIZE, WARM_UP_STEPS + options.steps)
+    rates: dict[str, list[float]] = {name: [] for name in everyone}
+    for trial in range(options.trials):
+        for name, seconds in trainers.timed_in_turns(everyone, job, options.scratch).items():
+            rates[name].append(trainers.BATCH / mean(seconds[WARM_UP_STEPS:]))
+            say(trial, name, f"{rates[name][-1]:.4g}")
     for name, (_, target) in BASELINES.items():
         yield Ratio(f"training, ours / {name}", "pictures/s", rates["Onward"], rates[name], target)
-
-
-def rate(trainer: Callable[[trainers.Job, Path], None], options: Options) -> float:
-    job = trainers.Job(SIZE, WARM_UP_STEPS + options.steps)
-    ends = trainers.timed(trainer, job, options.scratch).step_ends
-    return trainers.BATCH * options.steps / (ends[-1] - ends[WARM_UP_STEPS - 1])

@@ -4,10 +4,11 @@ import io
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn.functional import cross_entropy
 
 from benchmarks.speed.photos import CLASSES, write_photos
+from benchmarks.speed.relay import end_step, step_seconds
 from onward import cli
 from onward.commands.launch.child import PRELOADED
 from onward.engine.console import quiet_libraries
@@ -40,7 +42,6 @@ class Job:
 
 @dataclass
 class Timings:
-    step_ends: list[float] = field(default_factory=list)
     saves: list[float] = field(default_factory=list)
     """The seconds that the training thread spent in each."""
 
@@ -61,7 +62,7 @@ class Stopwatch(Callback):
         trainer.save_checkpoint = timed_save
 
     def on_train_batch_end(self, *_: Any) -> None:
-        TIMINGS.step_ends.append(time.perf_counter())
+        end_step()
 
 
 class StockModule(LightningModule):
@@ -86,7 +87,7 @@ def plain_loop(job: Job, folder: Path, tuned: bool = False) -> None:
         optimizer.zero_grad()
         cross_entropy(network(pictures.contiguous(memory_format=layout)), labels).backward()
         optimizer.step()
-        TIMINGS.step_ends.append(time.perf_counter())
+        end_step()
 
 
 def tuned_loop(job: Job, folder: Path) -> None:
@@ -118,13 +119,25 @@ def onward(job: Job, folder: Path) -> None:
 
 def timed(trainer: Callable[[Job, Path], None], job: Job, scratch: Path) -> Timings:
     """Run in a new process, so that no contender inherits another's settings or memory."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([*PRELOADED, __name__])
+    multiprocessing.set_forkserver_preload([*PRELOADED, __name__])
     with (
         tempfile.TemporaryDirectory(dir=scratch) as folder,
-        ProcessPoolExecutor(1, context) as pool,
+        ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool,
     ):
         return pool.submit(_quietly, trainer, job, Path(folder)).result()
+
+
+def timed_in_turns(
+    trainers: Mapping[str, Callable[[Job, Path], None]], job: Job, scratch: Path
+) -> dict[str, list[float]]:
+    """The seconds of each one's every step. The first includes its setting up."""
+    multiprocessing.set_forkserver_preload([*PRELOADED, __name__])
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        runners = {
+            name: partial(_quietly, trainer, job, Path(tempfile.mkdtemp(dir=folder)))
+            for name, trainer in trainers.items()
+        }
+        return step_seconds(runners, job.steps)
 
 
 def _quietly(trainer: Callable[[Job, Path], None], job: Job, folder: Path) -> Timings:

@@ -6,11 +6,12 @@ import math
 import struct
 import sys
 import time
+from functools import partial
 
 import pytest
 
 from benchmarks.speed import __main__ as speed
-from benchmarks.speed import accuracy, peers
+from benchmarks.speed import accuracy, peers, relay
 from benchmarks.speed.curves import Curve, fastest, our_curve
 from benchmarks.speed.figures import Ratio, turns
 from benchmarks.speed.options import Options
@@ -48,6 +49,23 @@ def test_trials_alternate_their_order():
     assert "".join(name for _, name in turns("abc", 3)) == "abccbaabc"
 
 
+def write_each_step(path, letter, steps):
+    for _ in range(steps):
+        with path.open("a") as file:
+            file.write(letter)
+        relay.end_step()
+
+
+@pytest.mark.slow
+def test_a_relay_lets_one_process_step_at_a_time_and_names_one_that_ends_early(tmp_path):
+    runners = {name: partial(write_each_step, tmp_path / "order", name, 4) for name in "ab"}
+    seconds = relay.step_seconds(runners, 3)
+    assert (tmp_path / "order").read_text() == "abbaab"
+    assert [len(seconds[name]) for name in "ab"] == [3, 3]
+    with pytest.raises(SystemExit, match="a ended before"):
+        relay.step_seconds(runners, 5)
+
+
 def test_the_faster_peer_counts_and_a_stopped_one_gives_a_bound():
     curves = [Curve([(10, 0.8), (30, 0.9)], 30), Curve([(20, 0.85)], 25)]
     assert fastest(curves, 0.85) == (20, False)
@@ -58,6 +76,15 @@ def test_a_run_that_never_reaches_the_accuracy_wins_nothing():
     goal, race = accuracy.Goal("defaults", [], 0.9, 2), {"timm": Curve([(100, 0.95)], 100)}
     ratios = list(accuracy.ratios("tiles", goal, [Curve([(5, 0.8)], 6)], [race]))
     assert [ratio.value for ratio in ratios] == [0, 0]
+
+
+@pytest.mark.parametrize(("gave_up_at", "verdict"), [(70, "MISSED"), (55, "undecided")])
+def test_a_peer_that_gave_up_matters_only_if_it_could_move_the_median(gave_up_at, verdict):
+    ends = [(50, 0.9), (60, 0.9), (gave_up_at, 0.8)]
+    races = [{"timm": Curve([end], end[0])} for end in ends]
+    goal = accuracy.Goal("defaults", [], 0.9, 2)
+    ratio, _ = accuracy.ratios("tiles", goal, [Curve([(40, 0.9)], 40)], races)
+    assert ratio.verdict.endswith(verdict)
 
 
 def test_our_curve_is_read_from_a_real_log(onward, pictures, tmp_path):
