@@ -21,4 +21,4 @@ def measure(options: Options) -> Iterator[Ratio]:
 
 
 def blocked(trainer: Callable[[trainers.Job, Path], None], options: Options) -> float:
-    return 1000 * median(trainers.timed(trainer, JOB, options.scratch).saves[:SAVES])
+    return 1000 * median(trainers.timed_saves(trainer, JOB, options.scratch)[:SAVES])

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,13 +40,7 @@ class Job:
         return [batch] * self.steps
 
 
-@dataclass
-class Timings:
-    saves: list[float] = field(default_factory=list)
-    """The seconds that the training thread spent in each."""
-
-
-TIMINGS = Timings()
+SAVE_SECONDS: list[float] = []
 """One a process, since Onward builds its callbacks by name and hands none back."""
 
 
@@ -57,7 +51,7 @@ class Stopwatch(Callback):
         def timed_save(*args: Any, **kwargs: Any) -> None:
             started = time.perf_counter()
             save(*args, **kwargs)
-            TIMINGS.saves.append(time.perf_counter() - started)
+            SAVE_SECONDS.append(time.perf_counter() - started)
 
         trainer.save_checkpoint = timed_save
 
@@ -117,8 +111,11 @@ def onward(job: Job, folder: Path) -> None:
         raise RuntimeError("onward train failed")
 
 
-def timed(trainer: Callable[[Job, Path], None], job: Job, scratch: Path) -> Timings:
-    """Run in a new process, so that no contender inherits another's settings or memory."""
+def timed_saves(trainer: Callable[[Job, Path], None], job: Job, scratch: Path) -> list[float]:
+    """The seconds that the training thread spent in each save.
+
+    In a new process, so that no contender inherits another's settings or memory.
+    """
     multiprocessing.set_forkserver_preload([*PRELOADED, __name__])
     with (
         tempfile.TemporaryDirectory(dir=scratch) as folder,
@@ -140,7 +137,7 @@ def timed_in_turns(
         return step_seconds(runners, job.steps)
 
 
-def _quietly(trainer: Callable[[Job, Path], None], job: Job, folder: Path) -> Timings:
+def _quietly(trainer: Callable[[Job, Path], None], job: Job, folder: Path) -> list[float]:
     torch.set_num_threads(available_cores())
     quiet_libraries()
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
@@ -149,4 +146,4 @@ def _quietly(trainer: Callable[[Job, Path], None], job: Job, folder: Path) -> Ti
         except Exception as error:
             error.add_note(errors.getvalue())
             raise
-    return TIMINGS
+    return SAVE_SECONDS
