@@ -17,9 +17,9 @@ import psutil
 
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.console import table
-from tests.picture_folders import write_pictures
 from tests.processes import Command, Onward
 from tests.runs import CONF, assert_same_runs
+from tests.tasks.images.picture_folders import write_pictures
 
 NOISY = "experiment=noisy trainer.max_epochs=8"
 PICTURES = (

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests.picture_folders import write_pictures
 from tests.processes import Onward
+from tests.tasks.images.picture_folders import write_pictures
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run side by side
 

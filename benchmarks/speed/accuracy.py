@@ -49,7 +49,7 @@ def measure(options: Options) -> Iterator[Ratio]:
 
 
 def download_weights() -> None:
-    from onward.tasks.images.model.defaults import BACKBONE
+    from onward.tasks.images.defaults import BACKBONE
 
     disable_progress_bars()
     for name in (BACKBONE, f"timm/{peers.MODEL}"):

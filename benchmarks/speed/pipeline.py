@@ -18,7 +18,7 @@ from onward.commands.config.request import Request
 from onward.commands.wiring.image_data import build_data, survey
 from onward.commands.wiring.images import IMAGENET_MEAN, IMAGENET_STD
 from onward.commands.wiring.parts import Context
-from onward.engine.resume.fetching import Fetcher, Ticket
+from onward.engine.resume.loader import BatchIndices, Fetcher
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.preprocessing import Preprocessing
 
@@ -61,7 +61,9 @@ def our_epoch(data: ImageData) -> Iterator[torch.Tensor]:
     """Through the engine's fetcher, so that seeding every sample is paid for."""
     loader = data.train_dataloader()
     order = list(loader.sampler)
-    tickets = [Ticket(0, slot, order[slot : slot + BATCH]) for slot in range(0, len(order), BATCH)]
+    tickets = [
+        BatchIndices(0, slot, order[slot : slot + BATCH]) for slot in range(0, len(order), BATCH)
+    ]
     for batch in Fetcher(loader, seed=0, stage="train").fetch(tickets):
         yield data.on_after_batch_transfer(batch, 0)[0]
 

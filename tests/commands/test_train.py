@@ -10,8 +10,8 @@ import pytest
 import yaml
 from lightning import Trainer
 
-from tests.picture_folders import write_pictures
 from tests.runs import TABULAR, load, metric_rows, summary
+from tests.tasks.images.picture_folders import write_pictures
 
 ROOT = Path(__file__).parents[2]
 

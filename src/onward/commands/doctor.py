@@ -11,8 +11,7 @@ from onward.commands.config.compose import compose, overlay
 from onward.commands.config.request import Request
 from onward.commands.config.settings import AUTO, Settings
 from onward.commands.config.trust import refuse_unknown_targets
-from onward.engine.diagnose.findings import Finding
-from onward.engine.diagnose.ladder import Broken, Ladder
+from onward.engine.diagnose.doctor import Broken, Doctor, Finding
 from onward.engine.errors import UserError
 from onward.engine.files import write_output
 
@@ -23,8 +22,8 @@ MARGIN = "\n" + " " * 29
 def run(request: Request) -> None:
     paths = dict(request.paths)
     output = paths.pop("output", None)
-    ladder = Ladder(_show)
-    with suppress(Broken), ladder.rung("settings"):
+    ladder = Doctor(_show)
+    with suppress(Broken), ladder.checking("settings"):
         _examine(ladder, replace(request, paths=paths))
     broken = next((finding for finding in ladder.findings if finding.severity == "error"), None)
     warnings = sum(finding.severity == "warning" for finding in ladder.findings)
@@ -43,7 +42,7 @@ def run(request: Request) -> None:
     log.info("No rung breaks; %s.", f"{warnings} warning(s)" if warnings else "nothing to warn of")
 
 
-def _examine(ladder: Ladder, request: Request) -> None:
+def _examine(ladder: Doctor, request: Request) -> None:
     start = _starting_point(request)
     settings = _saved_settings(start, request) if start else compose(request)
     from onward.commands.wiring import examination  # slow, so typing errors are told first
@@ -58,7 +57,7 @@ def _starting_point(request: Request) -> dict[str, Any]:
 
         return read_kept(Path(path)) | {"folder": Path(path).absolute().parent.parent}
     if path := request.paths.get("ckpt_path"):
-        from onward.engine.checkpoint.locate import open_checkpoint
+        from onward.engine.checkpoint.store import open_checkpoint
 
         checkpoint = open_checkpoint(path, request.paths.get("run_dir"), prefer="last")
         weights = checkpoint.contents["state_dict"]

@@ -10,13 +10,13 @@ from onward.commands.wiring.hardware import claim_device, local_size
 from onward.commands.wiring.restoring import scoring_context, settings_for_scoring
 from onward.commands.wiring.scoring import score
 from onward.commands.wiring.task import build_parts
-from onward.engine.checkpoint.locate import open_checkpoint
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.console import table
-from onward.engine.diagnose.explain import explaining
+from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import UserError
 from onward.engine.files import write_output
 from onward.engine.hardware.launch import run_together
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def run(request: Request) -> None:
     run_together(_evaluate, (settings, checkpoint.path, output), local_size(settings))
 
 
-def _evaluate(team: Team, job: tuple[Settings, Path, str | None]) -> None:
+def _evaluate(team: World, job: tuple[Settings, Path, str | None]) -> None:
     settings, path, output = job
     checkpoint = open_checkpoint(str(path))
     claim_device(settings, team)
@@ -40,7 +40,7 @@ def _evaluate(team: Team, job: tuple[Settings, Path, str | None]) -> None:
         raise UserError("There is nothing to score.", "Give the task a validation or a test split.")
     rows = [(name, f"{value:.4f}") for name, value in metrics.items()]
     log.info("%s, step %d:\n%s", path, checkpoint.step, table((), rows))
-    if output and team.is_first:
+    if output and team.is_rank_zero:
         described = {
             key: parts.description[key] for key in ("classes", "counts") if key in parts.description
         }

@@ -7,11 +7,11 @@ from pathlib import Path
 from onward.commands.config.compose import compose
 from onward.commands.config.request import Request
 from onward.commands.config.validation import check, one_of, text
-from onward.engine.checkpoint.locate import open_checkpoint
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
-from onward.tasks.images.inference.exporting import export
-from onward.tasks.images.inference.formats import FORMATS
-from onward.tasks.images.inference.manifest import manifest_of
+from onward.inference.export import export
+from onward.inference.formats import FORMATS
+from onward.inference.manifest import manifest_of
 
 log = logging.getLogger(__name__)
 

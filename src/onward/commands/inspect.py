@@ -11,8 +11,8 @@ from onward.commands.config.settings import Settings
 from onward.commands.config.trust import refuse_unknown_targets
 from onward.commands.config.validation import check, flag, one_of
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.locate import open_checkpoint
 from onward.engine.checkpoint.snapshot import tensors_in
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.console import table
 from onward.engine.errors import UserError
 from onward.engine.files import write_output

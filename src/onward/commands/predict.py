@@ -19,11 +19,10 @@ from onward.engine.errors import UserError, missing_path
 from onward.engine.files import replacing
 from onward.engine.hardware.cores import available_cores
 from onward.engine.hardware.devices import choose_accelerator, device_count
-from onward.engine.hardware.team import Team
-from onward.tasks.images.data.find import walk_files
-from onward.tasks.images.inference.loading import load_classifier
-from onward.tasks.images.inference.sharing import classify_together
-from onward.tasks.images.inference.table import write_table
+from onward.engine.hardware.world import World
+from onward.inference.loading import load_classifier
+from onward.inference.predict import classify_together, write_table
+from onward.tasks.images.data.folders import walk_files
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +47,14 @@ def run(request: Request) -> None:
             f"trainer.devices={size}, but {accelerator} has {device_count(accelerator)}.",
             "Use trainer.devices=auto.",
         )
-    if size == 1 and not Team.from_launcher():
-        return _predict(Team(), settings)
+    if size == 1 and not World.from_launcher():
+        return _predict(World(), settings)
     from onward.engine.hardware.launch import run_together  # it takes seconds to import Lightning
 
     return run_together(_predict, settings, size)
 
 
-def _predict(team: Team, settings: Settings) -> None:
+def _predict(team: World, settings: Settings) -> None:
     torch.set_num_threads(
         max(1, min(torch.get_num_threads(), available_cores() // team.local_size))
     )
@@ -69,7 +68,7 @@ def _predict(team: Team, settings: Settings) -> None:
     output = Path(settings["output"]).resolve() if settings["output"] else None
     files = _files(Path(settings["input"]), output)
     outcomes = classify_together(classifier, files, team, settings["data.batch_size"], top_k)
-    if not team.is_first:
+    if not team.is_rank_zero:
         deque(outcomes, maxlen=0)
         return
     with _writing(output) as stream:

@@ -13,7 +13,7 @@ from onward.commands.sweeping.comparison import Entry, describe, differing_setti
 from onward.engine.errors import UserError, missing_path
 from onward.engine.files import write_text
 from onward.engine.run import RUNS, Run
-from onward.engine.spreadsheet import as_text
+from onward.engine.text import as_text
 
 
 def run(request: Request) -> None:

@@ -15,7 +15,7 @@ from onward.commands.sweeping.jobs import Jobs
 from onward.commands.sweeping.record import SWEEPS, Sweep, find_sweep
 from onward.commands.sweeping.space import words_of
 from onward.engine.errors import OnwardError, UserError
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 from onward.engine.resume.signals import STOP_SIGNALS, Stopped
 from onward.engine.run import Run
 
@@ -100,7 +100,7 @@ def _locked(folder: Path) -> Iterator[None]:
 def _refuse_misuse(request: Request) -> None:
     if request.verb != "train":
         raise UserError(f"-m is for train, not for {request.verb}.", "Leave it out.")
-    if Team.from_launcher():
+    if World.from_launcher():
         raise UserError(
             "A sweep starts the processes of its jobs itself, so not under torchrun or srun.",
             "Start it once, with trainer.devices=N.",

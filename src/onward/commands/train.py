@@ -3,12 +3,12 @@
 from onward.commands.config.request import Request
 from onward.commands.launch.planning import open_plan
 from onward.commands.launch.startup import import_torchmetrics
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 
 
 def run(request: Request) -> None:
     # The imports take seconds, so they wait until the typed settings are safe on disk.
-    if (team := Team.from_launcher()) and not team.is_first:
+    if (team := World.from_launcher()) and not team.is_rank_zero:
         import_torchmetrics()
         from onward.commands.launch.training import follow
 

@@ -14,7 +14,7 @@ def run(request: Request) -> None:
 def _settings(request: Request) -> Settings:
     if request.verb != "train" or not (ckpt_path := request.paths.get("ckpt_path")):
         return compose(request)
-    from onward.engine.checkpoint.locate import named_run, open_checkpoint
+    from onward.engine.checkpoint.store import named_run, open_checkpoint
 
     named = named_run(ckpt_path, request.paths.get("run_dir"))
     if ckpt_path == "last" and not (named and named.exists()):

@@ -8,9 +8,8 @@ from typing import Any
 
 from onward.commands.config.changes import course_changes
 from onward.commands.config.settings import Settings
-from onward.engine.checkpoint.mirror import Mirror
+from onward.engine.checkpoint.mirror import Mirror, Uploader
 from onward.engine.checkpoint.store import Store
-from onward.engine.checkpoint.uploader import Uploader
 from onward.engine.errors import UserError
 from onward.engine.run import RUNS, Run
 

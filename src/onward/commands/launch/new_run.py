@@ -9,7 +9,7 @@ from pathlib import Path
 from onward.commands.config.request import Request
 from onward.commands.config.settings import Settings
 from onward.commands.launch.plan import Plan
-from onward.engine.diagnose.classics import Explained
+from onward.engine.diagnose.known_errors import Explained
 from onward.engine.errors import UserError
 from onward.engine.files import remove
 from onward.engine.run import Run

@@ -18,11 +18,11 @@ from onward.commands.wiring.parts import Parts
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import Store
 from onward.engine.console import duration, figures
-from onward.engine.diagnose.explain import explaining
 from onward.engine.diagnose.incident import NonFinite
+from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import OnwardError
 from onward.engine.hardware.devices import versions
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 from onward.engine.resume.signals import Stopped
 
 log = logging.getLogger(__name__)
@@ -105,13 +105,13 @@ def recording(plan: Plan) -> Iterator[None]:
 
 
 @contextmanager
-def explained(plan: Plan, team: Team) -> Iterator[None]:
+def explained(plan: Plan, team: World) -> Iterator[None]:
     """Explain a rank's failure. Only the first has run.log open, so the others append to it."""
     try:
         with explaining():
             yield
     except Exception:
-        if not team.is_first:
+        if not team.is_rank_zero:
             with suppress(OSError), plan.run.log_file.open("a", errors="backslashreplace") as file:
                 file.write(f"The traceback of rank {team.rank}:\n{traceback.format_exc()}")
         raise

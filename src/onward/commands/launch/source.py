@@ -11,8 +11,7 @@ from onward.commands.config.compose import compose
 from onward.commands.config.request import Request
 from onward.commands.launch import mirroring
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.locate import ALIASES, named_run, open_checkpoint
-from onward.engine.checkpoint.store import Store
+from onward.engine.checkpoint.store import ALIASES, Store, named_run, open_checkpoint
 from onward.engine.errors import UserError
 from onward.engine.files import replacing
 from onward.engine.run import Run

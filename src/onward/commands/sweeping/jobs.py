@@ -14,7 +14,7 @@ from onward.commands.sweeping.space import Grid, Point, Search, split_axes, word
 from onward.commands.wiring.components import build
 from onward.commands.wiring.hardware import check_batch
 from onward.commands.wiring.trainer import check_trainer_keys
-from onward.engine.checkpoint.locate import open_checkpoint
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.console import track
 from onward.engine.errors import UserError
 

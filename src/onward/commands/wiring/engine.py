@@ -14,17 +14,16 @@ from onward.commands.wiring.optimization import follow_monitor
 from onward.commands.wiring.parts import Parts
 from onward.commands.wiring.trainer import build_trainer
 from onward.commands.wiring.watchers import watchers
-from onward.engine.checkpoint.checkpointer import Cadence, Checkpointer
+from onward.engine.checkpoint.checkpointer import Cadence, Checkpointer, SafePoints
 from onward.engine.checkpoint.store import Retention
 from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.diagnose.vitals import Vitals
 from onward.engine.hardware.devices import versions
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.progress import Progress
 from onward.engine.recipe.schedule import PlateauWatch
 from onward.engine.resume.exact import ExactResume
-from onward.engine.resume.safe_points import SafePoints
 
 
 def chosen_callbacks(settings: Settings) -> list[Callback]:
@@ -50,7 +49,7 @@ def build_loggers(plan: Plan) -> list[Logger]:
 
 
 def resumable_trainer(
-    plan: Plan, team: Team, parts: Parts, callbacks: list[Callback], changes: list[str]
+    plan: Plan, team: World, parts: Parts, callbacks: list[Callback], changes: list[str]
 ) -> Trainer:
     settings, saving = plan.settings, plan.settings["checkpoint"]
     writer = DurableWriter(plan.checkpoint)

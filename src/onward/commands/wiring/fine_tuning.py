@@ -8,12 +8,12 @@ from torch import nn
 from onward.commands.config.settings import Settings
 from onward.commands.config.validation import auto, check, flag, number, one_of, whole
 from onward.commands.wiring.image_network import starts_trained
+from onward.tasks.images import defaults
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.model import defaults
 from onward.tasks.images.model.feature_cache import FeatureCache, bytes_needed
+from onward.tasks.images.model.freezing import STRATEGIES, FreezeSchedule, first_epochs
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
-from onward.tasks.images.model.plan import STRATEGIES, Plan, first_epochs
 from onward.tasks.images.model.prefix import cut_before
 
 log = logging.getLogger(__name__)
@@ -36,14 +36,14 @@ RULES = {
 
 def make_plan(
     settings: Settings, situation: defaults.Situation, network: Network, new_head: bool
-) -> Plan:
+) -> FreezeSchedule:
     layers = [layer.name for layer in divide(network.backbone)]
     strategy = settings["finetune.strategy"]
     settings.resolve("finetune.blocks", defaults.blocks(strategy, len(layers) - 1))
     wait, every = settings["finetune.probe_epochs"], settings["finetune.unfreeze_every"]
     starts = first_epochs(strategy, layers, _blocks(settings), wait, every)
     _settle_recipe(settings, situation, network, new_head, max(starts.values(), default=0))
-    plan = Plan(
+    plan = FreezeSchedule(
         starts,
         settings["finetune.backbone_lr"],
         settings["finetune.layer_decay"],
@@ -83,7 +83,11 @@ def _settle_recipe(
 
 
 def make_cache(
-    settings: Settings, situation: defaults.Situation, data: ImageData, network: Network, plan: Plan
+    settings: Settings,
+    situation: defaults.Situation,
+    data: ImageData,
+    network: Network,
+    plan: FreezeSchedule,
 ) -> FeatureCache | None:
     """The cache for the layers that are frozen at the start, or a line on why there is none."""
     blocks = list(network.blocks())
@@ -147,7 +151,7 @@ def _glance(settings: Settings) -> bool:
     return bool(settings.get("trainer.fast_dev_run") or settings.get("trainer.overfit_batches"))
 
 
-def warn_of_waste(settings: Settings, plan: Plan) -> None:
+def warn_of_waste(settings: Settings, plan: FreezeSchedule) -> None:
     strategy, epochs = settings["finetune.strategy"], settings["trainer.max_epochs"]
     if strategy != "full" and not starts_trained(settings):
         log.warning("finetune=%s freezes layers whose weights are random.", strategy)

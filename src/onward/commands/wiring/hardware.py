@@ -13,7 +13,7 @@ from onward.engine.hardware.cores import cores_per_rank
 from onward.engine.hardware.devices import choose_accelerator, device_count, device_name
 from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import Scaling, allow_tf32, best_precision, is_native
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 from onward.engine.resume.position import micro_batch_size
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def is_sharded(settings: Settings) -> bool:
     return settings["trainer.strategy"] == "fsdp" and world_size(settings) > 1
 
 
-def claim_device(settings: Settings, team: Team) -> torch.device:
+def claim_device(settings: Settings, team: World) -> torch.device:
     """Set this process up to compute, and return its device."""
     torch.set_num_threads(settings["threads"])
     reuse_freed_memory()
@@ -151,7 +151,7 @@ def _reopen(settings: Settings, key: str) -> None:
 def _resolve_processes(settings: Settings, accelerator: str) -> None:
     if settings["trainer.devices"] == -1:
         settings["trainer.devices"] = AUTO
-    team = Team.from_launcher()
+    team = World.from_launcher()
     settings.resolve("trainer.devices", team.local_size if team else device_count(accelerator))
     settings.resolve("trainer.num_nodes", team.size // team.local_size if team else 1)
     if team and (local_size(settings), world_size(settings)) != (team.local_size, team.size):

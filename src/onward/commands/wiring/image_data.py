@@ -11,15 +11,19 @@ from onward.commands.wiring.components import build
 from onward.commands.wiring.parts import Context
 from onward.engine.errors import UserError, require_choice
 from onward.engine.hardware.cores import available_cores
-from onward.engine.hardware.shared_memory import workers_that_fit
+from onward.engine.hardware.memory import workers_that_fit
 from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation, usual_preset
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.columns import HEADERS
-from onward.tasks.images.data.continuity import require_same_data, select_to_score, select_to_train
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.data.dataset import Variation
+from onward.tasks.images.data.dataset import TrainTransform
 from onward.tasks.images.data.listing import Listing
-from onward.tasks.images.data.manifest import Manifest
+from onward.tasks.images.data.manifest import (
+    SplitManifest,
+    require_same_data,
+    select_to_score,
+    select_to_train,
+)
 from onward.tasks.images.data.reader import Header, Reader, typical_header
 from onward.tasks.images.data.selection import Selection, readable
 from onward.tasks.images.data.sources import list_pictures
@@ -138,18 +142,18 @@ def _splitter(settings: Settings, count: int, has_val: bool) -> Splitter:
 def _select(
     settings: Settings, context: Context, listing: Listing, splitter: Splitter
 ) -> Selection:
-    manifest = Manifest.read(context.origin if context.remembered else None)
+    manifest = SplitManifest.read(context.origin if context.remembered else None)
     if context.remembered and not context.training:
         return select_to_score(listing, splitter, manifest, context.remembered)
     selection = select_to_train(listing, splitter, manifest)
     if context.remembered:
         require_same_data(selection, manifest, context.remembered, settings["allow_data_change"])
     if context.folder:
-        Manifest(splitter, selection.pictures).write(context.folder)
+        SplitManifest(splitter, selection.pictures).write(context.folder)
     return selection
 
 
-def _variation(settings: Settings, typical: Header) -> Variation:
+def _variation(settings: Settings, typical: Header) -> TrainTransform:
     chosen = settings.resolve("data.augment", usual_preset(typical.short_side, typical.grey))
     node = settings["data.transform"]
     transform = None if node is None else build(node, "data.transform")
@@ -158,7 +162,7 @@ def _variation(settings: Settings, typical: Header) -> Variation:
             f"data.transform={node} is not something to call on a picture.",
             "Give a _target_, such as torchvision.transforms.v2.RandAugment.",
         )
-    return Variation(_augmentation(settings, chosen), transform, settings["data.grow_epochs"])
+    return TrainTransform(_augmentation(settings, chosen), transform, settings["data.grow_epochs"])
 
 
 def _augmentation(settings: Settings, chosen: Any) -> Augmentation:
@@ -174,7 +178,7 @@ def _augmentation(settings: Settings, chosen: Any) -> Augmentation:
     return Augmentation(**chosen)
 
 
-def _augment_on_device(settings: Settings, context: Context, variation: Variation) -> bool:
+def _augment_on_device(settings: Settings, context: Context, variation: TrainTransform) -> bool:
     usual = "cpu" if context.device == "cpu" or variation.transform else "device"
     on_device = settings.resolve("data.augment_on", usual) == "device"
     if on_device and variation.transform:

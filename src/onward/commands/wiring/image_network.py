@@ -14,7 +14,7 @@ from onward.commands.config.validation import auto, check, flag, null, number, t
 from onward.commands.wiring.image_data import Survey
 from onward.commands.wiring.parts import Context
 from onward.engine.errors import UserError
-from onward.tasks.images.model import defaults
+from onward.tasks.images import defaults
 from onward.tasks.images.model.backbones import BUILT_IN, library, library_name
 from onward.tasks.images.model.execution import checkpoint_blocks, compile_blocks
 from onward.tasks.images.model.network import Network

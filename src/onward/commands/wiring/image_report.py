@@ -10,10 +10,10 @@ from onward.commands.config.settings import Settings
 from onward.commands.wiring.parts import Parts
 from onward.commands.wiring.restoring import scoring_context, settings_for_scoring
 from onward.commands.wiring.task import build_parts
-from onward.engine.checkpoint.locate import open_checkpoint
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.run import Run
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.report.answers import Answers, ValidationAnswers, score
+from onward.tasks.images.report.predictions import Predictions, ValidationPredictions, score
 from onward.tasks.images.report.sections import TEMPLATE, picture_sections
 
 
@@ -32,8 +32,8 @@ def sections_for(run: Run, parts: Parts | None, request: Request) -> dict[str, A
     return sections | {"template": TEMPLATE, "step": step, "cached_views": cached_views}
 
 
-def _remembered(parts: Parts, step: int) -> Answers | None:
-    kept = (c.by_step.get(step) for c in parts.callbacks if isinstance(c, ValidationAnswers))
+def _remembered(parts: Parts, step: int) -> Predictions | None:
+    kept = (c.by_step.get(step) for c in parts.callbacks if isinstance(c, ValidationPredictions))
     return next(kept, None)
 
 

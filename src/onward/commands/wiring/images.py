@@ -14,13 +14,13 @@ from onward.commands.wiring.image_data import Survey
 from onward.commands.wiring.optimization import optimization
 from onward.commands.wiring.parts import Context, Parts
 from onward.engine.errors import UserError
+from onward.tasks.images import defaults
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.model import defaults
 from onward.tasks.images.model.classifier import ImageClassifier, balancing_weights
 from onward.tasks.images.model.freezing import Freezing
-from onward.tasks.images.model.head_start import HeadStart
+from onward.tasks.images.model.head_fit import HeadStart
 from onward.tasks.images.preprocessing import Preprocessing
-from onward.tasks.images.report.answers import ValidationAnswers
+from onward.tasks.images.report.predictions import ValidationPredictions
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def _training_callbacks(
         model.network.widths_at(first_size, "Set data.grow_epochs=0: this model takes one size.")
     fine_tuning.warn_of_waste(settings, model.plan)
     cache = fine_tuning.make_cache(settings, situation, data, model.network, model.plan)
-    callbacks: list[Callback] = [Freezing(), ValidationAnswers(), *([cache] if cache else [])]
+    callbacks: list[Callback] = [Freezing(), ValidationPredictions(), *([cache] if cache else [])]
     if context.remembered:
         return callbacks
     if settings["finetune.fit_head"]:

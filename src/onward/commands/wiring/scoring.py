@@ -8,13 +8,13 @@ from onward.commands.config.settings import Settings
 from onward.commands.wiring.parts import Parts
 from onward.commands.wiring.trainer import build_trainer
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 
 STEP_HOOKS = {"val": "validation_step", "test": "test_step"}
 
 
 def score(
-    settings: Settings, team: Team, parts: Parts, checkpoint: Checkpoint, splits: Sequence[str]
+    settings: Settings, team: World, parts: Parts, checkpoint: Checkpoint, splits: Sequence[str]
 ) -> dict[str, float]:
     """Splits that the task does not have are passed over. The model keeps the weights."""
     checkpoint.require_fit(parts.model.state_dict())

@@ -19,8 +19,8 @@ from onward.engine.console import quiet_libraries
 from onward.engine.errors import UserError, suggest
 from onward.engine.hardware.memory import DeviceReport
 from onward.engine.hardware.precision import precision_plugin
-from onward.engine.hardware.strategies import DataParallel, FullySharded, OneDevice
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.strategies import ResumableDDP, ResumableFSDP, ResumableSingleDevice
+from onward.engine.hardware.world import World
 from onward.engine.resume.metric_state import CountOnce
 
 # Trainer arguments that Onward sets itself, and what to use in their place.
@@ -51,7 +51,7 @@ def check_trainer_keys(settings: Settings) -> None:
 
 def build_trainer(
     settings: Settings,
-    team: Team,
+    team: World,
     callbacks: Sequence[Callback] = (),
     loggers: Sequence[Logger] = (),
     writer: CheckpointIO | None = None,
@@ -96,7 +96,7 @@ def build_trainer(
 
 
 def _strategy(
-    settings: Settings, team: Team, writer: CheckpointIO | None, seeking: dict[str, Any]
+    settings: Settings, team: World, writer: CheckpointIO | None, seeking: dict[str, Any]
 ) -> Strategy:
     device = claim_device(settings, team)
     options = seeking | {
@@ -107,7 +107,7 @@ def _strategy(
         ),
     }
     if team.size == 1:
-        return OneDevice(team.local_rank, device=device, **options)
+        return ResumableSingleDevice(team.local_rank, device=device, **options)
     if settings["trainer.strategy"] == "fsdp":
-        return FullySharded(team, settings.get("checkpoint.sharded", False), **options)
-    return DataParallel(team, **options)
+        return ResumableFSDP(team, settings.get("checkpoint.sharded", False), **options)
+    return ResumableDDP(team, **options)

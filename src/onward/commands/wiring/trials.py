@@ -19,12 +19,12 @@ from onward.commands.wiring.trainer import build_trainer
 from onward.engine.checkpoint.format import training_weights
 from onward.engine.errors import UserError
 from onward.engine.hardware.memory import is_out_of_memory, release_memory, short_of_memory
-from onward.engine.hardware.team import Team
-from onward.engine.recipe.range_test import RATES, RangeTest, choose_rate, plot
+from onward.engine.hardware.world import World
+from onward.engine.recipe.lr_finder import RATES, LrFinder, choose_rate, plot
 from onward.engine.recipe.trial import Rehearsal
 
 log = logging.getLogger(__name__)
-Builder = Callable[[Team, Plan], Parts]
+Builder = Callable[[World, Plan], Parts]
 
 # Copies of the weights that a run holds and a rehearsal does not: DDP's buckets and EMA's
 # average, and on the CPU a checkpoint's snapshot of the weights and of Adam's two moments.
@@ -42,7 +42,7 @@ ANY_TRIAL: dict[str, Any] = {
 }
 
 
-def parts_after_trials(team: Team, plan: Plan, build: Builder) -> Parts:
+def parts_after_trials(team: World, plan: Plan, build: Builder) -> Parts:
     """`build` seeds and builds afresh, so the result is as if the values found had been typed."""
     parts = build(team, plan)
     if AUTO not in (plan.settings[ACCUMULATION], plan.settings.get("optimizer.lr")):
@@ -67,7 +67,7 @@ def silenced() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _find_accumulation(team: Team, plan: Plan, build: Builder) -> int:
+def _find_accumulation(team: World, plan: Plan, build: Builder) -> int:
     if not (counts := accumulations(plan.settings)):
         raise UserError(
             f"{ACCUMULATION}=auto needs a data.batch_size that the processes can share equally.",
@@ -75,7 +75,7 @@ def _find_accumulation(team: Team, plan: Plan, build: Builder) -> int:
         )
     for count in counts:
         with silenced():
-            fits = all(team.gather(_fits(team, plan, build, count)))
+            fits = all(team.all_gather(_fits(team, plan, build, count)))
         verdict = f"fit: {ACCUMULATION}={count}" if fits else "do not fit"
         log.info("Micro-batches of %d %s.", counts[-1] // count, verdict)
         if fits:
@@ -86,7 +86,7 @@ def _find_accumulation(team: Team, plan: Plan, build: Builder) -> int:
     )
 
 
-def _fits(team: Team, plan: Plan, build: Builder, accumulation: int) -> bool:
+def _fits(team: World, plan: Plan, build: Builder, accumulation: int) -> bool:
     """Each rank tries alone: one that ran out of memory would leave the others waiting."""
     settings = plan.settings.copy()
     if "finetune.fit_head" in settings:
@@ -99,7 +99,7 @@ def _fits(team: Team, plan: Plan, build: Builder, accumulation: int) -> bool:
     weights = sum(parameter.nbytes for parameter in parts.model.parameters())
     try:
         with short_of_memory(device, team.local_size, SPARE_COPIES[device.type] * weights):
-            _fit(settings, Team(local_rank=team.local_rank), parts, Rehearsal())
+            _fit(settings, World(local_rank=team.local_rank), parts, Rehearsal())
     except Exception as error:
         if not is_out_of_memory(error) and TOO_FEW_FOR_BATCHNORM not in str(error):
             raise
@@ -107,9 +107,9 @@ def _fits(team: Team, plan: Plan, build: Builder, accumulation: int) -> bool:
     return True
 
 
-def _find_rate(team: Team, plan: Plan, build: Builder) -> float:
+def _find_rate(team: World, plan: Plan, build: Builder) -> float:
     log.info("Looking for a learning rate, in up to %d steps on a copy.", len(RATES))
-    settings, test = plan.settings.copy(), RangeTest(team)
+    settings, test = plan.settings.copy(), LrFinder(team)
     settings["optimizer.lr"] = RATES[0]
     with silenced():
         parts = _throwaway(team, plan, build, settings)
@@ -117,13 +117,13 @@ def _find_rate(team: Team, plan: Plan, build: Builder) -> float:
         settings["trainer"].update(max_epochs=-1, max_steps=10**9, limit_val_batches=0)
         _fit(settings, team, parts, test)
     rate, picture = choose_rate(test.losses), plan.run.folder / "lr_range.png"
-    if team.is_first:
+    if team.is_rank_zero:
         plot(test.losses, rate, picture)
     log.info("The range test chose optimizer.lr=%g; see %s.", rate, picture)
     return rate
 
 
-def _throwaway(team: Team, plan: Plan, build: Builder, settings: Settings) -> Parts:
+def _throwaway(team: World, plan: Plan, build: Builder, settings: Settings) -> Parts:
     release_memory()
     parts = build(team, replace(plan, settings=settings))
     if plan.checkpoint and not plan.checkpoint.misfits(parts.model.state_dict()):
@@ -131,7 +131,7 @@ def _throwaway(team: Team, plan: Plan, build: Builder, settings: Settings) -> Pa
     return parts
 
 
-def _fit(settings: Settings, team: Team, parts: Parts, trial: Callback) -> None:
+def _fit(settings: Settings, team: World, parts: Parts, trial: Callback) -> None:
     settings["trainer"].update(ANY_TRIAL)
     with tempfile.TemporaryDirectory(prefix="onward-") as folder:
         trainer = build_trainer(settings, team, [*parts.callbacks, trial], folder=Path(folder))

@@ -6,18 +6,18 @@ from onward.commands.config.settings import AUTO, Settings
 from onward.commands.config.validation import auto, check, flag, whole
 from onward.commands.launch.plan import Plan
 from onward.commands.wiring.parts import Parts
-from onward.engine.diagnose import step_rungs
+from onward.engine.diagnose import step_checks
 from onward.engine.diagnose.guard import NonFiniteGuard
 from onward.engine.diagnose.incident import Investigator
 from onward.engine.diagnose.preflight import Preflight
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 
 RULES = {"guard.enabled": flag, "guard.preflight": flag, "guard.every_n_steps": whole(1) | auto}
-CHEAP_RUNGS = {"value ranges": step_rungs.value_ranges, "parameters": step_rungs.optimized}
+CHEAP_RUNGS = {"value ranges": step_checks.value_ranges, "parameters": step_checks.optimized}
 STEPS_BETWEEN_SYNCS = 50
 
 
-def watchers(plan: Plan, team: Team, parts: Parts) -> list[Callback]:
+def watchers(plan: Plan, team: World, parts: Parts) -> list[Callback]:
     settings = plan.settings
     check(settings, RULES)
     callbacks: list[Callback] = []

@@ -1,4 +1,4 @@
-"""The ModelCheckpoint subclass: when to save, and what goes with the weights."""
+"""When to save, and what goes with the weights."""
 
 import math
 import time
@@ -14,7 +14,9 @@ from onward.engine.checkpoint.format import FORMAT_VERSION, KEY, rank_steps
 from onward.engine.checkpoint.store import Retention, Store
 from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.errors import UserError, suggest
+from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
+from onward.engine.resume.signals import Stopped, stop_request
 from onward.engine.run import Run
 
 
@@ -148,3 +150,38 @@ class Checkpointer(ModelCheckpoint):
         """Runs on the writer's thread, once the new file is safe."""
         self.store.settle(ranking, self.retention)
         self.run.update(**summary)
+
+
+class SafePoints(Callback):
+    """Saves and stops just before the first batch of an optimizer step.
+
+    By then validation, schedulers and EMA have all finished with the step before, and no gradient
+    is half accumulated. This is a callback of its own because Lightning runs checkpoint callbacks
+    last, after other callbacks have begun on the next batch.
+    """
+
+    def __init__(self, checkpointer: Checkpointer, team: World, deadline: float = math.inf) -> None:
+        self.checkpointer, self.team, self.deadline = checkpointer, team, deadline
+        self._step = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step == self._step:
+            return
+        self._step = trainer.global_step
+        # Ranks get signals at different moments and read different clocks, so they confer.
+        signal_number, time_is_up, is_due = self.team.all_max(
+            stop_request.signal_number,
+            time.time() >= self.deadline,
+            self.team.is_rank_zero and self.checkpointer.is_due(trainer, batch_idx),
+        )
+        if signal_number or time_is_up or is_due:
+            self.checkpointer.save(trainer)
+        if signal_number or time_is_up:
+            self.checkpointer.wait()
+            self.team.barrier()  # a launcher ends every rank as soon as one has left
+            raise Stopped(signal_number)

@@ -19,7 +19,7 @@ from torch import Tensor
 from onward.engine.checkpoint.format import DamagedCheckpoint
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.files import TEMPORARY_SUFFIX, checksum, remove
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 
 INDEX_FILE = "index.pt"
 SHARD_FILES = "*.distcp"
@@ -43,7 +43,7 @@ class Shards:
                 yield name, _tensor(piece)
 
 
-def save_shards(contents: dict[str, Any], path: Path, team: Team) -> tuple[dict[str, Any], Shards]:
+def save_shards(contents: dict[str, Any], path: Path, team: World) -> tuple[dict[str, Any], Shards]:
     """Every rank must call it. Returns the contents with an empty tensor for each sharded one."""
     import torch.distributed.checkpoint as dcp  # slow to import, and only writing needs it
     from torch.distributed.tensor import DTensor
@@ -57,11 +57,11 @@ def save_shards(contents: dict[str, Any], path: Path, team: Team) -> tuple[dict[
         return torch.empty(0)
 
     rest = map_tensors(contents, take_out)
-    folder = team.share(path.with_name(f".{path.name}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"))
+    folder = team.broadcast(path.with_name(f".{path.name}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"))
     try:
         written = dcp.save(sharded, storage_writer=dcp.FileSystemWriter(folder))
     except dcp.CheckpointException as failure:  # raised on every rank, once all have stopped
-        if team.is_first:
+        if team.is_rank_zero:
             remove(folder)
         cause, _ = next(iter(failure.failures.values()))
         raise (cause if isinstance(cause, OSError) else OSError(0, str(cause))) from None

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from onward.engine.diagnose.data_rungs import first_loader
+from onward.engine.diagnose.data_checks import first_loader
 from onward.engine.diagnose.steps import training_loss
 from onward.engine.resume.loader import is_seekable
 from onward.engine.resume.seeding import seed_all

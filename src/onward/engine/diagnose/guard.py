@@ -1,26 +1,28 @@
 """Stops a run at its first non-finite loss, gradient or weight."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from onward.engine.diagnose.incident import Incident, Investigator, MicroBatch
-from onward.engine.diagnose.keeper import Keeper
 from onward.engine.diagnose.steps import floats_in
 from onward.engine.hardware.precision import MixedPrecision
 from onward.engine.hardware.sharding import local
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 from onward.engine.resume.exact import training_loader
 
 NO_STEP = 2**62
 
 
 @dataclass
-class Step:
+class StepReadings:
     number: int
     modes: list[bool]
     """Which layers were in train mode. A look may come after the switch to validation."""
@@ -44,18 +46,18 @@ class NonFiniteGuard(Callback):
     """Takes readings at every step, and leaves them on the device.
 
     The host looks at them every `every_n_steps`, and before anything is validated or saved. Looking
-    at every step costs a CPU nothing, and stops before the update. Otherwise a `Keeper` preserves
+    at every step costs a CPU nothing, and stops before the update. Otherwise a `StepBackup` keeps
     the faulty step's weights and batch until the next look.
     """
 
-    def __init__(self, every_n_steps: int, team: Team, investigator: Investigator) -> None:
+    def __init__(self, every_n_steps: int, team: World, investigator: Investigator) -> None:
         self.every_n_steps, self.team, self.investigator = every_n_steps, team, investigator
-        self._steps: list[Step] = []
-        self._open: Step | None = None
+        self._steps: list[StepReadings] = []
+        self._open: StepReadings | None = None
         self._weights: dict[str, Tensor] = {}
         self._names: dict[Tensor, str] = {}
         self._layers: list[nn.Module] = []
-        self._keeper: Keeper | None = None
+        self._keeper: StepBackup | None = None
         self._scaler_copes = False
         self._skipped_steps = 0
 
@@ -65,7 +67,9 @@ class NonFiniteGuard(Callback):
         if not self._layers:  # only now has a resumed run all its state
             self._start(trainer, pl_module)
         if self._open is None:
-            self._open = Step(trainer.global_step + 1, [layer.training for layer in self._layers])
+            self._open = StepReadings(
+                trainer.global_step + 1, [layer.training for layer in self._layers]
+            )
             self._steps.append(self._open)
         if self._keeper:
             batch = self._keeper.keep_batch(batch, slot=len(self._open.batches))
@@ -125,7 +129,7 @@ class NonFiniteGuard(Callback):
         watched = {name: p for p, name in self._names.items()} | buffers
         self._weights = {name: local(tensor.detach()) for name, tensor in watched.items()}
         if self.every_n_steps > 1 and self._names:
-            self._keeper = Keeper(list(self._weights.values()), next(iter(self._names)).device)
+            self._keeper = StepBackup(list(self._weights.values()), next(iter(self._names)).device)
         self._skipped_steps = getattr(trainer.precision_plugin, "skipped_steps", 0)
         self._ask_scaler(trainer)
 
@@ -134,7 +138,7 @@ class NonFiniteGuard(Callback):
             sums = _sums([local(tensor.detach()) for tensor in tensors.values()])
             self._open.readings.append((what, list(tensors), sums))
 
-    def _close(self, step: Step) -> None:
+    def _close(self, step: StepReadings) -> None:
         self._read("weight", self._weights)
         self._open = None
         if self._keeper:
@@ -147,14 +151,14 @@ class NonFiniteGuard(Callback):
         faulty = None
         if self._keeper is None or self._keeper.frozen:
             faulty = next((s for s in self._steps if s.readings and not s.is_sound()), None)
-        first = -self.team.highest(-(faulty.number if faulty else NO_STEP))[0]
+        first = -self.team.all_max(-(faulty.number if faulty else NO_STEP))[0]
         if first != NO_STEP:
             self._stop(trainer, next(step for step in self._steps if step.number == first), faulty)
         self._steps = [self._open] if self._open else []
         if self._keeper:
             self._keeper.forget_batches()
 
-    def _stop(self, trainer: Trainer, step: Step, faulty: Step | None) -> None:
+    def _stop(self, trainer: Trainer, step: StepReadings, faulty: StepReadings | None) -> None:
         self._steps, self._open = [], None  # the investigation runs the step again
         if self._keeper:
             self._keeper.put_weights_back()
@@ -176,3 +180,39 @@ def _sums(tensors: list[Tensor]) -> Tensor:
     if all(tensor.is_cuda and not tensor.is_sparse for tensor in tensors):
         return torch.stack(torch._foreach_norm(tensors, 1))
     return torch.stack([tensor.sum() for tensor in tensors])
+
+
+class StepBackup:
+    """Copies that follow training from step to step, until a flag on the device freezes them."""
+
+    def __init__(self, weights: list[Tensor], device: torch.device) -> None:
+        self.frozen = torch.zeros((), dtype=torch.bool, device=device)
+        # As they lie in memory, so that channels-last ones need no reordering.
+        self._weights = [weight.as_strided((weight.numel(),), (1,)) for weight in weights]
+        self._kept_weights = torch.cat(self._weights)
+        self._batches: dict[Hashable, Tensor] = {}
+
+    def keep_batch(self, batch: Any, slot: int) -> Any:
+        places = count()
+        return apply_to_collection(batch, Tensor, lambda t: self._keep(t, (slot, next(places))))
+
+    def end_step(self, is_sound: Tensor) -> None:
+        self.frozen |= ~is_sound
+        kept = self._kept_weights
+        torch.where(self.frozen, kept, torch.cat(self._weights), out=kept)
+
+    def forget_batches(self) -> None:
+        self._batches.clear()
+
+    def put_weights_back(self) -> None:
+        sizes = [len(weight) for weight in self._weights]
+        for weight, kept in zip(self._weights, self._kept_weights.split(sizes), strict=True):
+            weight.copy_(kept)
+
+    def _keep(self, tensor: Tensor, place: Hashable) -> Tensor:
+        if tensor.device != self.frozen.device or tensor.layout != torch.strided:
+            return tensor
+        key = (place, tensor.shape, tensor.dtype)
+        if (kept := self._batches.get(key)) is None:
+            return self._batches.setdefault(key, tensor.detach().clone())
+        return torch.where(self.frozen, kept, tensor.detach(), out=kept)

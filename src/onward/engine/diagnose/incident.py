@@ -16,9 +16,9 @@ from onward.engine.diagnose.trace import FIXES, Origin, Stage, trace
 from onward.engine.errors import OnwardError, UserError, missing_path
 from onward.engine.files import replacing
 from onward.engine.hardware.sharding import gathered
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 from onward.engine.resume.exact import training_loader
-from onward.engine.resume.fetching import Ticket
+from onward.engine.resume.loader import BatchIndices
 from onward.engine.resume.seeding import seed_all
 from onward.engine.resume.signals import Stopped
 
@@ -34,7 +34,7 @@ class NonFinite(OnwardError):
 class MicroBatch(NamedTuple):
     batch: Any
     batch_idx: int
-    ticket: Ticket | None
+    ticket: BatchIndices | None
 
 
 class Incident(NamedTuple):
@@ -51,7 +51,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Investigator:
-    team: Team
+    team: World
     seed: int
     folder: Path
     description: dict[str, Any]
@@ -61,7 +61,7 @@ class Investigator:
     def stop(self, trainer: Trainer, incident: Incident) -> NoReturn:
         """Every rank examines its own share of the batch, and the first one reports."""
         module = trainer.lightning_module
-        weights = _plain_copy(gathered(module.state_dict(), keep=self.team.is_first))
+        weights = _plain_copy(gathered(module.state_dict(), keep=self.team.is_rank_zero))
         own: dict[str, Any] = {"step": incident.step, "fault": incident.fault}
         own["batches"] = batches = [self._record(trainer, part) for part in incident.batches]
         kept = _plain_copy(own)
@@ -69,11 +69,11 @@ class Investigator:
         verdict = traced if traced and not _in_update(own) else _from_readings(own)
         # A fault spreads through the averaged gradients, so the earliest stage is its source.
         *_, fault, verdict, kept = min(
-            self.team.gather(
+            self.team.all_gather(
                 (verdict.stage, not incident.fault, self.team.rank, incident.fault, verdict, kept)
             )
         )
-        if not self.team.is_first:
+        if not self.team.is_rank_zero:
             raise Stopped  # quietly: a launcher would end the first rank before it has reported
         what = fault[0] if fault else "loss"
         replay = self._keep(module, kept, weights)

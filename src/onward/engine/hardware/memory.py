@@ -5,10 +5,12 @@ import gc
 import logging
 import platform
 import resource
+import shutil
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,7 +19,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from onward.engine.hardware.cores import cgroup_memory
 from onward.engine.hardware.devices import describe_device
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 
 log = logging.getLogger(__name__)
 HEADROOM = 0.1  # for fragmentation, and for batches heavier than those tried
@@ -28,6 +30,9 @@ OUT_OF_MEMORY = (
 )
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+SHARED_MEMORY = Path("/dev/shm")
+BATCHES_A_WORKER = 6
+"""Two prefetched and one being built, for the training loader and for the validation loader."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -90,7 +95,7 @@ def short_of_memory(device: torch.device, ranks_on_host: int, kept_back: int) ->
 class DeviceReport(Callback):
     """One line a rank, once a step has shown what memory it takes. A CPU's go to run.log only."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: World) -> None:
         self.team, self._first_step, self._said = team, 0, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -101,6 +106,25 @@ class DeviceReport(Callback):
             return
         self._said, device = True, trainer.strategy.root_device
         level = logging.DEBUG if device.type == "cpu" else logging.INFO
-        lines = self.team.gather(f"on {socket.gethostname()}: {describe_device(device)}")
+        lines = self.team.all_gather(f"on {socket.gethostname()}: {describe_device(device)}")
         for rank, line in enumerate(lines):
             log.log(level, "Rank %d %s.", rank, line)
+
+
+def workers_that_fit(workers: int, batch_bytes: int, folder: Path = SHARED_MEMORY) -> int:
+    """`workers`, or as many as have room for their batches. The count never changes a result."""
+    if not workers or not folder.is_dir():
+        return workers
+    free = shutil.disk_usage(folder).free
+    fitting = min(workers, free // (BATCHES_A_WORKER * batch_bytes))
+    if fitting < workers:
+        log.warning(
+            "%s has %d MB free and %d loader workers need %d MB, so %d are used. "
+            "Enlarge it (for Docker, --shm-size=8g) to use them all.",
+            folder,
+            free // 10**6,
+            workers,
+            workers * BATCHES_A_WORKER * batch_bytes // 10**6,
+            fitting,
+        )
+    return fitting

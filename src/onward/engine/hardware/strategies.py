@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from onward.engine.checkpoint.sharded import save_shards
 from onward.engine.checkpoint.writer import DurableWriter, write_failure
 from onward.engine.hardware import sharding
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 from onward.engine.resume.lightning_internals import stop_workers
 from onward.engine.resume.loader import ScoringLoader, SeekableLoader, TrainingLoader, is_seekable
 from onward.engine.resume.position import Position
@@ -56,18 +56,18 @@ class WrapsLoaders(Strategy):
         super().teardown()
 
 
-class OneDevice(WrapsLoaders, SingleDeviceStrategy):
+class ResumableSingleDevice(WrapsLoaders, SingleDeviceStrategy):
     def __init__(self, local_rank: int, **options: Any) -> None:
         super().__init__(**options)
         self.local_rank = local_rank  # of ranks that work alone, only the first prepares the data
 
 
-class DataParallel(WrapsLoaders, DDPStrategy):
-    def __init__(self, team: Team, **options: Any) -> None:
+class ResumableDDP(WrapsLoaders, DDPStrategy):
+    def __init__(self, team: World, **options: Any) -> None:
         # Looking for unused parameters lets layers unfreeze later. It also stops DDP from
         # regrouping its buckets after a launch's first step, which reorders sums of 3 or more.
         super().__init__(
-            cluster_environment=TeamEnvironment(team), find_unused_parameters=True, **options
+            cluster_environment=WorldEnvironment(team), find_unused_parameters=True, **options
         )
         self.team = team
 
@@ -86,10 +86,10 @@ class DataParallel(WrapsLoaders, DDPStrategy):
                 buffer.copy_(part.view(buffer.shape))
 
 
-class FullySharded(DataParallel):
+class ResumableFSDP(ResumableDDP):
     """FSDP2 for any LightningModule. Checkpoints are read whole, so any team can load any."""
 
-    def __init__(self, team: Team, sharded_checkpoints: bool, **options: Any) -> None:
+    def __init__(self, team: World, sharded_checkpoints: bool, **options: Any) -> None:
         super().__init__(team, **options)
         self.sharded_checkpoints = sharded_checkpoints
 
@@ -120,7 +120,7 @@ class FullySharded(DataParallel):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         if not self.sharded_checkpoints:
-            checkpoint = sharding.gathered(checkpoint, keep=self.team.is_first)
+            checkpoint = sharding.gathered(checkpoint, keep=self.team.is_rank_zero)
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
         assert isinstance(self.checkpoint_io, DurableWriter)
@@ -132,10 +132,10 @@ class FullySharded(DataParallel):
         super().save_checkpoint(rest, filepath, (storage_options or {}) | {"shards": shards})
 
 
-class TeamEnvironment(LightningEnvironment):
+class WorldEnvironment(LightningEnvironment):
     """Tells Lightning that the ranks are there already."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: World) -> None:
         super().__init__()
         self.team = team
 

@@ -12,7 +12,7 @@ from lightning.fabric.utilities.apply_func import move_data_to_device
 
 from onward.engine.checkpoint.format import KEY, Checkpoint, training_weights
 from onward.engine.errors import UserError
-from onward.engine.hardware.team import Team
+from onward.engine.hardware.world import World
 from onward.engine.resume import lightning_internals, metric_state, optimizer_state
 from onward.engine.resume.loader import TrainingLoader
 from onward.engine.resume.position import Position
@@ -33,7 +33,7 @@ class ExactResume(Callback):
     def __init__(
         self,
         seed: int,
-        team: Team,
+        team: World,
         checkpoint: Checkpoint | None = None,
         settings_changed: bool = False,
         allow_data_change: bool = False,
@@ -117,7 +117,7 @@ class ExactResume(Callback):
             samples_per_epoch=_length(loader),
             logger_step=logger_step,
             optimizers=self._optimizers,
-            ranks=self.team.gather(move_data_to_device(own, "cpu")),
+            ranks=self.team.all_gather(move_data_to_device(own, "cpu")),
             latest_metrics=dict(sorted(trainer.callback_metrics.items())),
             should_stop=trainer.should_stop,
         )

@@ -1,16 +1,85 @@
 """Wrappers that make an ordinary DataLoader seekable and share it out over ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
 from lightning import Trainer
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from onward.engine.errors import UserError
-from onward.engine.resume.fetching import Fetcher, Ticket
 from onward.engine.resume.position import Position, draw, global_batches, micro_batch_size
-from onward.engine.resume.seeding import seed_all
+from onward.engine.resume.seeding import reseed_generators, seed_all, seed_host
+from onward.engine.resume.signals import die_with_parent, ignore_stop_signals
+
+
+@dataclass(frozen=True)
+class BatchIndices:
+    """One micro-batch: everything that its content depends on."""
+
+    epoch: int
+    first_slot: int
+    """Where in the epoch's order it starts. A sample's randomness follows from its slot."""
+    indices: list[Any]
+
+
+class BatchDataset(Dataset):
+    def __init__(self, loader: DataLoader, seed: int, stage: str) -> None:
+        self.dataset, self.collate = loader.dataset, loader.collate_fn
+        self.seed, self.stage = seed, stage
+
+    def __getitem__(self, ticket: BatchIndices) -> Any:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(ticket.epoch)
+        draw = ticket.epoch if self.stage == "train" else 0  # scores must be repeatable
+        reseed_generators(self.dataset, self.seed, "own", self.stage, draw, ticket.first_slot)
+        samples = []
+        for slot, index in enumerate(ticket.indices, ticket.first_slot):
+            seed_host(self.seed, self.stage, draw, slot)
+            samples.append(self.dataset[index])
+        return self.collate(samples)
+
+
+class Fetcher:
+    """A DataLoader like the user's, with the same workers, that is told what to fetch."""
+
+    def __init__(self, loader: DataLoader, seed: int, stage: str) -> None:
+        self._tickets: list[BatchIndices] = []
+        self.loader = DataLoader(
+            BatchDataset(loader, seed, stage),
+            batch_size=None,
+            sampler=self._tickets,
+            collate_fn=_unchanged,
+            **worker_options(loader),
+        )
+
+    def fetch(self, tickets: list[BatchIndices]) -> Iterator[Any]:
+        self._tickets[:] = tickets
+        return iter(self.loader)
+
+
+def worker_options(loader: DataLoader) -> dict[str, Any]:
+    """The options that say how `loader` fetches, as opposed to what."""
+    names = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers")
+    return {name: getattr(loader, name) for name in names} | {
+        "multiprocessing_context": loader.multiprocessing_context,
+        "worker_init_fn": partial(_start_worker, loader.worker_init_fn),
+        "generator": torch.Generator(),  # or starting an epoch would draw from the global one
+    }
+
+
+def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
+    ignore_stop_signals()  # the trainer needs its workers until it reaches a safe point
+    die_with_parent()
+    if own_start:
+        own_start(worker)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 def is_seekable(loader: object) -> bool:
@@ -48,7 +117,7 @@ class TrainingLoader(SeekableLoader):
             raise UserError(
                 "The training data set is empty.", "Check its path and any filter applied to it."
             )
-        self.ticket: Ticket | None = None
+        self.ticket: BatchIndices | None = None
         """The micro-batch that was yielded last."""
         self._step_starts: list[int] = []
 
@@ -66,7 +135,9 @@ class TrainingLoader(SeekableLoader):
         tickets = [
             ticket
             for batch, slot in zip(batches, starts, strict=False)
-            for ticket in _split(Ticket(epoch, slot, batch), ranks * self.accumulation)[rank::ranks]
+            for ticket in _split(BatchIndices(epoch, slot, batch), ranks * self.accumulation)[
+                rank::ranks
+            ]
         ]
         for ticket, batch in zip(tickets, self.fetcher.fetch(tickets), strict=True):
             self.ticket = ticket
@@ -118,7 +189,8 @@ class ScoringLoader(SeekableLoader):
         rank, ranks = self.trainer.global_rank, self.trainer.world_size
         slots = accumulate(map(len, self.batches), initial=0)
         everyone = [
-            Ticket(epoch, slot, batch) for batch, slot in zip(self.batches, slots, strict=False)
+            BatchIndices(epoch, slot, batch)
+            for batch, slot in zip(self.batches, slots, strict=False)
         ]
         own = everyone[rank::ranks]
         tickets = own + everyone[: len(self) - len(own)]
@@ -128,9 +200,11 @@ class ScoringLoader(SeekableLoader):
             yield batch
 
 
-def _split(ticket: Ticket, shares: int) -> list[Ticket]:
+def _split(ticket: BatchIndices, shares: int) -> list[BatchIndices]:
     """Cut a global batch into micro-batches. One from a batch sampler may be too short for all."""
     indices = ticket.indices * (1 if len(ticket.indices) >= shares else shares)
     size = max(len(ticket.indices), shares)
     cuts = [size * share // shares for share in range(shares + 1)]
-    return [Ticket(ticket.epoch, ticket.first_slot + a, indices[a:b]) for a, b in pairwise(cuts)]
+    return [
+        BatchIndices(ticket.epoch, ticket.first_slot + a, indices[a:b]) for a, b in pairwise(cuts)
+    ]

@@ -9,7 +9,7 @@ from typing import Any
 from lightning import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
-from onward.engine.resume.fetching import worker_options
+from onward.engine.resume.loader import worker_options
 from onward.engine.resume.position import Position, micro_batch_size
 from onward.engine.resume.seeding import derive_seed, seed_all
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 
-class Change(NamedTuple):
+class AugmentParams(NamedTuple):
     """One draw. The crop is in pixels, and may reach over the picture's edge."""
 
     left: float
@@ -43,7 +44,7 @@ class Augmentation:
     erase: float = 0.0
     """The chance of a grey square hole."""
 
-    def draw(self, width: int, height: int) -> Change:
+    def draw(self, width: int, height: int) -> AugmentParams:
         """Uses Python's generator, which is many times quicker than torch's for single numbers."""
         crop_width = crop_height = side = min(width, height)
         if self.min_area < 1:
@@ -53,7 +54,7 @@ class Augmentation:
             crop_height = min(height, math.ceil(scale / stretch))
         reach = round(self.shift * side)
         hole = random.uniform(0.15, 0.45) if random.random() < self.erase else 0.0
-        return Change(
+        return AugmentParams(
             random.randint(-reach, width - crop_width + reach),
             random.randint(-reach, height - crop_height + reach),
             crop_width,
@@ -92,7 +93,7 @@ def usual_preset(side: int, grey: bool) -> str:
     return "no_flip" if grey else "standard"  # in scans and documents, left and right matter
 
 
-def change_picture(pixels: np.ndarray, change: Change, size: int) -> torch.Tensor:
+def augment_picture(pixels: np.ndarray, change: AugmentParams, size: int) -> torch.Tensor:
     """HWC pixels as a changed uint8 CHW square."""
     result = resized(torch.from_numpy(_cropped(pixels, change)).permute(2, 0, 1), size)
     if flipped := [axis for axis, flip in ((1, change.upend), (2, change.mirror)) if flip]:
@@ -108,8 +109,8 @@ def change_picture(pixels: np.ndarray, change: Change, size: int) -> torch.Tenso
     return result
 
 
-def change_batch(squares: torch.Tensor, changes: torch.Tensor, size: int) -> torch.Tensor:
-    """`change_picture` for a batch on its device, with no loop and no host sync. Gives floats."""
+def augment_batch(squares: torch.Tensor, changes: torch.Tensor, size: int) -> torch.Tensor:
+    """`augment_picture` for a batch on its device, with no loop and no host sync. Gives floats."""
     left, top, width, height, mirror, upend, transpose = changes[:, :7].T[..., None]
     steps = torch.arange(size, device=squares.device)
     centres = (steps + 0.5) / size
@@ -136,7 +137,7 @@ def resized(picture: torch.Tensor, size: int) -> torch.Tensor:
     return functional.interpolate(batch, size, mode="bilinear", antialias=True)[0]
 
 
-def _cropped(pixels: np.ndarray, change: Change) -> np.ndarray:
+def _cropped(pixels: np.ndarray, change: AugmentParams) -> np.ndarray:
     left, top, width, height = map(int, change[:4])
     rows, columns, _ = pixels.shape
     if 0 <= top <= rows - height and 0 <= left <= columns - width:
@@ -152,3 +153,24 @@ def _recoloured(batch: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     batch = torch.lerp(grey, batch, saturation)
     batch = torch.lerp(grey.mean((2, 3), keepdim=True), batch, contrast)
     return batch.mul_(brightness).clamp_(0, 255)
+
+
+def mix(pictures: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, float]:
+    """Return the mixed batch and the share, half or more, that each picture keeps of itself.
+
+    Python's generator draws the share: the engine seeds it, and it needs no device sync.
+    """
+    use_cutmix = cutmix > 0 and (mixup == 0 or random.random() < 0.5)
+    alpha = cutmix if use_cutmix else mixup
+    kept = random.betavariate(alpha, alpha)
+    kept = max(kept, 1 - kept)
+    others = pictures.roll(1, dims=0)
+    if not use_cutmix:
+        return others.lerp(pictures, kept), kept
+    height, width = pictures.shape[-2:]
+    rows, columns = (int(side * (1 - kept) ** 0.5) for side in (height, width))
+    top, left = random.randint(0, height - rows), random.randint(0, width - columns)
+    box = (..., slice(top, top + rows), slice(left, left + columns))
+    mixed = pictures.clone()
+    mixed[box] = others[box]
+    return mixed, 1 - rows * columns / (height * width)

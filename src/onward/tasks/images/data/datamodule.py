@@ -8,9 +8,9 @@ import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
-from onward.tasks.images.data.augment import change_batch
+from onward.tasks.images.data.augment import augment_batch
 from onward.tasks.images.data.cache import PictureCache
-from onward.tasks.images.data.dataset import ChangedLater, PictureSet, Variation, collate
+from onward.tasks.images.data.dataset import DeviceAugmentedSet, PictureSet, TrainTransform, collate
 from onward.tasks.images.data.listing import SPLITS
 from onward.tasks.images.data.manifest import fingerprint
 from onward.tasks.images.data.selection import Selection
@@ -23,7 +23,7 @@ class ImageData(LightningDataModule):
         self,
         selection: Selection,
         cache: PictureCache,
-        variation: Variation,
+        variation: TrainTransform,
         batch_size: int,
         num_workers: int = 0,
         balanced: bool = False,
@@ -45,7 +45,7 @@ class ImageData(LightningDataModule):
                 selection.of(split),
                 self.classes,
                 cache,
-                variation if split == "train" else Variation(),
+                variation if split == "train" else TrainTransform(),
             )
             for split in SPLITS
             if split != "test" or selection.of(split)
@@ -75,7 +75,7 @@ class ImageData(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Any]:
         dataset = self.datasets["train"]
         if self.augment_on_device and isinstance(dataset, PictureSet):
-            dataset = ChangedLater(dataset)
+            dataset = DeviceAugmentedSet(dataset)
         if not self.balanced:
             return self._loader(dataset, shuffle=True)
         weights = [1 / self.class_counts[label] for label in self.picture_sets["train"].labels]
@@ -94,7 +94,7 @@ class ImageData(LightningDataModule):
         if changes:
             epoch = self.trainer.current_epoch if self.trainer else self.variation.grow_epochs
             size = self.variation.size_at(epoch, self.preprocessing.size)
-            pictures = change_batch(pictures, changes[0].float(), size)
+            pictures = augment_batch(pictures, changes[0].float(), size)
         pictures = self.preprocessing.normalize(pictures)
         return pictures.contiguous(memory_format=torch.channels_last), labels
 
@@ -102,7 +102,7 @@ class ImageData(LightningDataModule):
         return DataLoader(
             dataset,
             self.batch_size,
-            collate_fn=collate if isinstance(dataset, PictureSet | ChangedLater) else None,
+            collate_fn=collate if isinstance(dataset, PictureSet | DeviceAugmentedSet) else None,
             num_workers=self.num_workers,
             persistent_workers=self.num_workers > 0,
             pin_memory=self.pin_memory,

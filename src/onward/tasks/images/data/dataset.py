@@ -11,13 +11,13 @@ from PIL import Image
 from torch.utils.data import Dataset, default_collate
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data.augment import NONE, Augmentation, change_picture, resized
+from onward.tasks.images.data.augment import NONE, Augmentation, augment_picture, resized
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import Picture
 
 
 @dataclass(frozen=True)
-class Variation:
+class TrainTransform:
     """How a training picture differs from one time to the next."""
 
     augmentation: Augmentation = NONE
@@ -37,7 +37,7 @@ class PictureSet(Dataset[tuple[torch.Tensor, int]]):
         pictures: list[Picture],
         classes: list[str],
         cache: PictureCache,
-        variation: Variation,
+        variation: TrainTransform,
     ) -> None:
         number = {name: index for index, name in enumerate(classes)}
         self.labels = [number[picture.label] for picture in pictures]
@@ -57,7 +57,7 @@ class PictureSet(Dataset[tuple[torch.Tensor, int]]):
         else:
             pixels = self.pixels(index)
             change = augmentation.draw(pixels.shape[1], pixels.shape[0])
-            picture = change_picture(pixels, change, self.size)
+            picture = augment_picture(pixels, change, self.size)
         return (_as_uint8(transform(picture)) if transform else picture), self.labels[index]
 
     def pixels(self, index: int) -> np.ndarray:
@@ -75,7 +75,7 @@ class PictureSet(Dataset[tuple[torch.Tensor, int]]):
         self.size = self.variation.size_at(epoch, self.preprocessing.size)
 
 
-class ChangedLater(Dataset[tuple[torch.Tensor, int, torch.Tensor]]):
+class DeviceAugmentedSet(Dataset[tuple[torch.Tensor, int, torch.Tensor]]):
     """A training set whose items carry their change with them, for the device to apply.
 
     Drawing it here keeps it a function of the sample, whatever the batch and the rank.

@@ -29,7 +29,7 @@ class Picture(NamedTuple):
     """Its place in the cache."""
 
 
-class Store(Protocol):
+class PictureStore(Protocol):
     def fetch(self, name: str) -> Source:
         """Something that `decode` takes."""
 
@@ -42,7 +42,7 @@ class Store(Protocol):
 
 @dataclass
 class Listing:
-    store: Store
+    store: PictureStore
     pictures: list[Picture]
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each thing that the user may have meant as a picture is left out, by its description."""

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from onward.tasks.images.data.decode import Source, UnreadablePicture, open_file, opened
-from onward.tasks.images.data.listing import Store
+from onward.tasks.images.data.listing import PictureStore
 from onward.tasks.images.preprocessing import Preprocessing
 
 SAMPLE = 64
@@ -36,7 +36,7 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    store: Store
+    store: PictureStore
     preprocessing: Preprocessing
     typical: Header
     threads: int = 1
@@ -74,7 +74,7 @@ class Reader:
         return np.asarray(self.preprocessing.reduced(source))
 
 
-def typical_header(store: Store, names: Sequence[str]) -> Header:
+def typical_header(store: PictureStore, names: Sequence[str]) -> Header:
     """The medians of an evenly spread sample."""
     headers = []
     for name in names[:: max(1, len(names) // SAMPLE)]:

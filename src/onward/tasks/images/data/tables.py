@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
-from onward.engine.spreadsheet import FORMULA_STARTS
+from onward.engine.text import FORMULA_STARTS
 
 Row = tuple[int, list[str]]
 """A row's number as an editor shows it, and its cells."""

@@ -13,8 +13,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from onward.engine.resume.lightning_internals import start_at
 from onward.engine.resume.optimizer_state import laid_out_like
+from onward.tasks.images.model.weights import match_weights
 from onward.tasks.images.model.weights_file import WeightsFile, read_weights, without_wrappers
-from onward.tasks.images.model.weights_match import match_weights
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from onward.tasks.images.data.augment import mix
+from onward.tasks.images.model.freezing import FreezeSchedule
 from onward.tasks.images.model.metrics import Scores
-from onward.tasks.images.model.mixing import mix
 from onward.tasks.images.model.network import Network
-from onward.tasks.images.model.plan import Plan
 
 Batch = tuple[Tensor, Tensor]
 MOST_LOGGED_CLASSES = 20  # with more, per-class columns would drown metrics.csv
@@ -26,7 +26,7 @@ class ImageClassifier(LightningModule):
         self,
         network: Network,
         classes: list[str],
-        plan: Plan,
+        plan: FreezeSchedule,
         optimizer: Callable[..., Optimizer],
         scheduler: Callable[[Optimizer, Trainer], LRScheduler],
         label_smoothing: float = 0.0,

@@ -4,6 +4,7 @@ import hashlib
 import math
 import platform
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,11 +13,12 @@ import numpy as np
 import torch
 from lightning import Callback, Trainer
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from onward.engine.console import track
 from onward.engine.resume.seeding import seeded
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.model.feature_set import FeatureSet, Rows
+from onward.tasks.images.data.dataset import PictureSet
 from onward.tasks.images.model.feature_store import BYTES_A_VALUE, FeatureStore
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
@@ -25,6 +27,40 @@ from onward.tasks.images.model.prefix import FrozenPrefix
 CHUNK = 16  # kernels round by the batch size, so rows are always computed in the same batches
 PART_BYTES = 2**27
 PART_CHUNKS = 32  # a kill loses one part at most
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One view of a split, as mapped parts of equal length (but for the last)."""
+
+    parts: list[np.ndarray]
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        part, row = divmod(index, len(self.parts[0]))
+        return torch.from_numpy(np.array(self.parts[part][row]))
+
+
+class FeatureSet(Dataset[Any]):
+    """A picture's views take turns, epoch by epoch. From epoch `until` on, `uncached` serves."""
+
+    def __init__(
+        self, pictures: PictureSet, views: list[Rows], until: float, uncached: Dataset[Any]
+    ) -> None:
+        self.pictures, self.views, self.until, self.uncached = pictures, views, until, uncached
+        self.labels, self.describe, self.plain = pictures.labels, pictures.describe, pictures.plain
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, index: int) -> Any:
+        if self.epoch >= self.until or not self.views:
+            return self.uncached[index]
+        return self.views[(self.epoch + index) % len(self.views)][index], self.labels[index]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.pictures.set_epoch(epoch)
 
 
 def bytes_needed(data: ImageData, prefix: FrozenPrefix, views: int) -> int:

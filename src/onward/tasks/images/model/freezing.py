@@ -1,19 +1,151 @@
-"""Carries out a fine-tuning plan. What is frozen follows from the epoch, so nothing is saved."""
+"""The fine-tuning strategies. Each only says from which epoch on a layer trains."""
 
 import logging
 import math
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from lightning import Callback, Trainer
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
 
 from onward.engine.console import table
+from onward.engine.errors import UserError, suggest
 from onward.engine.run import note_event
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
-from onward.tasks.images.model.plan import HEAD, Plan
 
 log = logging.getLogger(__name__)
+STRATEGIES = ("probe", "partial", "gradual", "probe_then_full", "full", "lora")
+HEAD = "head"
+
+
+def first_epochs(
+    strategy: str, layers: list[str], blocks: int | list[str], probe_epochs: int, every: int
+) -> dict[str, int]:
+    """The epoch in which each layer starts to train. One that never does is left out."""
+    match strategy:
+        case "probe":
+            return {}
+        case "partial":
+            return dict.fromkeys(_selected(layers, blocks), 0)
+        case "gradual":
+            if not isinstance(blocks, int):
+                raise UserError(
+                    "finetune=gradual takes a number of blocks, not names.",
+                    "Set finetune.blocks to how many to unfreeze at a time.",
+                )
+            from_last = enumerate(reversed(layers))
+            return {name: probe_epochs + place // blocks * every for place, name in from_last}
+        case "probe_then_full":
+            return dict.fromkeys(layers, probe_epochs)
+    return dict.fromkeys(layers, 0)  # under LoRA, a layer's adapters are all that it can train
+
+
+def _selected(layers: list[str], blocks: int | list[str]) -> list[str]:
+    if isinstance(blocks, int):
+        if blocks > len(layers) - 1:
+            raise UserError(
+                f"finetune.blocks={blocks}, but this backbone has {len(layers) - 1} blocks.",
+                "Choose fewer, or finetune=full.",
+            )
+        return layers[-blocks:]
+    selected = []
+    for wanted in blocks:
+        found = [name for name in layers if f"{name}.".startswith(f"{wanted}.")]
+        if not found:
+            raise UserError(
+                f"finetune.blocks: there is no block {wanted}.", suggest(wanted, layers)
+            )
+        selected += found
+    return selected
+
+
+@dataclass
+class FreezeSchedule:
+    """What trains when, and at what share of the learning rate.
+
+    It holds names and finds the tensors when asked, because FSDP replaces them.
+    """
+
+    starts: dict[str, int]
+    backbone_lr: float = 1.0
+    layer_decay: float = 1.0
+    freeze_batchnorm: bool = False
+    fixed: set[str] = field(default_factory=set)
+    """Backbone parameters that stay frozen in any layer, such as those that LoRA adapts."""
+
+    def changes(self) -> list[int]:
+        """The epochs that begin with an unfreeze."""
+        return sorted(set(self.starts.values()) - {0})
+
+    def layers_training(self, epoch: float) -> set[str]:
+        return {name for name, start in self.starts.items() if start <= epoch}
+
+    def apply(self, network: Network, epoch: float) -> None:
+        """Freeze what does not train in `epoch`: its weights, its statistics and its dropout."""
+        training = self.layers_training(epoch)
+        able = self._able_to_train(network)
+        held: list[nn.Module] = []
+        for layer in divide(network.backbone):
+            for parameter in layer.parameters():
+                parameter.requires_grad_(layer.name in training and parameter in able)
+            held += [
+                m
+                for m in layer.modules
+                if layer.name not in training or self._is_still(m) or _is_frozen_norm(m)
+            ]
+        network.hold_in_eval(held)
+
+    def parameters(self, network: Network) -> dict[str, list[nn.Parameter]]:
+        """By layer, from the stem to the head, every parameter that will ever train."""
+        able = self._able_to_train(network)
+        return {
+            layer.name: [p for p in layer.parameters() if p in able and layer.name in self.starts]
+            for layer in divide(network.backbone)
+        } | {HEAD: list(network.head.parameters())}
+
+    def shares(self, network: Network) -> dict[str, float]:
+        """Each layer's share of the learning rate."""
+        from_last = enumerate(reversed(divide(network.backbone)))
+        shares = {layer.name: self.backbone_lr * self.layer_decay**n for n, layer in from_last}
+        return shares | {HEAD: 1.0}
+
+    def parameter_groups(self, network: Network) -> list[dict[str, Any]]:
+        """The head's come first. Norms, biases and tokens get no weight decay."""
+        shares = self.shares(network)
+        decayed = {p for n, p in network.named_parameters() if _takes_decay(n, p)}
+        groups: dict[tuple[float, bool], dict[str, Any]] = {}
+        for name, parameters in reversed(self.parameters(network).items()):
+            for parameter in parameters:
+                decays = parameter in decayed
+                group = groups.setdefault((shares[name], decays), {"params": []})
+                group |= {"share": shares[name]} | ({} if decays else {"weight_decay": 0.0})
+                group["params"].append(parameter)
+        return list(groups.values())
+
+    @staticmethod
+    def scale_rates(optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] *= group.pop("share")
+
+    def _able_to_train(self, network: Network) -> set[nn.Parameter]:
+        backbone = network.backbone
+        still = {p for m in backbone.modules() if self._is_still(m) for p in m.parameters()}
+        return {p for name, p in backbone.named_parameters() if name not in self.fixed} - still
+
+    def _is_still(self, module: nn.Module) -> bool:
+        return self.freeze_batchnorm and isinstance(module, _NormBase)
+
+
+def _is_frozen_norm(module: nn.Module) -> bool:
+    return isinstance(module, _NormBase) and module.affine and not module.weight.requires_grad
+
+
+def _takes_decay(name: str, parameter: nn.Parameter) -> bool:
+    return name.endswith("weight") and sum(side > 1 for side in parameter.shape) > 1
 
 
 class Freezing(Callback):
@@ -46,7 +178,7 @@ class Freezing(Callback):
         log.info("Training from step %d:\n%s", trainer.global_step, table(headers, rows))
 
 
-def group_rows(plan: Plan, network: Network, epoch: int, rate: float) -> list[list[str]]:
+def group_rows(plan: FreezeSchedule, network: Network, epoch: int, rate: float) -> list[list[str]]:
     """One row for each run of neighbouring layers that train, or that do not."""
     tensors = {layer.name: layer.parameters() for layer in divide(network.backbone)}
     names = [name for name in tensors if tensors[name]]

@@ -1,14 +1,133 @@
-"""Starting from a weights file (`model.weights`). This is never a resume."""
+"""Starting from a weights file (`model.weights`): which of its tensors belongs where."""
 
 import logging
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.network import Network
 from onward.tasks.images.model.weights_file import WeightsFile, read_weights
-from onward.tasks.images.model.weights_match import Match, match_weights
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Match:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """What is ready to load, by the network's keys."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """The network's key for each key of the file whose tensor is used as it is."""
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: list[str] = field(default_factory=list)
+    head: str = ""
+    """What became of the head, as a sentence."""
+
+
+def match_weights(network: Network, file: WeightsFile, classes: list[str]) -> Match:
+    wanted = network.backbone.state_dict()
+    prefix = _backbone_prefix(file.tensors, wanted)
+    offered = {k.removeprefix(prefix): v for k, v in file.tensors.items() if k.startswith(prefix)}
+    match = Match()
+    used: set[str] = set()
+    if hasattr(network.backbone, "from_pretrained") and not wanted.keys() <= offered.keys():
+        renamed, used = _in_transformers_layout(network.backbone, offered)
+        offered = renamed | offered
+    for key, ours in wanted.items():
+        if key not in offered:
+            if not key.endswith("num_batches_tracked"):  # older files have no such counter
+                match.missing.append(key)
+        elif offered[key].shape != ours.shape:
+            match.misshapen.append(f"{key} {tuple(offered[key].shape)}, not {tuple(ours.shape)}")
+        else:
+            match.tensors[f"backbone.{key}"] = offered[key]
+            match.sources[prefix + key] = f"backbone.{key}"
+    backbone_keys = {prefix + key for key in used | wanted.keys()}
+    rest = {key: value for key, value in file.tensors.items() if key not in backbone_keys}
+    layer = _head_layer(rest, prefix)
+    match.unexpected = [key for key in rest if key.rpartition(".")[0] != layer]
+    match.head = _match_head(match, network, layer, file, classes)
+    return match
+
+
+def _backbone_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor]) -> str:
+    """The prefix (`model.`, `net.encoder.`, none) under which most of the backbone's keys lie."""
+    votes: Counter[str] = Counter()
+    for key in tensors:
+        starts = [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]
+        votes.update(key[:start] for start in starts if key[start:] in wanted)
+    return votes.most_common(1)[0][0] if votes else ""
+
+
+def _in_transformers_layout(
+    backbone: Any, offered: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], set[str]]:
+    """Transformers names layers differently on disk and in memory; its own loader translates.
+
+    Returns the translated tensors, and the offered keys that they account for.
+    """
+    loaded, info = type(backbone).from_pretrained(
+        None,
+        config=backbone.config,
+        state_dict=dict(offered),
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    tensors = {k: v for k, v in loaded.state_dict().items() if k not in info["missing_keys"]}
+    for key, shape, _ in info["mismatched_keys"]:
+        tensors[key] = tensors[key].new_empty(shape)  # only its shape is reported
+    unused = set(info["unexpected_keys"]) | (tensors.keys() - backbone.state_dict().keys())
+    return tensors, offered.keys() - unused
+
+
+def _head_layer(rest: dict[str, Tensor], prefix: str) -> str | None:
+    """The one linear layer beside the backbone, if there is just one."""
+    layers = [
+        key.removesuffix(".weight")
+        for key, tensor in rest.items()
+        if key.endswith(".weight") and tensor.ndim >= 2 and tensor.shape[2:].numel() == 1
+    ]
+    layers = [layer for layer in layers if "pooler" not in layer and "aux" not in layer.lower()]
+    # A file may hold a second model, such as an EMA: look nearest to the backbone first.
+    scopes = [prefix[: index + 1] for index, letter in enumerate(prefix) if letter == "."]
+    for scope in [*reversed(scopes), ""]:
+        if near := [layer for layer in layers if layer.startswith(scope)]:
+            return near[0] if len(near) == 1 else None
+    return None
+
+
+def _match_head(
+    match: Match, network: Network, layer: str | None, file: WeightsFile, classes: list[str]
+) -> str:
+    """Add the file's head to `match` if it is one for these classes. Say what was decided."""
+    if layer is None:
+        return "The head is new: the file has no head that is a single linear layer."
+    weight = file.tensors[f"{layer}.weight"].flatten(1)
+    bias = file.tensors.get(f"{layer}.bias", weight.new_zeros(len(weight)))
+    theirs = file.classes or classes
+    if len(weight) != len(classes):
+        return f"The head is replaced: the file's is for {len(weight)} classes, not {len(classes)}."
+    if sorted(theirs) != sorted(classes):
+        others = ", ".join([name for name in theirs if name not in classes][:5])
+        return f"The head is replaced: the file's is for other classes ({others})."
+    features, wanted = weight.shape[1], network.head.in_features
+    if features not in (wanted, network.widths[-1]):
+        return f"The head is replaced: the file's takes {features} features, not {wanted}."
+    rows = [theirs.index(name) for name in classes]
+    padded = nn.functional.pad(weight, (wanted - features, 0))  # it gives our taps no weight
+    match.tensors |= {"head.weight": padded[rows], "head.bias": bias[rows]}
+    if theirs != classes:
+        return "The head is kept, with its rows put in this run's order of classes."
+    match.sources[f"{layer}.bias"] = "head.bias"
+    if file.tensors[f"{layer}.weight"].shape == network.head.weight.shape:
+        match.sources[f"{layer}.weight"] = "head.weight"
+    if file.classes is None:
+        return "The head is kept. The file names no classes, so they are taken to be this run's."
+    return "The head is kept: the classes are the same."
 
 
 def load_weights(network: Network, path: str | Path, classes: list[str]) -> bool:

@@ -9,11 +9,11 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from onward.engine.checkpoint.locate import open_checkpoint
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, missing_path
-from onward.tasks.images.inference.formats import FORMATS
-from onward.tasks.images.inference.loading import trained_network
-from onward.tasks.images.inference.manifest import find_export
+from onward.inference.formats import FORMATS
+from onward.inference.loading import trained_network
+from onward.inference.manifest import find_export
 from onward.tasks.images.model.foreign_pickle import StandIn, load_tensors_only, needs_code
 
 _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "net", "network", "module")

@@ -1,14 +1,19 @@
 """The values that sections.html shows."""
 
+import base64
+import io
+from collections import Counter
 from typing import Any
 
 import numpy as np
+from PIL import Image
+from torch import Tensor
 
 from onward.engine.report.chart import Chart
 from onward.engine.resume.seeding import seeded
 from onward.tasks.images.data.dataset import PictureSet
-from onward.tasks.images.report import drawing, statistics
-from onward.tasks.images.report.answers import Answers
+from onward.tasks.images.report import predictions
+from onward.tasks.images.report.predictions import Confusions, Predictions
 
 TEMPLATE = "tasks/images/report/sections.html"
 
@@ -16,13 +21,15 @@ _MATRIX_CLASSES = 20
 _MISTAKES = 24
 _AUGMENTED_PICTURES = 6
 _VARIATIONS = 3
+_THUMBNAIL = 160
+_LARGEST_MAP = 500
 
 
 def picture_sections(
-    answers: Answers, classes: list[str], splits: dict[str, PictureSet]
+    answers: Predictions, classes: list[str], splits: dict[str, PictureSet]
 ) -> dict[str, Any]:
-    counts = statistics.confusions(answers)
-    bins = statistics.calibration(answers)
+    counts = predictions.confusions(answers)
+    bins = predictions.calibration(answers)
     reliability = {
         "ideal": [(0.0, 0.0), (1.0, 1.0)],
         "this model": [(b.confidence, b.accuracy) for b in bins],
@@ -34,27 +41,29 @@ def picture_sections(
         "validation_size": len(splits["val"]),
         "wrong": int((answers.label != answers.predicted).sum()),
         "confusions": counts,
-        "matrix_classes": statistics.most_confused(counts, len(classes), _MATRIX_CLASSES),
-        "confusion_map": drawing.confusion_map(counts, len(classes)) if many else None,
-        "class_scores": statistics.class_scores(answers, len(classes)),
+        "matrix_classes": predictions.most_confused(counts, len(classes), _MATRIX_CLASSES),
+        "confusion_map": confusion_map(counts, len(classes)) if many else None,
+        "class_scores": predictions.class_scores(answers, len(classes)),
         "bins": bins,
-        "calibration_error": statistics.calibration_error(bins),
+        "calibration_error": predictions.calibration_error(bins),
         "reliability": Chart("Accuracy", reliability, "confidence", 1.0),
         "mistakes": _mistakes(answers, classes, splits["val"]),
         "augmented": _augmented(classes, splits["train"]),
     }
 
 
-def _mistakes(answers: Answers, classes: list[str], pictures: PictureSet) -> list[dict[str, Any]]:
+def _mistakes(
+    answers: Predictions, classes: list[str], pictures: PictureSet
+) -> list[dict[str, Any]]:
     return [
         {
-            "picture": drawing.thumbnail(pictures.plain(int(answers.index[row]))),
+            "picture": thumbnail(pictures.plain(int(answers.index[row]))),
             "path": pictures.describe(int(answers.index[row])),
             "label": classes[answers.label[row]],
             "predicted": classes[answers.predicted[row]],
             "confidence": float(answers.confidence[row]),
         }
-        for row in statistics.confident_mistakes(answers, _MISTAKES)
+        for row in predictions.confident_mistakes(answers, _MISTAKES)
     ]
 
 
@@ -69,7 +78,34 @@ def _augmented(classes: list[str], pictures: PictureSet) -> list[dict[str, Any]]
                 {
                     "label": classes[pictures.labels[index]],
                     "path": pictures.describe(index),
-                    "views": [drawing.thumbnail(view) for view in views],
+                    "views": [thumbnail(view) for view in views],
                 }
             )
     return samples
+
+
+def thumbnail(pixels: Tensor) -> str:
+    picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return _data_url(picture, "png" if picture.width <= 64 else "jpeg")
+
+
+def confusion_map(counts: Confusions, class_count: int) -> str:
+    """The whole matrix, a dot for each cell: blue for right answers, red for wrong ones."""
+    side = min(class_count, _LARGEST_MAP)
+    totals: Counter[int] = Counter()
+    for (true, _), count in counts.items():
+        totals[true] += count
+    picture = Image.new("RGBA", (side, side))
+    for (true, predicted), count in reversed(counts.most_common()):  # the larger covers the smaller
+        colour = (40, 110, 215) if true == predicted else (220, 50, 50)
+        opacity = 90 + 165 * count // totals[true]  # a single mistake must still show
+        spot = (predicted * side // class_count, true * side // class_count)
+        picture.putpixel(spot, (*colour, opacity))
+    return _data_url(picture, "png")
+
+
+def _data_url(picture: Image.Image, kind: str) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, kind)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

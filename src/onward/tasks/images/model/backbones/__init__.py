@@ -1,12 +1,14 @@
 """Backbones by name. Each library has one module, imported only when it is asked for."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
 
-from onward.engine.errors import require_choice
+from onward.engine.errors import OnwardError, UserError, require_choice
 from onward.tasks.images.preprocessing import Preprocessing
 
 SMALL_CNN = "small_cnn"
@@ -21,7 +23,7 @@ LIBRARY_MODULES = {
 
 
 @dataclass(frozen=True)
-class Card:
+class BackboneSpec:
     """What is known of a backbone before it is built."""
 
     config: dict[str, Any]
@@ -35,7 +37,7 @@ class Card:
 
 
 class Library(Protocol):
-    def look_up(self, name: str) -> Card: ...
+    def look_up(self, name: str) -> BackboneSpec: ...
 
     def build(self, name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
         """The library's own model without its classifier, for pictures of `size` pixels."""
@@ -54,3 +56,21 @@ def library_name(model_name: str) -> str:
 def library(name: str) -> Library:
     require_choice("architecture.library", name, LIBRARY_MODULES)
     return cast(Library, importlib.import_module(f"{__name__}.{LIBRARY_MODULES[name]}"))
+
+
+@contextmanager
+def fetching(name: str, cache_variable: str) -> Iterator[None]:
+    """Turn a failed download into one message. HTTP clients share no common exception."""
+    try:
+        yield
+    except (OnwardError, MemoryError):
+        raise
+    except Exception as error:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"Could not load the pretrained model {name}: {reason}",
+            "Check the name, the connection (HTTPS_PROXY, HF_HUB_OFFLINE) and, for a private "
+            f"model, HF_TOKEN. Without a connection, copy the cache that {cache_variable} names "
+            "from a machine that has the model, start from a file with model.weights=FILE, or "
+            "train from scratch with model=small_cnn.",
+        ) from error

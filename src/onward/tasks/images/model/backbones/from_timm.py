@@ -6,12 +6,11 @@ import timm
 from torch import Tensor, nn
 
 from onward.engine.errors import UserError, suggest
-from onward.tasks.images.model.backbones import Card
-from onward.tasks.images.model.backbones.download import fetching
+from onward.tasks.images.model.backbones import BackboneSpec, fetching
 from onward.tasks.images.preprocessing import Preprocessing
 
 
-def look_up(name: str) -> Card:
+def look_up(name: str) -> BackboneSpec:
     try:
         weights = timm.models.get_pretrained_cfg(name.removeprefix("timm/"), False)
     except RuntimeError as error:
@@ -25,7 +24,7 @@ def look_up(name: str) -> Card:
         "needs_size": weights.fixed_input_size,
     }
     preprocessing = Preprocessing(size, resize, weights.interpolation, mean, std)
-    return Card(config, preprocessing, stride=32, fixed_size=weights.fixed_input_size)
+    return BackboneSpec(config, preprocessing, stride=32, fixed_size=weights.fixed_input_size)
 
 
 def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:

@@ -7,12 +7,11 @@ from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
 from onward.engine.errors import require_choice
-from onward.tasks.images.model.backbones import Card
-from onward.tasks.images.model.backbones.download import fetching
+from onward.tasks.images.model.backbones import BackboneSpec, fetching
 from onward.tasks.images.preprocessing import Preprocessing
 
 
-def look_up(name: str) -> Card:
+def look_up(name: str) -> BackboneSpec:
     full_name, _, tag = name.partition(".")
     classifiers = [f"torchvision/{model}" for model in models.list_models(models)]
     require_choice("model.name", full_name, classifiers)
@@ -29,7 +28,7 @@ def look_up(name: str) -> Card:
         tuple(expected.std),
     )
     config = {"model": model, "weights": choices[tag].name}
-    return Card(config, preprocessing, stride=32, fixed_size=True)
+    return BackboneSpec(config, preprocessing, stride=32, fixed_size=True)
 
 
 def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:

@@ -12,8 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from onward.engine.errors import UserError
-from onward.tasks.images.model.backbones import Card
-from onward.tasks.images.model.backbones.download import fetching
+from onward.tasks.images.model.backbones import BackboneSpec, fetching
 from onward.tasks.images.preprocessing import Preprocessing
 
 # Stored settings that change nothing here, or that would make the library fetch code.
@@ -26,14 +25,14 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def look_up(name: str) -> Card:
+def look_up(name: str) -> BackboneSpec:
     config = _fetch(transformers.AutoConfig.from_pretrained, name)
     config = getattr(config, "vision_config", config)  # the picture half of CLIP and its kin
     processor = _fetch(transformers.AutoImageProcessor.from_pretrained, name)
     patch = getattr(config, "patch_size", None)
     stride = patch if isinstance(patch, int) and patch >= 8 else 32
     values = _plain(json.loads(config.to_json_string(use_diff=False)))
-    return Card(values, _preprocessing(processor), stride)
+    return BackboneSpec(values, _preprocessing(processor), stride)
 
 
 def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onward.tasks.images.model.backbones import Card, small_cnn
+from onward.tasks.images.model.backbones import BackboneSpec, small_cnn
 
 STAGES = [[32], [32, 64], [64, 96]]
 HIDDEN = 192
@@ -41,7 +41,7 @@ def _layer(narrow: int, wide: int, halve: bool) -> nn.Sequential:
     )
 
 
-def look_up(name: str) -> Card:
+def look_up(name: str) -> BackboneSpec:
     return replace(small_cnn.look_up(name), config={"stages": STAGES, "hidden": HIDDEN})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward.engine.errors import UserError
-from onward.tasks.images.model.backbones import Card
+from onward.tasks.images.model.backbones import BackboneSpec
 from onward.tasks.images.preprocessing import Preprocessing
 
 WIDTHS = (32, 64, 128)
@@ -40,9 +40,9 @@ def _stage(narrow: int, wide: int, halve: bool) -> nn.Sequential:
     )
 
 
-def look_up(name: str) -> Card:
+def look_up(name: str) -> BackboneSpec:
     preprocessing = Preprocessing(32, 32, "bilinear", (0.5, 0.5, 0.5), (0.25, 0.25, 0.25))
-    return Card({"widths": list(WIDTHS)}, preprocessing, stride=4)
+    return BackboneSpec({"widths": list(WIDTHS)}, preprocessing, stride=4)
 
 
 def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:

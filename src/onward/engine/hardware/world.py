@@ -1,0 +1,68 @@
+"""The processes of one run, whether we started them or torchrun or SLURM did."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class World:
+    """Talks over gloo on the CPU, so asking the others never waits for a GPU."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @classmethod
+    def from_launcher(cls) -> "World | None":
+        """This process's place, if torchrun or srun started it."""
+        env = os.environ
+        if "RANK" in env and "WORLD_SIZE" in env:
+            rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+            return cls(
+                rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+            )
+        if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+            nodes = int(env["SLURM_STEP_NUM_NODES"])
+            return cls(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), size // nodes)
+        return None
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
+    def broadcast(self, value: Value) -> Value:
+        """The first rank's `value`, on every rank."""
+        box = [value]
+        if self.size > 1:
+            _distributed().broadcast_object_list(box, src=0, device="cpu")
+        return box[0]
+
+    def all_gather(self, value: Value) -> list[Value]:
+        """Every rank's `value`, in rank order, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            _distributed().all_gather_object(values, value)
+        return values
+
+    def all_max(self, *numbers: int) -> list[int]:
+        """Each number's maximum over the ranks."""
+        if self.size == 1:
+            return [int(number) for number in numbers]
+        import torch
+
+        tensor = torch.tensor(numbers, dtype=torch.int64)
+        _distributed().all_reduce(tensor, _distributed().ReduceOp.MAX)
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.all_max(0)
+
+
+def _distributed() -> Any:
+    import torch.distributed  # deferred: a run's folder is made before torch's slow import
+
+    return torch.distributed

@@ -1,0 +1,1 @@
+"""Exports and predictions, for any Predictor. Needs no Lightning."""

@@ -1,0 +1,136 @@
+"""Released names that have moved. They stay importable at their old paths.
+
+Only the imports of the modules named here pass through this file. A released function also keeps
+the names of its arguments, such as `team` for a World.
+"""
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+# `old module: new module`, `module:Old: New` (or `new module:New`), and `module:Class.old: new`.
+MOVED = {
+    "engine.checkpoint.locate": "engine.checkpoint.store",
+    "engine.checkpoint.uploader": "engine.checkpoint.mirror",
+    "engine.diagnose.classics": "engine.diagnose.known_errors",
+    "engine.diagnose.data_rungs": "engine.diagnose.data_checks",
+    "engine.diagnose.explain": "engine.diagnose.known_errors",
+    "engine.diagnose.findings": "engine.diagnose.doctor",
+    "engine.diagnose.keeper": "engine.diagnose.guard",
+    "engine.diagnose.ladder": "engine.diagnose.doctor",
+    "engine.diagnose.machine_rungs": "engine.diagnose.preflight",
+    "engine.diagnose.model_rungs": "engine.diagnose.model_checks",
+    "engine.diagnose.step_rungs": "engine.diagnose.step_checks",
+    "engine.hardware.rendezvous": "engine.hardware.launch",
+    "engine.hardware.shared_memory": "engine.hardware.memory",
+    "engine.hardware.team": "engine.hardware.world",
+    "engine.recipe.range_test": "engine.recipe.lr_finder",
+    "engine.report.curves": "engine.report.page",
+    "engine.resume.fetching": "engine.resume.loader",
+    "engine.resume.safe_points": "engine.checkpoint.checkpointer",
+    "engine.spreadsheet": "engine.text",
+    "tasks.class_rungs": "launch.class_checks",
+    "tasks.images.data.audit": "tasks.images.checks",
+    "tasks.images.data.continuity": "tasks.images.data.manifest",
+    "tasks.images.data.digits": "tasks.images.data.sources",
+    "tasks.images.data.file_index": "tasks.images.data.labels",
+    "tasks.images.data.find": "tasks.images.data.folders",
+    "tasks.images.diagnose.pictures": "tasks.images.checks",
+    "tasks.images.inference.classifier": "tasks.images.predictor",
+    "tasks.images.inference.exporting": "inference.export",
+    "tasks.images.inference.formats": "inference.formats",
+    "tasks.images.inference.loading": "inference.loading",
+    "tasks.images.inference.manifest": "inference.manifest",
+    "tasks.images.inference.sharing": "inference.predict",
+    "tasks.images.inference.table": "inference.predict",
+    "tasks.images.model.backbones.download": "tasks.images.model.backbones",
+    "tasks.images.model.defaults": "tasks.images.defaults",
+    "tasks.images.model.feature_set": "tasks.images.model.feature_cache",
+    "tasks.images.model.head_start": "tasks.images.model.head_fit",
+    "tasks.images.model.mixing": "tasks.images.data.augment",
+    "tasks.images.model.plan": "tasks.images.model.freezing",
+    "tasks.images.model.weights_match": "tasks.images.model.weights",
+    "tasks.images.report.answers": "tasks.images.report.predictions",
+    "tasks.images.report.drawing": "tasks.images.report.sections",
+    "tasks.images.report.statistics": "tasks.images.report.predictions",
+    "engine.diagnose.classics:Classic": "KnownError",
+    "engine.diagnose.classics:CLASSICS": "KNOWN_ERRORS",
+    "engine.diagnose.data_rungs:RUNGS": "CHECKS",
+    "engine.diagnose.guard:Step": "StepReadings",
+    "engine.diagnose.keeper:Keeper": "StepBackup",
+    "engine.diagnose.ladder:Ladder": "Doctor",
+    "engine.diagnose.ladder:Rungs": "Checks",
+    "engine.hardware.strategies:DataParallel": "ResumableDDP",
+    "engine.hardware.strategies:FullySharded": "ResumableFSDP",
+    "engine.hardware.strategies:OneDevice": "ResumableSingleDevice",
+    "engine.hardware.strategies:TeamEnvironment": "WorldEnvironment",
+    "engine.hardware.team:Team": "World",
+    "engine.recipe.range_test:RangeTest": "LrFinder",
+    "engine.resume.fetching:Ticket": "BatchIndices",
+    "engine.resume.fetching:TicketDataset": "BatchDataset",
+    "tasks.images.data.augment:Change": "AugmentParams",
+    "tasks.images.data.augment:change_picture": "augment_picture",
+    "tasks.images.data.augment:change_batch": "augment_batch",
+    "tasks.images.data.dataset:Variation": "TrainTransform",
+    "tasks.images.data.dataset:ChangedLater": "DeviceAugmentedSet",
+    "tasks.images.data.labels:Entry": "LabelRow",
+    "tasks.images.data.listing:Store": "PictureStore",
+    "tasks.images.data.manifest:Manifest": "SplitManifest",
+    "tasks.images.inference.manifest:Manifest": "ExportManifest",
+    "tasks.images.model.backbones:Card": "BackboneSpec",
+    "tasks.images.model.plan:Plan": "FreezeSchedule",
+    "tasks.images.report.answers:Answers": "Predictions",
+    "tasks.images.report.answers:ValidationAnswers": "ValidationPredictions",
+    "engine.hardware.world:World.is_first": "is_rank_zero",
+    "engine.hardware.world:World.share": "broadcast",
+    "engine.hardware.world:World.gather": "all_gather",
+    "engine.hardware.world:World.highest": "all_max",
+    "engine.hardware.world:World.wait": "barrier",
+    "engine.diagnose.doctor:Doctor.climb": "run",
+    "engine.diagnose.doctor:Doctor.rung": "checking",
+}
+_MODULES = {f"onward.{old.partition(':')[0]}" for old in MOVED}
+
+
+class _Module(ModuleType):
+    """Looks in the table for each name that it lacks."""
+
+    def __getattr__(self, name: str) -> Any:
+        own = self.__name__.removeprefix("onward.")
+        home, _, new = MOVED.get(f"{own}:{name}", name).rpartition(":")
+        home = home or MOVED.get(own, own)
+        if name.startswith("__") or (home, new) == (own, name):
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"onward.{home}"), new)
+
+
+class _Loader(SourceFileLoader):
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Module(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if self.path:
+            super().exec_module(module)
+        for old, new in MOVED.items():
+            home, _, member = old.partition(":")
+            owner, dot, name = member.partition(".")
+            if dot and module.__name__ == f"onward.{home}":
+                setattr(vars(module)[owner], name, vars(vars(module)[owner])[new])
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        is_package = any(module.startswith(f"{name}.") for module in _MODULES)
+        if name not in _MODULES and not is_package:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None:  # a folder may be left with only its bytecode
+            spec = ModuleSpec(name, None, is_package=is_package)
+        spec.loader = _Loader(name, spec.origin or "")
+        return spec
+
+
+def keep_importable() -> None:
+    sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,134 @@
+"""What `onward doctor` says about the pictures and their transform."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from onward.engine.console import track
+from onward.engine.diagnose.doctor import Finding, error, warning
+from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.duplicates import MIN_SIDE, SIDE, look_alike, thumbnail
+from onward.tasks.images.data.listing import listed
+
+IMBALANCE = 10
+FEW = 3
+SAMPLES = 16
+FAINT = 0.05  # of the plain pictures' contrast
+
+
+class Sample(NamedTuple):
+    path: str
+    split: str
+    label: str
+
+
+def audit(data: ImageData) -> list[Finding]:
+    return [*_counts(data), _balance(data), _unreadable(data), *_duplicates(data)]
+
+
+def _counts(data: ImageData) -> Iterator[Finding]:
+    counts = ", ".join(f"{len(pictures)} {split}" for split, pictures in data.picture_sets.items())
+    yield Finding("counts", "ok", f"{len(data.classes)} classes; {counts} pictures.")
+    validated = set(data.picture_sets["val"].labels)
+    lines = [
+        f"{name}: {count} to train on" + ("" if label in validated else ", none to validate on")
+        for label, (name, count) in enumerate(zip(data.classes, data.class_counts, strict=True))
+        if count < FEW or label not in validated
+    ]
+    if lines:
+        cause = f"Some classes have too few pictures to learn or to measure:{listed(lines)}"
+        yield Finding("counts", "warning", cause, "Add pictures of them, or remove them.")
+
+
+def _balance(data: ImageData) -> Finding:
+    sizes = list(zip(data.class_counts, data.classes, strict=True))
+    (least, rarest), (most, commonest) = min(sizes), max(sizes)
+    if most < IMBALANCE * least or data.balanced:
+        return Finding("imbalance", "ok", f"Classes have {least} to {most} training pictures.")
+    return Finding(
+        "imbalance",
+        "warning",
+        f"The classes are imbalanced: {commonest} has {most} training pictures, {rarest} {least}.",
+        "Set data.balanced=true or weight the classes, and judge by balanced accuracy.",
+    )
+
+
+def _unreadable(data: ImageData) -> Finding:
+    skipped = data.selection.skipped
+    if not skipped:
+        return Finding("unreadable", "ok", "Every picture can be read.")
+    lines = [f"{place}: {reason}" for place, reason in skipped.items()]
+    cause = f"{len(lines)} files are skipped:{listed(lines)}"
+    return Finding("unreadable", "warning", cause, "Repair or remove them.", tuple(skipped))
+
+
+def _duplicates(data: ImageData) -> Iterator[Finding]:
+    exact, near = _copies(data)
+    checks = (
+        ("leakage", "split", "across splits, so scores are too high", "Keep each in one split."),
+        ("conflicting labels", "label", "across classes", "Keep each in its right class only."),
+    )
+    for check, field, where, fix in checks:
+        quiet = True
+        for kind, groups in (("Exact", exact), ("Near", near)):
+            if across := [g for g in groups if len({getattr(sample, field) for sample in g}) > 1]:
+                quiet = False
+                lines = [_line(group, field) for group in across]
+                paths = tuple(sample.path for group in across for sample in group)
+                cause = f"{kind} duplicates of {len(across)} pictures lie {where}:{listed(lines)}"
+                yield Finding(check, "warning", cause, fix, paths)
+        if quiet:
+            yield Finding(check, "ok", f"No duplicates lie {where.partition(',')[0]}.")
+
+
+def _line(group: list[Sample], field: str) -> str:
+    """One member for each split or class, since a group may be huge."""
+    members = {getattr(sample, field): sample.path for sample in group}
+    return " = ".join(f"{path} ({value})" for value, path in members.items())
+
+
+def _copies(data: ImageData) -> tuple[list[list[Sample]], list[list[Sample]]]:
+    """Groups with the same pixels, and groups that only look the same."""
+    same: dict[bytes, list[Sample]] = defaultdict(list)
+    keys, thumbnails = [], bytearray()
+    for split, pictures in data.picture_sets.items():
+        for index in track(range(len(pictures)), f"Comparing {split} pictures"):
+            pixels, label = pictures.pixels(index), data.classes[pictures.labels[index]]
+            key = hashlib.sha256(pixels.data).digest()
+            if key not in same and min(pixels.shape[:2]) >= MIN_SIDE:
+                keys.append(key)
+                thumbnails += thumbnail(pixels).tobytes()
+            same[key].append(Sample(pictures.describe(index), split, label))
+    alike = look_alike(np.frombuffer(thumbnails, np.uint8).reshape(-1, SIDE, SIDE))
+    near = [[sample for member in group for sample in same[keys[member]]] for group in alike]
+    return [group for group in same.values() if len(group) > 1], near
+
+
+def transformed_pictures(data: ImageData) -> Iterator[Finding]:
+    if data.variation.transform is None:
+        return
+    pictures = data.picture_sets["train"]
+    indices = range(0, len(pictures), 1 + len(pictures) // SAMPLES)
+    pairs = [(pictures.plain(index), pictures[index][0]) for index in indices]
+    plain, changed = pairs[0]
+    if changed.ndim != 3 or len(changed) not in (1, len(plain)):
+        yield error(
+            f"data.transform turns a picture of shape {list(plain.shape)} into "
+            f"{list(changed.shape)}, which has the wrong channel count.",
+            "Keep three channels, and keep them first.",
+        )
+    if changed.shape[1:] != plain.shape[1:] and not data.variation.grow_epochs:
+        yield warning(
+            f"data.transform makes training pictures {list(changed.shape[1:])}, while validation "
+            f"and prediction use {list(plain.shape[1:])}.",
+            "Choose the size with data.image_size, and keep it in the transform.",
+        )
+    before, after = (sum(p.float().std().item() for p in side) for side in zip(*pairs, strict=True))
+    if after < FAINT * before:
+        yield error(
+            "data.transform leaves almost no contrast in the pictures.",
+            "It is given values from 0 to 255, and must return such values.",
+        )

@@ -1,0 +1,128 @@
+"""What each `auto` of the picture task becomes."""
+
+import math
+from dataclasses import dataclass
+
+from onward.tasks.images.model.backbones import BUILT_IN, SMALL_CNN, BackboneSpec
+
+BACKBONE = "facebook/dinov2-small"
+TAPS = 3
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that the defaults may depend on."""
+
+    count: int
+    """Of training pictures."""
+    side: int
+    """A typical picture's shorter side, in pixels."""
+    device: str
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device == "cpu"
+
+
+def model_name(own_pictures: bool) -> str:
+    return BACKBONE if own_pictures else SMALL_CNN
+
+
+def strategy(situation: Situation, hub_weights: bool) -> str:
+    """A frozen backbone sees each picture once; training it costs three times that an epoch."""
+    if not hub_weights:
+        return "full"
+    return "probe" if situation.on_cpu or situation.count < 1000 else "probe_then_full"
+
+
+def taps(hub_weights: bool) -> int:
+    """A weights file may bring a head of its own, which reads the last block only."""
+    return TAPS if hub_weights else 0
+
+
+def freeze_batchnorm(trained: bool, head_fitted: bool) -> bool:
+    """A fitted head relies on the stored statistics, and a batch's own are far from them."""
+    return trained and head_fitted
+
+
+def image_size(situation: Situation, name: str, card: BackboneSpec, trained: bool) -> int:
+    native = card.preprocessing.size
+    if card.fixed_size:
+        return native
+    if name in BUILT_IN:
+        wanted = _within(situation.side, 8, 64)
+    elif not trained:
+        wanted = _within(situation.side, 32, native)
+    elif name == BACKBONE and situation.on_cpu:
+        # It holds up well on few patches. Few pictures leave time for more of them.
+        affordable = _within(native * math.sqrt(100 / situation.count), 112, native)
+        wanted = _within(1.25 * situation.side, 84, affordable)
+    elif situation.on_cpu:
+        wanted = _within(2 * situation.side, 64, native * 5 // 7)  # half the pixels
+    else:
+        wanted = _within(2 * situation.side, 128, native)
+    return native if wanted == native else math.ceil(wanted / card.stride) * card.stride
+
+
+def crop(situation: Situation, card: BackboneSpec, size: int) -> float:
+    """The weights' own margin, unless the pictures are so small that they have none to spare."""
+    if situation.side <= size and not card.fixed_size:
+        return 1.0
+    return card.preprocessing.size / card.preprocessing.resize
+
+
+def blocks(strategy: str, block_count: int) -> int:
+    if strategy == "gradual":
+        return math.ceil((block_count + 1) / 3)  # three unfreezes, the stem included
+    return max(1, round(block_count / 5))
+
+
+def epochs(
+    situation: Situation, strategy: str, trained: bool, head_fitted: bool, last_unfreeze: int
+) -> int:
+    if not trained:
+        if situation.side <= 16:
+            return round(_within(9000 / situation.count, 6, 30))
+        return 10 if situation.count > 20_000 else 30
+    if strategy == "probe":
+        return 3 if head_fitted else 20
+    wanted = 5 if situation.on_cpu or situation.count > 50_000 else 15
+    return max(wanted, last_unfreeze + wanted // 2 + 1)
+
+
+def views(situation: Situation, strategy: str, augmentation_asked: bool) -> int:
+    """A head alone gains little from augmentation; blocks that train need it."""
+    if strategy != "partial" and not augmentation_asked:
+        return 1
+    return 3 if situation.on_cpu else 8
+
+
+def learning_rate(trained: bool, head_fitted: bool, adaptive: bool) -> float:
+    """The head's rate. A fitted head is close to its optimum already."""
+    if not trained:
+        return 3e-3 if adaptive else 0.05
+    if head_fitted:
+        return 1e-4
+    return 1e-3 if adaptive else 3e-3
+
+
+def backbone_rates(
+    strategy: str, trained: bool, head_fitted: bool, live_batchnorm: bool
+) -> tuple[float, float]:
+    """`backbone_lr` and `layer_decay`. Only live BatchNorm makes up for large steps."""
+    if not trained:
+        return 1.0, 1.0
+    if strategy == "lora":
+        return (2.0 if head_fitted else 0.3), 1.0
+    if live_batchnorm:
+        return 1.0, 0.9
+    return (0.2 if head_fitted else 0.03), 0.85
+
+
+def worth_compiling(situation: Situation, strategy: str, epochs: int) -> bool:
+    """Compiling takes about a minute, which only a long run on CUDA wins back."""
+    return situation.device == "cuda" and strategy != "probe" and situation.count * epochs > 1e6
+
+
+def _within(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)

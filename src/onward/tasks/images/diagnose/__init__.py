@@ -1,1 +1,0 @@
-"""The rungs of `onward doctor` that know about pictures and classes."""

@@ -1,1 +1,0 @@
-"""Using a trained classifier: predictions and exports. Needs no Lightning."""

@@ -1,0 +1,155 @@
+"""The model's validation predictions, and their confusions, scores and calibration."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from onward.engine.console import track
+from onward.tasks.images.data.datamodule import ImageData
+
+MOST_PICTURES = 2000
+"""The most that are scored for the report alone, when no validation's answers are at hand."""
+Confusions = Counter[tuple[int, int]]
+"""Pictures by (true class, predicted class). Sparse, because there may be 20,000 classes."""
+
+
+@dataclass(frozen=True)
+class Predictions:
+    index: np.ndarray
+    """Positions in the validation set."""
+    label: np.ndarray
+    predicted: np.ndarray
+    confidence: np.ndarray
+
+    @classmethod
+    def of(cls, batches: list[Tensor], index: Iterable[int] | None = None) -> "Predictions":
+        label, predicted, confidence = torch.cat(batches).cpu().numpy().T
+        positions = np.arange(len(label)) if index is None else np.array(index)
+        return cls(positions, label.astype(np.int32), predicted.astype(np.int32), confidence.copy())
+
+
+class ValidationPredictions(Callback):
+    """Remembers each validation by its step, which spares the report a pass of its own."""
+
+    def __init__(self) -> None:
+        self.by_step: dict[int, Predictions] = {}
+        self._batches: list[Tensor] = []
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        # One of several ranks sees only its share.
+        if trainer.world_size == 1 and not trainer.sanity_checking and isinstance(outputs, Tensor):
+            self._batches.append(_rows(outputs, batch[1]))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._batches:
+            self.by_step[trainer.global_step] = Predictions.of(self._batches)
+            self._batches = []
+
+
+@torch.no_grad()
+def score(model: LightningModule, data: ImageData, device: torch.device) -> Predictions:
+    """Runs the model over the validation set, or over a fixed random sample of a large one."""
+    index = sorted(
+        np.random.default_rng(0).permutation(len(data.picture_sets["val"]))[:MOST_PICTURES].tolist()
+    )
+    model.to(device).eval()
+    batches = []
+    for batch in track(
+        DataLoader(data.datasets["val"], 32, sampler=index), "Scoring for the report"
+    ):
+        batch = data.on_after_batch_transfer(data.transfer_batch_to_device(batch, device, 0), 0)
+        batches.append(_rows(model(batch[0]), batch[1]))
+    return Predictions.of(batches, index)
+
+
+def _rows(logits: Tensor, labels: Tensor) -> Tensor:
+    confidence, predicted = logits.detach().float().softmax(1).max(1)
+    return torch.stack([labels.float(), predicted.float(), confidence.nan_to_num()], dim=1)
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    index: int
+    pictures: int
+    predicted: int
+    right: int
+
+    @property
+    def precision(self) -> float | None:
+        return self.right / self.predicted if self.predicted else None
+
+    @property
+    def recall(self) -> float | None:
+        return self.right / self.pictures if self.pictures else None
+
+    @property
+    def f1(self) -> float | None:
+        return 2 * self.right / (self.pictures + self.predicted) if self.pictures else None
+
+
+@dataclass(frozen=True)
+class Bin:
+    """The answers given with about the same confidence."""
+
+    pictures: int
+    confidence: float
+    accuracy: float
+
+
+def confusions(answers: Predictions) -> Confusions:
+    return Counter(zip(answers.label.tolist(), answers.predicted.tolist(), strict=True))
+
+
+def class_scores(answers: Predictions, class_count: int) -> list[ClassScore]:
+    """The weakest class first, and classes without pictures last."""
+    right = answers.label[answers.label == answers.predicted]
+    counts = [
+        np.bincount(x, minlength=class_count) for x in (answers.label, answers.predicted, right)
+    ]
+    scores = [ClassScore(index, *row) for index, row in enumerate(np.array(counts).T.tolist())]
+    return sorted(scores, key=lambda score: 2 if score.f1 is None else score.f1)
+
+
+def most_confused(counts: Confusions, class_count: int, limit: int) -> list[int]:
+    """Up to `limit` classes, in their order. Both sides of the commonest mix-ups come first."""
+    mixed = [index for pair, _ in counts.most_common() if pair[0] != pair[1] for index in pair]
+    return sorted(list(dict.fromkeys([*mixed, *range(class_count)]))[:limit])
+
+
+def calibration(answers: Predictions, bins: int = 10) -> list[Bin]:
+    place = np.minimum((answers.confidence * bins).astype(int), bins - 1)
+    right = answers.label == answers.predicted
+    members = [place == number for number in np.unique(place)]
+    return [
+        Bin(
+            int(inside.sum()), float(answers.confidence[inside].mean()), float(right[inside].mean())
+        )
+        for inside in members
+    ]
+
+
+def calibration_error(bins: list[Bin]) -> float:
+    """The gap between confidence and accuracy, averaged over the pictures."""
+    gaps = sum(b.pictures * abs(b.confidence - b.accuracy) for b in bins)
+    return gaps / sum(b.pictures for b in bins)
+
+
+def confident_mistakes(answers: Predictions, limit: int) -> list[int]:
+    """Rows of `answers`."""
+    wrong = np.flatnonzero(answers.label != answers.predicted)
+    return wrong[np.argsort(-answers.confidence[wrong], kind="stable")[:limit]].tolist()

@@ -1,0 +1,137 @@
+import json
+import shutil
+
+import pytest
+
+from tests.engine.diagnose.faulty import ODD, task
+
+QUICK = ["threads=1", "logger=csv"]
+LADDER = [
+    *("environment", "disk space", "data set", "transform", "collate", "shapes", "value ranges"),
+    *("target range", "loss", "gradients", "parameters", "eval mode", "overfit", "checkpoint"),
+]
+
+
+def doctor(onward, *words, status=0):
+    output = onward("doctor", *words, "output=found.json", status=status).output
+    assert "Traceback" not in output
+    found = json.loads((onward.cwd / "found.json").read_text())
+    return found, [finding for finding in found["findings"] if finding["severity"] != "ok"]
+
+
+def small_cnn(pictures):
+    return [f"data.root={pictures}", "model=small_cnn", *QUICK]
+
+
+def test_a_sound_task_climbs_every_rung_and_leaves_no_run(onward):
+    found, faults = doctor(onward, *task())
+    assert (found["status"], faults) == ("ok", [])
+    assert list(dict.fromkeys(finding["check"] for finding in found["findings"])) == LADDER
+    assert [path.name for path in onward.cwd.iterdir()] == ["found.json"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["experiment=tabular", "data.rows=300", "trainer.devices=2", "optimizer=sgd"],
+        ["doctor.samples=100", "model.label_smoothing=0.2", "model.mixup=0.4", "callbacks=ema"],
+    ],
+)
+def test_the_shipped_tasks_are_healthy(onward, words):
+    assert doctor(onward, *words, *QUICK)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "rung", "told"),
+    [
+        (task(data="empty"), "data set", "empty"),
+        (task(data="missing"), "data set", f"square-{ODD}.png"),
+        (task(data="bad_value"), "data set", f"square-{ODD}.png"),
+        (task(data="to_tensor"), "transform", "ToTensor"),
+        (task(data="blank"), "transform", "the same"),
+        (task(data="size"), "collate", f"See square-{ODD}.png."),
+        (task(data="grey"), "shapes", "3 channel(s) and was given 1"),
+        (task(data="double"), "shapes", "dtypes"),
+        (task(model="device"), "shapes", "devices"),
+        (task(model="broadcast"), "shapes", "[8, 1]"),
+        (task(data="target"), "target range", f"3 (square-{ODD}.png)"),
+        (task(model="log"), "loss", "middle (Middle)"),
+        (task(model="root"), "gradients", "SqrtBackward0, in middle"),
+        (task(model="detach"), "gradients", "conv.weight"),
+        (task(model="round"), "gradients", "zero"),
+        (task(model="frozen"), "gradients", "no trainable parameter"),
+        (task(model="left_out"), "parameters", "conv.weight"),
+        (task(model="thawed"), "parameters", "norm.weight"),
+        ([*task(), "optimizer.lr=1e-15"], "parameters", "unchanged"),
+        (task(model="dropout"), "eval mode", "middle (Middle)"),
+        (task(model="trains_in_eval"), "eval mode", "norm.running_mean"),
+        (task(model="eval_grad"), "eval mode", "gradients"),
+        (task(model="deaf"), "overfit", "not fitted"),
+        ([*task(), "optimizer.lr=1e4"], "overfit", "not fitted"),
+        (task(model="bad_load"), "checkpoint", "head.bias"),
+        (task(model="pickles"), "checkpoint", "Linear"),
+        (["data.root=nowhere"], "data and model", "nowhere"),
+        (["doctor.step=3"], "settings", "doctor.step"),
+        (["replay=found.json"], "settings", "found.json"),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_the_first_broken_rung_is_named(onward, words, rung, told):
+    found, faults = doctor(onward, *words, status=2)
+    assert found["first_broken"] == rung
+    assert faults[-1] == found["findings"][-1]
+    assert told in faults[-1]["cause"]
+    assert faults[-1]["fix"]
+
+
+@pytest.mark.parametrize(
+    ("words", "rung", "told"),
+    [
+        (task(data="unscaled"), "value ranges", "too large"),
+        (task(model="sure"), "loss", "ln(3) = 1.1"),
+        (task(model="softmax"), "loss", "twice"),
+        (task(model="steep"), "gradients", "norm"),
+        (task(model="frozen_norm"), "parameters", "running statistics"),
+        (task(model="unsaved"), "checkpoint", "middle.mean"),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_a_warning_exits_with_zero(onward, words, rung, told):
+    found, faults = doctor(onward, *words)
+    assert found["status"] == "warning"
+    assert faults[0]["check"] == rung
+    assert told in faults[0]["cause"]
+
+
+def test_leakage_and_unreadable_files_are_named_by_path(onward, pictures, tmp_path):
+    root = shutil.copytree(pictures, tmp_path / "photos")
+    shutil.copy(root / "train/cat/000.png", root / "val/cat/leak.png")
+    (root / "train/dog/empty.png").touch()
+    faults = {fault["check"]: fault["paths"] for fault in doctor(onward, *small_cnn(root))[1]}
+    assert faults == {
+        "leakage": [str(root / "train/cat/000.png"), str(root / "val/cat/leak.png")],
+        "unreadable": [str(root / "train/dog/empty.png")],
+    }
+
+
+@pytest.mark.parametrize(
+    ("transform", "told"),
+    [
+        ("_target_: torchvision.transforms.ToTensor", "ToTensor"),
+        ("_target_: torchvision.transforms.v2.RandomPosterize, bits: 0, p: 1", "the same"),
+        ("_target_: torchvision.transforms.v2.ColorJitter, brightness: [0.02, 0.02]", "contrast"),
+    ],
+)
+def test_a_transform_of_the_pictures_is_checked(onward, pictures, transform, told):
+    words = [*small_cnn(pictures), f"data.transform={{{transform}}}"]
+    found, faults = doctor(onward, *words, status=2)
+    assert found["first_broken"] == "transform"
+    assert told in faults[-1]["cause"]
+
+
+def test_a_run_is_examined_with_its_own_settings_and_weights(onward):
+    onward("train", *task(), "run_dir=run")
+    targets = [word for word in task() if "_target_" in word]
+    found, faults = doctor(onward, "ckpt_path=run", *targets)
+    assert faults == []
+    assert any("starts out trained" in finding["cause"] for finding in found["findings"])

@@ -1,0 +1,73 @@
+import csv
+import json
+
+import pytest
+import yaml
+
+from tests.engine.diagnose.faulty import task
+
+TABULAR = ["experiment=tabular", "data.rows=300"]
+
+
+@pytest.fixture(params=["pictures", "tabular"])
+def debug(request, onward, pictures):
+    words = [f"data.root={pictures}", "model=small_cnn"] if request.param == "pictures" else TABULAR
+
+    def run(preset, *more):
+        output = onward("train", *words, "threads=1", "logger=csv", f"debug={preset}", *more).output
+        (folder,) = onward.cwd.glob(f"runs/debug/*_{preset}")
+        return folder, output
+
+    return run
+
+
+def test_one_batch(debug):
+    summary = json.loads((debug("one_batch")[0] / "summary.json").read_text())
+    assert (summary["status"], summary["global_step"]) == ("finished", 1)
+    assert "val/loss" in summary["metrics"]
+
+
+def test_overfit(debug):
+    folder, _ = debug("overfit", "data.batch_size=6", "trainer.max_epochs=40")
+    with (folder / "metrics.csv").open() as file:
+        losses = [float(row["train/loss"]) for row in csv.DictReader(file) if row["train/loss"]]
+    assert losses[-1] < 0.3 * losses[0]
+
+
+def test_profiler(debug):
+    assert "run_training_batch" in debug("profiler", "trainer.max_steps=3")[1]
+
+
+def test_plain(debug):
+    folder, _ = debug("plain", "trainer=gpu", "trainer.max_steps=1")
+    settings = yaml.safe_load((folder / "config.yaml").read_text())
+    trainer = settings["trainer"]
+    assert (trainer["accelerator"], trainer["devices"], trainer["precision"]) == (
+        "cpu",
+        1,
+        "32-true",
+    )
+    assert settings["data"]["num_workers"] == 0
+
+
+def test_anomaly_passes_a_sound_model(debug):
+    assert "Finished at step 2" in debug("anomaly", "trainer.max_steps=2")[1]
+
+
+def test_anomaly_finds_the_line(onward):
+    assert "SqrtBackward0" in onward("train", *task(model="root"), "debug=anomaly", status=1).output
+    (log,) = onward.cwd.glob("runs/debug/*/run.log")
+    assert "(x - x).sqrt()" in log.read_text()
+
+
+def test_a_debug_run_is_not_what_last_continues(onward):
+    quick = [*TABULAR, "threads=1", "logger=csv", "trainer.max_epochs=1"]
+    onward("train", *quick, "run_dir=runs/real")
+    onward("train", *quick, "debug=one_batch")
+    assert "runs/real is finished" in onward("train", "ckpt_path=last").output
+
+
+def test_the_cheap_checks_warn_before_training(onward):
+    output = onward("train", *task(data="unscaled", model="left_out", epochs=1)).output
+    assert output.count("too large for most models") == 1
+    assert output.count("No optimizer holds conv.weight") == 1

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+
+from onward.engine.hardware import cores
+from onward.engine.hardware.devices import physical_id
+from onward.engine.hardware.world import World
+from tests.engine.hardware.tasks import NOISY
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"), [(None, "1"), ("4, 2", "2"), ("GPU-a,GPU-b", "GPU-b")]
+)
+def test_physical_ids_follow_cuda_visible_devices(monkeypatch, visible, expected):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    assert physical_id(1) == expected
+
+
+def test_limits_are_read_from_every_cgroup_above_the_process(tmp_path):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    for group, quota, memory in (("job", "250000", "4096"), ("job/step", "max", "max")):
+        (tmp_path / group / "cpu.max").write_text(f"{quota} 100000\n")
+        (tmp_path / group / "memory.max").write_text(f"{memory}\n")
+    assert cores.cgroup_quotas(tmp_path, tmp_path / "membership") == [3]
+    assert cores.cgroup_memory(tmp_path, tmp_path / "membership") == [4096]
+
+
+def test_ranks_share_the_cores_unless_srun_gave_each_its_own(monkeypatch):
+    monkeypatch.setattr(cores, "available_cores", lambda: 8)
+    monkeypatch.setattr(os, "environ", {})
+    assert cores.cores_per_rank(4) == 2
+    os.environ.update(SLURM_CPUS_PER_TASK="8", SLURM_STEP_NUM_TASKS="4")
+    assert cores.cores_per_rank(4) == 8
+    os.environ.update(RANK="0")  # each task is a torchrun agent
+    assert cores.cores_per_rank(4) == 2
+
+
+def test_only_srun_s_tasks_are_ranks(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"})
+    assert World.from_launcher() is None  # the batch script itself
+    os.environ.update(SLURM_STEP_NUM_TASKS="8", SLURM_STEP_NUM_NODES="2")
+    os.environ.update(SLURM_PROCID="5", SLURM_LOCALID="1")
+    assert World.from_launcher() == World(rank=5, size=8, local_rank=1, local_size=4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("trainer.devices=5", "data.batch_size=10 or data.batch_size=15"),
+        ("trainer.devices=[0,0]", "names a device twice"),
+        ("trainer.num_nodes=2", "torchrun or srun"),
+    ],
+)
+def test_impossible_hardware_is_refused(onward, setting, words):
+    assert words in onward(*NOISY, setting, status=2).output
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_missing_gpu_is_not_passed_over(onward):
+    assert "CUDA_VISIBLE_DEVICES" in onward("train", "trainer.accelerator=cuda", status=2).output

@@ -1,0 +1,58 @@
+"""Small picture files, and the real path from settings to an ImageData."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import yaml
+from PIL import Image
+
+from onward.commands.config.settings import Settings
+from onward.commands.wiring.image_data import build_data, survey
+from onward.commands.wiring.parts import Context
+from onward.tasks.images.preprocessing import Preprocessing
+
+DEFAULTS = yaml.safe_load((Path(__file__).parents[4] / "conf/data/pictures.yaml").read_text())
+
+
+def photo(key, size=(60, 48)):
+    """Smooth random blotches, the same for the same key."""
+    blotches = random.Random(str(key)).randbytes(12 * 12 * 3)
+    return Image.frombytes("RGB", (12, 12), blotches).resize(size, Image.Resampling.BICUBIC)
+
+
+def write(root, *names, size=(60, 48)):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        photo(name, size).save(root / name, "JPEG" if name.endswith(".jpg") else "PNG")
+    return root
+
+
+def write_classes(root, splits=("",), size=(60, 48), **counts):
+    names = [
+        str(Path(split, label, f"{number}.png"))
+        for split in splits
+        for label, count in counts.items()
+        for number in range(count)
+    ]
+    return write(root, *names, size=size)
+
+
+def fitting(size=32, resize=36):
+    return Preprocessing(size, resize, "bicubic", (0.4, 0.5, 0.6), (0.2, 0.25, 0.3))
+
+
+def build(root, context=None, preprocessing=None, seed=0, allow_data_change=False, **data):
+    data = DEFAULTS | {"root": root and str(root), "num_workers": 0, "batch_size": 4} | data
+    settings = Settings({"seed": seed, "allow_data_change": allow_data_change, "data": data})
+    context = context or Context()
+    return build_data(settings, context, survey(settings, context), preprocessing or fitting())
+
+
+def names(data, split):
+    return [picture.name for picture in data.selection.of(split)]
+
+
+def plain_pixels(data, split="train"):
+    pictures = data.datasets[split]
+    return np.stack([pictures.plain(index).numpy() for index in range(len(pictures))])

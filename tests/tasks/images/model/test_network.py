@@ -1,0 +1,90 @@
+import json
+
+import pytest
+import torch
+
+from onward.engine.errors import UserError
+from onward.tasks.images.model.layers import divide
+from onward.tasks.images.model.network import restore_network
+from onward.tasks.images.model.prefix import cut_before
+from tests.tasks.images.model.networks import NAMES, make_network, make_plan, random_pictures
+
+
+def restored(network):
+    description = {"classes": ["a", "b", "c"], "architecture": network.architecture}
+    state = {f"network.{key}": value for key, value in network.state_dict().items()}
+    return restore_network(json.loads(json.dumps(description)), state)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_description_and_the_weights_rebuild_the_network(name):
+    network = make_network(name, taps=2).eval()
+    assert torch.equal(restored(network)(random_pictures()), network(random_pictures()))
+
+
+@pytest.mark.parametrize("name", ["timm/test_resnet", "hf/dinov2"])
+def test_merged_adapters_compute_the_same_under_the_plain_keys(name):
+    network = make_network(name).eval()
+    plain_keys, before = set(network.state_dict()), network(random_pictures())
+    network.add_lora(rank=2, alpha=6)
+    for key, parameter in network.named_parameters():
+        if "lora_B" in key:
+            torch.nn.init.normal_(parameter, std=0.3)
+    adapted, merged = network.eval()(random_pictures()), restored(network)
+
+    assert not torch.allclose(adapted, before, atol=1e-3)
+    torch.testing.assert_close(merged(random_pictures()), adapted, atol=1e-4, rtol=1e-4)
+    assert set(merged.state_dict()) == plain_keys
+    assert merged.architecture["lora"] is None
+
+
+def test_weights_that_do_not_fit_are_explained():
+    network = make_network()
+    description = {"classes": ["a", "b"], "architecture": network.architecture}
+    with pytest.raises(UserError, match=r"(?s)do not fit small_cnn.*head\.weight"):
+        restore_network(description, {f"network.{k}": v for k, v in network.state_dict().items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "first", "last"),
+    [
+        ("small_cnn", 3, "stages.0", "stages.2"),
+        ("timm/resnet18", 8, "layer1.0", "layer4.1"),
+        ("timm/test_vit", 6, "blocks.0", "blocks.5"),
+        ("timm/convnext_atto", 12, "stages.0.blocks.0", "stages.3.blocks.1"),
+        ("torchvision/mobilenet_v3_small", 13, "features.0", "features.12"),
+        ("hf/resnet", 4, "encoder.stages.0.layers.0", "encoder.stages.1.layers.1"),
+    ],
+)
+def test_blocks_are_found_and_layers_hold_each_parameter_once(name, count, first, last):
+    network = make_network(name)
+    names = list(network.blocks())
+    assert (len(names), names[0], names[-1]) == (count, first, last)
+    divided = [id(p) for layer in divide(network.backbone) for p in layer.parameters()]
+    assert divided == [id(p) for p in network.backbone.parameters()]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_halves_of_a_cut_give_the_whole_network_s_logits_and_gradients(name):
+    network = make_network(name, taps=2)
+    make_plan(network, "partial", freeze_batchnorm=True).apply(network, 0)
+    network.prefix = cut_before(network, list(network.blocks())[-1])
+    trained = [p for p in network.parameters() if p.requires_grad]
+    results = []
+    for inputs in (random_pictures(5), network.prefix.start(network, random_pictures(5))):
+        torch.manual_seed(0)
+        logits = network(inputs)
+        results.append((logits, torch.autograd.grad(logits.square().sum(), trained)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_no_cut_is_made_where_something_goes_around_it():
+    network = make_network()
+    network.requires_grad_(False)
+    assert cut_before(network, "stages.2") is not None
+    network.backbone.register_forward_hook(lambda _, args, out: out + args[0][:, :1, 0, 0])
+    assert cut_before(network, "stages.2") is None
+
+
+def test_no_cut_is_made_after_a_layer_that_trains():
+    assert cut_before(make_network(), "stages.2") is None

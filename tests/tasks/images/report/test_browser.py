@@ -1,0 +1,54 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.tasks.images.report.pages import picture_report
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--allow-file-access-from-files",
+    *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+]
+# The report allows no scripts, so a page around it measures it in a wide and a narrow frame.
+FRAMES = """
+<iframe src="report.html" width="1300"></iframe><iframe src="report.html" width="360"></iframe>
+<script>
+onload = () => document.body.innerText = JSON.stringify(Array.from(frames, ({document: page}) => ({
+  overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  pictures: [...page.images].filter(image => image.naturalWidth > 0).length,
+  broken: [...page.images].filter(image => image.naturalWidth == 0).length,
+  injected: page.querySelector("#injected") != null,
+  curve: page.querySelector("polyline").getBoundingClientRect().width,
+  cell: page.querySelector(".matrix td").getBoundingClientRect().width,
+})))
+</script>
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+def test_200_classes_fit_a_wide_and_a_narrow_window(tmp_path):
+    frames = picture_report(tmp_path / "run", 200).with_name("frames.html")
+    frames.write_text(FRAMES)
+    command = [CHROMIUM, *FLAGS, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    dom = subprocess.run(
+        [*command, frames.as_uri()], capture_output=True, text=True, timeout=120, check=True
+    ).stdout
+    wide, narrow = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
+    for view in (wide, narrow):
+        assert (view["overflow"], view["broken"], view["injected"]) == (0, 0, False)
+        assert view["pictures"] == 24 + 1 + 24  # mistakes, the map, augmentation
+        assert view["curve"] > 200
+        assert view["cell"] >= 20
