@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
+from onward.engine.text import some
+
 
 class OnwardError(Exception):
     """A failure that we understand. It is shown as one message, with no traceback."""
@@ -34,7 +36,7 @@ def suggest(word: object, choices: Iterable[object]) -> str:
     guess = f"Did you mean {nearest[0]}? " if nearest else ""
     if guess and len(names) > 12:
         return guess.strip()
-    return f"{guess}Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else '.'}"
+    return f"{guess}Choose from: {some(names, 20)}."
 
 
 def require_choice(key: str, value: object, choices: Iterable[object]) -> None:

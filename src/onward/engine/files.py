@@ -23,6 +23,17 @@ def cache_home() -> Path:
 
 
 @contextmanager
+def writing(
+    path: Path | str, fix: str = "Name a place that you can write to and that has free space."
+) -> Iterator[None]:
+    """Turn an OSError in the block into a message that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {path}: {error.strerror or error}.", fix) from None
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a sibling path to write to. On success it is synced and renamed to `path`."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
@@ -84,12 +95,8 @@ def clear_temporaries(folder: Path) -> None:
 
 def write_output(path: Path, value: Any) -> None:
     """JSON, to where the user said with `output=`."""
-    try:
+    with writing(path, "Give output= a file that you can write to."):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
             raise IsADirectoryError(errno.EISDIR, "it is a folder")
         write_json(path, value)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write output={path}: {error.strerror}.", "Name a file that you can write to."
-        ) from None

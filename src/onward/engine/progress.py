@@ -8,7 +8,8 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from rich import progress
 
-from onward.engine.console import SECONDS_BETWEEN_LINES, duration, figures, terminal
+from onward.engine.console import SECONDS_BETWEEN_LINES, terminal
+from onward.engine.text import duration, figures
 
 log = logging.getLogger(__name__)
 

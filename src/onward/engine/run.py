@@ -1,13 +1,15 @@
 """A run's folder: its lock, its saved settings and its summary."""
 
+import csv
 import errno
 import fcntl
 import json
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +17,13 @@ import yaml
 
 from onward.engine.console import logging_to
 from onward.engine.errors import UserError
-from onward.engine.files import clear_temporaries, write_json, write_text
+from onward.engine.files import clear_temporaries, write_json, write_text, writing
 
 if TYPE_CHECKING:
     from lightning import Trainer
 
 RUNS = Path("runs")
+_UNWRITABLE = "Set run_dir to a folder that you can write to and that has free space."
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
 
 
@@ -43,16 +46,12 @@ class Run:
     def create(cls, name: str, parent: Path = RUNS) -> "Run":
         """A new, empty folder named for the time."""
         stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name.replace(os.sep, '-')}"
-        folder, attempt = parent / stem, 1
-        with _explaining_unwritable(parent):
+        with writing(parent, _UNWRITABLE):
             parent.mkdir(parents=True, exist_ok=True)
+            suffixes = chain([""], map("_{}".format, count(2)))
             while True:
-                try:
-                    folder.mkdir()
-                except FileExistsError:
-                    attempt += 1
-                    folder = parent / f"{stem}_{attempt}"
-                else:
+                with suppress(FileExistsError):
+                    (folder := parent / f"{stem}{next(suffixes)}").mkdir()
                     return cls(folder)
 
     @classmethod
@@ -73,7 +72,7 @@ class Run:
     @contextmanager
     def owned(self) -> Iterator[None]:
         """Be the only writer, and keep the log. The lock is freed however this process ends."""
-        with _explaining_unwritable(self.folder):
+        with writing(self.folder, _UNWRITABLE):
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = (self.folder / ".lock").open("a")
         with lock:
@@ -82,7 +81,7 @@ class Run:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 raise self._lock_refused(error) from None
-            with _explaining_unwritable(self.checkpoints):
+            with writing(self.checkpoints, _UNWRITABLE):
                 self.checkpoints.mkdir(exist_ok=True)
                 for folder in (self.folder, self.checkpoints):
                     clear_temporaries(folder)
@@ -145,12 +144,10 @@ def note_event(trainer: "Trainer", kind: str, text: str) -> None:
         run.note(trainer.global_step, kind, text)
 
 
-@contextmanager
-def _explaining_unwritable(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {folder}: {error.strerror}.",
-            "Set run_dir to a folder that you can write to and that has free space.",
-        ) from None
+def read_metrics(path: Path) -> Iterator[dict[str, str]]:
+    """The rows of a metrics.csv, without their empty cells. A missing file has no rows."""
+    if path.is_file():
+        with path.open(encoding="utf-8", errors="replace", newline="") as file:
+            # A live or killed run may be half way through its last row.
+            for row in csv.DictReader(line for line in file if line.endswith(("\n", "\r"))):
+                yield {name: cell for name, cell in row.items() if name and cell}

@@ -1,5 +1,8 @@
 """Formatting text for terminals, logs and spreadsheets."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -7,3 +10,38 @@ def as_text(cell: str) -> str:
     """`cell`, with an apostrophe in front if a spreadsheet would run it as a formula."""
     risky = cell.startswith(FORMULA_STARTS) or cell.lstrip().startswith(FORMULA_STARTS)
     return f"'{cell}" if risky else cell
+
+
+def some(names: Iterable[object], most: int = 5, between: str = ", ", last: str = " and") -> str:
+    """The first `most` names, and a count of the rest: `a, b and 3 more`."""
+    words = list(map(str, names))
+    rest = f"{last} {len(words) - most} more" if len(words) > most else ""
+    return between.join(words[:most]) + rest
+
+
+def leaves(tree: dict[str, Any]) -> dict[str, Any]:
+    """Nested dictionaries as one, with dotted keys. An empty dictionary gives no leaf."""
+    flat: dict[str, Any] = {}
+    for name, node in tree.items():
+        if isinstance(node, dict):
+            flat |= {f"{name}.{key}": value for key, value in leaves(node).items()}
+        else:
+            flat[str(name)] = node
+    return flat
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned plain text, which reads the same in a terminal and in a log."""
+    lines = [[str(cell) for cell in row] for row in (headers, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def figures(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())

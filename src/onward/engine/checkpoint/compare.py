@@ -1,6 +1,5 @@
 """Finding where two runs differ, bit for bit."""
 
-import csv
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.format import KEY
 from onward.engine.checkpoint.store import Store
-from onward.engine.run import Run
+from onward.engine.run import Run, read_metrics
 
 ABSENT = object()
 
@@ -39,17 +38,12 @@ def checkpoint_differences(left: dict[str, Any], right: dict[str, Any]) -> list[
 def metric_difference(left: Path, right: Path) -> tuple[int, str] | None:
     """The step and the content of the first row in which two metrics.csv files differ."""
     no_row: dict[str, str] = {}
-    pairs = zip_longest(_rows(left), _rows(right), fillvalue=no_row)
+    pairs = zip_longest(read_metrics(left), read_metrics(right), fillvalue=no_row)
     for number, (a, b) in enumerate(pairs, start=1):
         if names := sorted(name for name in a | b if a.get(name) != b.get(name)):
             values = ", ".join(f"{name}: {a.get(name)} against {b.get(name)}" for name in names)
             return int((a or b)["step"]), f"row {number} of metrics.csv ({values})"
     return None
-
-
-def _rows(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8") as file:
-        return [{name: cell for name, cell in row.items() if cell} for row in csv.DictReader(file)]
 
 
 def _differences(left: Any, right: Any, where: str) -> Iterator[str]:

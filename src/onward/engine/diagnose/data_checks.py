@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.console import track
 from onward.engine.diagnose.doctor import Checks, Finding, crashed, error, ok
-from onward.engine.diagnose.steps import floats_in, some
+from onward.engine.diagnose.steps import floats_in
 from onward.engine.resume.loader import is_seekable
+from onward.engine.text import some
 
 STREAM_BATCHES = 8
 FRAME_OF_A_TRANSFORM = re.compile(r"/transforms/|transforms?\(")

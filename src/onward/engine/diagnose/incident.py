@@ -11,7 +11,6 @@ from lightning.fabric.utilities.apply_func import move_data_to_device
 
 from onward.engine.checkpoint.archive import read_archive, write_archive
 from onward.engine.checkpoint.snapshot import Snapshots
-from onward.engine.diagnose.steps import some
 from onward.engine.diagnose.trace import FIXES, Origin, Stage, trace
 from onward.engine.errors import OnwardError, UserError, missing_path
 from onward.engine.files import replacing
@@ -21,6 +20,7 @@ from onward.engine.resume.exact import training_loader
 from onward.engine.resume.loader import BatchIndices
 from onward.engine.resume.seeding import seed_all
 from onward.engine.resume.signals import Stopped
+from onward.engine.text import some
 
 log = logging.getLogger(__name__)
 MOST_NAMED = 64
@@ -175,7 +175,7 @@ def _samples(names: list[str], origin: Origin | None = None) -> str:
     affected = [names[row] for row in (origin.rows if origin else ()) if row < len(names)]
     lists = {"Affected": affected, "The batch": names}
     return "".join(
-        f"\n{title}: {some(list(dict.fromkeys(listed)), MOST_NAMED)}"
+        f"\n{title}: {some(dict.fromkeys(listed), MOST_NAMED)}"
         for title, listed in lists.items()
         if listed
     )

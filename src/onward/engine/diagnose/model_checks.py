@@ -18,8 +18,9 @@ from onward.engine.console import track
 from onward.engine.diagnose.bench import Bench, LossCall, LossSpy
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
 from onward.engine.diagnose.step_checks import own_optimizer, update
-from onward.engine.diagnose.steps import floats_in, layer_names, run_step, some
+from onward.engine.diagnose.steps import floats_in, layer_names, run_step
 from onward.engine.resume.seeding import seed_all
+from onward.engine.text import some
 
 SMALL_BATCH = 8
 LEAST_STEPS = 5  # a model that starts out right must also stay right

@@ -6,7 +6,7 @@ import torch
 from lightning import Callback
 from lightning.pytorch.profilers import SimpleProfiler
 
-from onward.engine.console import table
+from onward.engine.text import table
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,9 @@ from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.diagnose.bench import Bench
 from onward.engine.diagnose.data_checks import describe_tensor
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
-from onward.engine.diagnose.steps import floats_in, some
+from onward.engine.diagnose.steps import floats_in
 from onward.engine.diagnose.trace import FIXES, Stage, trace
+from onward.engine.text import some
 
 LARGE_INPUT = 30  # as a root mean square; standardised inputs have about 1
 LARGE_GRADIENT = 1e4

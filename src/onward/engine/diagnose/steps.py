@@ -37,11 +37,6 @@ def layer_names(module: nn.Module) -> dict[nn.Module, str]:
     }
 
 
-def some(names: list[str], most: int = 5) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
-
-
 @contextmanager
 def _muted(module: LightningModule) -> Iterator[None]:
     vars(module)["log"] = lambda *_, **__: None

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from onward.engine.files import sync, write_text
+from onward.engine.run import read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class MetricsCsv(Logger):
 
     @rank_zero_only
     def _rewind(self, rows: int) -> None:
-        kept = self._read(rows)
+        kept = list(islice(read_metrics(self.path), rows))
         if len(kept) < rows:
             log.warning(
                 "%s lacks %d of the rows up to the checkpoint.", self.path, rows - len(kept)
@@ -47,7 +48,7 @@ class MetricsCsv(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         row = {**metrics, "step": step}
         if not self._rows or not row.keys() <= set(self._columns):
-            self._rewrite([*self._read(self._rows), row])
+            self._rewrite([*islice(read_metrics(self.path), self._rows), row])
             return
         with self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
@@ -61,13 +62,6 @@ class MetricsCsv(Logger):
         if self._rows:
             sync(self.path)
         return self._rows
-
-    def _read(self, rows: int) -> list[dict[str, Any]]:
-        if not self.path.is_file():
-            return []
-        with self.path.open(newline="", encoding="utf-8", errors="replace") as file:
-            lines = islice(csv.DictReader(file), rows)
-            return [{name: cell for name, cell in line.items() if name and cell} for line in lines]
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         names = {name for row in rows for name in row} - {"step", "epoch"}

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from onward.engine.errors import UserError, import_extra
 from onward.engine.loggers.tracker import Tracker
 from onward.engine.resume.signals import Stopped
 from onward.engine.run import RUNS
+from onward.engine.text import leaves
 
 log = logging.getLogger(__name__)
 ID_TAG = "onward.id"
@@ -94,18 +94,10 @@ class Mlflow(Tracker):
     def _send_settings(self, held: dict[str, str]) -> None:
         """A parameter can never change, so a changed setting becomes a tag."""
         entities = self.mlflow.entities
-        now = {self.label(key): str(value) for key, value in _leaves(self.settings)}
+        now = {self.label(key): str(value) for key, value in leaves(self.settings).items()}
         changed = {key: value for key, value in now.items() if held.get(key, value) != value}
         self.experiment.log_batch(
             self.mlflow_id,
             params=[entities.Param(key, value) for key, value in now.items() if key not in held],
             tags=[entities.RunTag(f"changed.{key}", value) for key, value in changed.items()],
         )
-
-
-def _leaves(tree: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, node in tree.items():
-        if isinstance(node, dict):
-            yield from ((f"{name}.{key}", value) for key, value in _leaves(node))
-        else:
-            yield name, node

@@ -1,6 +1,5 @@
 """What is common to experiment trackers, which cannot take back what they were sent."""
 
-import csv
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from onward.engine.run import Run
+from onward.engine.run import Run, read_metrics
 
 
 class Tracker(Logger):
@@ -55,7 +54,6 @@ class Tracker(Logger):
     @rank_zero_only
     def _start(self) -> None:
         self._last_steps = self.connect()
-        with Run(self.folder).metrics_file.open(newline="", encoding="utf-8") as file:
-            for row in csv.DictReader(file):
-                step = int(row.pop("step") or 0)
-                self.log_metrics({name: float(cell) for name, cell in row.items() if cell}, step)
+        for row in read_metrics(Run(self.folder).metrics_file):
+            step = int(row.pop("step", 0))
+            self.log_metrics({name: float(cell) for name, cell in row.items()}, step)

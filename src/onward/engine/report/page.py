@@ -1,11 +1,12 @@
 """Writing report.html from what is in a run folder."""
 
-import csv
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ import jinja2
 from onward.engine.errors import UserError
 from onward.engine.files import write_text
 from onward.engine.report.chart import Chart, Point
-from onward.engine.run import Run
+from onward.engine.run import Run, read_metrics
+from onward.engine.text import leaves
 
 _TITLES = {
     "loss": "Loss",
@@ -59,23 +61,11 @@ def read_curves(path: Path, last_step: int) -> Curves:
 
 def _read_columns(path: Path) -> dict[str, list[Point]]:
     columns = defaultdict(list)
-    if path.is_file():
-        with path.open(encoding="utf-8", errors="replace", newline="") as file:
-            # A live or killed run may be half way through its last row.
-            for row in csv.DictReader(line for line in file if line.endswith("\n")):
-                step = _number(row.get("step"))
-                for name, cell in row.items():
-                    value = _number(cell) if cell and name not in ("step", "epoch") else None
-                    if step is not None and value is not None:
-                        columns[name].append((step, value))
+    for row in read_metrics(path):
+        for name in filter(lambda name: name not in ("step", "epoch"), row):
+            with suppress(KeyError, ValueError):  # a damaged cell
+                columns[name].append((float(row["step"]), float(row[name])))
     return columns
-
-
-def _number(cell: str | None) -> float | None:
-    try:
-        return float(cell)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return None
 
 
 def write_page(
@@ -91,7 +81,8 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": _figure, "percent": "{:.1%}".format, "leaves": _leaves}
+    environment.filters |= {"figure": _figure, "percent": "{:.1%}".format, "leaves": leaves}
+    environment.filters["json"] = partial(json.dumps, ensure_ascii=False, default=str)
     page = environment.get_template(template).render(
         name=folder.resolve().name,
         summary=summary,
@@ -116,12 +107,3 @@ def _figure(value: Any) -> str:
     if isinstance(value, float) and not (value.is_integer() and abs(value) < 1e7):
         return f"{value:.4g}"
     return f"{value:,.0f}" if isinstance(value, int | float) else str(value)
-
-
-def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            text = json.dumps(value, ensure_ascii=False, default=str)
-            yield f"{prefix}{key}", value if isinstance(value, str) else text

@@ -5,18 +5,16 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import PIL
-from filelock import FileLock, Timeout
 
+from onward.engine.cache import entry_lock, make_room, size_of
 from onward.engine.console import track
 from onward.engine.errors import UserError
-from onward.engine.files import cache_home, remove, replacing
+from onward.engine.files import cache_home, replacing
 from onward.tasks.images.data.listing import Listing
 from onward.tasks.images.data.reader import Reader
 
@@ -135,33 +133,3 @@ class PictureCache:
                 used += file.write(pixels.data)
             else:
                 self.index[slot] = (digest, STREAMED, *pixels.shape[:2])
-
-
-def entry_lock(entry: Path, timeout: float = -1) -> FileLock:
-    """The lock on an entry, or on the unfinished folder that will become it."""
-    return FileLock(entry.parent / f"{entry.name.lstrip('.').partition('.')[0]}.lock", timeout)
-
-
-def make_room(allowed: int, keep: Path) -> None:
-    """Remove what killed builders left, and the least recently used entries beyond `allowed`."""
-    for entry, size in _entries_newest_first(keep):
-        unfinished = entry.name.startswith(".")
-        allowed -= 0 if unfinished else size
-        if unfinished and entry.name.startswith(f".{keep.name}"):
-            remove(entry)  # we hold its lock
-        elif unfinished or allowed < 0:
-            with suppress(Timeout), entry_lock(entry, timeout=0):
-                remove(entry)
-
-
-def _entries_newest_first(keep: Path) -> Iterator[tuple[Path, int]]:
-    found = []
-    for entry in keep.parent.iterdir():
-        with suppress(FileNotFoundError):  # another process is at work here too
-            if entry != keep and entry.is_dir():
-                found.append((entry.stat().st_mtime_ns, entry, size_of(entry)))
-    return ((entry, size) for _, entry, size in sorted(found, reverse=True))
-
-
-def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())

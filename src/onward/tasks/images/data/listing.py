@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from onward.engine.text import some
 from onward.tasks.images.data.decode import Source
 
 SPLITS = ("train", "val", "test")
@@ -87,5 +88,4 @@ def composed(text: str) -> str:
 
 def listed(lines: list[str], most: int = 10) -> str:
     """Indented lines to end a message with."""
-    rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
-    return "".join(f"\n  {line}" for line in lines[:most] + rest)
+    return "\n  " + some(lines, most, "\n  ", "\n  ... and") if lines else ""

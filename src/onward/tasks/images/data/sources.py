@@ -8,7 +8,7 @@ from PIL import Image
 
 from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
-from onward.engine.files import cache_home, clear_temporaries, replacing
+from onward.engine.files import cache_home, clear_temporaries, replacing, writing
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.folders import list_folders, walk_names
 from onward.tasks.images.data.labels import list_table
@@ -77,18 +77,13 @@ def digits_folder() -> Path:
     folder = cache_home() / "built-in" / "digits"
     if folder.is_dir():
         return folder
-    try:
+    with writing(folder, "Set ONWARD_CACHE to a folder that you can write to."):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
                 clear_temporaries(folder.parent)
                 with replacing(folder) as temporary:
                     _write_digits(temporary)
-    except OSError as error:
-        raise UserError(
-            f"The built-in digits cannot be written to {folder}: {error.strerror}.",
-            "Set ONWARD_CACHE to a folder that you can write to.",
-        ) from error
     return folder
 
 

@@ -13,6 +13,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from onward.engine.resume.lightning_internals import start_at
 from onward.engine.resume.optimizer_state import laid_out_like
+from onward.engine.text import some
 from onward.tasks.images.model.weights import match_weights
 from onward.tasks.images.model.weights_file import WeightsFile, read_weights, without_wrappers
 
@@ -71,9 +72,7 @@ def _carry_moments(
     names = {parameter: name for name, parameter in ours.items()}
     fresh = [names[parameter] for parameter in trained if parameter not in moments]
     outcome = f"moments carried for {len(trained) - len(fresh)} of {len(trained)} tensors"
-    if fresh:
-        outcome += f"; none fit {', '.join(fresh[:6])}{', ...' if len(fresh) > 6 else ''}"
-    return outcome
+    return f"{outcome}; none fit {some(fresh, 6)}" if fresh else outcome
 
 
 def _moment_names(optimizer: Optimizer) -> set[str]:

@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
-from onward.engine.console import table
 from onward.engine.errors import UserError, suggest
 from onward.engine.run import note_event
+from onward.engine.text import table
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward.engine.errors import UserError
+from onward.engine.text import some
 from onward.tasks.images.model.network import Network
 from onward.tasks.images.model.weights_file import WeightsFile, read_weights
 
@@ -112,7 +113,7 @@ def _match_head(
     if len(weight) != len(classes):
         return f"The head is replaced: the file's is for {len(weight)} classes, not {len(classes)}."
     if sorted(theirs) != sorted(classes):
-        others = ", ".join([name for name in theirs if name not in classes][:5])
+        others = some(name for name in theirs if name not in classes)
         return f"The head is replaced: the file's is for other classes ({others})."
     features, wanted = weight.shape[1], network.head.in_features
     if features not in (wanted, network.widths[-1]):
@@ -140,7 +141,7 @@ def load_weights(network: Network, path: str | Path, classes: list[str]) -> bool
         )
     if broken := [key for key, tensor in match.tensors.items() if not tensor.isfinite().all()]:
         raise UserError(
-            f"{path} holds weights that are not finite: {_some(broken)}.",
+            f"{path} holds weights that are not finite: {some(broken)}.",
             "Use a file saved before that training diverged.",
         )
     network.load_state_dict(match.tensors, strict=False)
@@ -160,13 +161,8 @@ def _share_of_backbone(network: Network, match: Match) -> float:
 def _account(match: Match) -> str:
     kinds = {"missing": match.missing, "unexpected": match.unexpected, "misshapen": match.misshapen}
     counts = ", ".join(f"{len(keys)} {kind}" for kind, keys in kinds.items())
-    details = "".join(f"\n  {kind}: {_some(keys)}" for kind, keys in kinds.items() if keys)
+    details = "".join(f"\n  {kind}: {some(keys, 6, '; ')}" for kind, keys in kinds.items() if keys)
     return f"{len(match.tensors)} loaded, {counts}.{details}"
-
-
-def _some(keys: list[str], limit: int = 6) -> str:
-    more = f" and {len(keys) - limit} more" if len(keys) > limit else ""
-    return "; ".join(keys[:limit]) + more
 
 
 def _which_model(file: WeightsFile) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, missing_path
+from onward.engine.text import some
 from onward.inference.formats import FORMATS
 from onward.inference.loading import trained_network
 from onward.inference.manifest import find_export
@@ -90,7 +91,7 @@ def _read_pickled(path: Path) -> WeightsFile:
         if isinstance(entries.get(name), StandIn):
             raise needs_code(path, f"a whole {entries[name].name} object")
     raise UserError(
-        f"{path} holds no weights. Its entries are: {', '.join(map(str, list(entries)[:12]))}.",
+        f"{path} holds no weights. Its entries are: {some(entries, 12)}.",
         "Give a file with a state dict, bare or under `state_dict`, `model_state_dict` or `model`.",
     )
 
