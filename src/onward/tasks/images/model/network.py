@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,11 @@ from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import library
 from onward.tasks.images.model.layers import find_blocks
 from onward.tasks.images.model.lora import add_adapters, merge_adapters
-from onward.tasks.images.model.prefix import FrozenPrefix
+
+
+class Prefix(Protocol):
+    def finish(self, network: "Network", rows: Tensor) -> Tensor:
+        """The features for rows that the frozen layers computed earlier."""
 
 
 class Network(nn.Module):
@@ -37,7 +41,7 @@ class Network(nn.Module):
         self.backbone = source.build(name, architecture["config"], size, pretrained)
         self.backbone.to(memory_format=torch.channels_last)
         self.dropout = dropout
-        self.prefix: FrozenPrefix | None = None
+        self.prefix: Prefix | None = None
         self.tapped: dict[str, Tensor] = {}
         self.taps = self._tap(architecture.get("taps", 0))
         self._extract = source.features

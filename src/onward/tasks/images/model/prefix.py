@@ -1,16 +1,13 @@
 """Cutting a network in two, after its frozen layers, with no knowledge of its `forward`."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from onward.tasks.images.model.network import Network
+from onward.tasks.images.model.network import Network
 
 
 @dataclass(frozen=True)
@@ -74,8 +71,8 @@ def cut_before(network: Network, block: str | None) -> FrozenPrefix | None:
         network.train(training)
 
 
-class _Reached(Exception):
-    pass
+class _AtCut(Exception):
+    """Ends the forward pass at the cut."""
 
 
 def _run_until(network: Network, block: str, pictures: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -84,9 +81,9 @@ def _run_until(network: Network, block: str, pictures: Tensor) -> tuple[Tensor, 
 
     def stop(_: nn.Module, args: tuple[Any, ...]) -> None:
         inputs.append(args[0])
-        raise _Reached
+        raise _AtCut
 
-    with network.backbone.get_submodule(block).register_forward_pre_hook(stop), suppress(_Reached):
+    with network.backbone.get_submodule(block).register_forward_pre_hook(stop), suppress(_AtCut):
         network.features(pictures)
     return inputs[0], {
         tap: network.tapped.pop(tap) for tap in network.taps if tap in network.tapped
