@@ -20,6 +20,7 @@ from onward.engine.checkpoint.format import DamagedCheckpoint
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.files import TEMPORARY_SUFFIX, checksum, remove
 from onward.engine.hardware.world import World
+from onward.engine.torch_internals import shard_layout
 
 INDEX_FILE = "index.pt"
 SHARD_FILES = "*.distcp"
@@ -65,10 +66,8 @@ def save_shards(contents: dict[str, Any], path: Path, team: World) -> tuple[dict
             remove(folder)
         cause, _ = next(iter(failure.failures.values()))
         raise (cause if isinstance(cause, OSError) else OSError(0, str(cause))) from None
-    layout: Layout = {name: [] for name in sharded}
-    for piece, place in written.storage_data.items():
-        layout[piece.fqn].append((piece.offset[0], place.relative_path, place.offset, place.length))
-    return rest, Shards(folder, {name: sorted(pieces) for name, pieces in layout.items()})
+    layout = shard_layout(written)
+    return rest, Shards(folder, {name: layout[name] for name in sharded})
 
 
 def assemble(rest: dict[str, Any], folder: Path, layout: Layout) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from onward.engine.checkpoint.archive import read_archive, verify_bytes, write_archive
@@ -36,7 +35,7 @@ class DurableWriter(CheckpointIO):
         """Buffers such as attention masks, which the check for non-finite weights passes over."""
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         self.wait()
         then, shards = map((storage_options or {}).get, ("then", "shards"))
@@ -46,13 +45,13 @@ class DurableWriter(CheckpointIO):
         if then is None:
             self.wait()
 
-    def load_checkpoint(self, path: _PATH, *_: Any, **__: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
         resuming, self._resuming = self._resuming, None
         if resuming and resuming.path == Path(path):
             return resuming.contents  # already verified, and too large to hold twice
         return read_archive(Path(path))
 
-    def remove_checkpoint(self, path: _PATH) -> None:
+    def remove_checkpoint(self, path: str | Path) -> None:
         self.wait()
         remove(Path(path))
 

@@ -17,6 +17,7 @@ from onward.engine.hardware.precision import MixedPrecision
 from onward.engine.hardware.sharding import local
 from onward.engine.hardware.world import World
 from onward.engine.resume.exact import training_loader
+from onward.engine.torch_internals import norms
 
 NO_STEP = 2**62
 
@@ -178,7 +179,7 @@ class NonFiniteGuard(Callback):
 def _sums(tensors: list[Tensor]) -> Tensor:
     """A sum is finite if all its terms are. On a GPU, one kernel does a whole list."""
     if all(tensor.is_cuda and not tensor.is_sparse for tensor in tensors):
-        return torch.stack(torch._foreach_norm(tensors, 1))
+        return torch.stack(norms(tensors, 1))
     return torch.stack([tensor.sum() for tensor in tensors])
 
 

@@ -21,6 +21,7 @@ from onward.engine.diagnose.step_checks import own_optimizer, update
 from onward.engine.diagnose.steps import floats_in, layer_names, run_step
 from onward.engine.resume.seeding import seed_all
 from onward.engine.text import some
+from onward.engine.torch_internals import is_view
 
 SMALL_BATCH = 8
 LEAST_STEPS = 5  # a model that starts out right must also stay right
@@ -133,7 +134,7 @@ def _validate(bench: Bench, batch: Any, seed: int) -> list[tuple[str, Tensor]]:
     def note(name: str, output: Any) -> None:
         for _, tensor in floats_in(output):
             part = tensor.detach().flatten()[:: 1 + tensor.numel() // 1000].float().clone()
-            is_recorded = tensor.grad_fn is not None and not tensor._is_view()
+            is_recorded = tensor.grad_fn is not None and not is_view(tensor)
             outputs.append((name, part.requires_grad_(is_recorded)))
 
     module.on_validation_model_eval()

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import plugins
 
+from onward.engine.torch_internals import GROWTH_TRACKER, cpu_has_bfloat16
+
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
 
 
@@ -18,7 +20,7 @@ def is_native(precision: str, accelerator: str) -> bool:
         return precision == "16-mixed" or torch.cuda.is_bf16_supported(including_emulation=False)
     if accelerator == "mps":
         return precision == "16-mixed"
-    return precision == "bf16-mixed" and torch.cpu._is_avx512_bf16_supported()
+    return precision == "bf16-mixed" and cpu_has_bfloat16()
 
 
 def best_precision(accelerator: str) -> str:
@@ -101,7 +103,7 @@ class MixedPrecision(plugins.MixedPrecision):
         progress = {
             "scale": scaling.bounded(scaling.init_scale if retyped else state_dict["scale"]),
             # It grows when the count equals the interval, so the count must not be past that.
-            "_growth_tracker": min(state_dict["_growth_tracker"], scaling.growth_interval - 1),
+            GROWTH_TRACKER: min(state_dict[GROWTH_TRACKER], scaling.growth_interval - 1),
         }
         super().load_state_dict(self.scaler.state_dict() | progress)
         self.skipped_steps = state_dict.get("skipped_steps", 0)

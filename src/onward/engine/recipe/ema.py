@@ -7,6 +7,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from onward.engine.errors import UserError
 from onward.engine.hardware.sharding import local, placed_like
+from onward.engine.torch_internals import lerp_all
 
 
 class WeightEma(Callback):
@@ -40,7 +41,7 @@ class WeightEma(Callback):
         decay = min(self.decay, (1 + self._step) / (10 + self._step))
         # lerp leaves a weight that equals its average exactly as it is, so frozen stays frozen.
         live = [local(weight) for weight in _weights(pl_module).values()]
-        torch._foreach_lerp_([local(mean) for mean in self.average.values()], live, 1 - decay)
+        lerp_all([local(mean) for mean in self.average.values()], live, 1 - decay)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:

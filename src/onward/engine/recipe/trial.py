@@ -4,6 +4,7 @@ import math
 
 from lightning import Callback, LightningModule, Trainer
 
+from onward.engine.resume.lightning_internals import set_max_epochs
 from onward.engine.resume.metric_state import metrics_of
 
 MOST_EPOCHS = 300
@@ -21,11 +22,11 @@ class Rehearsal(Callback):
         trainer.limit_train_batches = min(2, trainer.accumulate_grad_batches)
         epochs = trainer.max_epochs or -1
         self._epochs = min(epochs, MOST_EPOCHS) if epochs > 0 else MOST_EPOCHS
-        trainer.fit_loop.max_epochs = self._epochs + 1  # before a scheduler asks for the length
+        set_max_epochs(trainer, self._epochs + 1)  # before a scheduler asks for the length
         for metric in metrics_of(pl_module).values():
             metric.distributed_available_fn = lambda: False  # another rank may have run out
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.max_steps > 0:
             epochs = math.ceil(trainer.max_steps / getattr(trainer.train_dataloader, "steps", 1))
-            trainer.fit_loop.max_epochs = min(epochs, self._epochs) + 1
+            set_max_epochs(trainer, min(epochs, self._epochs) + 1)

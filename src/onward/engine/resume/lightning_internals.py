@@ -69,6 +69,10 @@ def start_at(trainer: Trainer, epoch: int) -> None:
     set_counters(trainer, epoch, steps, steps)
 
 
+def set_max_epochs(trainer: Trainer, count: int) -> None:
+    trainer.fit_loop.max_epochs = count
+
+
 def skip_batches(trainer: Trainer, count: int) -> None:
     """Begin the coming epoch at this `batch_idx`. The loader does its own seeking."""
     assert isinstance(trainer.fit_loop.epoch_loop, EpochLoop)

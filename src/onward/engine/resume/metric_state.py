@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 from onward.engine.resume import lightning_internals
 from onward.engine.resume.loader import ScoringLoader
+from onward.engine.torch_internals import UPDATE_COUNT
 
 States = dict[str, dict[str, Any]]
 
@@ -20,7 +21,7 @@ def metrics_of(module: torch.nn.Module) -> dict[str, Metric]:
 
 def capture(metrics: dict[str, Metric]) -> States:
     return {
-        name: copy.deepcopy(metric.metric_state) | {"_update_count": metric.update_count}
+        name: copy.deepcopy(metric.metric_state) | {UPDATE_COUNT: metric.update_count}
         for name, metric in metrics.items()
         if metric.update_called
     }

@@ -15,6 +15,7 @@ from torchvision import datasets
 
 from onward.engine.errors import UserError, require_choice
 from onward.engine.files import cache_home, replacing
+from onward.engine.torch_internals import LABEL_LISTS
 from onward.tasks.images.data.decode import Source
 from onward.tasks.images.data.folders import walk_files
 from onward.tasks.images.data.listing import SPLITS, Listing, Picture, file_stamp
@@ -98,7 +99,7 @@ def _open(kind: Any, folder: Path, how: dict[str, Any]) -> Any:
 
 def _targets(dataset: Any) -> list[int]:
     """The labels, without decoding every picture where the data set lists them."""
-    for attribute in ("targets", "labels", "_labels", "y"):
+    for attribute in LABEL_LISTS:
         targets = getattr(dataset, attribute, None)
         if targets is not None and getattr(targets, "ndim", 1) == 1:
             return targets.tolist() if hasattr(targets, "tolist") else list(targets)

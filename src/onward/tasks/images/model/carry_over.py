@@ -14,6 +14,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from onward.engine.resume.lightning_internals import start_at
 from onward.engine.resume.optimizer_state import laid_out_like
 from onward.engine.text import some
+from onward.engine.torch_internals import GROWTH_TRACKER
 from onward.tasks.images.model.weights import match_weights
 from onward.tasks.images.model.weights_file import WeightsFile, read_weights, without_wrappers
 
@@ -134,13 +135,13 @@ def _laid_out(value: Any, parameter: Tensor) -> Any:
 
 
 def _carry_scaler(trainer: Trainer, entries: dict[str, Any]) -> str:
-    saved = next(_dictionaries_with({"scale", "_growth_tracker"}, entries), None)
+    saved = next(_dictionaries_with({"scale", GROWTH_TRACKER}, entries), None)
     if saved is None:
         return "not carried, the file has no GradScaler state"
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     if scaler is None:
         return f"not carried, precision {trainer.precision} uses none"
-    progress = {name: saved[name] for name in ("scale", "_growth_tracker")}
+    progress = {name: saved[name] for name in ("scale", GROWTH_TRACKER)}
     scaler.load_state_dict(scaler.state_dict() | progress)
     return f"carried, at scale {saved['scale']:g}"
 

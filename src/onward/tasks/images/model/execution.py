@@ -12,13 +12,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from onward.engine.torch_internals import allow_recompilations
+
 
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     """Blocks of one shape share their code, so this starts sooner than compiling the whole."""
     # Static shapes: kernels for dynamic ones depend on which sizes came first, which a resume
     # changes. Each shape and mode of a block then counts as a recompilation.
-    config: Any = torch._dynamo.config
-    config.recompile_limit = config.accumulated_recompile_limit = 1024
+    allow_recompilations(1024)
     for block in blocks:
         block.forward = partial(torch.compile(type(block).forward, dynamic=False), block)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from onward.engine.errors import UserError, suggest
 from onward.engine.run import note_event
 from onward.engine.text import table
+from onward.engine.torch_internals import NormLayer
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
 
@@ -137,11 +137,11 @@ class FreezeSchedule:
         return {p for name, p in backbone.named_parameters() if name not in self.fixed} - still
 
     def _is_still(self, module: nn.Module) -> bool:
-        return self.freeze_batchnorm and isinstance(module, _NormBase)
+        return self.freeze_batchnorm and isinstance(module, NormLayer)
 
 
 def _is_frozen_norm(module: nn.Module) -> bool:
-    return isinstance(module, _NormBase) and module.affine and not module.weight.requires_grad
+    return isinstance(module, NormLayer) and module.affine and not module.weight.requires_grad
 
 
 def _takes_decay(name: str, parameter: nn.Parameter) -> bool:

@@ -12,13 +12,13 @@ from torch import Tensor
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, missing_path
 from onward.engine.text import some
+from onward.engine.torch_internals import WRAPPER_NAMES
 from onward.inference.formats import FORMATS
 from onward.inference.loading import trained_network
 from onward.inference.manifest import find_export
 from onward.tasks.images.model.foreign_pickle import StandIn, load_tensors_only, needs_code
 
 _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "net", "network", "module")
-_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def read_weights(path: Path) -> WeightsFile:
 
 
 def without_wrappers(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
 
 
 def _read_ours(path: Path) -> WeightsFile:
