@@ -90,6 +90,7 @@ MOVED = {
     "tasks.images.data.cache:entry_lock": "engine.cache:entry_lock",
     "tasks.images.data.cache:make_room": "engine.cache:make_room",
     "tasks.images.data.cache:size_of": "engine.cache:size_of",
+    "tasks.images.data.decode:TO_UPRIGHT": "moved:TO_UPRIGHT",
     "engine.hardware.world:World.is_first": "is_rank_zero",
     "engine.hardware.world:World.share": "broadcast",
     "engine.hardware.world:World.gather": "all_gather",
@@ -98,6 +99,7 @@ MOVED = {
     "engine.diagnose.doctor:Doctor.climb": "run",
     "engine.diagnose.doctor:Doctor.rung": "checking",
 }
+TO_UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF orientation: Image.Transpose
 _MODULES = {f"onward.{old.partition(':')[0]}" for old in MOVED}
 
 

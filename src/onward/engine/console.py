@@ -17,6 +17,8 @@ Item = TypeVar("Item")
 QUIET_SECONDS = 2  # a job shorter than this shows no progress
 SECONDS_BETWEEN_LINES = 15
 
+owns_process = False
+"""True in a command's process, where Onward may change the global settings of libraries."""
 log = logging.getLogger("onward")
 terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -35,6 +37,8 @@ class ConsoleHandler(logging.Handler):
 
 def start_console() -> None:
     """Show our messages. Library chatter and Python warnings go to run.log only."""
+    global owns_process
+    owns_process = True
     logging.captureWarnings(True)
     logging.getLogger().handlers = [logging.NullHandler()]
     log.setLevel(logging.DEBUG)
@@ -58,7 +62,8 @@ def leave_talking_to_first_rank() -> None:
 def logging_to(path: Path) -> Iterator[None]:
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.raiseExceptions = False  # a full disk is reported once, by the checkpoint writer
+    # The checkpoint writer reports a full disk, once.
+    handler.handleError = lambda record: None  # type: ignore[method-assign]
     logging.getLogger().addHandler(handler)
     try:
         yield

@@ -10,6 +10,7 @@ import torch
 from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from onward.engine import console
 from onward.engine.errors import UserError
 from onward.engine.resume.position import Position, draw, global_batches, micro_batch_size
 from onward.engine.resume.seeding import reseed_generators, seed_all, seed_host
@@ -66,12 +67,14 @@ def worker_options(loader: DataLoader) -> dict[str, Any]:
     names = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers")
     return {name: getattr(loader, name) for name in names} | {
         "multiprocessing_context": loader.multiprocessing_context,
-        "worker_init_fn": partial(_start_worker, loader.worker_init_fn),
+        "worker_init_fn": partial(_start_worker, loader.worker_init_fn, console.owns_process),
         "generator": torch.Generator(),  # or starting an epoch would draw from the global one
     }
 
 
-def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
+def _start_worker(own_start: Callable[[int], None] | None, in_command: bool, worker: int) -> None:
+    if in_command and not console.owns_process:  # a spawned worker inherits no settings
+        console.start_console()
     ignore_stop_signals()  # the trainer needs its workers until it reaches a safe point
     die_with_parent()
     if own_start:

@@ -1,15 +1,20 @@
 import io
 import os
 import struct
+import subprocess
 import sys
+import warnings
 import zlib
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
+from onward.engine import console
+from onward.engine.resume.loader import worker_options
 from onward.tasks.images.data import decode as decoding
 from onward.tasks.images.data.decode import UnreadablePicture, decode
 from onward.tasks.images.preprocessing import Preprocessing
@@ -42,7 +47,6 @@ def test_heic_is_read_with_its_extra_and_names_it_without(monkeypatch):
     pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (64, 64), ORANGE)).save(buffer)
     assert decode(buffer.getvalue()).getpixel((5, 5)) == pytest.approx(ORANGE, abs=5)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    monkeypatch.setattr(decoding, "_has_heif", decoding._has_heif.__wrapped__)
     with pytest.raises(UnreadablePicture, match="heif extra"):
         decode(buffer.getvalue())
 
@@ -59,6 +63,13 @@ def test_exif_rotation_is_applied_once(kind, orientation):
     picture = decode(saved(Image.fromarray(stored), kind, exif=exif))
     assert np.abs(np.asarray(picture) - upright.astype(int)).mean() < 6
     assert decode(picture).tobytes() == picture.tobytes()
+
+
+def test_an_odd_tag_does_not_stop_the_rotation_and_the_callers_picture_stays():
+    tags = struct.pack(">HHIHH", 0x112, 3, 1, 6, 0) + struct.pack(">HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + tags + bytes(4)  # XResolution is text
+    picture = Image.open(io.BytesIO(saved(Image.new("RGB", (8, 4)), "JPEG", exif=exif)))
+    assert (decode(picture).size, picture.size, picture.getexif()[0x112]) == ((4, 8), (8, 4), 6)
 
 
 def test_broken_metadata_is_tolerated():
@@ -111,18 +122,76 @@ def test_floats_outside_every_usual_range_are_stretched():
         (saved(photo("cut"), "JPEG")[:-300], "cut short"),
         (saved(photo("cut"), "PNG")[:-300], "cut short"),
         (saved(photo("cut"), "PNG")[:20], "cut short"),
-        (
-            decoding.PNG_SIGNATURE
-            + chunk(b"IHDR", struct.pack(">IIBBBBB", 25_000, 25_000, 8, 0, 0, 0, 0))
-            + chunk(b"IDAT", b""),
-            "500 megapixels",
-        ),
     ],
-    ids=["empty", "text", "jpeg", "png", "header", "huge"],
+    ids=["empty", "text", "jpeg", "png", "header"],
 )
 def test_unreadable_files_give_their_reason(content, reason):
     with pytest.raises(UnreadablePicture, match=reason):
         decode(content)
+
+
+def png_header(side):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
+    return decoding.PNG_SIGNATURE + header + chunk(b"IDAT", b"")
+
+
+def test_a_command_takes_500_megapixels_quietly_and_no_more(monkeypatch, recwarn):
+    monkeypatch.setattr(console, "owns_process", True)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert decoding.is_picture(png_header(22_360)) and not recwarn
+    with pytest.raises(UnreadablePicture, match="limit of 500 megapixels"):
+        decode(png_header(22_361))
+
+
+@pytest.mark.parametrize(("action", "limit"), [("ignore", 6), ("error", 3)])
+def test_a_host_keeps_its_own_limit(monkeypatch, action, limit):
+    monkeypatch.setattr(console, "owns_process", False)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 3_000_000)
+    with warnings.catch_warnings(action=action), pytest.raises(UnreadablePicture) as caught:
+        decode(png_header(2500 if action == "ignore" else 2000))
+    assert caught.value.reason == f"over the limit of {limit} megapixels"
+
+
+def test_heic_obeys_the_limit_and_registers_no_format(monkeypatch):
+    buffer = io.BytesIO()
+    pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (64, 64))).save(buffer)
+    assert decode(buffer.getvalue()).size == (64, 64) and "HEIF" not in Image.OPEN
+    with pytest.raises(UnreadablePicture, match="damaged"):
+        decode(buffer.getvalue()[:40])
+    monkeypatch.setattr(console, "owns_process", False)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(UnreadablePicture, match=r"0\.002 megapixels"):
+        decode(buffer.getvalue())
+
+
+def test_importing_and_decoding_change_nothing_in_a_host():
+    script = """
+import warnings, numpy
+from PIL import Image
+def state(): return Image.MAX_IMAGE_PIXELS, list(warnings.filters)
+before = state()
+from onward.tasks.images.data.decode import decode
+decode(Image.new("RGB", (2, 2)))
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+class Limit(torch.utils.data.Dataset):
+    """The limit that is in force where a sample is decoded."""
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        decode(Image.new("RGB", (2, 2)))
+        return 2 * Image.MAX_IMAGE_PIXELS
+
+
+def test_a_commands_spawned_worker_has_the_commands_limit(monkeypatch):
+    monkeypatch.setattr(console, "owns_process", True)
+    loader = DataLoader(Limit(), num_workers=1, multiprocessing_context="spawn")
+    assert list(DataLoader(Limit(), None, **worker_options(loader))) == [decoding.MAX_PIXELS]
 
 
 def test_missing_files_and_pipes_are_unreadable(tmp_path):

@@ -165,3 +165,16 @@ def test_any_written_table_reads_back(values, delimiter, encoding, ending, spell
         table = Path(folder, "table.csv")
         table.write_bytes(text.getvalue().encode(encoding))
         assert labels(list_table(table, Path(folder), list(expected), {})) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("words", [("thé", "crème"), ("niño", "año"), ("€5", "£3")])
+def test_labels_that_encoding_detectors_misread(root, words, encoding):
+    content = "file,label\nimg/007.png,{}\nimg/010.png,{}\n".format(*words)
+    assert tuple(labels(read(root, content.encode(encoding))).values()) == words
+
+
+@pytest.mark.parametrize("title", ["", "Survey, spring\n\nfile;label\n"])
+def test_semicolons_that_a_sniffer_takes_for_commas(root, title):
+    content = f"{title}img/007.png;cat, tabby\nimg/010.png;dog, small\n"
+    assert list(labels(read(root, content)).values()) == ["cat, tabby", "dog, small"]

@@ -1,3 +1,4 @@
+import importlib
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import torchvision
 import transformers
 from PIL import Image
 
+from onward.engine import console
 from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import library, library_name
 from onward.tasks.images.model.network import Network
@@ -130,3 +132,17 @@ def test_dinov2_is_preprocessed_as_its_own_processor_does():
     expected = transformers.AutoModel.from_pretrained(name)(**theirs).pooler_output
     ours = network.features(preprocessing.normalize(preprocessing.fit(PHOTO))[None])
     assert torch.cosine_similarity(ours, expected).item() > 0.99
+
+
+@pytest.mark.parametrize("in_command", [False, True])
+def test_transformers_is_silenced_in_a_command_only(monkeypatch, in_command):
+    import transformers
+
+    calls = []
+    for name in ("set_verbosity_error", "disable_progress_bar"):
+        monkeypatch.setattr(transformers.logging, name, lambda: calls.append(1))
+    monkeypatch.setattr(console, "owns_process", in_command)
+    source = importlib.reload(library("transformers"))
+    config = {"model_type": "resnet", "depths": [1], "hidden_sizes": [8], "embedding_size": 8}
+    source.build("tiny", config, 32, pretrained=False)
+    assert len(calls) == 2 * in_command

@@ -1,39 +1,27 @@
 """The one decoder: any picture file in, upright 8-bit RGB out."""
 
-import functools
 import io
 import os
 import stat
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from onward.engine import console
 
 Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
-MAX_PIXELS = 500_000_000
+MAX_PIXELS = 500_000_000  # for commands; in another program, that program's Pillow setting holds
 BACKGROUND = (255, 255, 255)
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
-TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-# Pillow refuses at twice its setting. Its warnings are about size or metadata, and name no file.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class UnreadablePicture(Exception):
@@ -48,9 +36,12 @@ def decode(source: Source, at_least: int | None = None) -> Image.Image:
         if at_least and picture is not source:
             picture.draft(None, (at_least, at_least))
         picture.load()
-        turn = _turn(picture)
         rgb = _rgb(picture)
-        return rgb if turn is None else rgb.transpose(turn)
+        # Copy only the orientation: exif_transpose fails on some odd values in other tags.
+        with suppress(Exception):  # broken metadata says nothing about the pixels
+            rgb.getexif()[ExifTags.Base.Orientation] = picture.getexif()[ExifTags.Base.Orientation]
+        ImageOps.exif_transpose(rgb, in_place=True)
+        return rgb
 
 
 def is_picture(source: Source) -> bool:
@@ -65,6 +56,9 @@ def is_picture(source: Source) -> bool:
 @contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
     """The picture with its header read. Any failure, also in the block, is `UnreadablePicture`."""
+    if console.owns_process and Image.MAX_IMAGE_PIXELS != MAX_PIXELS // 2:
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns there, and refuses at twice that
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # its warnings name no file
     try:
         if isinstance(source, Image.Image):
             yield source
@@ -73,12 +67,11 @@ def opened(source: Source) -> Iterator[Image.Image]:
         else:
             with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as stream:
                 yield _identify(stream)
-    except UnreadablePicture:
+    except (UnreadablePicture, MemoryError):  # a lack of memory is no fault of the file's
         raise
-    except Image.DecompressionBombError as error:
-        raise UnreadablePicture(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from error
-    except MemoryError:
-        raise  # no fault of the file's
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        limit = (Image.MAX_IMAGE_PIXELS or 0) * (1 if isinstance(error, Warning) else 2)
+        raise UnreadablePicture(f"over the limit of {limit / 10**6:g} megapixels") from error
     except Exception as error:  # Pillow's readers raise nearly every type on damaged input
         raise UnreadablePicture(f"cut short or damaged ({error})") from error
 
@@ -97,25 +90,27 @@ def _identify(stream: BinaryIO) -> Image.Image:
     start = stream.read(16)
     if not start:
         raise UnreadablePicture("empty file")
-    heif = start[4:8] == b"ftyp" and start[8:12] in HEIF_BRANDS
     try:
-        return Image.open(stream, formats=(*FORMATS, "HEIF") if heif and _has_heif() else FORMATS)
+        return Image.open(stream, formats=FORMATS)
     except (UnidentifiedImageError, ValueError) as error:
-        if heif and not _has_heif():
-            raise UnreadablePicture('HEIC needs the heif extra: pip install -e ".[heif]"') from None
+        if start[4:8] == b"ftyp" and start[8:12] in HEIF_BRANDS:
+            return _heif(stream)
         if start.startswith(PNG_SIGNATURE):
             return _png_without_metadata(stream)
         raise UnreadablePicture("not a picture, or its header is damaged") from error
 
 
-@functools.cache
-def _has_heif() -> bool:
+def _heif(stream: BinaryIO) -> Image.Image:
+    """Not by `Image.open`, which would need the format registered for the whole process."""
     try:
-        import pillow_heif
+        from pillow_heif import HeifImageFile
     except ImportError:
-        return False
-    pillow_heif.register_heif_opener()
-    return True
+        raise UnreadablePicture('HEIC needs the heif extra: pip install -e ".[heif]"') from None
+    stream.seek(0)
+    picture = HeifImageFile(stream)
+    if Image.MAX_IMAGE_PIXELS and picture.width * picture.height > 2 * Image.MAX_IMAGE_PIXELS:
+        raise Image.DecompressionBombError
+    return picture
 
 
 def _png_without_metadata(stream: BinaryIO) -> Image.Image:
@@ -130,13 +125,6 @@ def _png_without_metadata(stream: BinaryIO) -> Image.Image:
         return Image.open(io.BytesIO(b"".join(kept)), formats=["PNG"])
     except UnidentifiedImageError as error:
         raise UnreadablePicture("cut short or damaged (in the PNG header)") from error
-
-
-def _turn(picture: Image.Image) -> Image.Transpose | None:
-    try:
-        return TO_UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # broken metadata says nothing about the pixels
-        return None
 
 
 def _rgb(picture: Image.Image) -> Image.Image:

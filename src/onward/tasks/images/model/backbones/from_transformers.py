@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
+from onward.engine import console
 from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import BackboneSpec, fetching
 from onward.tasks.images.preprocessing import Preprocessing
@@ -21,11 +22,9 @@ IGNORED = ("id2label", "label2id", "auto_map", "architectures", "dtype")
 # CUDA the gradient of that is not deterministic.
 NEVER_TRAINED = ("mask_token", "position_embeddings")
 
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
-
 
 def look_up(name: str) -> BackboneSpec:
+    _silence()
     config = _fetch(transformers.AutoConfig.from_pretrained, name)
     config = getattr(config, "vision_config", config)  # the picture half of CLIP and its kin
     processor = _fetch(transformers.AutoImageProcessor.from_pretrained, name)
@@ -36,6 +35,7 @@ def look_up(name: str) -> BackboneSpec:
 
 
 def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+    _silence()
     settings = transformers.AutoConfig.for_model(**_plain(config))
     options = {"dtype": torch.float32, "trust_remote_code": False}
     missing: list[str] = []
@@ -67,6 +67,12 @@ def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
         return hidden.mean((2, 3))
     has_class_token = hasattr(getattr(backbone, "embeddings", None), "cls_token")
     return hidden[:, 0] if has_class_token else hidden.mean(1)
+
+
+def _silence() -> None:
+    if console.owns_process:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
 
 
 @functools.cache
