@@ -1,1 +1,1 @@
-"""What every task gets. Knows nothing of pictures or classes."""
+"""What every task gets. Knows nothing of any one task's data or targets."""

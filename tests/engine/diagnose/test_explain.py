@@ -5,16 +5,19 @@ import pickle
 import sys
 import types
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
+from lightning import Trainer
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 from torchvision.transforms.functional import normalize
 
-from onward.engine.diagnose.known_errors import explaining
-from onward.engine.errors import OnwardError
+import onward as package
+from onward.engine.diagnose.known_errors import explaining, whereabouts
+from onward.engine.errors import OnwardError, UserError
 from tests.engine.diagnose.faulty import task
 
 
@@ -121,7 +124,7 @@ def load_a_lost_class(weights_only):
         (lambda: bytearray(2**60), "Out of memory"),
     ],
 )
-def test_other_forms_of_the_classics(cause, told):
+def test_other_forms_of_the_known_errors(cause, told):
     with pytest.raises(OnwardError) as caught, explaining():
         cause()
     assert told in str(caught.value)
@@ -140,3 +143,41 @@ def test_other_forms_of_the_classics(cause, told):
 def test_a_look_alike_is_not_misexplained(cause):
     with pytest.raises((RuntimeError, ImportError, AttributeError)), explaining():
         cause()
+
+
+@pytest.mark.parametrize(
+    ("settings", "told"),
+    [
+        ({"max_epochs": -5}, "`max_epochs` must be"),
+        ({"accelerator": "abacus"}, "abacus"),
+        ({"gradient_clip_val": "high"}, "`gradient_clip_val` should be"),
+        ({"max_epoch": 1}, "max_epoch"),
+    ],
+)
+def test_the_trainer_refuses_its_settings(settings, told):
+    with pytest.raises(UserError) as caught, explaining():
+        Trainer(**settings)
+    assert caught.value.cause.startswith("The Trainer refuses its settings: ")
+    assert told in caught.value.cause and caught.value.fix == "Correct that trainer.* setting."
+
+
+def test_an_error_in_fit_is_not_blamed_on_the_trainers_settings():
+    with pytest.raises(TypeError), explaining():
+        Trainer(logger=False).fit("no module")
+
+
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [
+        ("onward/launch/x.py", False),
+        ("onward/task.py", False),
+        ("train.py", False),
+        ("onward/tasks/own/model.py", True),
+        ("elsewhere/onward/engine/x.py", True),
+    ],
+)
+def test_only_a_task_or_the_users_code_is_named(file, named):
+    path = Path(package.__file__).parents[1] / file
+    with pytest.raises(ZeroDivisionError) as caught:
+        exec(compile("1 / 0", path, "exec"))
+    assert (str(path) if named else __file__) in whereabouts(caught.value)

@@ -6,12 +6,17 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.hardware.memory import is_out_of_memory
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PACKAGE = Path(__file__).parents[2]
+_TASKS = f"{_PACKAGE}/tasks/"
+_PASSED_OVER = (*LIBRARIES, f"{_PACKAGE}/", str(_PACKAGE.with_name("train.py")))
 FRAME = re.compile(r'File "([^"<]+)", line (\d+)')
 # torch passes a loader worker's error on as text, if it cannot make that class from one string.
 OURS_FROM_A_WORKER = re.compile(r"onward\.engine\.errors\.(\w+): (.*)\nFix: (.*)", re.DOTALL)
@@ -31,104 +36,100 @@ class KnownError(NamedTuple):
     """Searched for in the traceback, where the message alone would be ambiguous."""
 
 
+_bad_input, _failure = partial(KnownError, Explained), partial(KnownError, OnwardError)
 TARGET_FIX = (
     "Number the classes from 0, and give the last layer one output for each "
-    "(on Onward's pictures, model.num_classes=auto does that)."
+    "(model.num_classes=auto does that, where the task has this setting)."
+)
+_SIZE_FIX = (
+    "End data.transform, or the data set's own, with a resize or a crop to one size; or give "
+    "the DataLoader a collate_fn that pads."
 )
 
 KNOWN_ERRORS = [
     KnownError(
-        Explained,
+        UserError,
+        r"(?s)^(MisconfigurationException|ValueError|TypeError): (?P<detail>.*)",
+        "The Trainer refuses its settings: {detail}",
+        "Correct that trainer.* setting.",
+        # An unknown argument is refused before __init__ has a frame.
+        during=r'pytorch/trainer/trainer\.py", line \d+, in __init__|\bTrainer\.__init__\(\)',
+    ),
+    _bad_input(
         r"`val_check_interval` \(\d+\) must be less than or equal",
         "trainer.val_check_interval is more steps than an epoch has.",
         "Lower it, or count steps across epochs with trainer.check_val_every_n_epoch=null.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"You requested to check .* Try at least `(?P<key>limit_\w+)=(?P<least>[\d.e-]+)`",
         "trainer.{key} leaves less than one batch: the least is {least}.",
         "Raise it, or give a whole number of batches.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"num_samples should be a positive integer value, but got num_samples=0",
         "The training data set is empty.",
         "Check its path (data.root) and any filter applied to it.",
     ),
-    KnownError(
-        Explained,
-        r"pic should be PIL Image or ndarray\. Got <class 'torch",
-        "ToTensor was given a picture that is a tensor already.",
+    _bad_input(
+        r"pic should be PIL \w+ or ndarray\. Got <class 'torch",
+        "ToTensor was given a sample that is a tensor already.",
         "Remove ToTensor from data.transform, or from the data set's own transform.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"stack expects each tensor to be equal size, but got (?P<a>\[.*?\]).* and (?P<b>\[.*?\])",
         "The samples of one batch have unequal sizes, {a} and {b}.",
-        "End data.transform, or the data set's own, with a resize or a crop to one size; or give "
-        "the DataLoader a collate_fn that pads.",
+        _SIZE_FIX,
         during="collate",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"resize storage that is not resizable|each element in list of batch should be of equal",
         "The samples of one batch have unequal sizes.",
-        "End data.transform, or the data set's own, with a resize or a crop to one size; or give "
-        "the DataLoader a collate_fn that pads.",
+        _SIZE_FIX,
         during="collate",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"batch must contain tensors.*found <class '(?P<kind>[\w.]+)'>",
         "A sample holds a {kind}, which cannot be put into a batch.",
-        "Make the data set return tensors and numbers; ToTensor converts a PIL picture.",
+        "Make the data set return tensors and numbers; ToTensor converts PIL objects.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"expected input\[.*?\] to have (?P<wanted>\d+) channels, but got (?P<got>\d+) channels",
         "A convolution takes {wanted} channel(s) and was given {got}.",
-        "Give pictures channels first, and convert them (in data.transform, Grayscale needs "
+        "Give inputs channels first, and convert them (in data.transform, Grayscale needs "
         "num_output_channels=3); or change that layer's in_channels.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"tensor a \((?P<a>\d+)\) must match the size of tensor b \((?P<b>\d+)\)",
         "Normalising met {a} channel(s) on one side and {b} on the other.",
-        "Give pictures channels first, with one channel for each mean; check data.transform.",
+        "Give inputs channels first, with one channel for each mean; check data.transform.",
         during=r"in normalize",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"mat1 and mat2 shapes cannot be multiplied \(\d+x(?P<got>\d+) and (?P<wanted>\d+)x",
         "A linear layer takes {wanted} features and was given {got}.",
-        "Make that layer's size, under model.*, agree with the data or with data.image_size.",
+        "Make that layer's size, under model.*, agree with the size of the inputs, under data.*.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"Target (?P<target>-?\d+) is out of bounds",
         "The target {target} is out of range: the model has no output with that number.",
         TARGET_FIX,
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"Class values must be (smaller|non-negative)|Detected more unique values in `?target",
         "A target is out of range: there is no class with its number.",
         TARGET_FIX,
     ),
-    KnownError(
-        OnwardError,
+    _failure(
         r"device-side assert triggered",
         "A GPU kernel refused its input. Most often a target or an index is out of range.",
         f"debug=plain runs on the CPU, which names the value. {TARGET_FIX}",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"Attempting to deserialize object on (a )?CUDA device",
         "torch.load was given a file that was saved from a GPU which this machine lacks.",
         'Pass map_location="cpu" to torch.load. model.weights and ckpt_path do so themselves.',
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"(?P<detail>Expected all tensors to be on the same device.*"
         r"|Tensor on device \S+ is not on the expected device.*"
         r"|Input type \((torch\.(cuda\.|mps\.)?|MPS)(\w+?)(Tensor|Type)\) and weight type "
@@ -137,8 +138,7 @@ KNOWN_ERRORS = [
         "Keep layers in an nn.ModuleList and constants in register_buffer, and make new tensors "
         "with device=self.device. trainer.accelerator=cpu avoids the question.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"(?P<detail>(must|to) have the same dtype.*|expected scalar type \w+ but found \w+"
         r"|Found dtype \w+ but expected \w+|expected target dtype to be .*"
         r"|Input type \(.*\) and \w+ type \(.*\) should be the same)",
@@ -146,15 +146,13 @@ KNOWN_ERRORS = [
         "Have the data set return inputs as float32 (NumPy's default is float64) and class "
         "numbers as int64. If only mixed precision fails, set trainer.precision=32-true.",
     ),
-    KnownError(
-        OnwardError,
+    _failure(
         r"'(?P<wrapper>(Distributed)?DataParallel)' object has no attribute '(?P<name>\w+)'",
         "The model is wrapped in {wrapper}, which hides its attribute `{name}`.",
         "Reach it through the wrapper's `.module`, or trainer.lightning_module. Do not wrap the "
         "model yourself: trainer.devices=N does that.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"(Can't get attribute|No module named|has no attribute|Unsupported global: GLOBAL) "
         r"'?(?P<name>[\w.]+)",
         "A file holds a pickled object that needs `{name}`, which cannot be found or loaded here.",
@@ -162,47 +160,40 @@ KNOWN_ERRORS = [
         "(model.weights takes such a file).",
         during=r"torch/serialization\.py|pickle\.loads?\(",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"(?s)loading state_dict for \w+:.*(Missing|Unexpected) key\(s\) in state_dict: \"module\.",
         "The weights' keys do not fit the model: on one side they begin with `module.`, which a "
         "parallel wrapper adds.",
         "Strip that prefix before load_state_dict; model.weights does so itself.",
     ),
-    KnownError(
-        Explained,
+    _bad_input(
         r"(?s)loading state_dict for (?P<model>\w+):\s*(?P<detail>.{1,600})",
         "The weights do not fit {model}: {detail}",
         "Build the architecture that saved them. model.weights renames keys and replaces a head.",
     ),
-    KnownError(
-        OnwardError,
+    _failure(
         r"DataLoader worker.*Bus error|unable to (write to|allocate shared memory).*torch_",
         "A loader worker ran out of shared memory.",
         "Enlarge /dev/shm (for Docker, --shm-size=8g), or lower data.num_workers.",
     ),
-    KnownError(
-        OnwardError,
+    _failure(
         r"DataLoader worker \(pid.*(is killed by signal|exited unexpectedly)",
         "A loader worker was killed: by the system, for lack of memory, or by a crash in its code.",
         "Lower data.num_workers. With data.num_workers=0 a crash shows its own error.",
     ),
-    KnownError(
-        OnwardError,
+    _failure(
         r"modified by an inplace operation|leaf Variable that requires grad is being used in an in"
         r"|is a view and is being modified inplace",
         "A tensor was changed in place, and the backward pass needs its old value.",
         "Write x = x + y for x += y, and drop inplace=True. With debug=anomaly, run.log shows the "
         "line of the forward pass that made the tensor.",
     ),
-    KnownError(
-        OnwardError,
+    _failure(
         r"does not require grad and does not have a grad_fn",
         "The loss depends on no trainable parameter.",
         "Look for detach(), no_grad(), argmax or .item() on the way to it, and at what is frozen.",
     ),
-    KnownError(
-        OnwardError,
+    _failure(
         r"Function '(?P<operation>\w+)' returned nan values",
         "Anomaly detection found a non-finite gradient in {operation}.",
         "run.log shows the line of the forward pass behind it. Keep that operation's input in "
@@ -240,22 +231,18 @@ def explain(error: Exception) -> OnwardError | None:
         return OnwardError(
             f"Out of memory: {text.splitlines()[0]}{whereabouts(error)}",
             "Raise trainer.accumulate_grad_batches, which computes the same batch in smaller "
-            "parts, or choose a smaller model or data.image_size.",
+            "parts, or choose a smaller model or smaller inputs.",
         )
     whole = "".join(traceback.format_exception(error))
-    for classic in KNOWN_ERRORS:
-        if (found := re.search(classic.pattern, text)) and re.search(classic.during, whole):
-            cause = classic.cause.format_map(found.groupdict())
-            return classic.kind(cause + whereabouts(error), classic.fix)
+    for known in KNOWN_ERRORS:
+        if (found := re.search(known.pattern, text)) and re.search(known.during, whole):
+            cause = known.cause.format_map(found.groupdict())
+            return known.kind(cause + whereabouts(error), known.fix)
     return None
 
 
 def whereabouts(error: BaseException) -> str:
-    """A line that names the innermost code that is neither a library's nor the engine's."""
+    """A line that names the innermost code that is the user's or a task's."""
     frames = FRAME.findall("".join(traceback.format_exception(error, chain=False)))
-    own = [
-        f"{file}:{line}"
-        for file, line in frames
-        if not file.startswith(LIBRARIES) and not re.search(r"onward/(engine|commands)/", file)
-    ]
-    return f"\nIt happened at {own[-1]}." if own else ""
+    own = [at for at in frames if at[0].startswith(_TASKS) or not at[0].startswith(_PASSED_OVER)]
+    return f"\nIt happened at {':'.join(own[-1])}." if own else ""
