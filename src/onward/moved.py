@@ -91,6 +91,7 @@ MOVED = {
     "tasks.images.data.cache:make_room": "engine.cache:make_room",
     "tasks.images.data.cache:size_of": "engine.cache:size_of",
     "tasks.images.data.decode:TO_UPRIGHT": "moved:TO_UPRIGHT",
+    "engine.checkpoint.writer:write_failure": "engine.errors:write_failure",
     "engine.hardware.world:World.is_first": "is_rank_zero",
     "engine.hardware.world:World.share": "broadcast",
     "engine.hardware.world:World.gather": "all_gather",

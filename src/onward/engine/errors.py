@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -43,6 +43,21 @@ def require_choice(key: str, value: object, choices: Iterable[object]) -> None:
     allowed = list(choices)
     if value not in allowed:
         raise UserError(f"{key}={value} is not a valid choice.", suggest(value, allowed))
+
+
+def require_logged(key: str, metric: str, logged: Collection[str]) -> None:
+    if metric not in logged:
+        raise UserError(
+            f"{key}={metric} is not among the logged metrics.", suggest(metric, sorted(logged))
+        )
+
+
+def write_failure(path: Path | str, error: Exception) -> OnwardError:
+    problem = error.strerror if isinstance(error, OSError) else "it did not read back as written"
+    return OnwardError(
+        f"Could not write {path}: {problem}. Every earlier checkpoint is intact.",
+        "Free some space on that disk or move the run folder to another, then continue.",
+    )
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -51,9 +51,8 @@ class Progress(Callback):
         if not trainer.sanity_checking:
             logged = trainer.callback_metrics
             shown = dict.fromkeys(("val/loss", self.monitor, *trainer.progress_bar_metrics))
-            self._say(
-                trainer, figures({name: float(logged[name]) for name in shown if name in logged})
-            )
+            values = {name: float(logged[name]) for name in shown if name in logged}
+            self._say(trainer, figures(values))
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar.live.is_started:

@@ -25,8 +25,8 @@ def write_archive(contents: Any, path: Path) -> None:
     with path.open("w+b") as file:
         try:
             torch.save(contents, file)
-        except RuntimeError as error:
-            raise _system_error(error) from None
+        except RuntimeError as error:  # torch.save hides a full disk behind its own error
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         file.seek(-2, os.SEEK_END)  # a zip ends with the length of its comment
         file.write(SEAL_SIZE.to_bytes(2, "little"))
         file.write(_seal(file, length=file.tell()))
@@ -113,8 +113,3 @@ def _verify_zip(path: Path) -> None:
 
 def _seal(file: BinaryIO, length: int) -> bytes:
     return SEAL + b"%08x" % checksum(file, length)
-
-
-def _system_error(error: BaseException) -> BaseException:
-    """torch.save buries a full disk under an error of its own."""
-    return error.__context__ if isinstance(error.__context__, OSError) else error

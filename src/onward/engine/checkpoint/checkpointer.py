@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from onward.engine.checkpoint.format import FORMAT_VERSION, KEY, rank_steps
 from onward.engine.checkpoint.store import Retention, Store
 from onward.engine.checkpoint.writer import DurableWriter
-from onward.engine.errors import UserError, suggest
+from onward.engine.errors import require_logged
 from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.resume.signals import Stopped, stop_request
@@ -29,15 +29,10 @@ class Cadence:
     every_n_minutes: float | None = None
 
     def is_due(self, step: int, epochs_just_done: int | None, seconds_unsaved: float) -> bool:
-        return bool(
-            (self.every_n_steps and step % self.every_n_steps == 0)
-            or (
-                self.every_n_epochs
-                and epochs_just_done
-                and epochs_just_done % self.every_n_epochs == 0
-            )
-            or (self.every_n_minutes and seconds_unsaved >= 60 * self.every_n_minutes)
-        )
+        counts = ((step, self.every_n_steps), (epochs_just_done or None, self.every_n_epochs))
+        if any(every and done is not None and done % every == 0 for done, every in counts):
+            return True
+        return bool(self.every_n_minutes and seconds_unsaved >= 60 * self.every_n_minutes)
 
 
 class Checkpointer(ModelCheckpoint):
@@ -102,12 +97,8 @@ class Checkpointer(ModelCheckpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logged = trainer.callback_metrics
-        is_expected = self.monitor.startswith("val") or not trainer.sanity_checking
-        if is_expected and self.monitor not in logged:
-            raise UserError(
-                f"checkpoint.monitor={self.monitor} is not among the logged metrics.",
-                suggest(self.monitor, sorted(logged)),
-            )
+        if self.monitor.startswith("val") or not trainer.sanity_checking:
+            require_logged("checkpoint.monitor", self.monitor, logged)
         if not trainer.sanity_checking:
             self.validations[trainer.global_step] = {
                 name: float(value)

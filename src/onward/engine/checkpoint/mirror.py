@@ -1,6 +1,7 @@
 """A copy of a run at any fsspec URL, from which a machine with an empty disk can continue."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -80,11 +81,8 @@ class Mirror:
             if step not in local or not _is_sound(store.path(step)):
                 log.info("Fetching step %d from %s.", step, self.url)
                 self._get(store.path(step).relative_to(run.folder).as_posix(), store.path(step))
-        self._sent = {
-            name: _signature(run.folder / name)
-            for name in remote
-            if _step_of(name) is not None and (run.folder / name).exists()
-        }
+        fetched = [name for name in remote if _step_of(name) is not None]
+        self._sent = {n: _signature(run.folder / n) for n in fetched if (run.folder / n).exists()}
 
     def upload(self, run: Run) -> None:
         """In an order that leaves the mirror usable if it stops anywhere."""
@@ -110,16 +108,9 @@ class Mirror:
     def _listing(self) -> dict[str, int]:
         """Each file's size, by its name within the run."""
         found = self.fs.find(self.root, detail=True)
-        sizes = {
-            path.removeprefix(self.root).lstrip("/"): info["size"] for path, info in found.items()
-        }
-        return {
-            name: size
-            for name, size in sizes.items()
-            if name
-            and not name.endswith("/")
-            and not any(part.startswith(".") for part in name.split("/"))
-        }
+        sizes = {path.removeprefix(self.root).lstrip("/"): at["size"] for path, at in found.items()}
+        hidden = re.compile(r"(^|/)(\.|\Z)")  # a part that starts with a dot, or a folder's entry
+        return {name: size for name, size in sizes.items() if not hidden.search(name)}
 
     def _is_unsent(self, path: Path, base: Path, remote: dict[str, int]) -> bool:
         name, signature = path.relative_to(base).as_posix(), _signature(path)
@@ -232,10 +223,8 @@ class Uploader:
         deadline = time.monotonic() + CLOSING_SECONDS
         while not self._try_upload():
             if time.monotonic() > deadline:
-                log.warning(
-                    "%s is behind this run. `ckpt_path=last` on this machine brings it up to date.",
-                    self.mirror.url,
-                )
+                fix = "`ckpt_path=last` on this machine brings it up to date."
+                log.warning("%s is behind this run. %s", self.mirror.url, fix)
                 return
             time.sleep(RETRY_SECONDS if self._is_behind else 0)
 

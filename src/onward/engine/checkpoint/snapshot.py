@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ class Snapshots:
 
     def take(self, contents: dict[str, Any]) -> dict[str, Any]:
         contents = contents | {  # the settings rebuild an argument that is an object
-            key: {name: value for name, value in contents[key].items() if _is_plain(value)}
+            key: {name: value for name, value in contents[key].items() if plain_copy({"": value})}
             for key in ("hyper_parameters", "datamodule_hyper_parameters")
             if key in contents
         }
@@ -62,12 +63,11 @@ class Snapshots:
         return buffer
 
 
-def _is_plain(value: Any) -> bool:
-    try:
-        Snapshots().take({"value": value})
-    except UserError:
-        return False
-    return True
+def plain_copy(contents: dict[str, Any]) -> dict[str, Any] | None:
+    """On the CPU. None if it could not be loaded again without running pickled code."""
+    with suppress(UserError):
+        return Snapshots().take(contents)
+    return None
 
 
 def tensors_in(value: Any, where: str = "") -> Iterator[tuple[str, torch.Tensor]]:

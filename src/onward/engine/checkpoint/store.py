@@ -78,12 +78,8 @@ class Store:
                 found = alias if alias and alias.step == step else None
             if found:
                 if step != ranking[0]:
-                    log.warning(
-                        "The best checkpoint (step %d) is damaged or gone; using the runner-up, "
-                        "step %d.",
-                        ranking[0],
-                        step,
-                    )
+                    lost = f"The best checkpoint (step {ranking[0]}) is damaged or gone"
+                    log.warning("%s; using the runner-up, step %d.", lost, step)
                 return found
         if ranking:
             log.warning("No scored checkpoint is sound; using the newest, step %d.", newest.step)

@@ -12,7 +12,7 @@ from onward.engine.checkpoint.archive import read_archive, verify_bytes, write_a
 from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
 from onward.engine.checkpoint.sharded import INDEX_FILE, Shards, file_checksums
 from onward.engine.checkpoint.snapshot import Snapshots, tensors_in
-from onward.engine.errors import OnwardError
+from onward.engine.errors import OnwardError, write_failure
 from onward.engine.files import commit, remove, replacing
 
 MUST_BE_FINITE = ("state_dict", "current_model_state", "optimizer_states")
@@ -111,11 +111,3 @@ class DurableWriter(CheckpointIO):
                     "Every earlier one is intact.",
                     "Continue with a lower optimizer.lr, or with trainer.gradient_clip_val=1.",
                 )
-
-
-def write_failure(path: Path, error: Exception) -> OnwardError:
-    problem = error.strerror if isinstance(error, OSError) else "it did not read back as written"
-    return OnwardError(
-        f"Could not write {path}: {problem}. Every earlier checkpoint is intact.",
-        "Free some space on that disk or move the run folder to another, then continue.",
-    )

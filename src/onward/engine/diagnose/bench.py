@@ -95,9 +95,8 @@ class LossSpy(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in LOSSES and self.call is None:
-            self.call = LossCall(
-                func.__name__, args[0].detach(), args[1], kwargs.get("ignore_index")
-            )
+            ignored = kwargs.get("ignore_index")
+            self.call = LossCall(func.__name__, args[0].detach(), args[1], ignored)
             if self.stop:
                 raise _Reached  # on a GPU, a target out of range would end the whole process
         return func(*args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_convert
 
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.console import track
@@ -88,7 +88,7 @@ class Reading:
             self.faults.setdefault("data set", error(f"The {split} data set is empty.", fix))
 
     def _check_finite(self, sample: Any, name: str) -> None:
-        if not all(tensor.isfinite().all() for _, tensor in floats_in(_as_tensors(sample))):
+        if not all(tensor.isfinite().all() for _, tensor in floats_in(default_convert(sample))):
             self.non_finite.append(name)
 
     def _note(self, batch: Any, names: list[str], split: str) -> None:
@@ -155,10 +155,6 @@ def _in_transform(crash: Exception) -> bool:
 
 def _odd_ones(samples: list[Any], names: list[str]) -> list[str]:
     """The samples whose shapes are not the commonest."""
-    shapes = [[tensor.shape for _, tensor in tensors_in(_as_tensors(s))] for s in samples]
+    shapes = [[tensor.shape for _, tensor in tensors_in(default_convert(s))] for s in samples]
     usual = max(shapes, key=shapes.count)
     return [name for name, shape in zip(names, shapes, strict=True) if shape != usual]
-
-
-def _as_tensors(sample: Any) -> Any:
-    return torch.utils.data.default_convert(sample)

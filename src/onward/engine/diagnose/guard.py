@@ -17,6 +17,7 @@ from onward.engine.hardware.precision import MixedPrecision
 from onward.engine.hardware.sharding import local
 from onward.engine.hardware.world import World
 from onward.engine.resume.exact import training_loader
+from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.torch_internals import norms
 
 NO_STEP = 2**62
@@ -68,9 +69,8 @@ class NonFiniteGuard(Callback):
         if not self._layers:  # only now has a resumed run all its state
             self._start(trainer, pl_module)
         if self._open is None:
-            self._open = StepReadings(
-                trainer.global_step + 1, [layer.training for layer in self._layers]
-            )
+            modes = [layer.training for layer in self._layers]
+            self._open = StepReadings(trainer.global_step + 1, modes)
             self._steps.append(self._open)
         if self._keeper:
             batch = self._keeper.keep_batch(batch, slot=len(self._open.batches))
@@ -119,8 +119,7 @@ class NonFiniteGuard(Callback):
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
         self._layers = list(module.modules())
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        optimized = {parameter for group in groups for parameter in group["params"]}
+        optimized = set(parameters_in(*trainer.optimizers))
         self._names = {p: name for name, p in module.named_parameters() if p in optimized}
         buffers = {  # one that starts infinite is a mask
             name: buffer

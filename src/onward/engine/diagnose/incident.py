@@ -10,7 +10,7 @@ from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.apply_func import move_data_to_device
 
 from onward.engine.checkpoint.archive import read_archive, write_archive
-from onward.engine.checkpoint.snapshot import Snapshots
+from onward.engine.checkpoint.snapshot import plain_copy
 from onward.engine.diagnose.trace import FIXES, Origin, Stage, trace
 from onward.engine.errors import OnwardError, UserError, missing_path
 from onward.engine.files import replacing
@@ -61,11 +61,15 @@ class Investigator:
     def stop(self, trainer: Trainer, incident: Incident) -> NoReturn:
         """Every rank examines its own share of the batch, and the first one reports."""
         module = trainer.lightning_module
-        weights = _plain_copy(gathered(module.state_dict(), keep=self.team.is_rank_zero))
+        weights = plain_copy(gathered(module.state_dict(), keep=self.team.is_rank_zero))
         own: dict[str, Any] = {"step": incident.step, "fault": incident.fault}
         own["batches"] = batches = [self._record(trainer, part) for part in incident.batches]
-        kept = _plain_copy(own)
-        traced = self._examine(module, incident, batches)
+        kept = plain_copy(own)
+        try:
+            traced = examine(module, batches)
+        except Exception:  # the fault is still worth reporting
+            log.debug("Running step %d again failed:", incident.step, exc_info=True)
+            traced = None
         verdict = traced if traced and not _in_update(own) else _from_readings(own)
         # A fault spreads through the averaged gradients, so the earliest stage is its source.
         *_, fault, verdict, kept = min(
@@ -94,15 +98,6 @@ class Investigator:
             "seed": [self.seed, "batch", trainer.current_epoch, part.batch_idx, self.team.rank],
         }
 
-    def _examine(
-        self, module: LightningModule, incident: Incident, batches: list[dict[str, Any]]
-    ) -> Verdict | None:
-        try:
-            return examine(module, batches)
-        except Exception:  # the fault is still worth reporting
-            log.debug("Running step %d again failed:", incident.step, exc_info=True)
-            return None
-
     def _keep(self, module: LightningModule, own: dict[str, Any] | None, weights: Any) -> str:
         if own is None or weights is None:
             return (
@@ -128,9 +123,8 @@ def examine(module: LightningModule, batches: list[dict[str, Any]]) -> Verdict |
         seed_all(*part["seed"])
         batch = move_data_to_device(part["batch"], module.device)
         if origin := trace(module, batch, part["batch_idx"]):
-            verdicts.append(
-                Verdict(origin.stage, origin.sentence + _samples(part["samples"], origin))
-            )
+            cause = origin.sentence + _samples(part["samples"], origin)
+            verdicts.append(Verdict(origin.stage, cause))
     return next(iter(verdicts), None)
 
 
@@ -173,17 +167,5 @@ def _from_readings(step: dict[str, Any]) -> Verdict:
 
 def _samples(names: list[str], origin: Origin | None = None) -> str:
     affected = [names[row] for row in (origin.rows if origin else ()) if row < len(names)]
-    lists = {"Affected": affected, "The batch": names}
-    return "".join(
-        f"\n{title}: {some(dict.fromkeys(listed), MOST_NAMED)}"
-        for title, listed in lists.items()
-        if listed
-    )
-
-
-def _plain_copy(contents: dict[str, Any]) -> dict[str, Any] | None:
-    """On the CPU. None if it could not be loaded again without running pickled code."""
-    try:
-        return Snapshots().take(contents)
-    except UserError:
-        return None
+    lists = {"Affected": dict.fromkeys(affected), "The batch": dict.fromkeys(names)}
+    return "".join(f"\n{title}: {some(each, MOST_NAMED)}" for title, each in lists.items() if each)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from onward.engine.errors import OnwardError, UserError
+from onward.engine.errors import OnwardError, UserError, write_failure
 from onward.engine.hardware.memory import is_out_of_memory
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -219,11 +219,7 @@ def explain(error: Exception) -> OnwardError | None:
     if isinstance(error, OnwardError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return OnwardError(
-            f"Could not write {error.filename or 'to the disk'}: {error.strerror}. "
-            "Every earlier checkpoint is intact.",
-            "Free some space on that disk or move the run folder to another, then continue.",
-        )
+        return write_failure(error.filename or "to the disk", error)
     text = f"{type(error).__name__}: {error}"
     if ours := OURS_FROM_A_WORKER.search(text):
         return (UserError if ours[1] == "UserError" else OnwardError)(ours[2], ours[3].strip())

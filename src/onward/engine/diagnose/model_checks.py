@@ -19,6 +19,7 @@ from onward.engine.diagnose.bench import Bench, LossCall, LossSpy
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
 from onward.engine.diagnose.step_checks import own_optimizer, update
 from onward.engine.diagnose.steps import floats_in, layer_names, run_step
+from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.resume.seeding import seed_all
 from onward.engine.text import some
 from onward.engine.torch_internals import is_view
@@ -91,9 +92,7 @@ def overfit(bench: Bench, steps: int, is_right: Callable[[LossCall], bool]) -> I
 
 def checkpoint(bench: Bench) -> Iterator[Finding]:
     module, trainer = bench.module, bench.trainer
-    own = set(module.parameters())
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    if any(parameter not in own for group in groups for parameter in group["params"]):
+    if not set(parameters_in(*trainer.optimizers)) <= set(module.parameters()):
         yield error(
             "The optimizer trains parameters that are not the module's, so they are never saved.",
             "Keep layers in an nn.ModuleList or nn.ModuleDict, not in a plain list or dict.",

@@ -27,9 +27,7 @@ class ShortProfile(SimpleProfiler):
 
     def describe(self) -> None:
         totals = [(sum(times), len(times), name) for name, times in self.recorded_durations.items()]
-        rows = [
-            (f"{seconds:.3f}", calls, name)
-            for seconds, calls, name in sorted(totals, reverse=True)[: self.lines]
-        ]
+        longest = sorted(totals, reverse=True)[: self.lines]
+        rows = [(f"{seconds:.3f}", calls, name) for seconds, calls, name in longest]
         headers = ("seconds", "calls", "action (some contain others)")
         log.info("Where the time went:\n%s", table(headers, rows))

@@ -12,6 +12,7 @@ from onward.engine.diagnose.data_checks import describe_tensor
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
 from onward.engine.diagnose.steps import floats_in
 from onward.engine.diagnose.trace import FIXES, Stage, trace
+from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.text import some
 
 LARGE_INPUT = 30  # as a root mean square; standardised inputs have about 1
@@ -66,9 +67,8 @@ def gradients(bench: Bench) -> Iterator[Finding]:
     found = [p.grad.to_dense() for p in trainable.values() if p.grad is not None]
     missing = [name for name, p in trainable.items() if p.grad is None]
     norm = float(torch.nn.utils.get_total_norm(found))
-    share = sum(trainable[name].numel() for name in missing) / sum(
-        map(torch.numel, trainable.values())
-    )
+    total = sum(map(torch.numel, trainable.values()))
+    share = sum(trainable[name].numel() for name in missing) / total
     if not all(gradient.isfinite().all() for gradient in found):
         yield _non_finite(bench, "gradient")
     if share > SPARE_SHARE:
@@ -91,8 +91,7 @@ def gradients(bench: Bench) -> Iterator[Finding]:
 
 def optimized(bench: Bench) -> Iterator[Finding]:
     """Only reads the optimizers."""
-    groups = [group for optimizer in bench.trainer.optimizers for group in optimizer.param_groups]
-    held = {parameter for group in groups for parameter in group["params"]}
+    held = set(parameters_in(*bench.trainer.optimizers))
     trainable = {p: name for name, p in bench.module.named_parameters() if p.requires_grad}
     if not any(parameter.requires_grad for parameter in held):
         yield error(

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,8 +20,12 @@ def training_loss(module: LightningModule, batch: Any, batch_idx: int = 0) -> Te
 def run_step(module: LightningModule, name: str, batch: Any, batch_idx: int = 0) -> Any:
     """Through the run's strategy, uncompiled so that hooks see every layer, and logging nothing."""
     arguments = (batch, batch_idx, 0)[: len(inspect.signature(getattr(module, name)).parameters)]
-    with _muted(module), torch.compiler.set_stance("force_eager"):
-        return getattr(module.trainer.strategy, name)(*arguments)
+    vars(module)["log"] = lambda *_, **__: None
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            return getattr(module.trainer.strategy, name)(*arguments)
+    finally:
+        del vars(module)["log"]
 
 
 def floats_in(value: Any) -> Iterator[tuple[str, Tensor]]:
@@ -35,12 +38,3 @@ def layer_names(module: nn.Module) -> dict[nn.Module, str]:
         for name, layer in module.named_modules()
         if not isinstance(layer, torch.jit.ScriptModule)  # which takes no hooks
     }
-
-
-@contextmanager
-def _muted(module: LightningModule) -> Iterator[None]:
-    vars(module)["log"] = lambda *_, **__: None
-    try:
-        yield
-    finally:
-        del vars(module)["log"]

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from onward.engine.hardware.precision import MixedPrecision
 from onward.engine.hardware.sharding import whole
 from onward.engine.resume.lightning_internals import is_due_for_logging
+from onward.engine.resume.optimizer_state import parameters_in
 
 
 class Vitals(Callback):
@@ -16,9 +17,8 @@ class Vitals(Callback):
         """Gradients are unscaled by now, and not yet clipped."""
         if optimizer is not trainer.optimizers[0] or not is_due_for_logging(trainer):
             return
-        groups = optimizer.param_groups
-        gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
-        pl_module.log("lr", max(float(group["lr"]) for group in groups))
+        gradients = [p.grad for p in parameters_in(optimizer) if p.grad is not None]
+        pl_module.log("lr", max(float(group["lr"]) for group in optimizer.param_groups))
         pl_module.log("grad_norm", whole(torch.nn.utils.get_total_norm(gradients)))
         if isinstance(plugin := trainer.precision_plugin, MixedPrecision):
             pl_module.log("loss_scale", plugin.scaler.get_scale())

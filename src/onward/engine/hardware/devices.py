@@ -10,17 +10,15 @@ import torch
 
 from onward.engine.errors import UserError
 
-LIBRARIES = (
+LIBRARIES: tuple[str, ...] = (
     "onward",
     "torch",
     "torchvision",
     "lightning",
     "torchmetrics",
     "numpy",
-    "pillow",
-    "timm",
-    "transformers",
 )
+LIBRARIES += ("pillow", "timm", "transformers")
 
 
 def available_accelerators() -> list[str]:
@@ -75,10 +73,8 @@ def describe_device(device: torch.device) -> str:
     else:
         resident, total = psutil.Process().memory_info().rss, psutil.virtual_memory().total
         return f"cpu, {device_name('cpu')}: {resident / 1e9:.2f} GB resident, of {total / 1e9:.1f}"
-    return (
-        f"{name}: {allocated / 1e9:.2f} GB allocated, {reserved / 1e9:.2f} reserved, "
-        f"of {total / 1e9:.1f}"
-    )
+    taken = f"{allocated / 1e9:.2f} GB allocated, {reserved / 1e9:.2f} reserved"
+    return f"{name}: {taken}, of {total / 1e9:.1f}"
 
 
 def versions() -> dict[str, str]:

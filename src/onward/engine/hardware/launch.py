@@ -93,12 +93,8 @@ def _other_ranks(work: Callable[[World, Any], Any], size: int, meeting: str) -> 
     forks = sys.platform == "linux" and not torch.cuda.is_available()
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
     failures, finished = context.SimpleQueue(), threading.Event()
-    ranks = [
-        context.Process(
-            target=_follow, args=(work, World(rank, size, rank, size), meeting, failures)
-        )
-        for rank in range(1, size)
-    ]
+    worlds = [World(rank, size, rank, size) for rank in range(1, size)]
+    ranks = [context.Process(target=_follow, args=(work, w, meeting, failures)) for w in worlds]
     for process in ranks:
         process.start()
     threading.Thread(target=_watch, args=(ranks, failures, finished), daemon=True).start()
@@ -106,13 +102,12 @@ def _other_ranks(work: Callable[[World, Any], Any], size: int, meeting: str) -> 
         yield
         for process in ranks:
             process.join(GRACE_SECONDS)
+    except OnwardError:
+        raise
     except Exception as error:
-        # An error from gloo here only says that another rank has gone; that one knows why.
-        wait(
-            [process.sentinel for process in ranks],
-            timeout=0 if isinstance(error, OnwardError) else 1,
-        )
-        if not isinstance(error, OnwardError) and (failure := _failure(ranks, failures)):
+        # An error from gloo only says that another rank has gone. Report that rank's error.
+        wait([process.sentinel for process in ranks], timeout=1)
+        if failure := _failure(ranks, failures):
             raise failure from error
         raise
     finally:

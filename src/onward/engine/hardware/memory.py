@@ -118,13 +118,8 @@ def workers_that_fit(workers: int, batch_bytes: int, folder: Path = SHARED_MEMOR
     free = shutil.disk_usage(folder).free
     fitting = min(workers, free // (BATCHES_A_WORKER * batch_bytes))
     if fitting < workers:
-        log.warning(
-            "%s has %d MB free and %d loader workers need %d MB, so %d are used. "
-            "Enlarge it (for Docker, --shm-size=8g) to use them all.",
-            folder,
-            free // 10**6,
-            workers,
-            workers * BATCHES_A_WORKER * batch_bytes // 10**6,
-            fitting,
-        )
+        needed = workers * BATCHES_A_WORKER * batch_bytes // 10**6
+        lack = f"{free // 10**6} MB free and {workers} loader workers need {needed} MB"
+        fix = "Enlarge it (for Docker, --shm-size=8g) to use them all."
+        log.warning("%s has %s, so %d are used. %s", folder, lack, fitting, fix)
     return fitting

@@ -11,11 +11,13 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
 from onward.engine.checkpoint.sharded import save_shards
-from onward.engine.checkpoint.writer import DurableWriter, write_failure
+from onward.engine.checkpoint.writer import DurableWriter
+from onward.engine.errors import write_failure
 from onward.engine.hardware import sharding
 from onward.engine.hardware.world import World
 from onward.engine.resume.lightning_internals import stop_workers
 from onward.engine.resume.loader import ScoringLoader, SeekableLoader, TrainingLoader, is_seekable
+from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.resume.position import Position
 from onward.engine.resume.stream import StreamLoader
 
@@ -109,7 +111,7 @@ class ResumableFSDP(ResumableDDP):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            parameters = parameters_in(optimizer)
             state = {
                 number: {k: sharding.placed_like(parameters[number], v) for k, v in moments.items()}
                 for number, moments in saved["state"].items()
@@ -135,13 +137,11 @@ class ResumableFSDP(ResumableDDP):
 class WorldEnvironment(LightningEnvironment):
     """Tells Lightning that the ranks are there already."""
 
+    creates_processes_externally = True
+
     def __init__(self, team: World) -> None:
         super().__init__()
         self.team = team
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
 
     def local_rank(self) -> int:
         return self.team.local_rank

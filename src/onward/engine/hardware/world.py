@@ -22,9 +22,8 @@ class World:
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
             rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-            return cls(
-                rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
-            )
+            local = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+            return cls(rank, size, *local)
         if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
             nodes = int(env["SLURM_STEP_NUM_NODES"])
             return cls(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), size // nodes)

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 class MetricsCsv(Logger):
     """Keeps the first `rows` rows: those that a checkpoint knew of. Later ones are logged again."""
 
+    name, version = "csv", ""
+
     def __init__(self, path: Path, rows: int = 0) -> None:
         super().__init__()
         self.path = path
@@ -27,21 +29,11 @@ class MetricsCsv(Logger):
         self._rows = 0
         self._rewind(rows)
 
-    @property
-    def name(self) -> str:
-        return "csv"
-
-    @property
-    def version(self) -> str:
-        return ""
-
     @rank_zero_only
     def _rewind(self, rows: int) -> None:
         kept = list(islice(read_metrics(self.path), rows))
-        if len(kept) < rows:
-            log.warning(
-                "%s lacks %d of the rows up to the checkpoint.", self.path, rows - len(kept)
-            )
+        if missing := rows - len(kept):
+            log.warning("%s lacks %d of the rows up to the checkpoint.", self.path, missing)
         self._rewrite(kept)
 
     @rank_zero_only

@@ -24,6 +24,8 @@ ID_TAG = "onward.id"
 class Mlflow(Tracker):
     """On the first rank, `experiment` is the MlflowClient and `mlflow_id` its id for this run."""
 
+    name = "mlflow"
+
     def __init__(
         self,
         folder: Path,
@@ -35,10 +37,6 @@ class Mlflow(Tracker):
         self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self.experiment_name = experiment_name
         super().__init__(folder, run_id, settings)
-
-    @property
-    def name(self) -> str:
-        return "mlflow"
 
     def connect(self) -> dict[str, int]:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -71,9 +69,8 @@ class Mlflow(Tracker):
     @rank_zero_only
     def finalize(self, status: str) -> None:
         failure = "KILLED" if isinstance(sys.exception(), Stopped) else "FAILED"
-        self.experiment.set_terminated(
-            self.mlflow_id, "FINISHED" if status == "success" else failure
-        )
+        ending = "FINISHED" if status == "success" else failure
+        self.experiment.set_terminated(self.mlflow_id, ending)
 
     def _open_run(self) -> Any:
         if self.uri:

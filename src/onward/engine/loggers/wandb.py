@@ -24,20 +24,16 @@ WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
 class Wandb(Tracker):
     """On the first rank, `experiment` is what `wandb.init(**options)` returned."""
 
+    name = "wandb"
+
     def __init__(self, folder: Path, run_id: str, settings: dict[str, Any], **options: Any) -> None:
         self.options = options
         super().__init__(folder, run_id, settings)
 
-    @property
-    def name(self) -> str:
-        return "wandb"
-
     def connect(self) -> dict[str, int]:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
-        os.environ.setdefault(
-            "WANDB_CONSOLE", "off"
-        )  # it would take over the progress bar's stream
+        os.environ.setdefault("WANDB_CONSOLE", "off")  # or it takes the progress bar's stream
         wandb = import_extra("wandb", "wandb", "logger=wandb")
         ours = {"id": self.run_id, "name": self.title, "dir": self.folder, "resume": "allow"}
         kept = list(offline_rows(self.folder))

@@ -6,7 +6,7 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch import callbacks
 
-from onward.engine.errors import UserError, suggest
+from onward.engine.errors import require_logged
 
 log = logging.getLogger(__name__)
 
@@ -16,11 +16,8 @@ class EarlyStopping(callbacks.EarlyStopping):
         super().load_state_dict(state_dict | {"patience": self.patience})
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.monitor not in trainer.callback_metrics and not trainer.sanity_checking:
-            raise UserError(
-                f"Early stopping watches {self.monitor}, which is not among the logged metrics.",
-                suggest(self.monitor, sorted(trainer.callback_metrics)),
-            )
+        if not trainer.sanity_checking:
+            require_logged("Early stopping's monitor", self.monitor, trainer.callback_metrics)
         super().on_validation_end(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -54,9 +54,8 @@ class LrFinder(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        for group, share in zip(
-            optimizer.param_groups, self._shares.get(optimizer, []), strict=False
-        ):
+        shares = self._shares.get(optimizer, [])
+        for group, share in zip(optimizer.param_groups, shares, strict=False):
             group["lr"] = share * RATES[len(self.losses)]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from onward.engine.errors import UserError, suggest
+from onward.engine.errors import UserError, require_logged
 from onward.engine.resume.lightning_internals import steps_per_epoch
 
 
@@ -149,9 +149,5 @@ class PlateauWatch(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for config in [] if trainer.sanity_checking else trainer.lr_scheduler_configs:
             if isinstance(plateau := config.scheduler, Plateau):
-                if plateau.monitor not in trainer.callback_metrics:
-                    raise UserError(
-                        f"scheduler.monitor={plateau.monitor} is not among the logged metrics.",
-                        suggest(plateau.monitor, sorted(trainer.callback_metrics)),
-                    )
+                require_logged("scheduler.monitor", plateau.monitor, trainer.callback_metrics)
                 plateau.observe(float(trainer.callback_metrics[plateau.monitor]))

@@ -13,8 +13,9 @@ from lightning.fabric.utilities.apply_func import move_data_to_device
 from onward.engine.checkpoint.format import KEY, Checkpoint, training_weights
 from onward.engine.errors import UserError
 from onward.engine.hardware.world import World
-from onward.engine.resume import lightning_internals, metric_state, optimizer_state
+from onward.engine.resume import lightning_internals, optimizer_state
 from onward.engine.resume.loader import TrainingLoader
+from onward.engine.resume.metric_state import capture, metrics_of, restore
 from onward.engine.resume.position import Position
 from onward.engine.resume.seeding import seed_all
 from onward.engine.resume.stream import StreamLoader
@@ -97,21 +98,12 @@ class ExactResume(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         loader, logger_step = training_loader(trainer), lightning_internals.logger_step(trainer)
-        own = {
-            "metrics": metric_state.capture(metric_state.metrics_of(pl_module)),
-            "stream": loader.states.get(self._next_batch)
-            if isinstance(loader, StreamLoader)
-            else None,
-        }
+        stream = loader.states.get(self._next_batch) if isinstance(loader, StreamLoader) else None
+        own = {"metrics": capture(metrics_of(pl_module)), "stream": stream}
         checkpoint["epoch"] = self.position.epoch
-        checkpoint["loops"] = {name: {} for name in checkpoint["loops"]} | {
-            "fit_loop": lightning_internals.loop_state(
-                self.position.epoch,
-                trainer.global_step,
-                logger_step,
-                trainer.accumulate_grad_batches,
-            )
-        }
+        counters = self.position.epoch, trainer.global_step, logger_step
+        fit_loop = lightning_internals.loop_state(*counters, trainer.accumulate_grad_batches)
+        checkpoint["loops"] = {name: {} for name in checkpoint["loops"]} | {"fit_loop": fit_loop}
         checkpoint.setdefault(KEY, {}).update(
             position=asdict(self.position),
             samples_per_epoch=_length(loader),
@@ -136,13 +128,10 @@ class ExactResume(Callback):
         saved, self._to_restore = self._to_restore, None
         if saved is None:
             return
-        trainer.strategy.load_model_state_dict(
-            {"state_dict": training_weights(saved)}, strict=False
-        )
+        weights, schedulers = {"state_dict": training_weights(saved)}, trainer.lr_scheduler_configs
+        trainer.strategy.load_model_state_dict(weights, strict=False)
         trainer.strategy.load_optimizer_state_dict(saved)
-        for config, state in zip(
-            trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=False
-        ):
+        for config, state in zip(schedulers, saved["lr_schedulers"], strict=False):
             config.scheduler.load_state_dict(state)
         module.on_load_checkpoint(saved)
         if (data := trainer.datamodule) and (state := saved.get(type(data).__qualname__)):  # type: ignore[attr-defined]
@@ -152,7 +141,7 @@ class ExactResume(Callback):
                 callback.load_state_dict(copy.deepcopy(state))
         ranks = saved[KEY]["ranks"]
         own = ranks[self.team.rank]["metrics"] if self.team.rank < len(ranks) else {}
-        metric_state.restore(metric_state.metrics_of(module), own)
+        restore(metrics_of(module), own)
         trainer.callback_metrics.update(saved[KEY]["latest_metrics"])
         trainer.should_stop = saved[KEY]["should_stop"] and not self.settings_changed
         torch.cuda.empty_cache()

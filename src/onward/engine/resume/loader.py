@@ -32,13 +32,13 @@ class BatchDataset(Dataset):
         self.dataset, self.collate = loader.dataset, loader.collate_fn
         self.seed, self.stage = seed, stage
 
-    def __getitem__(self, ticket: BatchIndices) -> Any:
+    def __getitem__(self, batch: BatchIndices) -> Any:
         if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(ticket.epoch)
-        draw = ticket.epoch if self.stage == "train" else 0  # scores must be repeatable
-        reseed_generators(self.dataset, self.seed, "own", self.stage, draw, ticket.first_slot)
+            self.dataset.set_epoch(batch.epoch)
+        draw = batch.epoch if self.stage == "train" else 0  # scores must be repeatable
+        reseed_generators(self.dataset, self.seed, "own", self.stage, draw, batch.first_slot)
         samples = []
-        for slot, index in enumerate(ticket.indices, ticket.first_slot):
+        for slot, index in enumerate(batch.indices, batch.first_slot):
             seed_host(self.seed, self.stage, draw, slot)
             samples.append(self.dataset[index])
         return self.collate(samples)
@@ -48,17 +48,17 @@ class Fetcher:
     """A DataLoader like the user's, with the same workers, that is told what to fetch."""
 
     def __init__(self, loader: DataLoader, seed: int, stage: str) -> None:
-        self._tickets: list[BatchIndices] = []
+        self._wanted: list[BatchIndices] = []
         self.loader = DataLoader(
             BatchDataset(loader, seed, stage),
             batch_size=None,
-            sampler=self._tickets,
+            sampler=self._wanted,
             collate_fn=_unchanged,
             **worker_options(loader),
         )
 
     def fetch(self, tickets: list[BatchIndices]) -> Iterator[Any]:
-        self._tickets[:] = tickets
+        self._wanted[:] = tickets
         return iter(self.loader)
 
 
@@ -135,16 +135,13 @@ class TrainingLoader(SeekableLoader):
         batches = self._batches(epoch, done)
         starts = list(accumulate(map(len, batches), initial=done))
         self._step_starts = [0] * (self.steps - len(batches)) + starts
-        tickets = [
-            ticket
-            for batch, slot in zip(batches, starts, strict=False)
-            for ticket in _split(BatchIndices(epoch, slot, batch), ranks * self.accumulation)[
-                rank::ranks
-            ]
-        ]
-        for ticket, batch in zip(tickets, self.fetcher.fetch(tickets), strict=True):
-            self.ticket = ticket
-            seed_all(self.seed, "transfer", epoch, ticket.first_slot)  # for the batch hooks
+        own = []
+        for indices, slot in zip(batches, starts, strict=False):
+            parts = _split(BatchIndices(epoch, slot, indices), ranks * self.accumulation)
+            own += parts[rank::ranks]
+        for part, batch in zip(own, self.fetcher.fetch(own), strict=True):
+            self.ticket = part
+            seed_all(self.seed, "transfer", epoch, part.first_slot)  # for the batch hooks
             yield batch
 
     def batches_done_at_start(self) -> int:
@@ -191,23 +188,18 @@ class ScoringLoader(SeekableLoader):
         epoch = self.trainer.current_epoch
         rank, ranks = self.trainer.global_rank, self.trainer.world_size
         slots = accumulate(map(len, self.batches), initial=0)
-        everyone = [
-            BatchIndices(epoch, slot, batch)
-            for batch, slot in zip(self.batches, slots, strict=False)
-        ]
+        everyone = list(map(partial(BatchIndices, epoch), slots, self.batches))
         own = everyone[rank::ranks]
-        tickets = own + everyone[: len(self) - len(own)]
-        for number, batch in enumerate(self.fetcher.fetch(tickets)):
+        padded = own + everyone[: len(self) - len(own)]
+        for number, batch in enumerate(self.fetcher.fetch(padded)):
             self.is_filler = number >= len(own)
-            seed_all(self.seed, "scoring step", tickets[number].first_slot)
+            seed_all(self.seed, "scoring step", padded[number].first_slot)
             yield batch
 
 
-def _split(ticket: BatchIndices, shares: int) -> list[BatchIndices]:
-    """Cut a global batch into micro-batches. One from a batch sampler may be too short for all."""
-    indices = ticket.indices * (1 if len(ticket.indices) >= shares else shares)
-    size = max(len(ticket.indices), shares)
-    cuts = [size * share // shares for share in range(shares + 1)]
-    return [
-        BatchIndices(ticket.epoch, ticket.first_slot + a, indices[a:b]) for a, b in pairwise(cuts)
-    ]
+def _split(batch: BatchIndices, shares: int) -> list[BatchIndices]:
+    """Cut a global batch into micro-batches. One that is too short repeats its samples."""
+    indices = batch.indices * (1 if len(batch.indices) >= shares else shares)
+    size = max(len(batch.indices), shares)
+    cuts = pairwise(size * share // shares for share in range(shares + 1))
+    return [BatchIndices(batch.epoch, batch.first_slot + a, indices[a:b]) for a, b in cuts]

@@ -25,7 +25,7 @@ def describe(trainer: Trainer) -> list[dict[str, Any]]:
     return [
         {
             "kind": type(optimizer).__name__,
-            "parameters": [names.get(parameter, "") for parameter in _parameters(optimizer)],
+            "parameters": [names.get(parameter, "") for parameter in parameters_in(optimizer)],
             "rate": float(optimizer.param_groups[0]["lr"]),
         }
         for optimizer in trainer.optimizers
@@ -63,7 +63,7 @@ def _moments(
         log.info("%s starts with no history: that of %s does not fit it.", new["kind"], old["kind"])
         return {}
     by_name = {old["parameters"][number]: state for number, state in saved.items()}
-    pairs = enumerate(zip(new["parameters"], _parameters(optimizer), strict=True))
+    pairs = enumerate(zip(new["parameters"], parameters_in(optimizer), strict=True))
     return {
         number: {key: laid_out_like(parameter, value) for key, value in by_name[name].items()}
         for number, (name, parameter) in pairs
@@ -78,5 +78,5 @@ def laid_out_like(parameter: torch.Tensor, value: Any) -> Any:
     return torch.empty_strided(value.shape, parameter.stride(), dtype=value.dtype).copy_(value)
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def parameters_in(*optimizers: Optimizer) -> list[torch.Tensor]:
+    return [p for one in optimizers for group in one.param_groups for p in group["params"]]

@@ -23,10 +23,9 @@ class StreamLoader:
     def __init__(self, source: Iterable, trainer: Trainer, seed: int, start: Position) -> None:
         self.trainer, self.seed, self.start = trainer, seed, start
         self.source: Any = _with_micro_batches(source, trainer)
-        self.samples_per_batch = (
-            getattr(self.source, "batch_size", None) or 1
-        ) * trainer.world_size
-        self.keeper = _state_keeper(self.source)
+        batch_size = getattr(self.source, "batch_size", None) or 1
+        self.samples_per_batch = batch_size * trainer.world_size
+        self.keeper = _stateful_part(self.source)
         self.start_state: Any = None
         self.states: dict[int, Any] = {}
         """The stream's state before each of the latest batches: Lightning reads one ahead."""
@@ -94,11 +93,9 @@ def _with_micro_batches(source: Any, trainer: Trainer) -> Iterable:
     )
 
 
-def _state_keeper(source: Any) -> Any:
+def _stateful_part(source: Any) -> Any:
     """The loader or its data set, whichever has a state that this process can see."""
-    holders = (
-        [source]
-        if getattr(source, "num_workers", 0)
-        else [source, getattr(source, "dataset", None)]
+    dataset = None if getattr(source, "num_workers", 0) else getattr(source, "dataset", None)
+    return next(
+        (holder for holder in (source, dataset) if hasattr(holder, "load_state_dict")), None
     )
-    return next((holder for holder in holders if hasattr(holder, "load_state_dict")), None)

@@ -87,11 +87,8 @@ class PictureCache:
             os.utime(self.entry)
         streamed = np.count_nonzero(self.index["offset"] == STREAMED) - len(self.problems)
         if streamed and self.limit:
-            log.info(
-                "%d pictures do not fit in the cache (data.cache_gb, or the free disk space) "
-                "and are decoded each time.",
-                streamed,
-            )
+            room = "the cache (data.cache_gb, or the free disk space)"
+            log.info("%d pictures do not fit in %s and are decoded each time.", streamed, room)
 
     def _open(self) -> bool:
         try:

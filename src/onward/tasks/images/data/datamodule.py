@@ -40,16 +40,11 @@ class ImageData(LightningDataModule):
         self.balanced = balanced
         self.augment_on_device = augment_on_device
         self.pin_memory = pin_memory
-        self.picture_sets = {
-            split: PictureSet(
-                selection.of(split),
-                self.classes,
-                cache,
-                variation if split == "train" else TrainTransform(),
-            )
-            for split in SPLITS
-            if split != "test" or selection.of(split)
-        }
+        self.picture_sets: dict[str, PictureSet] = {}
+        for split in SPLITS:
+            if (pictures := selection.of(split)) or split != "test":
+                transform = variation if split == "train" else TrainTransform()
+                self.picture_sets[split] = PictureSet(pictures, self.classes, cache, transform)
         self.datasets: dict[str, Dataset[Any]] = dict(self.picture_sets)
         """What the loaders are made from. An entry may be replaced, by cached features say."""
         counts = Counter(self.picture_sets["train"].labels)

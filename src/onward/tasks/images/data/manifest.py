@@ -25,17 +25,15 @@ class SplitManifest:
     @classmethod
     def read(cls, folder: Path | None) -> "SplitManifest":
         """The manifest of the run in `folder`; an empty one if there is none."""
-        if folder is None or not (folder / FILE_NAME).is_file():
+        if folder is None or not (path := folder / FILE_NAME).is_file():
             return cls()
         try:
-            with (folder / FILE_NAME).open(encoding="utf-8") as file:
+            with path.open(encoding="utf-8") as file:
                 splitter = Splitter(**json.loads(file.readline()))
                 rows = map(json.loads, file)
                 pictures = [Picture(n, label, s, digest=int(d, 16)) for n, label, s, d in rows]
         except (ValueError, TypeError) as error:
-            log.warning(
-                "%s is damaged (%s), so the split is made again.", folder / FILE_NAME, error
-            )
+            log.warning("%s is damaged (%s), so the split is made again.", path, error)
             return cls()
         return cls(splitter, pictures)
 
@@ -56,9 +54,7 @@ class SplitManifest:
     def is_mostly_in(self, pictures: list[Picture]) -> bool:
         """Whether `pictures` are the run's own data, give or take a few."""
         present = {picture.digest for picture in pictures}
-        trained = [
-            picture.digest in present for picture in self.pictures if picture.split == "train"
-        ]
+        trained = [p.digest in present for p in self.pictures if p.split == "train"]
         return 2 * sum(trained) > len(trained)
 
     def changes(self, pictures: list[Picture]) -> str:
@@ -70,23 +66,16 @@ class SplitManifest:
         added = {name: now for name, now in new.items() if name not in old}
         moved = [(n, gone[now.digest], now) for n, now in added.items() if now.digest in gone]
         sources = {was.name for _, was, _ in moved}
+        relabelled = [(name, was) for name, was, now in both + moved if was.label != now.label]
         kinds = {
             "added": [name for name, now in added.items() if now.digest not in gone],
             "removed": [name for name in old if name not in new and name not in sources],
             "altered": [name for name, was, now in both if was.digest != now.digest],
-            "relabelled": [
-                f"{name} (was {was.label})"
-                for name, was, now in both + moved
-                if was.label != now.label
-            ],
+            "relabelled": [f"{name} (was {was.label})" for name, was in relabelled],
             "renamed": [f"{n} (was {was.name})" for n, was, now in moved if was.label == now.label],
             "in another split": [name for name, was, now in both if was.split != now.split],
         }
-        return "".join(
-            f"\n{len(names)} {kind}:{listed(names, most=5)}"
-            for kind, names in kinds.items()
-            if names
-        )
+        return "".join(f"\n{len(v)} {kind}:{listed(v, most=5)}" for kind, v in kinds.items() if v)
 
 
 def fingerprint(pictures: list[Picture]) -> str:
@@ -152,7 +141,5 @@ def require_same_data(
 
 def _changed_counts(before: dict[str, int], now: dict[str, int]) -> str:
     """All that a checkpoint can tell without its run's manifest."""
-    lines = [
-        f"{key}: {before[key]} pictures, now {now[key]}" for key in now if now[key] != before[key]
-    ]
+    lines = [f"{k}: {before[k]} pictures, now {n}" for k, n in now.items() if n != before[k]]
     return listed(lines or ["as many pictures as before, but other contents, names or labels"])

@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import inspect
 import logging
-import shutil
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,12 +123,8 @@ def _with_archives_unpacked(kind: Any, root: Path) -> Path:
 
 def _unpack(archive: Path, path: Path) -> None:
     try:
-        with (
-            gzip.open(archive) as packed,
-            replacing(path) as temporary,
-            temporary.open("wb") as out,
-        ):
-            shutil.copyfileobj(packed, out)
+        with replacing(path) as temporary:
+            temporary.write_bytes(gzip.decompress(archive.read_bytes()))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{archive} is damaged ({error}).", "Download it again.") from error
 

@@ -5,6 +5,8 @@ import functools
 import itertools
 import json
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +65,8 @@ def list_parquet(root: Path, files: list[str], given: Columns) -> Listing:
     store = ParquetRows(root)
     listing = Listing(store, [])
     for file in files:
-        try:
-            with pq.ParquetFile(root / file) as shard:
-                _add_rows(listing, store, file, shard, given)
-        except (pa.ArrowException, OSError) as error:
-            raise _damaged(root / file, error) from error
+        with _opened(root / file) as shard:
+            _add_rows(listing, store, file, shard, given)
     return listing
 
 
@@ -91,9 +90,8 @@ def _add_rows(
         group = cells["group"][row] if "group" in cells else None
         if label not in (None, "") and not (names and label not in names):
             text = composed(str(names.get(label, label)))
-            listing.pictures.append(
-                Picture(name, text, split, None if group is None else str(group))
-            )
+            group = None if group is None else str(group)
+            listing.pictures.append(Picture(name, text, split, group))
         elif split != "test":  # the hub marks a test set's hidden answers with -1
             listing.skipped[store.describe(name)] = f"its label is {label!r}"
 
@@ -134,15 +132,17 @@ def _class_names(schema: pa.Schema, column: str) -> dict[Any, str]:
 @functools.lru_cache(maxsize=4)
 def _row_group(path: Path, stamp: str, column: str, group: int) -> pa.ChunkedArray:
     """`stamp` is here only so that a rewritten file is read again."""
+    with _opened(path) as shard:
+        return shard.read_row_group(group, columns=[column], use_threads=False)[column]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path) as shard:
-            return shard.read_row_group(group, columns=[column], use_threads=False)[column]
+            yield shard
     except (pa.ArrowException, OSError) as error:
-        raise _damaged(path, error) from error
-
-
-def _damaged(path: Path, error: Exception) -> UserError:
-    return UserError(
-        f"{path} is not a readable Parquet file ({error}).",
-        "Download it again. A clone made without Git LFS holds only pointers to the files.",
-    )
+        raise UserError(
+            f"{path} is not a readable Parquet file ({error}).",
+            "Download it again. A clone made without Git LFS holds only pointers to the files.",
+        ) from error

@@ -8,11 +8,12 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from onward.engine.hardware.sharding import placed_like
 from onward.engine.resume.lightning_internals import start_at
-from onward.engine.resume.optimizer_state import laid_out_like
+from onward.engine.resume.optimizer_state import laid_out_like, parameters_in
 from onward.engine.text import some
 from onward.engine.torch_internals import GROWTH_TRACKER
 from onward.tasks.images.model.weights import match_weights
@@ -65,7 +66,7 @@ def _carry_moments(
         if sources.get(key) in ours and needed <= state.keys()
     }
     fitted = optimizer.state_dict()
-    trained = [p for group in optimizer.param_groups for p in group["params"]]
+    trained = parameters_in(optimizer)
     for index, parameter in enumerate(trained):
         if state := moments.get(parameter):
             fitted["state"][index] = {name: _laid_out(state[name], parameter) for name in needed}
@@ -129,9 +130,7 @@ def _shape(state: dict[str, Any]) -> Any:
 
 
 def _laid_out(value: Any, parameter: Tensor) -> Any:
-    if isinstance(parameter, DTensor) and getattr(value, "shape", None) == parameter.shape:
-        return distribute_tensor(value.contiguous(), parameter.device_mesh, parameter.placements)
-    return laid_out_like(parameter, value)
+    return (placed_like if isinstance(parameter, DTensor) else laid_out_like)(parameter, value)
 
 
 def _carry_scaler(trainer: Trainer, entries: dict[str, Any]) -> str:

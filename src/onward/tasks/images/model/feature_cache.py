@@ -83,10 +83,8 @@ class FeatureCache(Callback):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """Loaders may be made before a resumed run has its weights, so the rows follow later."""
         for split, views in self.rows.items():
-            pictures = self.data.picture_sets[split]
-            self.data.datasets[split] = FeatureSet(
-                pictures, views, self.until, self.uncached[split]
-            )
+            pictures, uncached = self.data.picture_sets[split], self.uncached[split]
+            self.data.datasets[split] = FeatureSet(pictures, views, self.until, uncached)
 
     def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         self.expired = checkpoint["epoch"] >= self.until

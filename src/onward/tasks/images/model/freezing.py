@@ -92,11 +92,8 @@ class FreezeSchedule:
         for layer in divide(network.backbone):
             for parameter in layer.parameters():
                 parameter.requires_grad_(layer.name in training and parameter in able)
-            held += [
-                m
-                for m in layer.modules
-                if layer.name not in training or self._is_still(m) or _is_frozen_norm(m)
-            ]
+            frozen = layer.name not in training
+            held += [m for m in layer.modules if frozen or self._is_still(m) or _is_frozen_norm(m)]
         network.hold_in_eval(held)
 
     def parameters(self, network: Network) -> dict[str, list[nn.Parameter]]:

@@ -121,11 +121,8 @@ class HeadStart(Callback):
         prior = self._log_prior(pl_module.class_weights)
         fit = fit_head(self._features(network, chosen), labels[chosen], prior, network.widths)
         network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
-        log.info(
-            "Fitted the head to %d pictures: leave-one-out accuracy %.3f.",
-            len(chosen),
-            fit.accuracy,
-        )
+        accuracy = f"leave-one-out accuracy {fit.accuracy:.3f}"
+        log.info("Fitted the head to %d pictures: %s.", len(chosen), accuracy)
 
     def _features(self, network: Network, chosen: Tensor) -> Iterator[Tensor]:
         for indices in track(chosen.split(4 * CHUNK), "Fitting the head"):

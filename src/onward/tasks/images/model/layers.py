@@ -29,9 +29,8 @@ def find_blocks(backbone: nn.Module) -> dict[str, nn.Module]:
     if len(blocks) < FEWEST_BLOCKS:
         blocks = [inner for block in blocks for inner in list(_repeated(*block)) or [block]]
     plain_layers = (nn.Conv2d, nn.Linear)  # all that a network like VGG has
-    return dict(blocks) or {
-        n: m for n, m in backbone.named_modules() if isinstance(m, plain_layers)
-    }
+    named = backbone.named_modules()
+    return dict(blocks) or {name: part for name, part in named if isinstance(part, plain_layers)}
 
 
 def divide(backbone: nn.Module) -> list[Layer]:

@@ -85,6 +85,5 @@ def _run_until(network: Network, block: str, pictures: Tensor) -> tuple[Tensor, 
 
     with network.backbone.get_submodule(block).register_forward_pre_hook(stop), suppress(_AtCut):
         network.features(pictures)
-    return inputs[0], {
-        tap: network.tapped.pop(tap) for tap in network.taps if tap in network.tapped
-    }
+    reached = [tap for tap in network.taps if tap in network.tapped]
+    return inputs[0], {tap: network.tapped.pop(tap) for tap in reached}

@@ -64,14 +64,12 @@ class ValidationPredictions(Callback):
 @torch.no_grad()
 def score(model: LightningModule, data: ImageData, device: torch.device) -> Predictions:
     """Runs the model over the validation set, or over a fixed random sample of a large one."""
-    index = sorted(
-        np.random.default_rng(0).permutation(len(data.picture_sets["val"]))[:MOST_PICTURES].tolist()
-    )
+    order = np.random.default_rng(0).permutation(len(data.picture_sets["val"]))
+    index = sorted(order[:MOST_PICTURES].tolist())
     model.to(device).eval()
     batches = []
-    for batch in track(
-        DataLoader(data.datasets["val"], 32, sampler=index), "Scoring for the report"
-    ):
+    loader = DataLoader(data.datasets["val"], 32, sampler=index)
+    for batch in track(loader, "Scoring for the report"):
         batch = data.on_after_batch_transfer(data.transfer_batch_to_device(batch, device, 0), 0)
         batches.append(_rows(model(batch[0]), batch[1]))
     return Predictions.of(batches, index)
@@ -118,9 +116,8 @@ def confusions(answers: Predictions) -> Confusions:
 def class_scores(answers: Predictions, class_count: int) -> list[ClassScore]:
     """The weakest class first, and classes without pictures last."""
     right = answers.label[answers.label == answers.predicted]
-    counts = [
-        np.bincount(x, minlength=class_count) for x in (answers.label, answers.predicted, right)
-    ]
+    columns = (answers.label, answers.predicted, right)
+    counts = [np.bincount(column, minlength=class_count) for column in columns]
     scores = [ClassScore(index, *row) for index, row in enumerate(np.array(counts).T.tolist())]
     return sorted(scores, key=lambda score: 2 if score.f1 is None else score.f1)
 
@@ -135,12 +132,8 @@ def calibration(answers: Predictions, bins: int = 10) -> list[Bin]:
     place = np.minimum((answers.confidence * bins).astype(int), bins - 1)
     right = answers.label == answers.predicted
     members = [place == number for number in np.unique(place)]
-    return [
-        Bin(
-            int(inside.sum()), float(answers.confidence[inside].mean()), float(right[inside].mean())
-        )
-        for inside in members
-    ]
+    sure = answers.confidence
+    return [Bin(int(m.sum()), float(sure[m].mean()), float(right[m].mean())) for m in members]
 
 
 def calibration_error(bins: list[Bin]) -> float:

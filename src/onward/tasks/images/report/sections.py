@@ -74,13 +74,8 @@ def _augmented(classes: list[str], pictures: PictureSet) -> list[dict[str, Any]]
     with seeded("report"):
         for index in np.unique(spread).tolist():
             views = [pictures.plain(index), *(pictures[index][0] for _ in range(_VARIATIONS))]
-            samples.append(
-                {
-                    "label": classes[pictures.labels[index]],
-                    "path": pictures.describe(index),
-                    "views": [thumbnail(view) for view in views],
-                }
-            )
+            label, path = classes[pictures.labels[index]], pictures.describe(index)
+            samples.append({"label": label, "path": path, "views": list(map(thumbnail, views))})
     return samples
 
 

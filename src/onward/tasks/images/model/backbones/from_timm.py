@@ -3,10 +3,10 @@
 from typing import Any
 
 import timm
-from torch import Tensor, nn
+from torch import nn
 
 from onward.engine.errors import UserError, suggest
-from onward.tasks.images.model.backbones import BackboneSpec, fetching
+from onward.tasks.images.model.backbones import BackboneSpec, fetching, small_cnn
 from onward.tasks.images.preprocessing import Preprocessing
 
 
@@ -38,5 +38,4 @@ def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.
         return timm.create_model(config["model"], pretrained=True, **options)
 
 
-def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
-    return backbone(pictures)
+features = small_cnn.features

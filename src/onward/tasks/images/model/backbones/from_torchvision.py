@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
 from onward.engine.errors import require_choice
-from onward.tasks.images.model.backbones import BackboneSpec, fetching
+from onward.tasks.images.model.backbones import BackboneSpec, fetching, small_cnn
 from onward.tasks.images.preprocessing import Preprocessing
 
 
@@ -56,5 +56,4 @@ def _remove_classifiers(model: Any) -> None:
     model.set_submodule(layers[-1], nn.Identity())
 
 
-def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
-    return backbone(pictures)
+features = small_cnn.features
