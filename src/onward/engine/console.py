@@ -36,7 +36,7 @@ class ConsoleHandler(logging.Handler):
 
 
 def start_console() -> None:
-    """Show our messages. Library chatter and Python warnings go to run.log only."""
+    """Show our messages. Library logs and Python warnings go to run.log only."""
     global owns_process
     owns_process = True
     logging.captureWarnings(True)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Progress(Callback):
-    """Off a terminal, plain lines take the bar's place."""
+    """Without a terminal, it logs plain lines instead of the bar."""
 
     def __init__(self, monitor: str, show_bar: bool = True) -> None:
         self.monitor, self.show_bar = monitor, show_bar
@@ -29,7 +29,7 @@ class Progress(Callback):
         )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started = self._spoke = time.monotonic()
+        self._started = self._logged_at = time.monotonic()
         self._first_share: float | None = None
         self._share = 0.0
         self._task = self._bar.add_task("", total=1)
@@ -44,15 +44,15 @@ class Progress(Callback):
             self._first_share, self._started = self._share, time.monotonic()
         if not self._bar.disable:
             self._bar.update(self._task, completed=self._share, description=self._status(trainer))
-        elif self.show_bar and time.monotonic() - self._spoke > SECONDS_BETWEEN_LINES:
-            self._say(trainer, "")
+        elif self.show_bar and time.monotonic() - self._logged_at > SECONDS_BETWEEN_LINES:
+            self._log(trainer, "")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             logged = trainer.callback_metrics
             shown = dict.fromkeys(("val/loss", self.monitor, *trainer.progress_bar_metrics))
             values = {name: float(logged[name]) for name in shown if name in logged}
-            self._say(trainer, figures(values))
+            self._log(trainer, figures(values))
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar.live.is_started:
@@ -61,9 +61,9 @@ class Progress(Callback):
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()
 
-    def _say(self, trainer: Trainer, metrics: str) -> None:
+    def _log(self, trainer: Trainer, metrics: str) -> None:
         log.info("%s", f"{self._status(trainer)}  {metrics}".rstrip())
-        self._spoke = time.monotonic()
+        self._logged_at = time.monotonic()
 
     def _status(self, trainer: Trainer) -> str:
         of_epochs = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""

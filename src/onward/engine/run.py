@@ -31,7 +31,7 @@ class Run:
     OWN_FILES = frozenset(
         {".lock", "config.yaml", "summary.json", "run.log", "report.html", "checkpoints"}
     )
-    """What describes one run alone, and so is not handed on to a fork."""
+    """Files that a fork does not copy."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -78,7 +78,7 @@ class Checkpointer(ModelCheckpoint):
         best = next(iter(self._best_steps(step)), None)
         metrics = {} if best is None else self.validations[best]
         summary = {"global_step": step, "saved_step": step, "best_step": best, "metrics": metrics}
-        then = partial(self._settle, self._ranking(), summary)
+        then = partial(self._after_write, self._ranking(), summary)
         trainer.save_checkpoint(
             self.store.path(step), weights_only=False, storage_options={"then": then}
         )
@@ -137,7 +137,7 @@ class Checkpointer(ModelCheckpoint):
     def _best_steps(self, step: int) -> list[int]:
         return self.retention.best([*self.store.steps(), self._saved_step, step], self._ranking())
 
-    def _settle(self, ranking: list[int], summary: dict[str, Any]) -> None:
+    def _after_write(self, ranking: list[int], summary: dict[str, Any]) -> None:
         """Runs on the writer's thread, once the new file is safe."""
         self.store.settle(ranking, self.retention)
         self.run.update(**summary)
@@ -164,7 +164,7 @@ class SafePoints(Callback):
         if trainer.global_step == self._step:
             return
         self._step = trainer.global_step
-        # Ranks get signals at different moments and read different clocks, so they confer.
+        # Ranks get signals at different moments and read different clocks, so they must agree.
         signal_number, time_is_up, is_due = self.team.all_max(
             stop_request.signal_number,
             time.time() >= self.deadline,

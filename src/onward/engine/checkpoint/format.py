@@ -1,4 +1,4 @@
-"""What a checkpoint holds: Lightning's own keys, and ours under one more."""
+"""What a checkpoint holds: Lightning's own keys, and ours under `onward`."""
 
 from dataclasses import dataclass
 from pathlib import Path

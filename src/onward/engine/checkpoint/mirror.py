@@ -88,7 +88,7 @@ class Mirror:
         """In an order that leaves the mirror usable if it stops anywhere."""
         remote, summary = self._listing(), run.summary_file.read_bytes()
         with _held_back(Store(run.checkpoints)) as held:
-            for path in _other_files(run):  # by now they hold all that those steps know of
+            for path in _other_files(run):  # these now cover every held step
                 self._send(path, run.folder, remote)
             steps = held.steps()
             for path in map(held.path, reversed(steps)):
@@ -148,7 +148,7 @@ class Mirror:
 
 @contextmanager
 def _held_back(store: Store) -> Iterator[Store]:
-    """Further names for the checkpoints, so that pruning cannot outrun a slow upload."""
+    """Hard links to the checkpoints, so that pruning cannot delete one during its upload."""
     base = store.folder / f".upload{TEMPORARY_SUFFIX}"
     held = Store(base / store.folder.name)
     held.folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A module in the state in which its first training step finds it, laid out for examination."""
+"""A module and its batch, stopped just before the first training step, for the checks."""
 
 import random
 from collections.abc import Callable, Iterator

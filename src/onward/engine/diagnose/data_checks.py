@@ -26,7 +26,7 @@ FRAME_OF_A_TRANSFORM = re.compile(r"/transforms/|transforms?\(")
 
 
 class Reading:
-    """One pass over some samples of each split. The three rungs judge what it met."""
+    """One pass over some samples of each split. The three checks below read its results."""
 
     def __init__(self, data: LightningDataModule, most: int) -> None:
         self.data, self.most = data, most
@@ -37,7 +37,7 @@ class Reading:
         self.varies: list[bool] = []
         """For each training batch, whether its samples differ."""
         self.whole_numbers: dict[str, dict[int, str]] = defaultdict(dict)
-        """For each place in a batch: the values met there, and a sample that has each."""
+        """For each place in a batch: the values found there, and a sample that has each."""
 
     def read(self) -> None:
         self.data.prepare_data()
@@ -72,8 +72,8 @@ class Reading:
                 try:
                     samples.append(dataset[index])
                 except Exception as crash:
-                    rung = "transform" if _in_transform(crash) else "data set"
-                    self._fail(rung, crash, names[-1:])
+                    check = "transform" if _in_transform(crash) else "data set"
+                    self._fail(check, crash, names[-1:])
                     return
                 self._check_finite(samples[-1], names[-1])
             try:
@@ -101,10 +101,10 @@ class Reading:
             if tensor.dtype == torch.int64 and tensor.shape == (len(names),):
                 self.whole_numbers[place] |= dict(zip(tensor.tolist(), names, strict=True))
 
-    def _fail(self, rung: str, crash: Exception, names: list[str]) -> None:
+    def _fail(self, check: str, crash: Exception, names: list[str]) -> None:
         finding = crashed(crash)
         cause = finding.cause + (f"\nSee {some(names)}." if names else "")
-        self.faults.setdefault(rung, replace(finding, cause=cause, paths=tuple(names)))
+        self.faults.setdefault(check, replace(finding, cause=cause, paths=tuple(names)))
 
 
 def data_set(reading: Reading) -> Iterator[Finding]:

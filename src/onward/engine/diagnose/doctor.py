@@ -25,7 +25,7 @@ Checks = Mapping[str, Callable[[Subject], Iterable[Finding]]]
 
 
 class Broken(BaseException):
-    """A rung broke, so those above it would only echo its fault."""
+    """A check failed, so the later ones would only repeat its error."""
 
 
 class Doctor:
@@ -42,7 +42,7 @@ class Doctor:
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:
-        """Whatever is raised inside is this rung's finding."""
+        """An exception in the block becomes this check's finding."""
         try:
             yield
         except Exception as crash:

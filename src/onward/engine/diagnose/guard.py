@@ -27,10 +27,10 @@ NO_STEP = 2**62
 class StepReadings:
     number: int
     modes: list[bool]
-    """Which layers were in train mode. A look may come after the switch to validation."""
+    """Which layers were in train mode. The check may come after the switch to validation."""
     batches: list[MicroBatch] = field(default_factory=list)
     readings: list[tuple[str, list[str], Tensor]] = field(default_factory=list)
-    """What was measured, of which tensors, and one number for each that is finite if it is."""
+    """What was measured, the tensors' names, and each tensor's sum."""
 
     def is_sound(self) -> Tensor:
         return torch.cat([values for *_, values in self.readings]).isfinite().all()
@@ -45,11 +45,11 @@ class StepReadings:
 
 
 class NonFiniteGuard(Callback):
-    """Takes readings at every step, and leaves them on the device.
+    """Sums the loss, gradients and weights at every step, and leaves the sums on the device.
 
-    The host looks at them every `every_n_steps`, and before anything is validated or saved. Looking
-    at every step costs a CPU nothing, and stops before the update. Otherwise a `StepBackup` keeps
-    the faulty step's weights and batch until the next look.
+    The host checks them every `every_n_steps`, and before anything is validated or saved. On a CPU,
+    checking every step is free and stops before the update. Otherwise a `StepBackup` keeps the
+    faulty step's weights and batch until the next check.
     """
 
     def __init__(self, every_n_steps: int, team: World, investigator: Investigator) -> None:
@@ -59,8 +59,8 @@ class NonFiniteGuard(Callback):
         self._weights: dict[str, Tensor] = {}
         self._names: dict[Tensor, str] = {}
         self._layers: list[nn.Module] = []
-        self._keeper: StepBackup | None = None
-        self._scaler_copes = False
+        self._backup: StepBackup | None = None
+        self._scaler_handles_overflow = False
         self._skipped_steps = 0
 
     def on_train_batch_start(
@@ -72,15 +72,15 @@ class NonFiniteGuard(Callback):
             modes = [layer.training for layer in self._layers]
             self._open = StepReadings(trainer.global_step + 1, modes)
             self._steps.append(self._open)
-        if self._keeper:
-            batch = self._keeper.keep_batch(batch, slot=len(self._open.batches))
-        ticket = getattr(training_loader(trainer), "ticket", None)
-        self._open.batches.append(MicroBatch(batch, batch_idx, ticket))
+        if self._backup:
+            batch = self._backup.keep_batch(batch, slot=len(self._open.batches))
+        indices = getattr(training_loader(trainer), "ticket", None)
+        self._open.batches.append(MicroBatch(batch, batch_idx, indices))
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if self._scaler_copes and self._open:  # it may overflow; a NaN sample is no overflow
+        if self._scaler_handles_overflow and self._open:  # only a NaN sample is a fault
             batch = self._open.batches[-1].batch
             spoiled = [t.isnan().any().to(loss.device) for _, t in floats_in(batch)]
             loss = loss.where(torch.stack(spoiled).any(), 0) if spoiled else torch.zeros_like(loss)
@@ -89,11 +89,11 @@ class NonFiniteGuard(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        if not self._scaler_copes:
+        if not self._scaler_handles_overflow:
             gradients = {name: p.grad for p, name in self._names.items() if p.grad is not None}
             self._read("gradient", gradients)
-        if self._keeper is None:
-            self._look(trainer)
+        if self._backup is None:
+            self._check(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step = self._open
@@ -101,27 +101,27 @@ class NonFiniteGuard(Callback):
             return
         self._close(step)
         if len(self._steps) >= self.every_n_steps:
-            self._look(trainer)
-            self._ask_scaler(trainer)
+            self._check(trainer)
+            self._poll_scaler(trainer)
 
     def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
         if self._open:  # a stream may end in the middle of a step's micro-batches
             self._close(self._open)
         if self._steps:
-            self._look(trainer)
-            self._ask_scaler(trainer)
+            self._check(trainer)
+            self._poll_scaler(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
         self.on_validation_start(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
-        self._look(trainer)
+        self._check(trainer)
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
         self._layers = list(module.modules())
         optimized = set(parameters_in(*trainer.optimizers))
         self._names = {p: name for name, p in module.named_parameters() if p in optimized}
-        buffers = {  # one that starts infinite is a mask
+        buffers = {  # a buffer that starts out infinite is a mask
             name: buffer
             for name, buffer in module.named_buffers()
             if buffer.is_floating_point() and not buffer.is_meta and buffer.isfinite().all()
@@ -129,9 +129,9 @@ class NonFiniteGuard(Callback):
         watched = {name: p for p, name in self._names.items()} | buffers
         self._weights = {name: local(tensor.detach()) for name, tensor in watched.items()}
         if self.every_n_steps > 1 and self._names:
-            self._keeper = StepBackup(list(self._weights.values()), next(iter(self._names)).device)
+            self._backup = StepBackup(list(self._weights.values()), next(iter(self._names)).device)
         self._skipped_steps = getattr(trainer.precision_plugin, "skipped_steps", 0)
-        self._ask_scaler(trainer)
+        self._poll_scaler(trainer)
 
     def _read(self, what: str, tensors: dict[str, Tensor]) -> None:
         if self._open and tensors:
@@ -141,37 +141,39 @@ class NonFiniteGuard(Callback):
     def _close(self, step: StepReadings) -> None:
         self._read("weight", self._weights)
         self._open = None
-        if self._keeper:
-            self._keeper.end_step(step.is_sound())
+        if self._backup:
+            self._backup.end_step(step.is_sound())
 
-    def _look(self, trainer: Trainer) -> None:
+    def _check(self, trainer: Trainer) -> None:
         """The only place where the host waits for the device. Every rank comes here together."""
         if not self._steps:
             return
         faulty = None
-        if self._keeper is None or self._keeper.frozen:
+        if self._backup is None or self._backup.frozen:
             faulty = next((s for s in self._steps if s.readings and not s.is_sound()), None)
         first = -self.team.all_max(-(faulty.number if faulty else NO_STEP))[0]
         if first != NO_STEP:
             self._stop(trainer, next(step for step in self._steps if step.number == first), faulty)
         self._steps = [self._open] if self._open else []
-        if self._keeper:
-            self._keeper.forget_batches()
+        if self._backup:
+            self._backup.forget_batches()
 
     def _stop(self, trainer: Trainer, step: StepReadings, faulty: StepReadings | None) -> None:
         self._steps, self._open = [], None  # the investigation runs the step again
-        if self._keeper:
-            self._keeper.put_weights_back()
+        if self._backup:
+            self._backup.put_weights_back()
         for layer, training in zip(self._layers, step.modes, strict=True):
             layer.training = training
         fault = step.first_fault() if step is faulty else None
         self.investigator.stop(trainer, Incident(step.number, step.batches, fault))
 
-    def _ask_scaler(self, trainer: Trainer) -> None:
-        """Overflows are the scaler's business, until it skips steps at its least scale."""
+    def _poll_scaler(self, trainer: Trainer) -> None:
+        """Leave overflows to the loss scaler, until it skips steps at its lowest scale."""
         if isinstance(plugin := trainer.precision_plugin, MixedPrecision):
             can_back_off = plugin.scaler.get_scale() > plugin.scaling.min_scale
-            self._scaler_copes = can_back_off or plugin.skipped_steps == self._skipped_steps
+            self._scaler_handles_overflow = (
+                can_back_off or plugin.skipped_steps == self._skipped_steps
+            )
             self._skipped_steps = plugin.skipped_steps
 
 
@@ -183,11 +185,11 @@ def _sums(tensors: list[Tensor]) -> Tensor:
 
 
 class StepBackup:
-    """Copies that follow training from step to step, until a flag on the device freezes them."""
+    """Copies of the latest weights and batch. A flag on the device freezes them at a fault."""
 
     def __init__(self, weights: list[Tensor], device: torch.device) -> None:
         self.frozen = torch.zeros((), dtype=torch.bool, device=device)
-        # As they lie in memory, so that channels-last ones need no reordering.
+        # Flatten in memory order, so that channels-last weights need no reordering.
         self._weights = [weight.as_strided((weight.numel(),), (1,)) for weight in weights]
         self._kept_weights = torch.cat(self._weights)
         self._batches: dict[Hashable, Tensor] = {}

@@ -1,4 +1,4 @@
-"""What happens once the guard has found a fault: trace it, keep the batch, and say so."""
+"""What happens once the guard has found a fault: trace it, keep the batch, and report it."""
 
 import logging
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class Incident(NamedTuple):
     step: int
     batches: list[MicroBatch]
     fault: tuple[str, str] | None
-    """`loss`, `gradient` or `weight`, and whose. None if only other ranks saw one."""
+    """`loss`, `gradient` or `weight`, and the tensor's name. None if only other ranks saw one."""
 
 
 class Verdict(NamedTuple):
@@ -151,7 +151,7 @@ def replay(module: LightningModule, kept: dict[str, Any]) -> Verdict | None:
 
 
 def _in_update(step: dict[str, Any]) -> bool:
-    """The weights may be spoiled then, and a trace would blame the first layer that has any."""
+    """Whether the update broke the weights. A trace would then blame the wrong layer."""
     return step["fault"] is not None and step["fault"][0] == "weight"
 
 

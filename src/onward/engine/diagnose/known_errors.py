@@ -23,7 +23,7 @@ OURS_FROM_A_WORKER = re.compile(r"onward\.engine\.errors\.(\w+): (.*)\nFix: (.*)
 
 
 class Explained(UserError):
-    """A library's error that the user's input caused. Its traceback is worth keeping."""
+    """A library's error that the user's input caused. Its traceback goes to run.log."""
 
 
 class KnownError(NamedTuple):

@@ -67,7 +67,7 @@ class Attempt(NamedTuple):
 
 
 def overfit(bench: Bench, steps: int, is_right: Callable[[LossCall], bool]) -> Iterator[Finding]:
-    """With the run's own optimizer. If that fails, plain Adam tells its fault from the model's."""
+    """With the run's own optimizer. If that fails, plain Adam shows which is at fault."""
     batch = bench.fetch("train", SMALL_BATCH)
     own = _fit(bench, own_optimizer(bench), batch, steps, is_right)
     if own.fitted:
@@ -170,7 +170,7 @@ def _fall(attempt: Attempt) -> float:
 
 
 def _unsaved(module: nn.Module) -> dict[str, Tensor]:
-    """Tensors that are plain attributes. A metric's are saved apart."""
+    """Tensors that are plain attributes. A metric's state is saved separately."""
     return {
         f"{prefix}.{name}".lstrip("."): value.detach().clone()
         for prefix, layer in module.named_modules()

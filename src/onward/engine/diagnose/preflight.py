@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Preflight(Callback):
-    """Checks the machine, then the first batch. Its rungs must only read: no layer is run."""
+    """Checks the machine, then the first batch. The checks must only read: no layer is run."""
 
     def __init__(self, rungs: Checks[Bench], checkpoints_kept: int) -> None:
         self.rungs, self.checkpoints_kept = rungs, checkpoints_kept
@@ -29,8 +29,8 @@ class Preflight(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            _heed(environment(trainer.strategy.root_device))
-            _heed(disk_space(Path(trainer.default_root_dir), pl_module, self.checkpoints_kept))
+            _report(environment(trainer.strategy.root_device))
+            _report(disk_space(Path(trainer.default_root_dir), pl_module, self.checkpoints_kept))
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -38,10 +38,10 @@ class Preflight(Callback):
         if not self._checked:
             self._checked = True
             for check in self.rungs.values():
-                _heed(check(Bench(trainer, pl_module, batch)))
+                _report(check(Bench(trainer, pl_module, batch)))
 
 
-def _heed(findings: Iterable[Finding]) -> None:
+def _report(findings: Iterable[Finding]) -> None:
     for finding in findings:
         if finding.severity == "error":
             raise UserError(finding.cause, finding.fix)

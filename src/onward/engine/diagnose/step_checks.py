@@ -134,7 +134,7 @@ def parameters(bench: Bench) -> Iterator[Finding]:
 
 
 def own_optimizer(bench: Bench) -> Optimizer:
-    """At its peak rate: the first steps of a warm-up show nothing."""
+    """The run's optimizer at its peak rate, because warm-up steps are too small to see."""
     optimizer = bench.trainer.optimizers[0]
     for group in optimizer.param_groups:
         group["lr"] = group.get("max_lr", group.get("initial_lr", group["lr"]))

@@ -47,7 +47,7 @@ def trace(module: LightningModule, batch: Any, batch_idx: int = 0) -> Origin | N
     has_graph = loss is not None and loss.requires_grad and module.automatic_optimization
     if loss is not None and has_graph:
         loss.backward()  # whatever the loss is: under FSDP the other ranks wait for it
-    # An infinity on the way to a finite loss is a mask, unless the gradient suffers from it.
+    # An infinity before a finite loss is a mask, unless it makes a gradient non-finite.
     if loss is not None and loss.isfinite().all() and not tracer.backward:
         return None
     if in_batch := tracer.in_batch:

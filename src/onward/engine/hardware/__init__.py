@@ -1,1 +1,1 @@
-"""Devices, precision and teams of processes."""
+"""Devices, precision and distributed training."""

@@ -37,64 +37,69 @@ POLL_SECONDS = 0.02
 
 
 def run_together(work: Callable[[World, Job], Result], job: Job, size: int = 1) -> Result:
-    """Call `work(team, job)` on every rank, with the first rank's `job`.
+    """Call `work(world, job)` on every rank, with the first rank's `job`.
 
     Under torchrun or srun the ranks exist already. Otherwise this process is the first of `size`.
     """
-    if team := World.from_launcher():
-        with _leaving_in_order(team), _joined(team, launcher_store(team, PATIENCE)):
-            return work(team, team.broadcast(job))
+    if world := World.from_launcher():
+        with _leaving_in_order(world), _process_group(world, launcher_store(world, PATIENCE)):
+            return work(world, world.broadcast(job))
     if size == 1:
         return work(World(), job)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory(prefix="onward-") as folder:
-        meeting = str(Path(folder) / "store")
-        team = World(0, size, 0, size)
-        with _other_ranks(work, size, meeting), _joined(team, dist.FileStore(meeting, size)):
-            return work(team, team.broadcast(job))
+        store_file = str(Path(folder) / "store")
+        world = World(0, size, 0, size)
+        with (
+            _other_ranks(work, size, store_file),
+            _process_group(world, dist.FileStore(store_file, size)),
+        ):
+            return work(world, world.broadcast(job))
 
 
 @contextmanager
-def _joined(team: World, store: dist.Store) -> Iterator[None]:
-    rank_zero_only.rank = team.rank  # type: ignore[attr-defined]
-    if not team.is_rank_zero:
+def _process_group(world: World, store: dist.Store) -> Iterator[None]:
+    rank_zero_only.rank = world.rank  # type: ignore[attr-defined]
+    if not world.is_rank_zero:
         leave_talking_to_first_rank()
         stop_request.waits_for_safe_point = True
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(
-        backend, store=store, rank=team.rank, world_size=team.size, timeout=PATIENCE
+        backend, store=store, rank=world.rank, world_size=world.size, timeout=PATIENCE
     )
     yield
     dist.destroy_process_group()  # not after a failure: it would wait for ranks that are gone
 
 
 @contextmanager
-def _leaving_in_order(team: World) -> Iterator[None]:
-    """Under a launcher, which ends every rank as soon as one has left."""
+def _leaving_in_order(world: World) -> Iterator[None]:
+    """Let the first rank exit first: a launcher ends every rank once one has exited."""
     try:
         yield
     except Stopped:
-        if not team.is_rank_zero and dist.is_initialized():
+        if not world.is_rank_zero and dist.is_initialized():
             with suppress(RuntimeError):
-                team.barrier()  # fails once the first rank has closed the run and gone
+                world.barrier()  # fails once the first rank has closed the run and gone
         raise
     except RuntimeError as error:
         if not _is_lost_connection(error):
             raise
         raise OnwardError(
-            f"Rank {team.rank} lost its connection to another rank, which failed or was killed.",
+            f"Rank {world.rank} lost its connection to another rank, which failed or was killed.",
             "Look for that rank's own message. torchrun --max-restarts=N restarts by itself.",
         ) from error
 
 
 @contextmanager
-def _other_ranks(work: Callable[[World, Any], Any], size: int, meeting: str) -> Iterator[None]:
+def _other_ranks(work: Callable[[World, Any], Any], size: int, store_file: str) -> Iterator[None]:
     # Forking spares each rank the imports. It is safe here, as nothing has been computed yet.
     forks = sys.platform == "linux" and not torch.cuda.is_available()
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
     failures, finished = context.SimpleQueue(), threading.Event()
     worlds = [World(rank, size, rank, size) for rank in range(1, size)]
-    ranks = [context.Process(target=_follow, args=(work, w, meeting, failures)) for w in worlds]
+    ranks = [
+        context.Process(target=_run_rank, args=(work, w, store_file, failures)) for w in worlds
+    ]
     for process in ranks:
         process.start()
     threading.Thread(target=_watch, args=(ranks, failures, finished), daemon=True).start()
@@ -117,22 +122,24 @@ def _other_ranks(work: Callable[[World, Any], Any], size: int, meeting: str) -> 
             process.join()
 
 
-def _follow(work: Callable[[World, Any], Any], team: World, meeting: str, failures: Any) -> None:
+def _run_rank(
+    work: Callable[[World, Any], Any], world: World, store_file: str, failures: Any
+) -> None:
     die_with_parent()
     if (parent := multiprocessing.parent_process()) and parent.pid != os.getppid():
         os._exit(1)  # it was killed while this process was starting
     start_console()
     stop_request.listen()
     try:
-        with _joined(team, dist.FileStore(meeting, team.size)):
-            work(team, team.broadcast(None))
+        with _process_group(world, dist.FileStore(store_file, world.size)):
+            work(world, world.broadcast(None))
     except Stopped:
         pass
     except Exception as error:
         if _is_lost_connection(error):
-            os._exit(0)  # a bystander: the rank that has gone is the one to report
+            os._exit(0)  # the rank that failed reports the error
         unexplained = OnwardError(
-            f"Rank {team.rank} failed:\n{traceback.format_exc(limit=-8)}",
+            f"Rank {world.rank} failed:\n{traceback.format_exc(limit=-8)}",
             "Try trainer.devices=1, which is easier to debug.",
         )
         failures.put(error if isinstance(error, OnwardError) else unexplained)
@@ -176,26 +183,26 @@ def launcher_store(team: World, patience: timedelta) -> dist.Store:
 
 
 def name_attempt(store: dist.Store, team: World, patience: timedelta) -> str:
-    """A name that the living ranks agree on, and that no earlier attempt had.
+    """A key prefix that the live ranks agree on, and that no earlier attempt used.
 
-    torchrun keeps its store across restarts, and with it the addresses of the dead. Its restart
-    count is no name, as each node counts for itself. So every rank calls out a random word, and the
-    first rank answers each word that it sees, stale or not, until all ranks have heard.
+    torchrun keeps its store across restarts, with the addresses of dead ranks in it. Its restart
+    count differs between nodes. So every rank posts a random token, and the first rank replies to
+    each token that it sees, stale or not, until all ranks have confirmed.
     """
-    word, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
+    token, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
     calls = [f"call/{rank}" for rank in range(team.size)]
-    store.set(calls[team.rank], word)
-    awaited = [f"heard/{word}/{rank}" for rank in range(1, team.size)]
-    # Polling, because a blocking wait would be deaf to signals.
-    while not store.check(awaited if team.is_rank_zero else [f"answer/{word}"]):
+    store.set(calls[team.rank], token)
+    awaited = [f"heard/{token}/{rank}" for rank in range(1, team.size)]
+    # Polling, because a blocking wait would ignore signals.
+    while not store.check(awaited if team.is_rank_zero else [f"reply/{token}"]):
         for call in calls[1:] if team.is_rank_zero and store.check(calls) else []:
-            store.set(f"answer/{store.get(call).decode()}", word)
+            store.set(f"reply/{store.get(call).decode()}", token)
         if time.monotonic() > deadline:
             raise OnwardError(
                 f"Rank {team.rank} waited {patience} for the other ranks.",
                 "Check that every node was started, with the same address and port.",
             )
         time.sleep(POLL_SECONDS)
-    name = word if team.is_rank_zero else store.get(f"answer/{word}").decode()
+    name = token if team.is_rank_zero else store.get(f"reply/{token}").decode()
     store.set(f"heard/{name}/{team.rank}", "")
     return name

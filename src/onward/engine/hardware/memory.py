@@ -43,7 +43,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def reuse_freed_memory() -> None:
-    """glibc returns a layer's memory to the kernel, and the next layer faults it in again."""
+    """Make glibc keep freed memory: otherwise each layer pays for new page faults."""
     if GLIBC:
         GLIBC.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # as high as it goes when left to itself
         GLIBC.mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
@@ -77,7 +77,7 @@ def free_bytes(device: torch.device, ranks_on_host: int) -> int:
 
 @contextmanager
 def short_of_memory(device: torch.device, ranks_on_host: int, kept_back: int) -> Iterator[None]:
-    """Work with `kept_back` bytes and some headroom less, and fail with an error beyond that."""
+    """Reserve `kept_back` bytes and some headroom. Using more than the rest raises an error."""
     free = max(0, free_bytes(device, ranks_on_host))
     with ExitStack() as undo:
         if device.type == "cpu" and sys.platform == "linux":
@@ -93,18 +93,18 @@ def short_of_memory(device: torch.device, ranks_on_host: int, kept_back: int) ->
 
 
 class DeviceReport(Callback):
-    """One line a rank, once a step has shown what memory it takes. A CPU's go to run.log only."""
+    """Logs each rank's device and memory after the first step; for a CPU, to run.log only."""
 
     def __init__(self, team: World) -> None:
-        self.team, self._first_step, self._said = team, 0, False
+        self.team, self._first_step, self._logged = team, 0, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._said or trainer.global_step == self._first_step:
+        if self._logged or trainer.global_step == self._first_step:
             return
-        self._said, device = True, trainer.strategy.root_device
+        self._logged, device = True, trainer.strategy.root_device
         level = logging.DEBUG if device.type == "cpu" else logging.INFO
         lines = self.team.all_gather(f"on {socket.gethostname()}: {describe_device(device)}")
         for rank, line in enumerate(lines):

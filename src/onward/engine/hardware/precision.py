@@ -74,7 +74,7 @@ class MixedPrecision(plugins.MixedPrecision):
 
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
-        """BatchNorm takes in an overflow in the forward pass, before the scaler can see it."""
+        """Back up the buffers: BatchNorm stores an overflow before the scaler can see it."""
         if self._buffers_before is None:  # the first micro-batch of a step
             self._buffers_before = [buffer.clone() for buffer in self._model.buffers()]
         with super().train_step_context():

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError
 
-LARGE_LAYER = 2**20  # a single layer with this many weights is worth a message of its own
+LARGE_LAYER = 2**20  # a single layer with this many weights is sharded on its own
 
 
 class Root(nn.Module):

@@ -23,7 +23,7 @@ from onward.engine.resume.stream import StreamLoader
 
 
 class WrapsLoaders(Strategy):
-    """The seam between a task's ordinary DataLoaders and exact resume."""
+    """Wraps a task's ordinary DataLoaders, so that they can resume exactly."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class WrapsLoaders(Strategy):
 class ResumableSingleDevice(WrapsLoaders, SingleDeviceStrategy):
     def __init__(self, local_rank: int, **options: Any) -> None:
         super().__init__(**options)
-        self.local_rank = local_rank  # of ranks that work alone, only the first prepares the data
+        self.local_rank = local_rank  # only local rank 0 calls prepare_data
 
 
 class ResumableDDP(WrapsLoaders, DDPStrategy):
@@ -89,7 +89,7 @@ class ResumableDDP(WrapsLoaders, DDPStrategy):
 
 
 class ResumableFSDP(ResumableDDP):
-    """FSDP2 for any LightningModule. Checkpoints are read whole, so any team can load any."""
+    """FSDP2 for any LightningModule. Checkpoints are read whole, for any world size."""
 
     def __init__(self, team: World, sharded_checkpoints: bool, **options: Any) -> None:
         super().__init__(team, **options)

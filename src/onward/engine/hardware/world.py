@@ -9,7 +9,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class World:
-    """Talks over gloo on the CPU, so asking the others never waits for a GPU."""
+    """Collectives use gloo on the CPU, so they never wait for a GPU."""
 
     rank: int = 0
     size: int = 1
@@ -18,7 +18,7 @@ class World:
 
     @classmethod
     def from_launcher(cls) -> "World | None":
-        """This process's place, if torchrun or srun started it."""
+        """This process's ranks, if torchrun or srun started it."""
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
             rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])

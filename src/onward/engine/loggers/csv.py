@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class MetricsCsv(Logger):
-    """Keeps the first `rows` rows: those that a checkpoint knew of. Later ones are logged again."""
+    """Keeps the first `rows` rows: those up to the checkpoint. Later ones are logged again."""
 
     name, version = "csv", ""
 
@@ -50,7 +50,7 @@ class MetricsCsv(Logger):
         """They are in config.yaml."""
 
     def synced_rows(self) -> int:
-        """How many rows there are, after making sure that a power cut would spare them."""
+        """How many rows there are, after syncing them to disk."""
         if self._rows:
             sync(self.path)
         return self._rows

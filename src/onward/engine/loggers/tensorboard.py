@@ -18,5 +18,5 @@ class TensorBoard(TensorBoardLogger):
 
     @rank_zero_only
     def save(self) -> None:
-        """Lightning calls this after each row, so a kill takes none with it."""
+        """Lightning calls this after each row, so a kill loses none."""
         self.experiment.flush()

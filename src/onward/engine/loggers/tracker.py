@@ -1,4 +1,4 @@
-"""What is common to experiment trackers, which cannot take back what they were sent."""
+"""What is common to experiment trackers, which cannot delete what they were sent."""
 
 from abc import abstractmethod
 from collections.abc import Mapping

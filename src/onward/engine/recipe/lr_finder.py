@@ -103,7 +103,7 @@ def plot(losses: list[float], chosen: float, path: Path) -> None:
     low, start = min(losses[: len(curve)]), max(losses[:QUIET_STEPS])
     span = start - low or 1.0
     axes.set(xscale="log", xlabel="learning rate", ylabel="training loss")
-    axes.set_ylim(low - span / 10, start + span)  # or the divergence would flatten all the rest
+    axes.set_ylim(low - span / 10, start + span)  # cut off the divergence, which dwarfs the rest
     axes.legend()
     with replacing(path) as temporary:
         figure.savefig(temporary, format="png", dpi=120)

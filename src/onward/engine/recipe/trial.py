@@ -13,8 +13,8 @@ MOST_EPOCHS = 300
 class Rehearsal(Callback):
     """Cuts every epoch down to one optimizer step.
 
-    So it meets each phase of the run, whatever unfreezes layers or enlarges inputs and when. It
-    adds an epoch, because a layer's first step is taken before it has any optimizer state.
+    That reaches every phase of the run, such as an unfreeze or a larger input size. It adds
+    one epoch, because a layer's first step is taken before it has any optimizer state.
     """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

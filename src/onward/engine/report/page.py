@@ -45,7 +45,7 @@ def read_curves(path: Path, last_step: int) -> Curves:
                 f"{name} is not finite in {len(broken)} rows, first at step {broken[0]:.0f}."
             )
         finite = [(step, value) for step, value in points if math.isfinite(value)]
-        # A test split is scored once, and `val/recall/cat` and its kin would drown the rest.
+        # A test split is scored once, and per-class columns such as `val/recall/cat` are too many.
         if finite and split != "test" and "/" not in rest:
             groups[rest if split in ("train", "val") and rest else split][name] = finite
             last_step = max(last_step, int(finite[-1][0]))

@@ -89,10 +89,10 @@ class ExactResume(Callback):
         if trainer.is_last_batch:
             self.position = Position(trainer.current_epoch + 1)
         if self.position.epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps:
-            lightning_internals.validate_after_this_batch(trainer)  # the end always gets a score
+            lightning_internals.validate_after_this_batch(trainer)  # always validate at the end
         if not self._checked_averages:
             self._checked_averages = True
-            _mention_plain_averages(trainer)
+            _warn_of_plain_averages(trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -170,7 +170,7 @@ def _length(loader: TrainingLoader | StreamLoader) -> int | None:
     return len(dataset) if isinstance(dataset, Sized) else None
 
 
-def _mention_plain_averages(trainer: Trainer) -> None:
+def _warn_of_plain_averages(trainer: Trainer) -> None:
     if names := [name for name, _ in lightning_internals.logged_averages(trainer)]:
         log.warning(
             "The epoch average of %s is of a plain tensor, so after a resume it covers only the "

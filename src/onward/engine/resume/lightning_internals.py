@@ -24,7 +24,7 @@ class EpochLoop(_TrainingEpochLoop):
         self.batches_to_skip = 0
 
     def _broadcast_sigterm_tensor(self) -> None:
-        """Signals are agreed on at safe points instead; this would sync the GPU on every batch."""
+        """Skip it: it syncs the GPU on every batch, and SafePoints handles signals."""
 
 
 def take_over_loop(trainer: Trainer) -> None:

@@ -68,7 +68,7 @@ def worker_options(loader: DataLoader) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in names} | {
         "multiprocessing_context": loader.multiprocessing_context,
         "worker_init_fn": partial(_start_worker, loader.worker_init_fn, console.owns_process),
-        "generator": torch.Generator(),  # or starting an epoch would draw from the global one
+        "generator": torch.Generator(),  # so that a new epoch does not draw from the global one
     }
 
 
@@ -164,7 +164,7 @@ class TrainingLoader(SeekableLoader):
 
 
 class ScoringLoader(SeekableLoader):
-    """Deals whole batches to the ranks in turn, so that each sample is scored exactly once.
+    """Gives whole batches to the ranks in turn, so that each sample is scored exactly once.
 
     Ranks must run equally many batches. One that has run out repeats a batch, with `is_filler`
     set, and `CountOnce` takes that batch out of the metrics again.

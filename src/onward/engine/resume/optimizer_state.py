@@ -72,7 +72,7 @@ def _moments(
 
 
 def laid_out_like(parameter: torch.Tensor, value: Any) -> Any:
-    """Fused optimizers walk through memory, so a moment needs its parameter's strides."""
+    """Fused optimizers ignore strides, so a moment must be laid out like its parameter."""
     if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
         return value
     return torch.empty_strided(value.shape, parameter.stride(), dtype=value.dtype).copy_(value)

@@ -1,4 +1,4 @@
-"""Randomness as a function of where we are, so that no generator state needs saving."""
+"""Seeds derived from the run's position, so that no generator state needs saving."""
 
 import hashlib
 import random

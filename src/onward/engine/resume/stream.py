@@ -26,6 +26,7 @@ class StreamLoader:
         batch_size = getattr(self.source, "batch_size", None) or 1
         self.samples_per_batch = batch_size * trainer.world_size
         self.keeper = _stateful_part(self.source)
+        """The loader or data set that has a `state_dict`, if either does."""
         self.start_state: Any = None
         self.states: dict[int, Any] = {}
         """The stream's state before each of the latest batches: Lightning reads one ahead."""

@@ -10,7 +10,7 @@ from PIL import Image
 from onward.tasks.images.data.decode import Source, decode
 
 LONGEST_ASPECT = 8
-"""A longer strip loses its ends first, or enlarging it could take gigabytes."""
+"""A longer strip is cropped first, because enlarging all of it could take gigabytes."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Random changes to training pictures: drawn for each picture, applied to it or to its batch."""
+"""Augmentation: parameters are drawn for each picture, and applied to it or to its batch."""
 
 import math
 import random
@@ -94,7 +94,7 @@ def usual_preset(side: int, grey: bool) -> str:
 
 
 def augment_picture(pixels: np.ndarray, change: AugmentParams, size: int) -> torch.Tensor:
-    """HWC pixels as a changed uint8 CHW square."""
+    """HWC pixels as an augmented uint8 CHW square."""
     result = resized(torch.from_numpy(_cropped(pixels, change)).permute(2, 0, 1), size)
     if flipped := [axis for axis, flip in ((1, change.upend), (2, change.mirror)) if flip]:
         result = result.flip(flipped)
@@ -137,8 +137,8 @@ def resized(picture: torch.Tensor, size: int) -> torch.Tensor:
     return functional.interpolate(batch, size, mode="bilinear", antialias=True)[0]
 
 
-def _cropped(pixels: np.ndarray, change: AugmentParams) -> np.ndarray:
-    left, top, width, height = map(int, change[:4])
+def _cropped(pixels: np.ndarray, params: AugmentParams) -> np.ndarray:
+    left, top, width, height = map(int, params[:4])
     rows, columns, _ = pixels.shape
     if 0 <= top <= rows - height and 0 <= left <= columns - width:
         return pixels[top : top + height, left : left + width].copy()

@@ -83,13 +83,13 @@ class ImageData(LightningDataModule):
         return self._loader(self.datasets["test"]) if "test" in self.datasets else []
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        pictures, labels, *changes = batch
+        pictures, labels, *params = batch
         if pictures.dtype != torch.uint8:
             return batch
-        if changes:
+        if params:
             epoch = self.trainer.current_epoch if self.trainer else self.variation.grow_epochs
             size = self.variation.size_at(epoch, self.preprocessing.size)
-            pictures = augment_batch(pictures, changes[0].float(), size)
+            pictures = augment_batch(pictures, params[0].float(), size)
         pictures = self.preprocessing.normalize(pictures)
         return pictures.contiguous(memory_format=torch.channels_last), labels
 

@@ -18,7 +18,7 @@ from onward.tasks.images.data.listing import Picture
 
 @dataclass(frozen=True)
 class TrainTransform:
-    """How a training picture differs from one time to the next."""
+    """The augmentation, the user's transform and the progressive resizing of training pictures."""
 
     augmentation: Augmentation = NONE
     transform: Callable[[torch.Tensor], Any] | None = None
@@ -56,8 +56,8 @@ class PictureSet(Dataset[tuple[torch.Tensor, int]]):
             picture = resized(self.plain(index), self.size)
         else:
             pixels = self.pixels(index)
-            change = augmentation.draw(pixels.shape[1], pixels.shape[0])
-            picture = augment_picture(pixels, change, self.size)
+            params = augmentation.draw(pixels.shape[1], pixels.shape[0])
+            picture = augment_picture(pixels, params, self.size)
         return (_as_uint8(transform(picture)) if transform else picture), self.labels[index]
 
     def pixels(self, index: int) -> np.ndarray:
@@ -76,9 +76,9 @@ class PictureSet(Dataset[tuple[torch.Tensor, int]]):
 
 
 class DeviceAugmentedSet(Dataset[tuple[torch.Tensor, int, torch.Tensor]]):
-    """A training set whose items carry their change with them, for the device to apply.
+    """A training set whose items carry their AugmentParams, for the device to apply.
 
-    Drawing it here keeps it a function of the sample, whatever the batch and the rank.
+    Drawing them here makes them a function of the sample, whatever the batch and the rank.
     """
 
     def __init__(self, pictures: PictureSet) -> None:
@@ -95,9 +95,9 @@ class DeviceAugmentedSet(Dataset[tuple[torch.Tensor, int, torch.Tensor]]):
         side = min(pixels.shape[:2])
         top, left = (random.randint(0, whole - side) for whole in pixels.shape[:2])
         square = torch.from_numpy(pixels[top : top + side, left : left + side].copy())
-        change = self.pictures.variation.augmentation.draw(self.side, self.side)
+        params = self.pictures.variation.augmentation.draw(self.side, self.side)
         label = self.pictures.labels[index]
-        return resized(square.permute(2, 0, 1), self.side), label, torch.tensor(change)
+        return resized(square.permute(2, 0, 1), self.side), label, torch.tensor(params)
 
 
 def collate(items: list[tuple[Any, ...]]) -> list[torch.Tensor]:

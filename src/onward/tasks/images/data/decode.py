@@ -134,7 +134,7 @@ def _rgb(picture: Image.Image) -> Image.Image:
         background = Image.new("RGBA", picture.size, BACKGROUND)
         picture = Image.alpha_composite(background, picture.convert("RGBA"))
     rgb = picture.convert("RGB")
-    rgb.info = {}  # or decoding the result would turn it a second time
+    rgb.info = {}  # drop the EXIF data, so that the result is never rotated twice
     return rgb
 
 

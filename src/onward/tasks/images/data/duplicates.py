@@ -33,7 +33,7 @@ def look_alike(thumbnails: np.ndarray) -> list[list[int]]:
         return []
     pairs = _similar_outlines(_in_chunks(_outlines, thumbnails))
     likeness = _likeness(_in_chunks(_details, thumbnails), pairs)
-    # A picture with many rivals is a common pose, as in a catalogue, so more is asked of it.
+    # Many similar outlines suggest a common pose, as in a catalogue, so the threshold rises.
     rivals = np.bincount(pairs.ravel())[pairs].max(axis=1, initial=0)
     copies = pairs[likeness > np.interp(rivals, *DETAIL_LIKENESS_BY_RIVALS)]
     return _groups(copies, len(thumbnails))

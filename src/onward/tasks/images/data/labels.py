@@ -120,7 +120,7 @@ def list_table(table: Path, root: Path, files: list[str], given: Columns) -> Lis
                     f"Rows {first_row} and {entry.row} of {table} disagree about {file}.",
                     "Keep one of them: a picture has one label, one split and one group.",
                 )
-        elif (split or split_of(file)) != "test":  # a test set often comes without its answers
+        elif (split or split_of(file)) != "test":  # a test set often comes without labels
             listing.skipped[place] = f"no label for {entry.file!r}"
     listing.pictures = _with_folder_splits([picture for _, picture in seen.values()])
     return listing

@@ -70,7 +70,7 @@ def file_stamp(path: str | Path) -> str:
         status = os.stat(path)  # noqa: PTH116  (making a Path takes longer than the call)
     except OSError:
         return "missing"
-    # Tools put modification times back; none can put the change time back.
+    # Tools can restore the modification time, but not ctime.
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 

@@ -26,7 +26,7 @@ from onward.tasks.images.data.listing import (
     split_named,
 )
 
-_one_reader = threading.Lock()  # or every decoding thread would read the same row group
+_one_reader = threading.Lock()  # so that only one decoding thread reads each row group
 
 
 class ParquetRows:
@@ -92,7 +92,7 @@ def _add_rows(
             text = composed(str(names.get(label, label)))
             group = None if group is None else str(group)
             listing.pictures.append(Picture(name, text, split, group))
-        elif split != "test":  # the hub marks a test set's hidden answers with -1
+        elif split != "test":  # the hub marks a test set's hidden labels with -1
             listing.skipped[store.describe(name)] = f"its label is {label!r}"
 
 

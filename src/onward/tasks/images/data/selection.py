@@ -62,11 +62,11 @@ def for_training(listing: Listing) -> Selection:
             f"Training needs pictures of two classes or more, and found {classes or 'none'}.",
             "Set data.root to the folder that holds the class folders, or the train folder.",
         )
-    _warn_of_near_namesakes(classes)
+    _warn_of_similar_names(classes)
     selection = Selection(listing.pictures, classes, listing.skipped)
-    if strangers := _strangers(listing.pictures, classes):
-        log.warning("Leaving out classes with no training picture:%s", _named(strangers, classes))
-        reasons = {listing.store.describe(p.name): f"{p.label!r} is not trained" for p in strangers}
+    if unknown := _with_unknown_label(listing.pictures, classes):
+        log.warning("Leaving out classes with no training picture:%s", _named(unknown, classes))
+        reasons = {listing.store.describe(p.name): f"{p.label!r} is not trained" for p in unknown}
         known = set(classes)
         kept = [picture for picture in listing.pictures if picture.label in known]
         selection = replace(selection, pictures=kept, skipped=listing.skipped | reasons)
@@ -87,31 +87,31 @@ def for_scoring(listing: Listing, classes: list[str]) -> Selection:
         scored = "test" if splits == {"test"} else "train"
         pictures = [p._replace(split="val") if p.split in (None, scored) else p for p in pictures]
     pictures = [picture for picture in pictures if picture.split in ("val", "test")]
-    if strangers := _strangers(pictures, classes):
+    if unknown := _with_unknown_label(pictures, classes):
         raise UserError(
-            f"The model does not know these classes:{_named(strangers, classes)}",
+            f"The model does not know these classes:{_named(unknown, classes)}",
             f"Rename or remove them. It knows:{listed(classes, most=20)}",
         )
     return Selection(pictures, classes, listing.skipped)
 
 
-def _strangers(pictures: list[Picture], classes: list[str]) -> list[Picture]:
+def _with_unknown_label(pictures: list[Picture], classes: list[str]) -> list[Picture]:
     known = set(classes)
     return [picture for picture in pictures if picture.label not in known]
 
 
-def _named(strangers: list[Picture], classes: list[str]) -> str:
-    examples = {picture.label: picture.name for picture in reversed(strangers)}
+def _named(unknown: list[Picture], classes: list[str]) -> str:
+    examples = {picture.label: picture.name for picture in reversed(unknown)}
     spellings = {name.casefold(): name for name in classes}
     lines: list[str] = []
-    for label, count in sorted(Counter(picture.label for picture in strangers).items()):
+    for label, count in sorted(Counter(picture.label for picture in unknown).items()):
         near = difflib.get_close_matches(label.casefold(), spellings, 1) if len(lines) < 10 else []
         guess = f"; is it {spellings[near[0]]!r}?" if near else ""
         lines.append(f"{label!r}: {count}, such as {examples[label]}{guess}")
     return listed(lines)
 
 
-def _warn_of_near_namesakes(classes: list[str]) -> None:
+def _warn_of_similar_names(classes: list[str]) -> None:
     alike = defaultdict(list)
     for name in classes:
         alike[" ".join(name.casefold().split())].append(repr(name))

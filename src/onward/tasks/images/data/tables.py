@@ -33,6 +33,7 @@ def read_sheets(path: Path) -> dict[str, list[Row]]:
 
 
 def _text(content: bytes, path: Path) -> str:
+    """By fixed rules: detectors misread short tables, turning `crème` into `crčme`."""
     for encoding in _encodings(content):
         try:
             text = content.decode(encoding)
@@ -57,7 +58,7 @@ def _encodings(content: bytes) -> list[str]:
 
 
 def _delimited(text: str, path: Path) -> list[Row]:
-    start = text[:65536]
+    start = text[:65536]  # csv.Sniffer fails on titles, footers and commas inside labels
     delimiter = max(DELIMITERS, key=lambda candidate: _regularity(start, candidate))
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     rows, number = [], 1

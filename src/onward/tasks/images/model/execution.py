@@ -43,7 +43,7 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **k
 
 @contextmanager
 def _spare_buffers(block: nn.Module) -> Iterator[None]:
-    """Let the second pass update copies, or BatchNorm would count every batch twice."""
+    """Give the second pass copies of the buffers, so that BatchNorm counts a batch once."""
     buffers = [(m, *named) for m in block.modules() for named in m.named_buffers(recurse=False)]
     for module, name, buffer in buffers:
         setattr(module, name, buffer.clone())

@@ -41,7 +41,7 @@ class Rows:
 
 
 class FeatureSet(Dataset[Any]):
-    """A picture's views take turns, epoch by epoch. From epoch `until` on, `uncached` serves."""
+    """Cycles through a picture's cached views by epoch. From epoch `until` on, uses `uncached`."""
 
     def __init__(
         self, pictures: PictureSet, views: list[Rows], until: float, uncached: Dataset[Any]

@@ -93,7 +93,7 @@ class FreezeSchedule:
             for parameter in layer.parameters():
                 parameter.requires_grad_(layer.name in training and parameter in able)
             frozen = layer.name not in training
-            held += [m for m in layer.modules if frozen or self._is_still(m) or _is_frozen_norm(m)]
+            held += [m for m in layer.modules if frozen or self._is_fixed(m) or _is_frozen_norm(m)]
         network.hold_in_eval(held)
 
     def parameters(self, network: Network) -> dict[str, list[nn.Parameter]]:
@@ -130,10 +130,10 @@ class FreezeSchedule:
 
     def _able_to_train(self, network: Network) -> set[nn.Parameter]:
         backbone = network.backbone
-        still = {p for m in backbone.modules() if self._is_still(m) for p in m.parameters()}
-        return {p for name, p in backbone.named_parameters() if name not in self.fixed} - still
+        norms = {p for m in backbone.modules() if self._is_fixed(m) for p in m.parameters()}
+        return {p for name, p in backbone.named_parameters() if name not in self.fixed} - norms
 
-    def _is_still(self, module: nn.Module) -> bool:
+    def _is_fixed(self, module: nn.Module) -> bool:
         return self.freeze_batchnorm and isinstance(module, NormLayer)
 
 

@@ -1,7 +1,7 @@
 """Starting a new head from ridge regression on the backbone's features.
 
-One linear solve does what dozens of epochs would. Its leave-one-out answers come almost free, and
-choose the penalty, the weight of the taps and the confidence, from the training set alone.
+One linear solve does what dozens of epochs would. Its leave-one-out predictions are nearly free
+and choose the penalty, the weight of the taps and the confidence, from the training set alone.
 """
 
 import logging
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 PENALTIES = (0.03, 0.15, 0.75, 3.0)
 TAP_SHARES = (0.2, 0.8)
 TEMPERATURES = [2 ** (step / 4) for step in range(4, 33)]
-JUDGED = 1024  # how many pictures' leave-one-out answers are looked at
-MOST_PICTURES = 4096  # where each needs a forward pass; a backbone that trains does the rest
+JUDGED = 1024  # how many pictures' leave-one-out predictions are scored
+MOST_PICTURES = 4096  # the limit when each picture needs a forward pass
 
 
 @dataclass
@@ -91,7 +91,7 @@ class _Ridge:
         leverage = leverage.clamp(max=0.999)[:, None]
         targets = one_hot(self.labels, len(log_prior)) - self.target_mean.float()
         left_out = (self.rows @ solution - leverage * targets) / (1 - leverage)
-        # A little smoothing bounds the confidence where no answer is wrong.
+        # A little smoothing bounds the confidence where no prediction is wrong.
         loss, temperature = min(
             (cross_entropy(left_out * t + log_prior, self.labels, label_smoothing=0.002).item(), t)
             for t in TEMPERATURES
@@ -103,7 +103,7 @@ class _Ridge:
 
 
 class HeadStart(Callback):
-    """Besides saving epochs, a good head spares the backbone the wild gradients of a random one."""
+    """Fits the head first, which saves epochs and spares the backbone large early gradients."""
 
     def __init__(self, data: ImageData, cache: FeatureCache | None) -> None:
         self.data, self.cache = data, cache

@@ -27,6 +27,6 @@ def merge_adapters(state: dict[str, Tensor], rank: int, alpha: float) -> dict[st
     merged = {k.replace(BASE, "."): v for k, v in state.items() if not k.endswith((DOWN, UP))}
     for layer in [key.removesuffix(DOWN) for key in state if key.endswith(DOWN)]:
         weight = merged[f"{layer}.weight"]
-        change = state[layer + UP].flatten(1) @ state[layer + DOWN].flatten(1)
-        merged[f"{layer}.weight"] = weight + change.reshape(weight.shape) * (alpha / rank)
+        delta = state[layer + UP].flatten(1) @ state[layer + DOWN].flatten(1)
+        merged[f"{layer}.weight"] = weight + delta.reshape(weight.shape) * (alpha / rank)
     return merged

@@ -28,11 +28,11 @@ class Scores(Metric):
             self.add_state(name, torch.zeros(len(classes), dtype=torch.long), "sum")
 
     def update(self, logits: Tensor, labels: Tensor, losses: Tensor) -> None:
-        answers = logits.argmax(1)
+        predicted = logits.argmax(1)
         self.loss += losses.detach().sum()
         self.actual.index_add_(0, labels, torch.ones_like(labels))
-        self.predicted.index_add_(0, answers, torch.ones_like(labels))
-        self.correct.index_add_(0, labels, (answers == labels).long())
+        self.predicted.index_add_(0, predicted, torch.ones_like(labels))
+        self.correct.index_add_(0, labels, (predicted == labels).long())
         if self.top_k:
             self.in_top_k += (logits.topk(self.top_k).indices == labels[:, None]).sum()
 

@@ -48,7 +48,7 @@ class FrozenPrefix:
 def cut_before(network: Network, block: str | None) -> FrozenPrefix | None:
     """The prefix before `block`, or None if the two halves do not compute what the whole does.
 
-    They do not where something goes around the block, or something before it trains.
+    That happens if a skip connection bypasses the block, or an earlier layer trains.
     """
     if block is None:
         return FrozenPrefix(network.head.in_features)

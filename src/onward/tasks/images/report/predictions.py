@@ -15,7 +15,7 @@ from onward.engine.console import track
 from onward.tasks.images.data.datamodule import ImageData
 
 MOST_PICTURES = 2000
-"""The most that are scored for the report alone, when no validation's answers are at hand."""
+"""The most that are scored for the report alone, when no validation's predictions were kept."""
 Confusions = Counter[tuple[int, int]]
 """Pictures by (true class, predicted class). Sparse, because there may be 20,000 classes."""
 
@@ -102,7 +102,7 @@ class ClassScore:
 
 @dataclass(frozen=True)
 class Bin:
-    """The answers given with about the same confidence."""
+    """The predictions made with about the same confidence."""
 
     pictures: int
     confidence: float

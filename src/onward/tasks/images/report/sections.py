@@ -20,7 +20,7 @@ TEMPLATE = "tasks/images/report/sections.html"
 _MATRIX_CLASSES = 20
 _MISTAKES = 24
 _AUGMENTED_PICTURES = 6
-_VARIATIONS = 3
+_VIEWS = 3
 _THUMBNAIL = 160
 _LARGEST_MAP = 500
 
@@ -52,18 +52,16 @@ def picture_sections(
     }
 
 
-def _mistakes(
-    answers: Predictions, classes: list[str], pictures: PictureSet
-) -> list[dict[str, Any]]:
+def _mistakes(scored: Predictions, classes: list[str], val: PictureSet) -> list[dict[str, Any]]:
     return [
         {
-            "picture": thumbnail(pictures.plain(int(answers.index[row]))),
-            "path": pictures.describe(int(answers.index[row])),
-            "label": classes[answers.label[row]],
-            "predicted": classes[answers.predicted[row]],
-            "confidence": float(answers.confidence[row]),
+            "picture": thumbnail(val.plain(int(scored.index[row]))),
+            "path": val.describe(int(scored.index[row])),
+            "label": classes[scored.label[row]],
+            "predicted": classes[scored.predicted[row]],
+            "confidence": float(scored.confidence[row]),
         }
-        for row in predictions.confident_mistakes(answers, _MISTAKES)
+        for row in predictions.confident_mistakes(scored, _MISTAKES)
     ]
 
 
@@ -73,7 +71,7 @@ def _augmented(classes: list[str], pictures: PictureSet) -> list[dict[str, Any]]
     samples = []
     with seeded("report"):
         for index in np.unique(spread).tolist():
-            views = [pictures.plain(index), *(pictures[index][0] for _ in range(_VARIATIONS))]
+            views = [pictures.plain(index), *(pictures[index][0] for _ in range(_VIEWS))]
             label, path = classes[pictures.labels[index]], pictures.describe(index)
             samples.append({"label": label, "path": path, "views": list(map(thumbnail, views))})
     return samples
@@ -86,7 +84,7 @@ def thumbnail(pixels: Tensor) -> str:
 
 
 def confusion_map(counts: Confusions, class_count: int) -> str:
-    """The whole matrix, a dot for each cell: blue for right answers, red for wrong ones."""
+    """The whole matrix, a dot for each cell: blue for right predictions, red for wrong ones."""
     side = min(class_count, _LARGEST_MAP)
     totals: Counter[int] = Counter()
     for (true, _), count in counts.items():

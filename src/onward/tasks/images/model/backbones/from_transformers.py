@@ -26,7 +26,7 @@ NEVER_TRAINED = ("mask_token", "position_embeddings")
 def look_up(name: str) -> BackboneSpec:
     _silence()
     config = _fetch(transformers.AutoConfig.from_pretrained, name)
-    config = getattr(config, "vision_config", config)  # the picture half of CLIP and its kin
+    config = getattr(config, "vision_config", config)  # the vision tower of models like CLIP
     processor = _fetch(transformers.AutoImageProcessor.from_pretrained, name)
     patch = getattr(config, "patch_size", None)
     stride = patch if isinstance(patch, int) and patch >= 8 else 32
