@@ -1,0 +1,67 @@
+"""Additions to the noisy task. Both the release and today's code run them."""
+
+import multiprocessing
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+from lightning import Callback
+from torch.utils.data import DataLoader, IterableDataset
+
+from tests.noisy_task import NoisyData, Rows, noise
+
+
+class RowsWithGenerator(Rows):
+    def __init__(self, count):
+        super().__init__(count)
+        self.generator = random.Random()
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.01 * self.generator.random(), y
+
+
+class DataWithGenerator(NoisyData):
+    def train_dataloader(self):
+        return DataLoader(RowsWithGenerator(44), shuffle=True, **self.options)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        rows = Rows(48)
+        return (rows[index] for index in random.sample(range(48), 48))
+
+
+class StreamedData(NoisyData):
+    def train_dataloader(self):
+        return DataLoader(Stream(), **self.options)
+
+
+class EarlyDraws(Callback):
+    """Makes the weights depend on the two hooks in which the noisy task draws nothing."""
+
+    def setup(self, trainer, pl_module, stage):
+        self.amount = noise()
+
+    def on_train_start(self, trainer, pl_module):
+        self.amount += noise()
+
+    def on_train_batch_start(self, trainer, pl_module, *_):
+        next(pl_module.parameters()).data[0] += self.amount
+
+
+class Witness(Callback):
+    def on_train_start(self, trainer, pl_module):
+        print(f"Imported {Path(sys.modules['onward'].__file__).resolve()}", flush=True)
+
+
+class PowerCut(Callback):
+    """On POWER_CUT="job step", kills that job and its sweep. SelfKill would spare the sweep."""
+
+    def on_train_batch_end(self, trainer, *_):
+        here = f"{Path(trainer.default_root_dir).name} {trainer.global_step}"
+        if os.environ.get("POWER_CUT") == here:
+            os.kill(multiprocessing.parent_process().pid, signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
