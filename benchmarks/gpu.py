@@ -17,11 +17,11 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from PIL import Image
 
-from onward.commands.launch.child import start_command
 from onward.engine.console import table
 from onward.engine.hardware.devices import available_accelerators, describe_device
 from onward.engine.hardware.precision import PRECISIONS, is_native
 from onward.engine.resume.exact import training_loader
+from onward.launch.child import start_command
 
 PICTURES, CLASSES, SIDE = 2560, 10, 256
 SETTINGS = (

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 output: null # a JSON file for the findings
-replay: null # a step that the non-finite guard kept, to run again instead of the ladder
+replay: null # a step that the non-finite guard kept, to run again instead of the checks
 
 doctor:
   samples: 5000 # read at most this many of each split

@@ -1,6 +1,6 @@
 ckpt_path: best # best, last, a checkpoint, a run folder or an export
 run_dir: null # where best and last are looked for; null is the newest run
-input: null # a picture or a folder
+input: null # a file or a folder
 output: null # a CSV file; null prints the rows
 top_k: 1
 

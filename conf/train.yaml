@@ -3,7 +3,7 @@ defaults:
   - _self_
   - data: pictures
   - model: auto
-  - finetune: auto
+  - optional finetune: auto
   - optimizer: adamw
   - scheduler: cosine
   - trainer: default
@@ -26,7 +26,7 @@ checkpoint:
   every_n_minutes: 2
   keep_last: 2 # never fewer than 2; -1 keeps all
   keep_best: 2
-  monitor: auto # val/acc for pictures, else val/loss
+  monitor: auto # the task's own: val/acc for pictures, else val/loss
   mode: auto # min for a loss or an error, else max
   mirror: null # an fsspec URL that this run is copied to
   sharded: false # under FSDP, each rank writes its own part and a checkpoint is a folder

@@ -6,6 +6,7 @@ from tests.processes import Onward
 from tests.tasks.images.picture_folders import write_pictures
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run side by side
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does, before torch loads
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from onward.commands.launch import child
+from onward.launch import child
 
-child.PRELOADED += ["onward.commands.wiring.images", "torch.utils.tensorboard", "timm"]
-child.PRELOADED += ["onward.commands.wiring.examination"]
+child.PRELOADED += ["onward.commands.doctor", "torch.utils.tensorboard"]
+child.PRELOADED += ["onward.tasks.images.task", "timm"]  # one that is missing is passed over
 PATIENCE = 600
 _numbers = itertools.count()
 

@@ -82,8 +82,8 @@ def run_in_clone(clone, removal, *commands):
 import sys
 sys.path.insert(0, "src")
 import onward.cli
-from onward.commands.launch.child import start_command
-import onward.commands.launch.training, torch._dynamo
+from onward.launch.child import start_command
+import onward.launch.launch, torch._dynamo
 assert onward.cli.__file__.startswith({str(clone)!r})
 for command in {commands!r}:
     process = start_command(command.split(), fork=True)

@@ -51,7 +51,7 @@ def test_an_installed_copy_trains_with_its_own_configs(tmp_path, package):
         package(tmp_path / "made"),
     )
     options = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(site)}}
-    where = "from onward.commands.config.folders import CONF; print(CONF)"
+    where = "from onward.config.request import CONF; print(CONF)"
     assert call(sys.executable, "-c", where, **options).strip() == str(site / "onward/conf")
     assert (site / "onward/py.typed").exists()
     call(

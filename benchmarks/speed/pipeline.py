@@ -13,14 +13,15 @@ from torchvision.datasets import ImageFolder
 from benchmarks.speed.figures import Ratio, alternate
 from benchmarks.speed.options import Options, leave_out
 from benchmarks.speed.photos import write_photos
-from onward.commands.config.compose import compose
-from onward.commands.config.request import Request
-from onward.commands.wiring.image_data import build_data, survey
-from onward.commands.wiring.images import IMAGENET_MEAN, IMAGENET_STD
-from onward.commands.wiring.parts import Context
+from onward.config.compose import compose
+from onward.config.request import Request
 from onward.engine.resume.loader import BatchIndices, Fetcher
+from onward.task import Context
+from onward.tasks.images import resolving
+from onward.tasks.images.config import PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.data.preparing import DataStats, prepare_data
+from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 
 PREPROCESSING = Preprocessing(224, 256, "bilinear", IMAGENET_MEAN, IMAGENET_STD)
 BATCH = 16
@@ -53,8 +54,9 @@ def compare(root: Path, trials: int, target: float) -> Ratio:
 
 def cached(root: Path) -> ImageData:
     typed = [f"data.root={root}", "data.augment=standard", "data.num_workers=0"]
-    settings, context = compose(Request.parse(["train", *typed])), Context()
-    return build_data(settings, context, survey(settings, context), PREPROCESSING)
+    config = PictureConfig.parse(compose(Request.parse(["train", *typed])))
+    stats = DataStats.of(config.data)
+    return prepare_data(resolving.data(config, stats, "cpu"), Context(), stats, PREPROCESSING)
 
 
 def our_epoch(data: ImageData) -> Iterator[torch.Tensor]:

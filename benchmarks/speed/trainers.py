@@ -21,9 +21,9 @@ from torch.nn.functional import cross_entropy
 from benchmarks.speed.photos import CLASSES, write_photos
 from benchmarks.speed.relay import end_step, step_seconds
 from onward import cli
-from onward.commands.launch.child import PRELOADED
 from onward.engine.console import quiet_libraries
 from onward.engine.hardware.cores import available_cores
+from onward.launch.child import PRELOADED
 
 BATCH = 32
 

@@ -1,19 +1,20 @@
-"""Train and fine-tune image classifiers. Stop at any moment, resume to the same bits."""
+"""Train and fine-tune with Lightning. Stop at any moment, resume to the same bits."""
 
+from collections.abc import Collection
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import Any
 
 from onward import moved
-
-if TYPE_CHECKING:
-    from onward.tasks.images.predictor import Classifier
 
 moved.keep_importable()
 
 
-def load(path: str | PathLike[str], device: str = "auto") -> "Classifier":
-    """Open an export, a checkpoint or a run folder (its best checkpoint) for `.predict(images)`."""
-    # Deferred, so that `import onward` and `onward --help` do not wait for torch.
-    from onward.inference.loading import load_classifier
+def load(path: str | PathLike[str], device: str = "auto", trust: Collection[str] = ()) -> Any:
+    """Open an export, a checkpoint or a run folder (its best checkpoint) as its task's Predictor.
 
-    return load_classifier(str(path), device=device)
+    `trust` names classes of your own that it may build, such as a backbone.
+    """
+    # Deferred, so that `import onward` and `onward --help` do not wait for torch.
+    from onward.inference.loading import load_predictor
+
+    return load_predictor(str(path), device=device, trusted=trust)

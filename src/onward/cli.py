@@ -1,5 +1,7 @@
 """The `onward` command: finds the verb, and turns failures into messages and exit statuses."""
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -7,27 +9,25 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from onward.commands.config import usage
-from onward.commands.config.request import Request
-from onward.commands.launch.startup import prepare_process
+from onward.commands import usage
+from onward.config.request import Request
 from onward.engine.console import start_console
-from onward.engine.errors import OnwardError
+from onward.engine.errors import OnwardError, UserError, suggest
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
 log = logging.getLogger(__name__)
-prepare_process()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    start_console()
-    stop_request.listen()
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks would outlive a killed agent
-        die_with_parent()
-    sys.path.append(str(Path.cwd()))  # as `python -m` does: for `_target_`s
+    _prepare_process()
     try:
         if not words or {"-h", "--help"} & set(words) or words[0] == "help":
             print(usage.text(next((word for word in words if word in usage.VERBS), None)))
+        elif words[0] not in usage.VERBS:
+            raise UserError(
+                f"{words[0]} is not a command of Onward.", suggest(words[0], usage.VERBS)
+            )
         else:
             dispatch(Request.parse(words))
     except OnwardError as error:
@@ -39,5 +39,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def dispatch(request: Request) -> None:
-    module = "config.show" if request.show_config else "sweep" if request.multirun else request.verb
+    module = "show" if request.show_config else "sweep" if request.multirun else request.verb
     importlib.import_module(f"onward.commands.{module}").run(request)
+
+
+def _prepare_process() -> None:
+    start_console()
+    stop_request.listen()
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks would outlive a killed agent
+        die_with_parent()
+    sys.path.append(str(Path.cwd()))  # as `python -m` does: for `_target_`s
+    # These libraries read their verbosity once, when they are imported.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Collect garbage less often: walking the libraries' objects slows the imports and the exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)

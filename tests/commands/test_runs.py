@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from onward.commands.sweeping.comparison import Entry, describe
 from onward.engine.run import Run
+from onward.sweep.comparison import RunRecord, describe
 
 
 def write_run(folder, accuracy, status="finished", **settings):
@@ -70,13 +70,13 @@ def test_a_crowded_table_keeps_the_setting_that_tells_runs_apart(tmp_path):
         write_run(tmp_path / str(rate), 0.5, **dict.fromkeys("abcdefghij", rate > 1), rate=rate)
         for rate in (1, 2, 3)
     ]
-    text = describe([Entry.read(run) for run in runs])
+    text = describe([RunRecord.read(run) for run in runs])
     assert "rate" in text.partition("\n")[0]
     assert "3 more settings differ" in text
 
 
 def test_a_score_to_raise_is_a_negative_loss(tmp_path):
-    assert Entry.read(write_run(tmp_path / "run", 0.75)).loss == -0.75
+    assert RunRecord.read(write_run(tmp_path / "run", 0.75)).loss == -0.75
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import sys
 import pytest
 import yaml
 
-from onward.commands.config.compose import compose
-from onward.commands.config.request import Request
-from onward.commands.config.usage import VERBS
+from onward.commands.usage import VERBS
+from onward.config.compose import compose
+from onward.config.request import Request
 from tests.runs import TABULAR, metric_rows
 
 
@@ -99,23 +99,6 @@ def test_a_wrong_monitor_names_the_logged_metrics_before_training(onward, tmp_pa
 def test_a_limit_that_does_not_fit_the_epoch_is_named(onward, word):
     output = onward(*TABULAR, word, status=2).output
     assert word.partition("=")[0] in output and "Traceback" not in output
-
-
-@pytest.mark.slow
-def test_libraries_skipped_at_start_up_still_work():
-    script = """
-import sys
-from onward.commands.launch.startup import import_torchmetrics
-import_torchmetrics()
-assert "torchmetrics" in sys.modules and not {"scipy.signal", "transformers"} & set(sys.modules)
-from torchmetrics.functional.text import bert
-loaders = bert.AutoModel.from_pretrained, bert.AutoTokenizer.from_pretrained
-from transformers import AutoModel, AutoTokenizer
-assert loaders == (AutoModel.from_pretrained, AutoTokenizer.from_pretrained)
-import scipy
-assert list(scipy.signal.convolve([1, 2], [1, 1])) == [1, 3, 2]
-"""
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_cfg_prints_the_settings_and_makes_nothing(onward, tmp_path):

@@ -3,10 +3,9 @@ import math
 
 import pytest
 
-from onward.commands.config.request import Request
-from onward.commands.sweeping.optuna_search import OptunaSearch
-from onward.commands.sweeping.space import Grid, split_axes
+from onward.config.request import Request
 from onward.engine.errors import UserError
+from onward.sweep.space import Grid, OptunaSearch, split_axes
 from tests.runs import TABULAR, assert_same_runs
 
 RATE = "optimizer.lr=tag(log,interval(1e-6,1))"

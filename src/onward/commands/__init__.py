@@ -1,1 +1,1 @@
-"""One file a verb: settings go in, and the task and the engine are wired together."""
+"""One thin file a verb. None of them knows a task by name."""

@@ -2,34 +2,33 @@
 
 from pathlib import Path
 
-from onward.commands.config.compose import Request, compose
-from onward.commands.config.validation import check, flag
-from onward.engine.console import table
+from onward.commands.usage import parts
+from onward.config.compose import compose_options
+from onward.config.request import Request
+from onward.config.schema import Section
 from onward.engine.errors import UserError
 from onward.engine.files import cache_home, remove
+from onward.engine.text import table
 
-# Only these are ever removed: ONWARD_CACHE may name a folder that holds other things too.
-KINDS = {
-    "pictures": "decoded pictures",
-    "features": "outputs of frozen layers",
-    "datasets": "torchvision data sets",
-    "built-in": "the built-in digits",
-}
+
+class CacheOptions(Section):
+    clear: bool
 
 
 def run(request: Request) -> None:
-    settings = compose(request)
-    check(settings, {"clear": flag})
-    folders = [folder for kind in KINDS if (folder := cache_home() / kind).is_dir()]
+    clear = compose_options(CacheOptions, request).clear
+    # Only these are ever removed: ONWARD_CACHE may name a folder that holds other things too.
+    kinds = {name: holds for task in parts("cache", "folders") for name, holds in task.items()}
+    folders = [folder for kind in kinds if (folder := cache_home() / kind).is_dir()]
     if not folders:
         print(f"Nothing is cached in {cache_home()}.")
         return
-    rows = [(str(folder), KINDS[folder.name], f"{_megabytes(folder):,.1f}") for folder in folders]
+    rows = [(str(folder), kinds[folder.name], f"{_megabytes(folder):,.1f}") for folder in folders]
     print(table(("folder", "holds", "MB"), rows))
-    if settings["clear"]:
+    if clear:
         for folder in folders:
             _clear(folder)
-    print("Cleared." if settings["clear"] else "To clear it: onward cache clear=true")
+    print("Cleared." if clear else "To clear it: onward cache clear=true")
 
 
 def _megabytes(folder: Path) -> float:
@@ -37,7 +36,7 @@ def _megabytes(folder: Path) -> float:
 
 
 def _clear(folder: Path) -> None:
-    # Renamed first, so that a kill cannot leave half of the digits looking like all of them.
+    # Renamed first, so that a kill cannot leave half of an entry looking like all of it.
     doomed = folder.with_name(f".{folder.name}.cleared")
     try:
         remove(doomed)

@@ -1,83 +1,84 @@
-"""`onward doctor`. The rungs and their order are in wiring/examination.py."""
+"""`onward doctor`. The checks and their order are in launch/examination.py."""
 
 import logging
 import traceback
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from onward.commands.config.compose import compose, overlay
-from onward.commands.config.request import Request
-from onward.commands.config.settings import AUTO, Settings
-from onward.commands.config.trust import refuse_unknown_targets
+from pydantic import Field, PositiveInt
+
+from onward.config.compose import compose, split_options
+from onward.config.request import Request
+from onward.config.schema import Section
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.diagnose.doctor import Broken, Doctor, Finding
+from onward.engine.diagnose.incident import read_kept
 from onward.engine.errors import UserError
 from onward.engine.files import write_output
+from onward.launch import examination
+from onward.launch.tasks import checked, restored
 
 log = logging.getLogger(__name__)
 MARGIN = "\n" + " " * 29
 
 
+class Effort(Section):
+    samples: PositiveInt
+    steps: Annotated[int, Field(ge=10)]
+
+
+class DoctorOptions(Section):
+    output: str | None
+    replay: str | None
+    doctor: Effort
+
+
 def run(request: Request) -> None:
-    paths = dict(request.paths)
-    output = paths.pop("output", None)
-    ladder = Doctor(_show)
-    with suppress(Broken), ladder.checking("settings"):
-        _examine(ladder, replace(request, paths=paths))
-    broken = next((finding for finding in ladder.findings if finding.severity == "error"), None)
-    warnings = sum(finding.severity == "warning" for finding in ladder.findings)
+    doctor, output = Doctor(_show), request.paths.get("output")
+    with suppress(Broken), doctor.checking("settings"):
+        options, rest = split_options(DoctorOptions, request)
+        output = options.output
+        _examine(doctor, options, rest)
+    broken = next((finding for finding in doctor.findings if finding.severity == "error"), None)
+    warnings = sum(finding.severity == "warning" for finding in doctor.findings)
     if output:
         write_output(
             Path(output),
             {
                 "status": "error" if broken else "warning" if warnings else "ok",
                 "first_broken": broken.check if broken else None,
-                "findings": [asdict(finding) for finding in ladder.findings],
-                "traceback": ladder.crash and "".join(traceback.format_exception(ladder.crash)),
+                "findings": [asdict(finding) for finding in doctor.findings],
+                "traceback": doctor.crash and "".join(traceback.format_exception(doctor.crash)),
             },
         )
     if broken:
-        raise UserError(f"The first rung that breaks: {broken.check}. {broken.cause}", broken.fix)
-    log.info("No rung breaks; %s.", f"{warnings} warning(s)" if warnings else "nothing to warn of")
+        raise UserError(f"The first check that fails: {broken.check}. {broken.cause}", broken.fix)
+    log.info("No check fails; %s.", f"{warnings} warning(s)" if warnings else "nothing to warn of")
 
 
-def _examine(ladder: Doctor, request: Request) -> None:
-    start = _starting_point(request)
-    settings = _saved_settings(start, request) if start else compose(request)
-    from onward.commands.wiring import examination  # slow, so typing errors are told first
+def _examine(doctor: Doctor, options: DoctorOptions, request: Request) -> None:
+    start = _starting_point(options, request)
+    if start:
+        config = restored(start["settings"], request, for_scoring=False)
+    else:
+        config = checked(compose(request), request)
+    if options.replay:
+        examination.replay(doctor, config, start)
+    else:
+        examination.examine(doctor, config, start, options.doctor.samples, options.doctor.steps)
 
-    (examination.replay if "batches" in start else examination.examine)(ladder, settings, start)
 
-
-def _starting_point(request: Request) -> dict[str, Any]:
+def _starting_point(options: DoctorOptions, request: Request) -> dict[str, Any]:
     """A kept step, a checkpoint, or nothing."""
-    if path := request.paths.get("replay"):
-        from onward.engine.diagnose.incident import read_kept
-
+    if path := options.replay:
         return read_kept(Path(path)) | {"folder": Path(path).absolute().parent.parent}
     if path := request.paths.get("ckpt_path"):
-        from onward.engine.checkpoint.store import open_checkpoint
-
         checkpoint = open_checkpoint(path, request.paths.get("run_dir"), prefer="last")
         weights = checkpoint.contents["state_dict"]
         return checkpoint.ours | {"state_dict": weights, "folder": checkpoint.run_folder}
     return {}
-
-
-def _saved_settings(start: dict[str, Any], request: Request) -> Settings:
-    """The run's own on one device of this machine, with what was typed on top."""
-    defaults = compose(Request("doctor"))
-    saved = Settings(start["settings"] | {key: defaults[key] for key in ("doctor", "replay")})
-    trainer = saved["trainer"]
-    devices = trainer["devices"] if isinstance(trainer["devices"], int) else len(trainer["devices"])
-    trainer["accumulate_grad_batches"] *= devices * trainer["num_nodes"]
-    trainer.update(devices=1, num_nodes=1)
-    if "trainer.accelerator" in saved["resolved"]:
-        trainer["accelerator"] = AUTO
-    settings = overlay(saved, request)
-    refuse_unknown_targets(settings, request)
-    return settings
 
 
 def _show(finding: Finding) -> None:

@@ -3,30 +3,47 @@
 import logging
 import math
 import signal
-from dataclasses import replace
 from pathlib import Path
 
-from onward.commands.config.compose import compose
-from onward.commands.config.request import Request
-from onward.commands.config.settings import Settings
-from onward.commands.config.validation import check, check_engine_settings, whole
-from onward.commands.launch.child import start_command
+from pydantic import PositiveInt
+
+from onward.config.compose import compose, split_options
+from onward.config.request import Request
+from onward.config.schema import Section
+from onward.config.settings import Settings
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.files import remove
 from onward.engine.run import RUNS, Run
+from onward.engine.text import some
+from onward.launch.child import start_command
 
 log = logging.getLogger(__name__)
 EPOCHS = 3
 
 
+class Length(Section):
+    steps: PositiveInt
+    kills: PositiveInt
+
+
+class DrillOptions(Section):
+    drill: Length
+
+
 def run(request: Request) -> None:
-    settings = compose(request)
-    check_engine_settings(settings)
-    check(settings, {"drill.kills": whole(1)})
-    check(settings, {"drill.steps": whole(3 * (settings["drill.kills"] + 1))})
-    steps, kills = settings["drill.steps"], settings["drill.kills"]
+    options, training = split_options(DrillOptions, request)
+    config, steps, kills = (
+        Settings.parse(compose(training)),
+        options.drill.steps,
+        options.drill.kills,
+    )
+    if steps < (least := 3 * (kills + 1)):
+        raise UserError(
+            f"drill.steps={steps} is not possible with drill.kills={kills}.",
+            f"It takes a whole number from {least} up.",
+        )
     kill_steps = [steps * number // (kills + 1) for number in range(1, kills + 1)]
-    if settings["ckpt_path"]:
+    if config.ckpt_path:
         raise UserError(
             "A drill trains two runs of its own, so it takes no ckpt_path.",
             "Give it the settings that the run was started with.",
@@ -34,11 +51,7 @@ def run(request: Request) -> None:
     folder = Run.create(
         "drill", parent=Path(request.paths.get("run_dir") or RUNS / "drills")
     ).folder
-    training = replace(
-        request,
-        verb="train",
-        overrides=tuple(word for word in request.overrides if not word.startswith("drill.")),
-    ).plus(*shortening(settings))
+    training = training.plus(*shortening(config, steps))
 
     log.info("Training %d steps unbroken, in %s.", steps, folder)
     unbroken = train_to_the_end(training, Run(folder / "unbroken"), kill_steps=[])
@@ -49,9 +62,8 @@ def run(request: Request) -> None:
         remove(finished.checkpoints)  # one for every step
 
 
-def shortening(settings: Settings) -> list[str]:
+def shortening(config: Settings, steps: int) -> list[str]:
     """Short epochs, so that a few steps cross validations, epoch ends and unfreezes."""
-    steps = settings["drill.steps"]
     words = [
         *(f"trainer.max_steps={steps}", f"trainer.max_epochs={steps}", "trainer.max_time=null"),
         f"trainer.limit_train_batches={math.ceil(steps / EPOCHS)}",
@@ -59,7 +71,7 @@ def shortening(settings: Settings) -> list[str]:
         *("checkpoint.every_n_steps=1", "checkpoint.keep_last=-1", "checkpoint.mirror=null"),
     ]
     for name in ("limit_val_batches", "val_check_interval", "check_val_every_n_epoch"):
-        value = settings.get(f"trainer.{name}", 1.0)
+        value = config.trainer.to_dict().get(name, 1.0)
         if (isinstance(value, int) and value > 2) or (name == "limit_val_batches" and value):
             words.append(f"trainer.{name}=2")
     return words
@@ -101,9 +113,8 @@ def judge(unbroken: Run, killed: Run) -> None:
         step, pieces = difference
         earlier = [resume for resume in resumes if resume < step]
         when = f"after the resume at step {earlier[-1]}" if earlier else "before any resume"
-        more = f" and {len(pieces) - 6} more" if len(pieces) > 6 else ""
         raise OnwardError(
-            f"The runs differ, first at step {step}, {when}: {', '.join(pieces[:6])}{more}.",
+            f"The runs differ, first at step {step}, {when}: {some(pieces, 6)}.",
             "Some state is not in the checkpoint. Give each callback or data module that remembers "
             "anything a state_dict() and a load_state_dict(); in a module, use buffers."
             if earlier

@@ -1,53 +1,50 @@
-"""`onward eval`."""
+"""`onward eval`: score a checkpoint again, on its own data or on other data."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 
-from onward.commands.config.request import Request
-from onward.commands.config.settings import Settings
-from onward.commands.wiring.hardware import claim_device, local_size
-from onward.commands.wiring.restoring import scoring_context, settings_for_scoring
-from onward.commands.wiring.scoring import score
-from onward.commands.wiring.task import build_parts
+from onward.config.compose import split_options
+from onward.config.request import Request
+from onward.config.schema import Section
+from onward.config.settings import Settings
 from onward.engine.checkpoint.store import open_checkpoint
-from onward.engine.console import table
 from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import UserError
 from onward.engine.files import write_output
 from onward.engine.hardware.launch import run_together
 from onward.engine.hardware.world import World
+from onward.engine.text import table
+from onward.launch.hardware import claim_device
+from onward.launch.tasks import scoring_parts, scoring_settings
 
 log = logging.getLogger(__name__)
 
 
+class EvalOptions(Section):
+    ckpt_path: str | None
+    run_dir: str | None
+    output: str | None
+
+
 def run(request: Request) -> None:
-    paths = dict(request.paths)
-    output, ckpt_path = paths.pop("output", None), paths.pop("ckpt_path", None) or "best"
-    checkpoint = open_checkpoint(ckpt_path, paths.pop("run_dir", None))
-    settings = settings_for_scoring(checkpoint, replace(request, paths=paths))
-    run_together(_evaluate, (settings, checkpoint.path, output), local_size(settings))
+    options, rest = split_options(EvalOptions, request)
+    checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
+    config = scoring_settings(checkpoint, rest)
+    run_together(_evaluate, (config, checkpoint.path, options.output), config.trainer.local_size)
 
 
-def _evaluate(team: World, job: tuple[Settings, Path, str | None]) -> None:
-    settings, path, output = job
+def _evaluate(world: World, job: tuple[Settings, Path, str | None]) -> None:
+    config, path, output = job
     checkpoint = open_checkpoint(str(path))
-    claim_device(settings, team)
+    claim_device(config, world)
     with explaining():
-        parts = build_parts(settings, scoring_context(settings, checkpoint))
-        metrics = score(settings, team, parts, checkpoint, ["val", "test"])
+        parts = scoring_parts(config, checkpoint)
+        metrics = parts.score(world, checkpoint, ["val", "test"])
     if not metrics:
         raise UserError("There is nothing to score.", "Give the task a validation or a test split.")
     rows = [(name, f"{value:.4f}") for name, value in metrics.items()]
     log.info("%s, step %d:\n%s", path, checkpoint.step, table((), rows))
-    if output and team.is_rank_zero:
-        described = {
-            key: parts.description[key] for key in ("classes", "counts") if key in parts.description
-        }
-        # Both flat and under `metrics`, where summary.json has them.
-        write_output(
-            Path(output),
-            metrics
-            | {"metrics": metrics, "checkpoint": str(path), "global_step": checkpoint.step}
-            | described,
-        )
+    if output and world.is_rank_zero:
+        facts = {"metrics": metrics, "checkpoint": str(path), "global_step": checkpoint.step}
+        facts |= {key: v for key, v in parts.description.items() if key in ("classes", "counts")}
+        write_output(Path(output), metrics | facts)  # both flat and as summary.json has them

@@ -3,30 +3,36 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from onward.commands.config.compose import compose
-from onward.commands.config.request import Request
-from onward.commands.config.settings import Settings
-from onward.commands.config.trust import refuse_unknown_targets
-from onward.commands.config.validation import check, flag, one_of
+from onward.config.compose import compose_options
+from onward.config.request import Request
+from onward.config.schema import Section
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.checkpoint.store import open_checkpoint
-from onward.engine.console import table
 from onward.engine.errors import UserError
 from onward.engine.files import write_output
+from onward.engine.text import table
+from onward.inference.loading import predictor_name, trained_network
+
+
+class InspectOptions(Section):
+    ckpt_path: str | None
+    run_dir: str | None
+    tensors: bool
+    format: Literal["table", "json"]
+    output: str | None
 
 
 def run(request: Request) -> None:
-    settings = compose(request)
-    check(settings, {"tensors": flag, "format": one_of("table", "json")})
-    checkpoint = open_checkpoint(settings["ckpt_path"] or "last", settings["run_dir"])
+    options = compose_options(InspectOptions, request)
+    checkpoint = open_checkpoint(options.ckpt_path or "last", options.run_dir)
     problem = _non_finite(checkpoint) or _misfit(checkpoint, request)
-    facts = {"sound": problem is None} | describe(checkpoint, settings["tensors"])
-    if settings["output"]:
-        write_output(Path(settings["output"]), facts)
-    print(json.dumps(facts, indent=2) if settings["format"] == "json" else table((), _rows(facts)))
+    facts = {"sound": problem is None} | describe(checkpoint, options.tensors)
+    if options.output:
+        write_output(Path(options.output), facts)
+    print(json.dumps(facts, indent=2) if options.format == "json" else table((), _rows(facts)))
     if problem:
         raise problem
 
@@ -92,16 +98,12 @@ def _non_finite(checkpoint: Checkpoint) -> UserError | None:
 def _misfit(checkpoint: Checkpoint, request: Request) -> UserError | None:
     """Builds the model that the checkpoint describes, without its data."""
     try:
-        if "architecture" in checkpoint.task:
-            from onward.tasks.images.model.network import restore_network
-
-            restore_network(checkpoint.task, checkpoint.contents["state_dict"])
+        if predictor_name(checkpoint):
+            trained_network(checkpoint, request.trusted)
         else:
-            from onward.commands.wiring.task import build_model
+            from onward.launch.tasks import model_alone  # it imports Lightning
 
-            settings = Settings(checkpoint.settings)
-            refuse_unknown_targets(settings, request)
-            checkpoint.require_fit(build_model(settings).state_dict())
+            checkpoint.require_fit(model_alone(checkpoint, request).state_dict())
     except UserError as error:
         return error
     return None

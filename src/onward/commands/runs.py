@@ -7,28 +7,34 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from onward.commands.config.compose import compose
-from onward.commands.config.request import Request
-from onward.commands.sweeping.comparison import Entry, describe, differing_settings, metric_names
+from onward.config.compose import compose_options
+from onward.config.request import Request
+from onward.config.schema import Section
 from onward.engine.errors import UserError, missing_path
-from onward.engine.files import write_text
+from onward.engine.files import write_text, writing
 from onward.engine.run import RUNS, Run
 from onward.engine.text import as_text
+from onward.sweep.comparison import RunRecord, describe, differing_settings, metric_names
+
+
+class RunsOptions(Section):
+    input: str | None
+    output: str | None
 
 
 def run(request: Request) -> None:
-    settings = compose(request)
-    folder = Path(settings["input"] or RUNS)
-    if settings["input"] and not folder.exists():
+    options = compose_options(RunsOptions, request)
+    folder = Path(options.input or RUNS)
+    if options.input and not folder.exists():
         raise missing_path("input", folder)
-    entries = sorted(map(Entry.read, _find_runs(folder)), key=_in_counting_order)
+    entries = sorted(map(RunRecord.read, _find_runs(folder)), key=_in_counting_order)
     if not entries:
         raise UserError(
             f"There is no run in {folder}.", "Train first, or name another folder with input=."
         )
     print(describe(entries))
-    if settings["output"]:
-        _write_csv(Path(settings["output"]), entries)
+    if options.output:
+        _write_csv(Path(options.output), entries)
 
 
 def _find_runs(root: Path) -> Iterator[Run]:
@@ -40,11 +46,11 @@ def _find_runs(root: Path) -> Iterator[Run]:
             subfolders.remove("drills")  # rehearsals, not results
 
 
-def _in_counting_order(entry: Entry) -> str:
+def _in_counting_order(entry: RunRecord) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.folder)
 
 
-def _write_csv(path: Path, entries: Sequence[Entry]) -> None:
+def _write_csv(path: Path, entries: Sequence[RunRecord]) -> None:
     keys, metrics = differing_settings(entries), metric_names(entries)
     rows = [["run", "status", "step", *keys, *metrics]] + [
         [e.folder, e.status, e.step, *map(e.settings.get, keys), *map(e.metrics.get, metrics)]
@@ -54,10 +60,6 @@ def _write_csv(path: Path, entries: Sequence[Entry]) -> None:
     csv.writer(text).writerows(
         [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
     )
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, text.getvalue())
-    except OSError as error:
-        raise UserError(
-            f"Cannot write output={path}: {error.strerror}.", "Name a file that you can write to."
-        ) from None

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from onward.commands.config.request import Request
-from onward.commands.launch import child
-from onward.commands.sweeping.comparison import Entry, describe
-from onward.commands.sweeping.jobs import Jobs
-from onward.commands.sweeping.record import SWEEPS, Sweep, find_sweep
-from onward.commands.sweeping.space import words_of
+from onward.config.request import Request
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.hardware.world import World
 from onward.engine.resume.signals import STOP_SIGNALS, Stopped
 from onward.engine.run import Run
+from onward.launch import child
+from onward.sweep.comparison import RunRecord, describe
+from onward.sweep.jobs import Jobs
+from onward.sweep.record import SWEEPS, Sweep, find_sweep
+from onward.sweep.space import words_of
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _stop_running_job() -> None:
 
 def _conclude(sweep: Sweep, statuses: list[int], again: str) -> None:
     runs = [sweep.job(number) for number in range(len(sweep.points))]
-    if entries := [Entry.read(run) for run in runs if run.exists()]:
+    if entries := [RunRecord.read(run) for run in runs if run.exists()]:
         log.info("\n%s", describe(entries))
     failures = [
         f"\n  {_title(sweep, number)}: {_cause(runs[number], status)}"
@@ -110,8 +110,7 @@ def _refuse_misuse(request: Request) -> None:
 def _new_folder(request: Request, jobs: Jobs) -> Path:
     if run_dir := request.paths.get("run_dir"):
         return Path(run_dir)
-    name = jobs.example["name"] or Path(jobs.example.get("data.root") or "digits").name
-    return Run.create(str(name), SWEEPS).folder
+    return Run.create(jobs.example.run_name, SWEEPS).folder
 
 
 def _is_finished(job: Run) -> bool:
@@ -119,7 +118,7 @@ def _is_finished(job: Run) -> bool:
 
 
 def _loss(job: Run) -> float | None:
-    return Entry.read(job).loss if job.exists() else None
+    return RunRecord.read(job).loss if job.exists() else None
 
 
 def _title(sweep: Sweep, number: int) -> str:

@@ -1,23 +1,20 @@
-"""`onward train`: finds or makes the run. The training itself is in launch/training.py."""
+"""`onward train`: finds or makes the run, then has every rank run src/train.py."""
 
-from onward.commands.config.request import Request
-from onward.commands.launch.planning import open_plan
-from onward.commands.launch.startup import import_torchmetrics
+from onward.config.request import Request
 from onward.engine.hardware.world import World
+from onward.launch.planning import open_plan
 
 
 def run(request: Request) -> None:
     # The imports take seconds, so they wait until the typed settings are safe on disk.
-    if (team := World.from_launcher()) and not team.is_rank_zero:
-        import_torchmetrics()
-        from onward.commands.launch.training import follow
+    if (world := World.from_launcher()) and not world.is_rank_zero:
+        from onward.launch.launch import follow
 
         follow()
         return
     with open_plan(request) as plan:
-        import_torchmetrics()
-        from onward.commands.launch.mirroring import mirroring
-        from onward.commands.launch.training import lead
+        from onward.launch.launch import lead
+        from onward.launch.source import mirroring
 
-        with mirroring(plan.settings, plan.run):
+        with mirroring(plan.config, plan.run):
             lead(plan)

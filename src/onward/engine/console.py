@@ -71,6 +71,17 @@ def logging_to(path: Path) -> Iterator[None]:
         logging.getLogger().removeHandler(handler)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Log only errors for a while, as when a trial repeats the start-up."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """Pass `items` through. If that takes long, show a bar, or lines when not on a terminal."""
     total = len(items) if total is None and isinstance(items, Sized) else total

@@ -29,6 +29,10 @@ class UserError(OnwardError):
     exit_status = 2
 
 
+class Explained(UserError):
+    """A library's error that the user's input caused. Its traceback goes to run.log."""
+
+
 def suggest(word: object, choices: Iterable[object]) -> str:
     """A sentence that offers the choice nearest to `word`, and all choices if they are few."""
     names = [str(choice) for choice in choices]

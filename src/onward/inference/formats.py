@@ -1,10 +1,12 @@
-"""The export formats: how each is written, and how it is read back."""
+"""The export formats, and the JSON file that describes each export."""
 
+import hashlib
+import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,17 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from onward.engine.errors import import_extra
+from onward.config.build import locate
+from onward.config.stored import FORMAT_1
+from onward.engine.console import silenced
+from onward.engine.errors import UserError, import_extra, require_choice
+from onward.engine.files import write_json
+from onward.inference.predictor import Forward
 
-Forward = Callable[[Tensor], Tensor]
-"""Normalised float pictures (batch, 3, size, size) in, logits (batch, classes) out."""
-
+INPUT = "images"  # what an ONNX export calls its input
 _FREE_BATCH = ({0: torch.export.Dim.DYNAMIC},)
+FORMAT_VERSION = 1
+_EXPORT_AGAIN = "Copy the model and its JSON file together, or run `onward export` again."
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ def _write_onnx(network: nn.Module, example: Tensor, path: Path) -> None:
             network,
             (example,),
             path,
-            input_names=["images"],
+            input_names=[INPUT],
             output_names=["logits"],
             dynamic_shapes=({0: "batch"},),
             external_data=False,
@@ -93,8 +100,8 @@ def _read_onnx(path: Path, device: torch.device) -> Forward:
         logging.getLogger(__name__).warning("This build of onnxruntime runs on the CPU only.")
     session = runtime.InferenceSession(path, options, providers=providers)
 
-    def forward(images: Tensor) -> Tensor:
-        return torch.from_numpy(session.run(None, {"images": images.cpu().contiguous().numpy()})[0])
+    def forward(batch: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {INPUT: batch.cpu().contiguous().numpy()})[0])
 
     return forward
 
@@ -102,12 +109,8 @@ def _read_onnx(path: Path, device: torch.device) -> Forward:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The exporters warn of much that may go wrong. Reloading and comparing shows if it did."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+    with silenced(), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 FORMATS = {
@@ -117,3 +120,71 @@ FORMATS = {
     "pt2": Format("model.pt2", _write_pt2, read_program=_read_pt2),
     "onnx": Format("model.onnx", _write_onnx, read_program=_read_onnx),
 }
+
+
+@dataclass(frozen=True)
+class ExportManifest:
+    format: str
+    classes: list[str]
+    preprocessing: dict[str, Any]
+    architecture: dict[str, Any]
+    source: dict[str, Any]
+    """The checkpoint's step, scores and library versions."""
+    sha256: str
+    predictor: str = FORMAT_1["model._predictor_"]
+
+    def write_beside(self, model: Path) -> None:
+        steps = locate(self.predictor, "predictor").STEPS
+        header = {"format_version": FORMAT_VERSION, "file": model.name, "steps": steps}
+        write_json(manifest_of(model), header | asdict(self))
+
+
+def manifest_of(model: Path) -> Path:
+    return model.with_name(f"{model.name}.json")
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def find_export(path: Path) -> tuple[Path, ExportManifest] | None:
+    """The model file and its manifest, given either or their folder. None if it is no export."""
+    if path.is_dir():
+        models = [path / kind.file_name for kind in FORMATS.values()]
+    else:
+        models = [path.with_suffix("") if path.suffix == ".json" else path]
+    models = [model for model in models if manifest_of(model).is_file()]
+    if len(models) > 1:
+        raise UserError(
+            f"{path} holds several exports: {', '.join(model.name for model in models)}.",
+            f"Name the file, such as {models[0]}.",
+        )
+    return (models[0], _read_manifest(models[0])) if models else None
+
+
+def _read_manifest(model: Path) -> ExportManifest:
+    path = manifest_of(model)
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format_version {saved['format_version']}; "
+                f"this Onward reads up to {FORMAT_VERSION}.",
+                "Update Onward.",
+            )
+        names = {field.name for field in fields(ExportManifest)}
+        manifest = ExportManifest(**{name: saved[name] for name in names & saved.keys()})
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{path} does not describe an export ({error!r}).", _EXPORT_AGAIN
+        ) from error
+    require_choice("format", manifest.format, FORMATS)
+    if not model.is_file():
+        raise UserError(f"{model} is missing.", _EXPORT_AGAIN)
+    if digest(model) != manifest.sha256:
+        raise UserError(
+            f"{model} is damaged or was changed: its SHA-256 is not the one in {path.name}.",
+            _EXPORT_AGAIN,
+        )
+    return manifest

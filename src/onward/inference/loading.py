@@ -1,61 +1,84 @@
-"""From a checkpoint, a run folder or an export to a Classifier. Never needs the hub."""
+"""From a checkpoint, a run folder or an export to a Predictor. Never needs the network."""
 
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from onward.config.build import locate
+from onward.config.request import Request
+from onward.config.stored import FORMAT_1, refuse_unknown_targets, upgrade
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
 from onward.engine.hardware.devices import available_accelerators
-from onward.inference.formats import FORMATS
-from onward.inference.manifest import ExportManifest, find_export, manifest_of
-from onward.tasks.images.model.network import Network, restore_network
-from onward.tasks.images.predictor import Classifier
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.inference.formats import FORMATS, ExportManifest, find_export, manifest_of
+from onward.inference.predictor import Predictor
 
 
-def load_classifier(path: str, run_dir: str | None = None, device: str = "auto") -> Classifier:
-    """`path` is an export, or anything that `ckpt_path` takes."""
-    target = _choose_device(device)
-    if export := find_export(Path(path)):
-        return _from_export(*export, target)
-    if Path(path).name in {kind.file_name for kind in FORMATS.values()} and Path(path).is_file():
+def load_predictor(
+    path: str, run_dir: str | None = None, device: str = "auto", trusted: Collection[str] = ()
+) -> Predictor:
+    """`path` is an export, or anything that `ckpt_path` takes.
+
+    The file may build Onward's classes, those that conf/ names, and those in `trusted`.
+    """
+    target, file = _choose_device(device), Path(path)
+    is_model = file.is_file() and file.name in {kind.file_name for kind in FORMATS.values()}
+    if is_model and not manifest_of(file).is_file():
         raise UserError(
-            f"{path} has no {manifest_of(Path(path)).name} beside it, so its classes are unknown.",
+            f"{path} has no {manifest_of(file).name} beside it, so its classes are unknown.",
             "Keep an export's two files together. To train from other weights, use model.weights.",
         )
-    checkpoint = open_checkpoint(path, run_dir)
-    network = _placed(trained_network(checkpoint), target)
-    preprocessing = Preprocessing.from_dict(checkpoint.task["preprocessing"])
-    return Classifier(network, checkpoint.task["classes"], preprocessing, target)
+    with torch.random.fork_rng(devices=[]):  # building a network draws its starting weights
+        if export := find_export(file):
+            return _from_export(*export, target, trusted)
+        checkpoint = open_checkpoint(path, run_dir)
+        network = trained_network(checkpoint, trusted).to(target)
+    return locate(str(predictor_name(checkpoint)), "model._predictor_").around(
+        network, checkpoint.task, target
+    )
 
 
-def trained_network(checkpoint: Checkpoint) -> Network:
+def predictor_name(checkpoint: Checkpoint) -> str | None:
     if not {"architecture", "classes", "preprocessing"} <= checkpoint.task.keys():
+        return None
+    settings = upgrade(checkpoint.ours.get("settings", {}))
+    return (settings if "data._task_" in settings else FORMAT_1).get("model._predictor_")
+
+
+def trained_network(checkpoint: Checkpoint, trusted: Collection[str] = ()) -> nn.Module:
+    if not (name := predictor_name(checkpoint)):
         raise UserError(
-            f"{checkpoint.path} is not a picture classifier that Onward can rebuild: it holds "
-            "another task, or a LightningModule of your own.",
-            "Give a checkpoint of a picture run. `onward eval` and `onward inspect` take any task.",
+            f"{checkpoint.path} is not a classifier that Onward can rebuild: it holds a task "
+            "without a predictor, or a LightningModule of your own.",
+            "Give another run's checkpoint. `onward eval` and `onward inspect` take any task.",
         )
-    return restore_network(checkpoint.task, checkpoint.contents["state_dict"])
+    predictor = _trusted_predictor(name, checkpoint.task, trusted)
+    return predictor.restore(checkpoint.task, checkpoint.contents["state_dict"])
 
 
-def _from_export(model: Path, manifest: ExportManifest, device: torch.device) -> Classifier:
-    kind = FORMATS[manifest.format]
-    if kind.read_program:
-        forward = kind.read_program(model, device)
-    else:
-        assert kind.read_tensors
-        tensors = {f"network.{key}": value for key, value in kind.read_tensors(model).items()}
-        forward = _placed(restore_network(vars(manifest), tensors), device)
-    preprocessing = Preprocessing.from_dict(manifest.preprocessing)
-    return Classifier(forward, manifest.classes, preprocessing, device)
+def _from_export(
+    model: Path, manifest: ExportManifest, device: torch.device, trusted: Collection[str]
+) -> Predictor:
+    kind, description = FORMATS[manifest.format], vars(manifest)
+    if kind.read_program:  # which builds no class
+        predictor = _trusted_predictor(manifest.predictor, {}, trusted)
+        return predictor.around(kind.read_program(model, device), description, device)
+    assert kind.read_tensors
+    predictor = _trusted_predictor(manifest.predictor, description, trusted)
+    tensors = {f"network.{key}": value for key, value in kind.read_tensors(model).items()}
+    return predictor.around(predictor.restore(description, tensors).to(device), description, device)
 
 
-def _placed(network: nn.Module, device: torch.device) -> nn.Module:
-    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def _trusted_predictor(
+    name: str, description: dict[str, Any], trusted: Collection[str]
+) -> type[Predictor]:
+    named = [{"_predictor_": name}, description.get("architecture")]
+    refuse_unknown_targets(named, {*trusted, *Request("predict").trusted})
+    return locate(name, "model._predictor_")
 
 
 def _choose_device(name: str) -> torch.device:

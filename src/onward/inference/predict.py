@@ -4,20 +4,22 @@ import csv
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, TextIO
+from itertools import chain, islice
+from typing import Any, TextIO, TypeVar
 
 from onward.engine.hardware.world import World
 from onward.engine.text import as_text
-from onward.tasks.images.predictor import Classifier, Outcome, Prediction, in_batches
+from onward.inference.predictor import Outcome, Prediction, Predictor
+
+Item = TypeVar("Item")
 
 
 def classify_together(
-    classifier: Classifier, files: Iterable[str], team: World, batch_size: int, top_k: int
+    classifier: Predictor, files: Iterable[str], team: World, batch_size: int, top_k: int
 ) -> Iterator[tuple[str, Outcome]]:
     """Each of the first rank's `files` once, in order. Every rank must consume this.
 
-    Whole batches are dealt out, so a picture has the same neighbours whatever the team's size.
+    Whole batches are dealt out, so a file has the same neighbours on any number of ranks.
     """
     rounds = in_batches(in_batches(files if team.is_rank_zero else (), batch_size), team.size)
 
@@ -28,6 +30,12 @@ def classify_together(
     for own in classifier.classify(own_batches(), top_k):
         for batch, outcomes in team.all_gather(own):
             yield from zip(map(str, batch), outcomes, strict=True)
+
+
+def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 @dataclass
@@ -54,7 +62,7 @@ def write_table(outcomes: Iterable[tuple[str, Outcome]], top_k: int, output: Tex
                 waiting.writerow([as_text(path), *cells, ""])
                 tally.named += 1
             else:
-                waiting.writerow([as_text(path), *[""] * (2 * top_k), as_text(outcome.reason)])
+                waiting.writerow([as_text(path), *[""] * (2 * top_k), as_text(str(outcome))])
                 tally.unreadable += 1
         if tally.unreadable:
             header.append("error")

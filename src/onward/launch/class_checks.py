@@ -12,7 +12,7 @@ from onward.engine.diagnose.bench import Bench, LossCall
 from onward.engine.diagnose.data_checks import Reading
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
 from onward.engine.diagnose.known_errors import TARGET_FIX
-from onward.engine.diagnose.steps import some
+from onward.engine.text import some
 
 
 def target_range(bench: Bench, reading: Reading, classes: list[str]) -> Iterator[Finding]:

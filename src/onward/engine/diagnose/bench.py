@@ -1,5 +1,6 @@
-"""A module and its batch, stopped just before the first training step, for the checks."""
+"""Running a module's steps outside the Trainer's loop, in the state of its first step."""
 
+import inspect
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,13 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
-from torch import Tensor
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from onward.engine.diagnose.data_checks import first_loader
-from onward.engine.diagnose.steps import training_loss
+from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.resume.loader import is_seekable
 from onward.engine.resume.seeding import seed_all
 
@@ -21,6 +23,35 @@ LOSSES = {
     getattr(functional, name)
     for name in ("cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 }
+
+
+def training_loss(module: LightningModule, batch: Any, batch_idx: int = 0) -> Tensor | None:
+    with torch.enable_grad():
+        output = run_step(module, "training_step", batch, batch_idx)
+    return output.get("loss") if isinstance(output, dict) else output
+
+
+def run_step(module: LightningModule, name: str, batch: Any, batch_idx: int = 0) -> Any:
+    """Through the run's strategy, uncompiled so that hooks see every layer, and logging nothing."""
+    arguments = (batch, batch_idx, 0)[: len(inspect.signature(getattr(module, name)).parameters)]
+    vars(module)["log"] = lambda *_, **__: None
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            return getattr(module.trainer.strategy, name)(*arguments)
+    finally:
+        del vars(module)["log"]
+
+
+def floats_in(value: Any) -> Iterator[tuple[str, Tensor]]:
+    return ((where, t) for where, t in tensors_in(value) if t.is_floating_point() and t.numel())
+
+
+def layer_names(module: nn.Module) -> dict[nn.Module, str]:
+    return {
+        layer: f"{name} ({type(layer).__name__})" if name else type(layer).__name__
+        for name, layer in module.named_modules()
+        if not isinstance(layer, torch.jit.ScriptModule)  # which takes no hooks
+    }
 
 
 class LossCall(NamedTuple):
@@ -117,6 +148,14 @@ class AtFirstBatch(Callback):
     ) -> None:
         self.examine(Bench(trainer, pl_module, batch))
         raise _Reached
+
+
+def first_loader(data: LightningDataModule, split: str) -> Any:
+    if not is_overridden(f"{split}_dataloader", data):
+        return None
+    loaders = getattr(data, f"{split}_dataloader")()
+    loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
+    return next(iter(loaders), None) if isinstance(loaders, list | tuple) else loaders
 
 
 class _Reached(BaseException):

@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 from lightning import LightningDataModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, default_convert
 
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.console import track
+from onward.engine.diagnose.bench import first_loader, floats_in
 from onward.engine.diagnose.doctor import Checks, Finding, crashed, error, ok
-from onward.engine.diagnose.steps import floats_in
 from onward.engine.resume.loader import is_seekable
 from onward.engine.text import some
 
@@ -134,14 +133,6 @@ def collate(reading: Reading) -> Iterator[Finding]:
 
 
 CHECKS: Checks[Reading] = {"data set": data_set, "transform": transform, "collate": collate}
-
-
-def first_loader(data: LightningDataModule, split: str) -> Any:
-    if not is_overridden(f"{split}_dataloader", data):
-        return None
-    loaders = getattr(data, f"{split}_dataloader")()
-    loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
-    return next(iter(loaders), None) if isinstance(loaders, list | tuple) else loaders
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:

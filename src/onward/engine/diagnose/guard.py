@@ -11,8 +11,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from onward.engine.diagnose.bench import floats_in
 from onward.engine.diagnose.incident import Incident, Investigator, MicroBatch
-from onward.engine.diagnose.steps import floats_in
 from onward.engine.hardware.precision import MixedPrecision
 from onward.engine.hardware.sharding import local
 from onward.engine.hardware.world import World

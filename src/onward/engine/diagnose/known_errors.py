@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from onward.engine.errors import OnwardError, UserError, write_failure
+from onward.engine.errors import Explained, OnwardError, UserError, write_failure
 from onward.engine.hardware.memory import is_out_of_memory
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -20,10 +20,6 @@ _PASSED_OVER = (*LIBRARIES, f"{_PACKAGE}/", str(_PACKAGE.with_name("train.py")))
 FRAME = re.compile(r'File "([^"<]+)", line (\d+)')
 # torch passes a loader worker's error on as text, if it cannot make that class from one string.
 OURS_FROM_A_WORKER = re.compile(r"onward\.engine\.errors\.(\w+): (.*)\nFix: (.*)", re.DOTALL)
-
-
-class Explained(UserError):
-    """A library's error that the user's input caused. Its traceback goes to run.log."""
 
 
 class KnownError(NamedTuple):

@@ -15,10 +15,9 @@ from torchmetrics import Metric
 from onward.engine.checkpoint.archive import read_archive
 from onward.engine.checkpoint.format import training_weights
 from onward.engine.console import track
-from onward.engine.diagnose.bench import Bench, LossCall, LossSpy
+from onward.engine.diagnose.bench import Bench, LossCall, LossSpy, floats_in, layer_names, run_step
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
 from onward.engine.diagnose.step_checks import own_optimizer, update
-from onward.engine.diagnose.steps import floats_in, layer_names, run_step
 from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.resume.seeding import seed_all
 from onward.engine.text import some

@@ -9,7 +9,7 @@ from typing import Any
 from lightning import LightningModule
 from torch import Tensor, nn
 
-from onward.engine.diagnose.steps import floats_in, layer_names, training_loss
+from onward.engine.diagnose.bench import floats_in, layer_names, training_loss
 
 
 class Stage(IntEnum):

@@ -3,55 +3,65 @@
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
 from os import PathLike
-from typing import TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
 from onward.engine.errors import UserError
-from onward.inference.formats import Forward
+from onward.inference.predict import in_batches
+from onward.inference.predictor import Forward, Outcome, Prediction, Predictor
 from onward.tasks.images.data.decode import Source, UnreadablePicture
+from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.preprocessing import Preprocessing
 
-Picture = Source | np.ndarray
-Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Prediction:
-    label: str
-    confidence: float
-    top: list[tuple[str, float]]
-    """The `top_k` likeliest classes with their probabilities, `label` first."""
-
-
-Outcome = Prediction | UnreadablePicture
+STEPS = (
+    "Apply the EXIF rotation and convert to RGB, with any transparency on white.",
+    "Scale the shorter side to `resize` (the longer rounds down) with Pillow's `interpolation`.",
+    "Crop the central square of side `size`; each margin is round((side - size) / 2).",
+    "Divide by 255, subtract `mean` and divide by `std`, per channel.",
+    "Stack as float32 (batch, 3, size, size). The output is logits, in the order of `classes`.",
+)
 
 
 @dataclass(frozen=True, repr=False)
-class Classifier:
+class Classifier(Predictor):
+    STEPS = STEPS
     forward: Forward
     classes: list[str]
     preprocessing: Preprocessing
     device: torch.device
 
+    restore = staticmethod(restore_network)
+
+    @classmethod
+    def around(cls, forward: Forward, description: dict[str, Any], device: torch.device) -> Self:
+        preprocessing = Preprocessing.from_dict(description["preprocessing"])
+        return cls(forward, description["classes"], preprocessing, device)
+
+    def example(self, count: int) -> Tensor:
+        """Smooth blotches, which tell networks apart better than noise: pooling evens noise out."""
+        coarse = torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(count))
+        smooth = functional.interpolate(coarse, self.preprocessing.size, mode="bilinear")
+        return self.preprocessing.normalize((smooth * 255).to(torch.uint8)).contiguous()
+
     def predict(
-        self, images: Picture | Iterable[Picture], top_k: int = 1, batch_size: int = 32
+        self, images: Source | Iterable[Source], top_k: int = 1, batch_size: int = 32
     ) -> list[Prediction]:
         """One prediction for each path, file content, PIL picture or (height, width, 3) array."""
         if min(top_k, batch_size) < 1:
             raise UserError("top_k and batch_size must be at least 1.", "Leave them out.")
         several_arrays = isinstance(images, np.ndarray) and images.ndim == 4
         single = isinstance(images, str | PathLike | bytes | Image.Image | np.ndarray)
-        pictures: Iterable[Picture] = [images] if single and not several_arrays else images  # type: ignore[list-item, assignment]
+        pictures: Iterable[Source] = [images] if single and not several_arrays else images  # type: ignore[list-item, assignment]
         predictions: list[Prediction] = []
         for batch, outcomes in self.classify(in_batches(pictures, batch_size), top_k):
             for picture, outcome in zip(batch, outcomes, strict=True):
-                if isinstance(outcome, UnreadablePicture):
+                if isinstance(outcome, Exception):
                     name = picture if isinstance(picture, str | PathLike) else len(predictions)
                     raise UserError(
                         f"Picture {name} cannot be read: {outcome}", "Repair it or leave it out."
@@ -60,8 +70,8 @@ class Classifier:
         return predictions
 
     def classify(
-        self, batches: Iterable[list[Picture]], top_k: int = 1
-    ) -> Iterator[tuple[list[Picture], list[Outcome]]]:
+        self, batches: Iterable[list[Source]], top_k: int = 1
+    ) -> Iterator[tuple[list[Source], list[Outcome]]]:
         """Each batch with its outcomes. The next batch is decoded while this one is scored."""
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             decoding = ((b, [pool.submit(self._load, picture) for picture in b]) for b in batches)
@@ -76,7 +86,7 @@ class Classifier:
         images = self.preprocessing.normalize(pictures.to(self.device))
         return self.forward(images.contiguous(memory_format=torch.channels_last)).float().cpu()
 
-    def _load(self, picture: Picture) -> Tensor | UnreadablePicture:
+    def _load(self, picture: Source) -> Tensor | UnreadablePicture:
         if isinstance(picture, np.ndarray):
             if picture.dtype != np.uint8:
                 return UnreadablePicture(f"an array must be uint8, not {picture.dtype}")
@@ -102,9 +112,3 @@ class Classifier:
         for indices, chances in zip(best.indices.tolist(), best.values.tolist(), strict=True):
             top = [(self.classes[i], chance) for i, chance in zip(indices, chances, strict=True)]
             yield Prediction(*top[0], top)
-
-
-def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch

@@ -9,6 +9,7 @@ from PIL import Image
 
 from onward.tasks.images.data.decode import Source, decode
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 LONGEST_ASPECT = 8
 """A longer strip is cropped first, because enlarging all of it could take gigabytes."""
 

@@ -4,15 +4,17 @@ import random
 from pathlib import Path
 
 import numpy as np
-import yaml
 from PIL import Image
 
-from onward.commands.config.settings import Settings
-from onward.commands.wiring.image_data import build_data, survey
-from onward.commands.wiring.parts import Context
+from onward.config.compose import compose
+from onward.config.request import Request
+from onward.task import Context
+from onward.tasks.images import resolving
+from onward.tasks.images.config import PictureConfig
+from onward.tasks.images.data.preparing import DataStats, prepare_data
 from onward.tasks.images.preprocessing import Preprocessing
 
-DEFAULTS = yaml.safe_load((Path(__file__).parents[4] / "conf/data/pictures.yaml").read_text())
+DEFAULTS = PictureConfig.parse(compose(Request("train")))
 
 
 def photo(key, size=(60, 48)):
@@ -43,10 +45,14 @@ def fitting(size=32, resize=36):
 
 
 def build(root, context=None, preprocessing=None, seed=0, allow_data_change=False, **data):
-    data = DEFAULTS | {"root": root and str(root), "num_workers": 0, "batch_size": 4} | data
-    settings = Settings({"seed": seed, "allow_data_change": allow_data_change, "data": data})
-    context = context or Context()
-    return build_data(settings, context, survey(settings, context), preprocessing or fitting())
+    data = {"root": root and str(root), "num_workers": 0, "batch_size": 4} | data
+    config = DEFAULTS.updated(
+        {"seed": seed, "allow_data_change": allow_data_change}
+        | {f"data.{key}": value for key, value in data.items()}
+    )
+    context, stats = context or Context(), DataStats.of(config.data)
+    config = resolving.data(config, stats, context.device)
+    return prepare_data(config, context, stats, preprocessing or fitting())
 
 
 def names(data, split):

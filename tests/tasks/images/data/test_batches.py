@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from onward.commands.wiring.parts import Context
 from onward.engine.errors import UserError
 from onward.engine.hardware.memory import workers_that_fit
+from onward.task import Context
 from onward.tasks.images.data.augment import PRESETS, Augmentation, augment_batch, augment_picture
 from tests.tasks.images.data.building import build, fitting, photo, write_classes
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data.reader import Reader
+from onward.tasks.images.data.cache import Reader
 from tests.tasks.images.data.building import build, fitting, photo, write, write_classes
 
 

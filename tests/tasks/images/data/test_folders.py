@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data.folders import list_folders, walk_files
+from onward.engine.walk import walk_files
+from onward.tasks.images.data.folders import list_folders
 from onward.tasks.images.data.listing import split_named
 from tests.tasks.images.data.building import build, names, plain_pixels, write, write_classes
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward.commands.wiring.parts import Context
 from onward.engine.errors import UserError
+from onward.task import Context
 from onward.tasks.images.data.listing import Picture
 from onward.tasks.images.data.split import Splitter, usual_val_fraction
 from tests.tasks.images.data.building import build, names, photo, write, write_classes

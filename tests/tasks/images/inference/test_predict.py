@@ -62,7 +62,7 @@ def test_odd_names_stay_text_and_bad_files_get_a_reason(onward, trained, picture
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ([], "input=PICTURE"),
+        ([], "input=FILE"),
         (["input=fotos"], "Did you mean photos?"),
         (["input=empty"], "holds no files"),
         (["input=photos", "output=photos"], "is not a file"),
@@ -82,7 +82,7 @@ def test_mistakes_are_refused_and_lose_nothing(onward, trained, tmp_path, words,
 def test_another_task_is_refused(onward, pictures):
     onward("train", "experiment=tabular", "trainer.max_epochs=1")
     for words in (["predict", f"input={pictures}"], ["export"]):
-        assert "not a picture classifier" in onward(*words, status=2).output
+        assert "not a classifier" in onward(*words, status=2).output
 
 
 def test_python_takes_pictures_in_any_form(trained, pictures):

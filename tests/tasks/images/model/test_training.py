@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from onward.tasks.images.model.freezing import STRATEGIES
+from onward.tasks.images.config import STRATEGIES
 from tests.tasks.images.model.networks import changed_keys
 from tests.tasks.images.picture_folders import write_pictures
 

@@ -1,9 +1,7 @@
 """Pictures labelled by the folders they are in, with or without split folders above those."""
 
 import logging
-import os
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,17 +20,6 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic")
 STRAY = "not in a class folder"
 LAYOUT = "Use one folder a class (photos/cat, photos/dog), or name a table with data.labels=FILE."
-JUNK = {
-    "__macosx",
-    "thumbs.db",
-    "ehthumbs.db",
-    "desktop.ini",
-    "icon\r",
-    "@eadir",
-    "$recycle.bin",
-    "system volume information",
-    "lost+found",
-}
 
 
 @dataclass
@@ -139,50 +126,3 @@ def _add_classes(listing: Listing, top: Folder, folder: Folder, split: str | Non
         listing.pictures += [Picture(f"{prefix}/{file}", label, split) for file in inside.files]
     for path in folder.loose_pictures():
         listing.skipped[str(path)] = STRAY
-
-
-def walk_files(root: Path) -> Iterator[Path]:
-    """The files under `root`, in the order of their paths as text."""
-    return (root / name for name in walk_names(root))
-
-
-def walk_names(root: Path) -> Iterator[str]:
-    """As `walk_files`, relative to `root` and with forward slashes."""
-    above = {_identity(folder) for folder in (root, *root.resolve().parents)}
-    return _walk(root, "", above)
-
-
-def _walk(folder: Path, prefix: str, above: set[tuple[int, int]]) -> Iterator[str]:
-    for name in _entries(folder):
-        if not name.endswith("/"):
-            yield prefix + name
-        elif (identity := _identity(folder / name)) not in above:  # a link upwards is a loop
-            yield from _walk(folder / name, prefix + name, above | {identity})
-
-
-def _entries(folder: Path) -> list[str]:
-    """Sorted names, those of folders ending in a slash."""
-    try:
-        with os.scandir(folder) as entries:
-            return sorted(
-                entry.name + "/" * _is_folder(entry)
-                for entry in entries
-                if not entry.name.startswith(".") and entry.name.lower() not in JUNK
-            )
-    except OSError as error:
-        raise UserError(
-            f"The folder {folder} cannot be listed: {error.strerror}.",
-            "Make it readable, or move it away from the pictures.",
-        ) from error
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself, which the decoder will report
-        return False
-
-
-def _identity(folder: Path) -> tuple[int, int]:
-    status = folder.stat()
-    return status.st_dev, status.st_ino

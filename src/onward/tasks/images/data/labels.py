@@ -9,11 +9,10 @@ from pathlib import Path
 
 from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
-from onward.tasks.images.data import columns
-from onward.tasks.images.data.columns import Columns
+from onward.tasks.images.data import tables
 from onward.tasks.images.data.decode import is_picture
 from onward.tasks.images.data.listing import SPLITS, Files, Listing, Picture, composed, split_named
-from onward.tasks.images.data.tables import Row, read_sheets
+from onward.tasks.images.data.tables import Columns, Row, read_sheets
 
 log = logging.getLogger(__name__)
 SAMPLE_ROWS = 500
@@ -209,7 +208,7 @@ def _header_and_body(
 
     def likeness(at: int) -> tuple[int, int, int]:
         cells = rows[at][1]
-        known = sum(bool(columns.candidates(role, cells, given)) for role in columns.HEADERS)
+        known = sum(bool(tables.candidates(role, cells, given)) for role in tables.HEADERS)
         return known, sum(map(bool, cells)), -at
 
     above = [at for at in range(first) if sum(map(bool, rows[at][1])) > 1]
@@ -225,14 +224,14 @@ def _roles(
     sample = [cells + [""] * len(header) for _, cells in rows[:SAMPLE_ROWS]]
     roles = {"file": _file_column(header, sample, index, given, table)}
     for role in ("split", "group"):
-        if (column := columns.find_column(role, header, given, table)) is not None:
+        if (column := tables.find_column(role, header, given, table)) is not None:
             roles[role] = column
     free = [c for c in range(len(header)) if c not in roles.values() and any(r[c] for r in sample)]
     if "split" not in roles:  # whatever its header, a column of nothing but splits is one
         splits = [c for c in free if all(split_named(r[c]) for r in sample if r[c])]
         if len(splits) == 1 < len(free):
             roles["split"] = free.pop(free.index(splits[0]))
-    roles["label"] = columns.label_column(header, given, free, table)
+    roles["label"] = tables.label_column(header, given, free, table)
     used = (f"{role} from column {c + 1} {header[c]}".strip() for role, c in roles.items())
     log.info("Reading %s: %s.", table, ", ".join(used))
     return roles
@@ -243,8 +242,8 @@ def _file_column(
 ) -> int:
     """The column that names the most files; a fitting header comes first."""
     if given.get("file") is not None:
-        return columns.find_column("file", header, given, table) or 0
-    named = columns.candidates("file", header, given)
+        return tables.find_column("file", header, given, table) or 0
+    named = tables.candidates("file", header, given)
     scores = []
     for column in range(len(header)):
         cells = {row[column] for row in sample if row[column] in index}
@@ -255,5 +254,5 @@ def _file_column(
         )
     best = [column for column, score in enumerate(scores) if score == max(scores)]
     if any(index.matches(r[c]) != index.matches(r[best[0]]) for c in best[1:] for r in sample):
-        raise columns.undecided("file", header, best, table)
+        raise tables.undecided("file", header, best, table)
     return best[0]

@@ -15,8 +15,8 @@ from torchvision import datasets
 from onward.engine.errors import UserError, require_choice
 from onward.engine.files import cache_home, replacing
 from onward.engine.torch_internals import LABEL_LISTS
+from onward.engine.walk import walk_files
 from onward.tasks.images.data.decode import Source
-from onward.tasks.images.data.folders import walk_files
 from onward.tasks.images.data.listing import SPLITS, Listing, Picture, file_stamp
 
 log = logging.getLogger(__name__)

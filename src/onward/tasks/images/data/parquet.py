@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from onward.engine.errors import UserError, suggest
-from onward.tasks.images.data import columns
-from onward.tasks.images.data.columns import Columns
+from onward.tasks.images.data import tables
 from onward.tasks.images.data.decode import Source
 from onward.tasks.images.data.listing import (
     SPLITS,
@@ -25,6 +24,7 @@ from onward.tasks.images.data.listing import (
     file_stamp,
     split_named,
 )
+from onward.tasks.images.data.tables import Columns
 
 _one_reader = threading.Lock()  # so that only one decoding thread reads each row group
 
@@ -99,12 +99,12 @@ def _add_rows(
 def _roles(schema: pa.Schema, given: Columns, file: str) -> dict[str, str]:
     header = schema.names
     binary = [at for at, field in enumerate(schema) if _holds_bytes(field.type)]
-    picture = binary[0] if len(binary) == 1 else columns.find_column("file", header, given, file)
+    picture = binary[0] if len(binary) == 1 else tables.find_column("file", header, given, file)
     if picture is None or picture not in binary:
-        raise columns.undecided("file", header, binary, file)
-    found = {role: columns.find_column(role, header, given, file) for role in ("split", "group")}
+        raise tables.undecided("file", header, binary, file)
+    found = {role: tables.find_column(role, header, given, file) for role in ("split", "group")}
     free = [at for at in range(len(header)) if at not in (*binary, *found.values())]
-    label = columns.label_column(header, given, free, file)
+    label = tables.label_column(header, given, free, file)
     if pa.types.is_nested(schema[label].type):
         raise UserError(
             f"The column {header[label]} of {file} holds several values a picture.",

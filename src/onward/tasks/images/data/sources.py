@@ -9,10 +9,11 @@ from PIL import Image
 from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
 from onward.engine.files import cache_home, clear_temporaries, replacing, writing
-from onward.tasks.images.data.columns import Columns
-from onward.tasks.images.data.folders import list_folders, walk_names
+from onward.engine.walk import walk_names
+from onward.tasks.images.data.folders import list_folders
 from onward.tasks.images.data.labels import list_table
 from onward.tasks.images.data.listing import Listing, composed
+from onward.tasks.images.data.tables import Columns
 
 BRIGHTEST = 16
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,15 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from lightning import Callback, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from onward.engine.cache import make_room
 from onward.engine.console import track
+from onward.engine.files import TEMPORARY_SUFFIX, cache_home, remove, replacing, writing
 from onward.engine.resume.seeding import seeded
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.dataset import PictureSet
-from onward.tasks.images.model.feature_store import BYTES_A_VALUE, FeatureStore
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
 from onward.tasks.images.model.prefix import FrozenPrefix
@@ -27,6 +31,8 @@ from onward.tasks.images.model.prefix import FrozenPrefix
 CHUNK = 16  # kernels round by the batch size, so rows are always computed in the same batches
 PART_BYTES = 2**27
 PART_CHUNKS = 32  # a kill loses one part at most
+BYTES_A_VALUE = 4
+_FIX = "Free some space, point ONWARD_CACHE at another folder, or set finetune.cache=false."
 
 
 @dataclass(frozen=True)
@@ -164,3 +170,34 @@ def _frozen_tensors(network: Network, block: str | None) -> Iterator[Tensor]:
             return
         yield from layer.parameters()
         yield from (buffer for module in layer.modules for buffer in module.buffers(recurse=False))
+
+
+class FeatureStore:
+    """One key's parts. Any number of ranks and runs may fill and read it at once."""
+
+    def __init__(self, key: str) -> None:
+        self.folder = cache_home() / "features" / key
+
+    def make_room(self, needed: int, bound: int) -> None:
+        """Delete the least recently used keys until `needed` bytes fit under `bound`."""
+        with writing(self.folder, _FIX):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            os.utime(self.folder)
+            make_room(bound - needed, keep=self.folder)
+
+    def part(
+        self, name: str, shape: tuple[int, int], fill: Callable[[np.ndarray], None]
+    ) -> np.ndarray:
+        """Map a part, after having `fill` write its rows if it is missing or cut."""
+        path = self.folder / f"{name}.npy"
+        with writing(self.folder, _FIX), FileLock(self.folder / f"{name}.lock"):
+            with suppress(OSError, ValueError, EOFError):
+                if (rows := np.load(path, mmap_mode="r")).shape == shape:
+                    return rows
+            for leftover in self.folder.glob(f".{path.name}.*{TEMPORARY_SUFFIX}"):
+                remove(leftover)
+            rows = np.empty(shape, dtype=np.float32)
+            fill(rows)
+            with replacing(path) as temporary, temporary.open("wb") as file:
+                np.save(file, rows)
+            return np.load(path, mmap_mode="r")

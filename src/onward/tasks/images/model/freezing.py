@@ -18,7 +18,6 @@ from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
 
 log = logging.getLogger(__name__)
-STRATEGIES = ("probe", "partial", "gradual", "probe_then_full", "full", "lora")
 HEAD = "head"
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.engine.errors import UserError
-from onward.tasks.images.model.backbones import library
+from onward.tasks.images.model.backbones import OWN, library
 from onward.tasks.images.model.layers import find_blocks
 from onward.tasks.images.model.lora import add_adapters, merge_adapters
 
@@ -39,7 +39,8 @@ class Network(nn.Module):
         source = library(architecture["library"])
         name, size = architecture["name"], architecture["image_size"]
         self.backbone = source.build(name, architecture["config"], size, pretrained)
-        self.backbone.to(memory_format=torch.channels_last)
+        if architecture["library"] != OWN:  # a user's `.view` would fail on channels-last
+            self.backbone.to(memory_format=torch.channels_last)
         self.dropout = dropout
         self.prefix: Prefix | None = None
         self.tapped: dict[str, Tensor] = {}
@@ -133,16 +134,19 @@ class Network(nn.Module):
         self.tapped[name] = hidden.flatten(1, -2).float().mean(1) if hidden.ndim > 2 else hidden
 
 
+def network_state(architecture: dict[str, Any], state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The network's part of a checkpoint's weights, with LoRA merged."""
+    prefix = "network."
+    state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+    return merge_adapters(state, **architecture["lora"]) if architecture.get("lora") else state
+
+
 def restore_network(description: dict[str, Any], state_dict: dict[str, Tensor]) -> Network:
     """Rebuild a checkpoint's network for inference, with no download and with LoRA merged."""
     architecture = description["architecture"]
-    prefix = "network."
-    state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-    if architecture.get("lora"):
-        state = merge_adapters(state, **architecture["lora"])
     network = Network(architecture | {"lora": None}, len(description["classes"]))
     try:
-        network.load_state_dict(state)
+        network.load_state_dict(network_state(architecture, state_dict))
     except RuntimeError as error:
         raise UserError(
             f"The stored weights do not fit {architecture['name']}: {str(error)[:600]}",

@@ -1,24 +1,34 @@
 """Finding the tensors and the class names in a weights file, whoever wrote it."""
 
 import json
+import pickle
+import re
 import unicodedata
+import zipfile
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, missing_path
 from onward.engine.text import some
 from onward.engine.torch_internals import WRAPPER_NAMES
-from onward.inference.formats import FORMATS
+from onward.inference.formats import FORMATS, find_export
 from onward.inference.loading import trained_network
-from onward.inference.manifest import find_export
-from onward.tasks.images.model.foreign_pickle import StandIn, load_tensors_only, needs_code
+from onward.tasks.images.model.backbones import OWN
+from onward.tasks.images.model.network import network_state
 
 _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "net", "network", "module")
+# Values of these modules are pickled as calls. A file that asks for any other call is refused.
+_DATA_MODULES = {"collections", "copyreg", "datetime", "functools", "lightning", "numpy", "pathlib"}
+_SAVE_TENSORS = (
+    "Where the file loads, save the tensors alone: torch.save(model.state_dict(), 'weights.pth')."
+)
 
 
 @dataclass(frozen=True)
@@ -57,10 +67,13 @@ def without_wrappers(key: str) -> str:
 
 def _read_ours(path: Path) -> WeightsFile:
     checkpoint = open_checkpoint(str(path))
-    network = trained_network(checkpoint)  # merges LoRA
-    return WeightsFile(
-        network.state_dict(), checkpoint.task["classes"], network.architecture, checkpoint.contents
-    )
+    architecture = checkpoint.task.get("architecture", {})
+    if architecture.get("library") == OWN:  # which the file does not get to build
+        state = network_state(architecture, checkpoint.contents["state_dict"])
+    else:
+        state = trained_network(checkpoint).state_dict()
+    classes = checkpoint.task["classes"]
+    return WeightsFile(state, classes, architecture | {"lora": None}, checkpoint.contents)
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -139,3 +152,53 @@ def _in_index_order(names: Any) -> list[str] | None:
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
         return list(names)
     return None
+
+
+def load_tensors_only(path: Path) -> Any:
+    """The file's tensors (on the CPU) and plain values. Other objects come back empty."""
+    try:
+        zipped = zipfile.is_zipfile(path)
+        names = ["argparse.Namespace"]  # the format before torch 1.6 cannot be scanned
+        if zipped:
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    except pickle.UnpicklingError as error:
+        if wanted := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise needs_code(path, wanted[1]) from error
+        raise _unreadable(path, "it is not in a format that loads safely") from error
+    except Exception as error:  # torch has no one error for a damaged file
+        raise _unreadable(path, str(error).split(". ")[0] or "it ends too soon") from error
+
+
+def needs_code(path: Path, what: str) -> UserError:
+    return UserError(
+        f"{path} needs pickled code to load ({what}), which Onward never runs.", _SAVE_TENSORS
+    )
+
+
+def _unreadable(path: Path, reason: str) -> UserError:
+    return UserError(
+        f"{path} is damaged or is not a weights file: {reason}.",
+        f"Copy or download it again. Or: {_SAVE_TENSORS}",
+    )
+
+
+class StandIn:
+    """Takes the place of a pickled object, and drops what it is given."""
+
+    name = ""
+
+    def __init__(self, *arguments: object) -> None:
+        # Pickle builds plain instances without __init__, so this is a call.
+        if self.name.partition(".")[0] not in _DATA_MODULES:
+            raise pickle.UnpicklingError(f"GLOBAL {self.name}")
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _stand_in(name: str) -> type:
+    if name.lower().endswith("dict"):  # torch sets items on real dictionaries only
+        return type("DictStandIn", (), {"__new__": lambda *arguments: OrderedDict()})
+    return type("NamedStandIn", (StandIn,), {"name": name})

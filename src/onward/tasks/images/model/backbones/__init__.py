@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from onward.engine.errors import OnwardError, UserError, require_choice
 from onward.tasks.images.preprocessing import Preprocessing
 
-SMALL_CNN = "small_cnn"
+SMALL_CNN, OWN = "small_cnn", "own"
 BUILT_IN = {SMALL_CNN: "onward", "lean_cnn": "lean_cnn"}  # each is its own library
 LIBRARY_MODULES = {
     "onward": "small_cnn",
     "lean_cnn": "lean_cnn",
+    OWN: "own",
     "timm": "from_timm",
     "torchvision": "from_torchvision",
     "transformers": "from_transformers",
@@ -46,7 +47,9 @@ class Library(Protocol):
         """One vector a picture."""
 
 
-def library_name(model_name: str) -> str:
+def library_name(model_name: str, own: object = None) -> str:
+    if own:
+        return OWN
     if model_name in BUILT_IN:
         return BUILT_IN[model_name]
     owner = model_name.partition("/")[0]

@@ -1,0 +1,97 @@
+# The text of `onward --help`. A task's folder may hold a help.yaml that adds to it.
+train:
+  purpose: Train a model, or continue a run.
+  examples:
+    - ''
+    - trainer.devices=4 trainer.precision=16-mixed
+    - ckpt_path=last
+    - -m optimizer.lr=1e-3,3e-4
+  keys:
+    run_dir: 'the run folder; default: runs/<time>_<name>'
+    ckpt_path: last, best, a .ckpt file or a run folder to continue from
+    trainer.*: any argument of Lightning's Trainer
+    --cfg job: print every setting, and do not train
+    -m: one run for each combination of comma-separated values
+    --config-dir: a folder with configs of your own
+    --program: a copy of src/train.py to run in its place
+eval:
+  purpose: Score a checkpoint.
+  examples:
+    - ckpt_path=best
+    - ckpt_path=runs/mine output=scores.json
+  keys:
+    ckpt_path: last, best, a .ckpt file or a run folder
+    run_dir: 'where to look for last and best; default: the newest run'
+    data.root: other data than the run's own
+    output: a JSON file
+predict:
+  purpose: Name the class of each file.
+  examples:
+    - ckpt_path=exports/mine input=FOLDER top_k=3
+  keys:
+    ckpt_path: last, best, a .ckpt file or a run folder
+    run_dir: 'where to look for last and best; default: the newest run'
+    input: a file or a folder
+    output: 'a CSV file; default: print the rows'
+    top_k: how many classes to give for each file
+export:
+  purpose: Write a self-describing model for inference.
+  examples:
+    - ckpt_path=best format=onnx output=exports/mine
+  keys:
+    ckpt_path: last, best, a .ckpt file or a run folder
+    run_dir: 'where to look for last and best; default: the newest run'
+    format: safetensors, state_dict, torchscript, pt2 or onnx
+    output: a folder
+inspect:
+  purpose: Show what a checkpoint holds, and whether it is sound.
+  examples:
+    - ckpt_path=last
+    - ckpt_path=runs/mine/checkpoints/best.ckpt tensors=true format=json
+  keys:
+    ckpt_path: last, best, a .ckpt file or a run folder
+    run_dir: 'where to look for last and best; default: the newest run'
+    tensors: true lists every tensor
+    format: table or json
+    output: a JSON file
+doctor:
+  purpose: Check settings, data and model, and name what is wrong.
+  examples:
+    - ''
+    - experiment=tabular output=findings.json
+  keys:
+    as for train: what to check; ckpt_path takes a run's settings and weights
+    output: a JSON file for the findings
+    replay: a step that the non-finite guard kept, to run again
+drill:
+  purpose: Prove that a configuration resumes exactly, by killing it.
+  examples:
+    - ''
+    - callbacks=ema drill.kills=5
+  keys:
+    as for train: the configuration
+    drill.steps: how long the two runs are
+    drill.kills: how often one of them is killed
+report:
+  purpose: Write a run's report.html.
+  examples:
+    - ''
+    - run_dir=runs/mine
+  keys:
+    run_dir: 'default: the newest run'
+    pictures: false leaves out what runs the model
+runs:
+  purpose: Compare runs in one table, with the settings that differ.
+  examples:
+    - ''
+    - input=runs/sweeps output=runs.csv
+  keys:
+    input: 'a folder to look in; default: runs'
+    output: a CSV file
+cache:
+  purpose: Show what is cached on disk, or clear it.
+  examples:
+    - ''
+    - clear=true
+  keys:
+    clear: true deletes it

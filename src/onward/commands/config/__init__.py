@@ -1,1 +1,0 @@
-"""From a command line and conf/ to checked, plain settings."""

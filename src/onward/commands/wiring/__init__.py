@@ -1,1 +1,0 @@
-"""Turns settings into objects. Nothing below this layer sees a config."""

@@ -1,0 +1,1 @@
+"""From a command line and conf/ to typed, frozen settings. Hydra stops here."""

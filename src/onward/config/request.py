@@ -1,0 +1,164 @@
+"""A command line, taken apart, and the folders of configs that it can choose from."""
+
+import importlib
+import json
+import re
+import shlex
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from onward.config.schema import CLASS_KEYS, PATH
+from onward.config.settings import Settings
+from onward.engine.errors import UserError, missing_path, suggest
+
+PACKAGE = Path(__file__).parents[1]
+# A wheel carries conf/ and src/train.py inside the package; a checkout has them at the top.
+PROJECT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent.parent
+CONF, PROGRAM = PROJECT / "conf", PROJECT / "src" / "train.py"
+TASK_CONFS = tuple(sorted(CONF.glob("tasks/*/")))
+
+PLACES = ("run_dir", "ckpt_path", "input", "output", "replay")
+NAMED_CLASS = re.compile(rf"""(?:{"|".join(CLASS_KEYS)})['"]?\s*[:=]\s*['"]?([\w.]+)""")
+FLAGS = ("--multirun", "--cfg", "--config-dir", "--program", "--resolve", "--help")
+SHORT_FLAGS = {"-m": "--multirun", "-c": "--cfg", "-cd": "--config-dir"}
+
+
+@dataclass(frozen=True)
+class Request:
+    verb: str
+    overrides: tuple[str, ...] = ()
+    """In Hydra's grammar."""
+    paths: dict[str, str | None] = field(default_factory=dict)
+    config_dirs: tuple[Path, ...] = ()
+    program: Path = PROGRAM
+    multirun: bool = False
+    show_config: bool = False
+    started: float = field(default_factory=time.time)
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> "Request":
+        verb, *rest = words
+        request = cls(verb)
+        while rest:
+            word = rest.pop(0)
+            request = request._with_flag(word, rest) if word.startswith("-") else request.plus(word)
+        return request
+
+    def plus(self, *settings: str) -> "Request":
+        """This request with more `key=value` words."""
+        overrides, paths = list(self.overrides), dict(self.paths)
+        for word in settings:
+            key, equals, value = word.partition("=")
+            if not equals and not key.startswith("~"):
+                raise UserError(
+                    f"'{word}' is not a setting.",
+                    "Write key=value with no space around the =, and quote a path that has spaces.",
+                )
+            if equals and key.lstrip("+") in (*PLACES, *path_keys()):
+                paths[key.lstrip("+")] = _path(key, value)
+            else:
+                overrides.append(word)
+        multirun = self.multirun or any(word.startswith("search=") for word in overrides)
+        return replace(self, overrides=tuple(overrides), paths=paths, multirun=multirun)
+
+    def after(self, values: dict[str, Any]) -> "Request":
+        """This request, on top of these settings."""
+        is_path = {*PLACES, *path_keys()}.__contains__
+        words = [
+            f"++{k}={json.dumps(v, ensure_ascii=False)}"
+            for k, v in values.items()
+            if not is_path(k)
+        ]
+        paths = {key: str(value) for key, value in values.items() if is_path(key)}
+        return replace(self, overrides=(*words, *self.overrides), paths=paths | self.paths)
+
+    @property
+    def config_folders(self) -> tuple[Path, ...]:
+        return (CONF, *TASK_CONFS, *self.config_dirs)
+
+    @property
+    def trusted(self) -> set[str]:
+        """The classes that the command or a local config names. A stored run may build these."""
+        files = (file for folder in self.config_folders for file in folder.rglob("*.yaml"))
+        texts = [*self.overrides, *(file.read_text(errors="replace") for file in files)]
+        return {target for text in texts for target in NAMED_CLASS.findall(text)}
+
+    def words(self) -> list[str]:
+        """The command line that `parse` would turn into this request, sweeps aside."""
+        paths = [f"{key}={'null' if path is None else path}" for key, path in self.paths.items()]
+        flags = [word for folder in self.config_dirs for word in ("--config-dir", str(folder))]
+        flags += [] if self.program == PROGRAM else ["--program", str(self.program)]
+        return [self.verb, *flags, *self.overrides, *paths]
+
+    def command(self, verb: str, *settings: str) -> str:
+        """A command line to show to the user, which knows the same `_target_`s as this one."""
+        return shlex.join(["onward", *self.with_classes_only(verb).words(), *settings])
+
+    def with_classes_only(self, verb: str) -> "Request":
+        """Another verb's request, with only what vouches for a run's classes."""
+        targets = tuple(filter(NAMED_CLASS.search, self.overrides))
+        return Request(verb, targets, {}, self.config_dirs, self.program)
+
+    def _with_flag(self, word: str, rest: list[str]) -> "Request":
+        flag, _, value = word.partition("=")
+        flag = SHORT_FLAGS.get(flag, flag)
+        if flag not in FLAGS:
+            as_key = f"Settings are written as key=value, without dashes. {suggest(flag, FLAGS)}"
+            raise UserError(f"{flag} is not an option of Onward.", as_key)
+        if flag in ("--cfg", "--config-dir", "--program") and not value:
+            if not rest or ("=" in rest[0] and flag == "--cfg"):
+                raise UserError(
+                    f"{flag} needs a value.",
+                    "Write --cfg job, --config-dir FOLDER or --program FILE.",
+                )
+            value = rest.pop(0)
+        if flag == "--config-dir":
+            if not Path(value).is_dir():
+                raise missing_path(flag, Path(value))
+            return replace(self, config_dirs=(*self.config_dirs, Path(value).absolute()))
+        if flag == "--program":
+            if not Path(value).is_file():
+                raise missing_path(flag, Path(value))
+            is_usual = PROGRAM.is_file() and PROGRAM.samefile(value)
+            return replace(self, program=PROGRAM if is_usual else Path(value).absolute())
+        return replace(
+            self,
+            multirun=self.multirun or flag == "--multirun",
+            show_config=self.show_config or flag == "--cfg",
+        )
+
+
+def group_options(folders: Iterable[Path]) -> dict[str, list[str]]:
+    groups: dict[str, set[str]] = {}
+    for folder in folders:
+        for file in folder.glob("*/**/*.yaml"):
+            group, *option = file.relative_to(folder).with_suffix("").parts
+            if folder / group != CONF / "tasks":
+                groups.setdefault(group, set()).add("/".join(option))
+    return {group: sorted(options) for group, options in sorted(groups.items())}
+
+
+@cache
+def path_keys() -> set[str]:
+    """The settings that never pass through Hydra's grammar, so no character in them is special.
+
+    They are needed before the task is known, so every task's config.py is asked.
+    """
+    for file in PACKAGE.glob("tasks/*/config.py"):
+        importlib.import_module(f"onward.tasks.{file.parent.name}.config")
+    schemas = [Settings]
+    for schema in schemas:
+        schemas += schema.__subclasses__()
+    return {key for schema in schemas for key in schema.marked(PATH)}
+
+
+def _path(key: str, value: str) -> str | None:
+    if not value:
+        raise UserError(f"{key}= has no value.", "Give a path; is a shell variable unset?")
+    if value.startswith("~/"):  # shells do not expand it after a key with a dot
+        return str(Path(value).expanduser())
+    return None if value == "null" else value

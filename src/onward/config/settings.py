@@ -1,0 +1,217 @@
+"""The settings that every task has. conf/train.yaml and its groups explain each key."""
+
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from onward.config.schema import AUTO, FIXED, HARMLESS, PATH, PER_MACHINE, SOURCE, Auto, Section
+
+
+def seconds_in(span: str | dict[str, float]) -> float:
+    """The Trainer's two ways to write a time: `DD:HH:MM:SS`, or `{minutes: 5}`."""
+    if isinstance(span, str) and re.fullmatch(r"\d+(:\d+){3}", span):
+        units = ("days", "hours", "minutes", "seconds")
+        span = dict(zip(units, map(float, span.split(":")), strict=True))
+    try:
+        return timedelta(**span).total_seconds()  # type: ignore[arg-type]
+    except (TypeError, OverflowError) as error:
+        raise ValueError(span) from error
+
+
+def _time_span(span: Any) -> Any:
+    seconds_in(span)
+    return span
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, le=1, description="a fraction above 0.0, up to 1.0")]
+TimeSpan = Annotated[Any, AfterValidator(_time_span), Field(description="DD:HH:MM:SS")]
+DeviceIds = Annotated[list[NonNegativeInt], Field(min_length=1, description="a list of devices")]
+LossScale = Annotated[float, Field(ge=2**-64, le=2**64)]
+Precision = Literal["32-true", "16-mixed", "bf16-mixed", 32, 16, "bf16"]
+Mode = Literal["min", "max"]
+
+
+class DataSettings(Section):
+    is_open = True
+    target: Annotated[str | None, FIXED] = Field(None, alias="_target_")
+    task: Annotated[str | None, FIXED] = Field(None, alias="_task_")
+    run_name: Annotated[str | None, HARMLESS] = Field(None, alias="_name_")
+    # Harmless, as what counts is the content, which a task can check.
+    root: Annotated[Any, PATH, HARMLESS] = None
+    labels: Annotated[Any, PATH, HARMLESS, SOURCE] = None
+    batch_size: PositiveInt | None = None
+    num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
+
+
+class ModelSettings(Section):
+    is_open = True
+    target: Annotated[str, FIXED] = Field(alias="_target_")
+    predictor: Annotated[str | None, HARMLESS] = Field(None, alias="_predictor_")
+    weights: Annotated[Any, PATH, FIXED] = None
+
+
+class OptimizerSettings(Section):
+    is_open = True
+    target: str = Field(alias="_target_")
+    lr: PositiveFloat | Auto | None
+    weight_decay: NonNegativeFloat = 0
+    momentum: Share = 0
+
+
+class SchedulerSettings(Section):
+    is_open = True
+    target: str = Field(alias="_target_")
+    warmup: Share = 0
+    floor: Share = 0
+    gamma: Share = 1
+    every_n_epochs: PositiveInt = 1
+    patience: NonNegativeInt = 0
+    mode: Mode | Auto = AUTO
+
+
+class TrainerSettings(Section):
+    """Other keys are checked against Lightning's Trainer itself."""
+
+    is_open = True
+    accelerator: Annotated[Literal["cpu", "gpu", "cuda", "mps"] | Auto, PER_MACHINE]
+    devices: Annotated[PositiveInt | DeviceIds | Literal[-1] | Auto, PER_MACHINE]
+    num_nodes: Annotated[PositiveInt | Auto, PER_MACHINE]
+    strategy: Literal["auto", "ddp", "dp", "fsdp"]
+    precision: Annotated[Precision | Auto, PER_MACHINE]
+    deterministic: bool | Literal["warn"] = False
+    max_epochs: PositiveInt | Literal[-1] | Auto | None
+    max_steps: PositiveInt | Literal[-1]
+    max_time: Annotated[TimeSpan | None, HARMLESS] = None
+    accumulate_grad_batches: PositiveInt | Auto
+    gradient_clip_val: NonNegativeFloat | None = None
+    gradient_clip_algorithm: Literal["norm", "value"] | None = None
+    check_val_every_n_epoch: PositiveInt | None = 1
+    val_check_interval: PositiveInt | Fraction | None = None
+    num_sanity_val_steps: int | None = None
+    limit_train_batches: PositiveInt | Fraction | None = None
+    limit_val_batches: NonNegativeInt | Fraction | None = None
+    limit_test_batches: NonNegativeInt | Fraction | None = None
+    overfit_batches: NonNegativeFloat = 0
+    fast_dev_run: Annotated[NonNegativeInt | bool, FIXED] = False
+    log_every_n_steps: Annotated[NonNegativeInt, HARMLESS] = 50
+    enable_progress_bar: Annotated[bool | None, HARMLESS] = True
+    enable_model_summary: Annotated[bool | None, HARMLESS] = True
+    profiler: Annotated[Any, HARMLESS] = None
+
+    @property
+    def local_size(self) -> int:
+        """The processes on each node. While that is still open, the least that it can be."""
+        if isinstance(self.devices, list):
+            return len(self.devices)
+        return 1 if self.devices in (AUTO, -1) else self.devices
+
+    @property
+    def world_size(self) -> int:
+        return self.local_size * (1 if self.num_nodes == AUTO else self.num_nodes)
+
+    @property
+    def micro_batches(self) -> int:
+        """Of each process in each step. While that is still open, the least that it can be."""
+        return 1 if self.accumulate_grad_batches == AUTO else self.accumulate_grad_batches
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.strategy == "fsdp" and self.world_size > 1
+
+
+class CheckpointSettings(Section):
+    every_n_steps: NonNegativeInt | None
+    every_n_epochs: NonNegativeInt | None
+    every_n_minutes: NonNegativeFloat | None
+    keep_last: PositiveInt | Literal[-1]
+    keep_best: NonNegativeInt | Literal[-1]
+    monitor: str
+    mode: Mode | Auto
+    mirror: Annotated[str | None, PATH]
+    sharded: bool = False
+
+    @property
+    def least_kept(self) -> int:
+        return max(2, self.keep_last) + max(2, self.keep_best)
+
+
+class GuardSettings(Section):
+    enabled: bool = True
+    every_n_steps: PositiveInt | Auto = AUTO
+    preflight: bool = True
+
+
+class AmpSettings(Section):
+    force: bool
+    tf32: bool
+    init_scale: PositiveFloat
+    growth_factor: Annotated[float, Field(gt=1)]
+    backoff_factor: Annotated[float, Field(gt=0, lt=1)]
+    growth_interval: PositiveInt
+    min_scale: LossScale
+    max_scale: LossScale
+
+
+class Settings(Section):
+    """A task with keys of its own subclasses this, and names the subclass as its `Config`."""
+
+    name: Annotated[str | float | None, HARMLESS]
+    run_dir: Annotated[str | None, HARMLESS]
+    ckpt_path: Annotated[str | None, HARMLESS]
+    allow_data_change: Annotated[bool, HARMLESS]
+    seed: NonNegativeInt
+    threads: PositiveInt | Auto
+    checkpoint: Annotated[CheckpointSettings, HARMLESS]
+    guard: Annotated[GuardSettings, HARMLESS] = GuardSettings()
+    amp: AmpSettings
+    data: DataSettings
+    model: ModelSettings
+    optimizer: OptimizerSettings
+    scheduler: SchedulerSettings
+    trainer: TrainerSettings
+    callbacks: dict[str, Any] | None = None
+    logger: Annotated[dict[str, Any] | None, HARMLESS] = None
+    id: Annotated[str | None, HARMLESS] = None
+    resolved: Annotated[list[str], HARMLESS] = Field(default_factory=list)
+    """The keys that were left open, so that `auto` typed again on a resume changes nothing."""
+    interpolated: Annotated[list[str], HARMLESS] = Field(default_factory=list)
+    """The keys that an interpolation read. Among them, the user may have keys of their own."""
+
+    @property
+    def run_name(self) -> str:
+        data = self.data
+        unnamed = data.run_name or str(data.target or data.task).rpartition(".")[2]
+        return str(self.name or str(data.root or unnamed).rstrip("/").rpartition("/")[2])
+
+    def resolve(self, values: Mapping[str, Any]) -> Self:
+        """A copy in which each of these keys that is open (`auto` or null) has its value."""
+        tree = self.to_tree()
+        chosen = {key: value for key, value in values.items() if tree.get(key, ...) in (AUTO, None)}
+        return self.updated(chosen | {"resolved": sorted({*self.resolved, *chosen})})
+
+    def reopen(self, key: str) -> Self:
+        """Let an `auto` be resolved again, but keep a value that was typed."""
+        return self.updated({key: AUTO}) if key in self.resolved else self
+
+    def on_one_device(self, local_rank: int = 0) -> Self:
+        """One process stands for all. It gets the micro-batch that each of them would get."""
+        trainer, ids = self.trainer, self.trainer.devices
+        return self.updated(
+            {
+                "trainer.accumulate_grad_batches": trainer.world_size * trainer.micro_batches,
+                "trainer.devices": [ids[local_rank]] if isinstance(ids, list) else 1,
+                "trainer.num_nodes": 1,
+                "trainer.strategy": "auto",
+            }
+        )

@@ -1,0 +1,139 @@
+"""Settings that a run stored: upgrading them, trusting them, and continuing with other ones."""
+
+import filecmp
+import logging
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from onward.config.build import locate
+from onward.config.schema import (
+    AUTO,
+    CLASS_KEYS,
+    FIXED,
+    HARMLESS,
+    PATH,
+    PER_MACHINE,
+    Decides,
+    Section,
+)
+from onward.config.settings import Settings
+from onward.config.tree import Tree, is_under
+from onward.engine.errors import UserError
+
+log = logging.getLogger(__name__)
+OWN_CLASS = re.compile(r"onward(\.[a-z]\w*)+\.[A-Z]\w*")
+# Format 1 names no task: data without a `_target_` meant this one.
+FORMAT_1 = {
+    "data._task_": "onward.tasks.images.task.ImageTask",
+    "data._name_": "digits",
+    "model._predictor_": "onward.tasks.images.predictor.Classifier",
+}
+
+
+def upgrade(settings: Mapping[str, Any], schema: type[Section] = Settings) -> Tree:
+    """With each key that they lack, at the value that means the behaviour of their release."""
+    tree = Tree(settings)
+    if tree.get("data") and tree.get("data._task_") in (None, FORMAT_1["data._task_"]):
+        if "data._target_" in tree:
+            tree.pop("data._task_")
+        else:
+            for key, value in FORMAT_1.items():
+                tree[key] = tree.get(key) or value
+    for key, field, section in schema.walk():
+        has_parent = "." not in key or isinstance(tree.get(key.rpartition(".")[0]), dict)
+        if has_parent and not (key in tree or field.is_required() or section.is_optional(field)):
+            default = field.get_default(call_default_factory=True)
+            tree[key] = default.to_dict() if isinstance(default, Section) else default
+    return tree
+
+
+def refuse_unknown_targets(stored: object, trusted: Collection[str]) -> None:
+    """A run folder may come from anyone, so it does not get to choose what code runs."""
+    for target in _targets(stored):
+        # Ours means defined by us, and not merely imported by one of our modules.
+        if target not in trusted and not (
+            OWN_CLASS.fullmatch(target)
+            and locate(target, "_target_").__module__.startswith("onward.")
+        ):
+            raise UserError(
+                f"The saved settings would build {target}, which no local config names.",
+                "If you trust it, add the --config-dir or the _target_ setting that the run was "
+                f"started with. In Python: onward.load(path, trust=[{target!r}]).",
+            )
+
+
+def _targets(node: object) -> list[str]:
+    if isinstance(node, dict):
+        return [str(node[key]) for key in CLASS_KEYS if node.get(key)] + _targets([*node.values()])
+    return [target for part in node for target in _targets(part)] if isinstance(node, list) else []
+
+
+def reopened(saved: Tree) -> Tree:
+    """With `auto` again wherever it was typed, so that a value typed now can be told apart."""
+    tree = Tree(saved.values)
+    for key in filter(tree.__contains__, saved["resolved"]):
+        tree[key] = AUTO
+    return tree
+
+
+def keep_resolved(tree: Tree, saved: Tree, schema: type[Section]) -> None:
+    """A key that is still open keeps the value it was given, unless the reason for that changed."""
+    kept = [key for key in saved["resolved"] if tree.get(key, ...) in (AUTO, None)]
+    stale = set(schema.marked(PER_MACHINE))
+    for key, field, _ in schema.walk():
+        if key not in kept and tree.get(key) != saved.get(key):
+            stale.update(*(mark.keys for mark in field.metadata if isinstance(mark, Decides)))
+    tree["resolved"] = []
+    for key in kept:
+        target = f"{key.rpartition('.')[0]}._target_"
+        if key in stale:
+            tree[key] = AUTO
+        elif tree.get(target) == saved.get(target):
+            tree[key] = saved[key]
+            tree["resolved"].append(key)
+
+
+def course_changes(before: Tree, now: Tree, schema: type[Section]) -> dict[str, str]:
+    """Each key whose change alters the result, and how it changed."""
+    old, new, harmless = before.flat(), now.flat(), schema.marked(HARMLESS)
+    return {
+        key: f"{key}: {old.get(key)} -> {new.get(key)}"
+        for key in old | new
+        if old.get(key) != new.get(key) and not is_under(key, *harmless)
+    }
+
+
+def refuse_fixed_changes(before: Tree, now: Tree, schema: type[Section]) -> None:
+    fixed = schema.marked(FIXED)
+    for key in set(fixed) & set(schema.marked(PATH)):
+        old, new = before.get(key), now.get(key)
+        if old != new and _has_moved(old, new):
+            log.info(
+                "%s=%s is not read: the run began from %s, and has its weights.", key, new, old
+            )
+            now[key] = old
+    changes = course_changes(before, now, schema)
+    if refused := [
+        changes[key] for key in changes if is_under(key, *fixed) and now.get(key) != AUTO
+    ]:
+        raise cannot_continue("; ".join(refused))
+
+
+def _has_moved(old: object, new: object) -> bool:
+    """The same command, in a project that was moved or copied."""
+    if not (isinstance(old, str) and isinstance(new, str) and Path(old).name == Path(new).name):
+        return False
+    if not Path(old).exists():
+        return True
+    files = [path.relative_to(old) for path in (Path(old), *Path(old).rglob("*")) if path.is_file()]
+    return all(Path(new, f).is_file() and filecmp.cmp(old / f, new / f, False) for f in files)
+
+
+def cannot_continue(change: str) -> UserError:
+    return UserError(
+        f"A run cannot continue with this change: {change}.",
+        "Leave it out, or start a new run from these weights: drop ckpt_path, and give "
+        "model.weights=CHECKPOINT and a new run_dir.",
+    )

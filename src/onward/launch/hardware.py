@@ -1,0 +1,142 @@
+"""Resolving the `auto`s that depend on the machine, and setting a process up to compute."""
+
+import logging
+from typing import Any
+
+import torch
+
+from onward.config.schema import AUTO
+from onward.config.settings import Settings
+from onward.engine.errors import UserError
+from onward.engine.hardware.cores import cores_per_rank
+from onward.engine.hardware.devices import choose_accelerator, device_count, device_name
+from onward.engine.hardware.memory import reuse_freed_memory
+from onward.engine.hardware.precision import allow_tf32, best_precision, is_native
+from onward.engine.hardware.world import World
+from onward.engine.resume.position import micro_batch_size
+
+log = logging.getLogger(__name__)
+PRECISION_NAMES: dict[object, str] = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
+MOST_WORKERS = 8
+
+
+def resolve_hardware(config: Settings, before: Settings | None = None) -> Settings:
+    """`before` is what a resumed checkpoint ran with."""
+    if config.amp.max_scale < config.amp.min_scale:
+        raise UserError(
+            f"amp.max_scale={config.amp.max_scale} is not possible.",
+            f"It takes a number from amp.min_scale={config.amp.min_scale} up.",
+        )
+    accelerator = choose_accelerator(config.trainer.accelerator)
+    config = config.resolve(
+        {"trainer.accelerator": accelerator, "trainer.precision": best_precision(accelerator)}
+    )
+    precision = PRECISION_NAMES.get(config.trainer.precision, config.trainer.precision)
+    config = _resolve_processes(
+        config.updated({"trainer.accelerator": accelerator, "trainer.precision": precision})
+    )
+    now, then = config.trainer, (before or config).trainer
+    if (then.accelerator, then.world_size) != (now.accelerator, now.world_size):
+        config = config.reopen("trainer.accumulate_grad_batches")
+    if then.local_size != now.local_size:  # else it is kept: it changes the order of sums
+        config = config.reopen("threads")
+    cores = cores_per_rank(now.local_size)
+    # On the CPU a worker would only take a core from the model.
+    workers = 0 if accelerator == "cpu" else min(cores - 1, MOST_WORKERS)
+    return config.resolve({"threads": cores, "data.num_workers": workers})
+
+
+def check_batch(config: Settings) -> None:
+    if batch := config.data.batch_size:
+        micro_batch_size(batch, config.trainer.world_size, config.trainer.micro_batches)
+
+
+def precision_in_use(config: Settings) -> str:
+    wanted = str(config.trainer.precision)
+    usable = config.amp.force or is_native(wanted, config.trainer.accelerator)
+    return wanted if usable else "32-true"
+
+
+def claim_device(config: Settings, world: World) -> torch.device:
+    """Set this process up to compute, and return its device."""
+    torch.set_num_threads(config.threads)
+    reuse_freed_memory()
+    # Skip filling new tensors: it costs one extra write each.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    accelerator, ids, rank = config.trainer.accelerator, config.trainer.devices, world.local_rank
+    if accelerator != "cuda":
+        return torch.device(accelerator)
+    # A rank that rehearses alone has a list of its own device only.
+    device = torch.device("cuda", ids[rank % len(ids)] if isinstance(ids, list) else rank)
+    torch.cuda.set_device(device)
+    allow_tf32(config.amp.tf32)
+    return device
+
+
+def environment(config: Settings) -> dict[str, Any]:
+    """What, besides settings and library versions, the exact bits depend on."""
+    return {
+        "device": device_name(config.trainer.accelerator),
+        "processes": config.trainer.world_size,
+        "threads": config.threads,
+        "precision": precision_in_use(config),
+    }
+
+
+def announce_hardware(config: Settings) -> None:
+    trainer = config.trainer
+    log.info(
+        "Hardware: %(processes)d x %(device)s, %(threads)d thread(s) each.", environment(config)
+    )
+    if trainer.is_sharded:
+        log.info("Strategy: FSDP; each process holds a part of the weights and of the optimizer.")
+    elif trainer.strategy == "fsdp":
+        log.info("Strategy: one process, so FSDP has nothing to shard.")
+    elif config.checkpoint.sharded:
+        log.warning("checkpoint.sharded is ignored: it needs trainer.strategy=fsdp.")
+    if (used := precision_in_use(config)) != trainer.precision:
+        log.info(
+            "Precision: %s, because this device would only emulate %s (amp.force=true insists).",
+            used,
+            trainer.precision,
+        )
+    else:
+        tf32 = trainer.accelerator == "cuda" and config.amp.tf32
+        log.info("Precision: %s%s.", used, ", with TF32 where the GPU has it" if tf32 else "")
+
+
+def _resolve_processes(config: Settings) -> Settings:
+    if config.trainer.devices == -1:
+        config = config.updated({"trainer.devices": AUTO})
+    accelerator, world = config.trainer.accelerator, World.from_launcher()
+    found = {
+        "trainer.devices": world.local_size if world else device_count(accelerator),
+        "trainer.num_nodes": world.size // world.local_size if world else 1,
+    }
+    config = config.resolve(found)
+    asked = config.trainer.local_size, config.trainer.world_size
+    if world and asked != (world.local_size, world.size):
+        log.info(
+            "The launcher started %d process(es), so trainer.devices follows that.", world.size
+        )
+        config = config.updated(found)
+    if not world and config.trainer.num_nodes > 1:
+        raise UserError(
+            "trainer.num_nodes is above 1, but no launcher started this process.",
+            "Start it with torchrun or srun, or set trainer.num_nodes=1.",
+        )
+    devices = config.trainer.devices
+    if isinstance(devices, list) and len(set(devices)) < len(devices):
+        raise UserError(f"trainer.devices={devices} names a device twice.", "Name each once.")
+    needed = max(devices) + 1 if isinstance(devices, list) else devices
+    if accelerator != "cpu" and needed > device_count(accelerator):
+        raise UserError(
+            f"trainer.devices={devices}, but torch sees {device_count(accelerator)} {accelerator}.",
+            "Use trainer.devices=auto, or check CUDA_VISIBLE_DEVICES.",
+        )
+    if config.trainer.strategy == "dp":
+        log.info(
+            "trainer.strategy=dp runs as DDP on the same global batch: DP is slower, and retired."
+        )
+        config = config.updated({"trainer.strategy": "ddp"})
+    return config

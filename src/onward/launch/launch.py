@@ -1,0 +1,217 @@
+"""What src/train.py is given on each rank, and the way there."""
+
+import importlib.util
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.strategies import Strategy
+
+from onward.config.build import build
+from onward.config.schema import AUTO
+from onward.config.settings import seconds_in
+from onward.config.stored import cannot_continue
+from onward.engine.checkpoint.archive import read_checkpoint
+from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.store import Store
+from onward.engine.console import silenced
+from onward.engine.diagnose import step_checks
+from onward.engine.diagnose.guard import NonFiniteGuard
+from onward.engine.diagnose.incident import Investigator
+from onward.engine.diagnose.preflight import Preflight
+from onward.engine.errors import UserError
+from onward.engine.hardware.devices import versions
+from onward.engine.hardware.launch import run_together
+from onward.engine.hardware.memory import release_memory
+from onward.engine.hardware.world import World
+from onward.engine.loggers.csv import MetricsCsv
+from onward.engine.resume.exact import ExactResume
+from onward.engine.resume.signals import Stopped, stop_request
+from onward.launch import outcome
+from onward.launch.hardware import check_batch, environment, resolve_hardware
+from onward.launch.plan import RunPlan
+from onward.launch.tasks import Parts, scoring_parts
+from onward.launch.trainer import (
+    build_strategy,
+    chosen_callbacks,
+    optimizer_factory,
+    scheduler_factory,
+    trainer_arguments,
+)
+from onward.launch.trials import advising_on_memory, task_after_trials
+from onward.task import Task
+
+CHEAP_CHECKS = {"value ranges": step_checks.value_ranges, "parameters": step_checks.optimized}
+STEPS_BETWEEN_SYNCS = 50
+
+
+class Launch:
+    """One rank's view of a new run, a resume or a fork."""
+
+    def __init__(self, plan: RunPlan, world: World, task: Task[Any]) -> None:
+        self._plan, self.world, self.task = plan, world, task
+        self.config, self.run = plan.config, plan.run
+        self.optimizer = optimizer_factory(self.config)
+        self.scheduler = scheduler_factory(self.config)
+        self.is_complete = plan.way_to_train_on() is not None
+        self.changes = task.changes_since(plan.before) if plan.before else {}
+        """The settings that make this launch differ from an unbroken run."""
+        self.allows_other_data = self.config.allow_data_change or any(
+            key.startswith("data.") for key in self.changes
+        )
+        limit = self.config.trainer.max_time
+        self.deadline = plan.request.started + (math.inf if limit is None else seconds_in(limit))
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The one to resume from, until `running` hands it to the Trainer."""
+        return self._plan.checkpoint
+
+    def require_fit(self, model: LightningModule) -> None:
+        """Refuse to resume with a model that cannot take the checkpoint's weights."""
+        if self.checkpoint and (misfits := self.checkpoint.misfits(model.state_dict())):
+            raise cannot_continue(
+                f"{'; '.join(self.changes.values()) or 'the model code'} ({misfits[0]})"
+            )
+
+    def describe(self, data: LightningDataModule, model: LightningModule) -> dict[str, Any]:
+        """What goes into every checkpoint beside the state."""
+        return {
+            "settings": self._plan.stored_settings(),
+            "seed": self.config.seed,
+            "task": self.task.describe(data, model),
+            "versions": versions(),
+            "environment": environment(self.config),
+        }
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        arguments = trainer_arguments(self.config, self.world, self.run.folder)
+        if "checkpoint.monitor" not in self.config.resolved:
+            # One validation batch up front shows whether a typed monitor is ever logged.
+            arguments["num_sanity_val_steps"] = self.config.trainer.num_sanity_val_steps or 1
+        return arguments
+
+    def strategy(self, resume: ExactResume, writer: CheckpointIO) -> Strategy:
+        """It wraps the loaders, so that they start where `resume` says."""
+        return build_strategy(
+            self.config, self.world, writer, start=resume.position, stream_state=resume.stream_state
+        )
+
+    def callbacks(self) -> list[Callback]:
+        return chosen_callbacks(self.config)
+
+    def guards(self, data: LightningDataModule, model: LightningModule) -> list[Callback]:
+        """The doctor's cheap checks and the non-finite guard, unless `guard.*` turns them off."""
+        config, guard = self.config, self.config.guard
+        guards: list[Callback] = []
+        if guard.preflight:
+            guards.append(Preflight(CHEAP_CHECKS, config.checkpoint.least_kept))
+        if guard.enabled:
+            investigator = Investigator(
+                self.world,
+                config.seed,
+                self.run.folder / "non-finite",
+                {"settings": self._plan.stored_settings(), "task": self.task.describe(data, model)},
+                lambda path: self._plan.request.command("doctor", f"replay={path}"),
+            )
+            usual = 1 if config.trainer.accelerator == "cpu" else STEPS_BETWEEN_SYNCS
+            every = usual if guard.every_n_steps == AUTO else guard.every_n_steps
+            guards.append(NonFiniteGuard(every, self.world, investigator))
+        return guards
+
+    def loggers(self) -> list[Logger]:
+        """metrics.csv, and those under `logger`, each set to carry on from the checkpoint."""
+        saved = self.checkpoint.ours if self.checkpoint else {}
+        csv = MetricsCsv(self.run.metrics_file, rows=saved.get("metric_rows", 0))
+        offer = {
+            "folder": self.run.folder,
+            "run_id": self.config.id,
+            "first_step": saved.get("logger_step", 0),
+            "settings": self._plan.stored_settings(),
+        }
+        nodes = (self.config.logger or {}).items()
+        return [csv, *(build(node, f"logger.{name}", offer) for name, node in nodes if node)]
+
+    def begin(self, data: LightningDataModule, model: LightningModule) -> None:
+        """Every setting has been accepted by now, so they become the run's own."""
+        if self.world.is_rank_zero:
+            description = self.task.describe(data, model)
+            outcome.announce_start(self._plan, description, list(self.changes.values()))
+
+    @contextmanager
+    def running(self) -> Iterator[Path | None]:
+        """Yields `ckpt_path`. Meanwhile a stop signal waits for the next safe point."""
+        path = self.checkpoint.path if self.checkpoint else None
+        self._plan.checkpoint = None  # its memory is freed once the Trainer has the contents
+        with stop_request.deferred():
+            yield path
+        if signal_number := self.world.all_max(stop_request.signal_number)[0]:
+            raise Stopped(signal_number)  # it came after the last safe point
+
+    def finish(self, trainer: Trainer, data: LightningDataModule, model: LightningModule) -> None:
+        """Score the test split once, with the best checkpoint, and close the run."""
+        store, best, step = Store(self.run.checkpoints), None, 0
+        if self.world.is_rank_zero and (newest := store.newest()):
+            best, step = store.repair(newest), newest.step
+        if (path := self.world.broadcast(best.path if best else None)) is None:
+            raise UserError(
+                "Training ended without a checkpoint.",
+                f"Keep trainer.fit and the Checkpointer in {self._plan.request.program}.",
+            )
+        best, parts = best or read_checkpoint(path), Parts(self.task, data, model)
+        if self.config.trainer.is_sharded:  # FSDP cannot be undone, so the model is built anew
+            release_memory()
+            with silenced():
+                parts = scoring_parts(self.config, best)
+        scores = parts.score(self.world, best, ["test"])
+        if self.world.is_rank_zero:
+            for logger in trainer.loggers if scores else []:
+                logger.log_metrics(scores, step=step)
+                logger.finalize("success")
+            outcome.announce_finish(self._plan, parts, step, best, scores)
+
+
+def lead(plan: RunPlan) -> None:
+    """The first rank: resolve the hardware, then start or meet the other ranks."""
+    if plan.is_closed():
+        follow()  # under torchrun, the others are waiting for word
+        outcome.say_nothing_to_do(plan)
+        return
+    with outcome.recording(plan):
+        plan.config = resolve_hardware(plan.config, plan.before)
+        check_batch(plan.config)
+        run_together(_work, plan, plan.config.trainer.local_size)
+
+
+def follow() -> None:
+    """Any other rank of torchrun or srun: it gets its plan from the first."""
+    run_together(_work, None)
+
+
+def _work(world: World, plan: RunPlan | None) -> None:
+    if plan is None:
+        return
+    with outcome.explained(plan, world), advising_on_memory(plan):
+        program = _load(plan.request.program)
+        task = task_after_trials(world, plan)
+        plan.config = task.config
+        if not world.broadcast(plan.is_closed()):  # its length may have been open until now
+            program.train(Launch(plan, world, task))
+        elif world.is_rank_zero:
+            outcome.say_nothing_to_do(plan)
+
+
+def _load(program: Path) -> Any:
+    """By its path, as src/train.py is no part of the package."""
+    spec = importlib.util.spec_from_file_location("onward_program", program)
+    if spec is None or spec.loader is None:
+        raise UserError(f"{program} is not a Python file.", "Name a copy of src/train.py.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,149 @@
+"""Telling the user, and summary.json, how a launch begins and ends."""
+
+import logging
+import os
+import shlex
+import socket
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.store import Store
+from onward.engine.diagnose.incident import NonFinite
+from onward.engine.diagnose.known_errors import explaining
+from onward.engine.errors import OnwardError
+from onward.engine.hardware.devices import versions
+from onward.engine.hardware.world import World
+from onward.engine.resume.signals import Stopped
+from onward.engine.text import duration, figures
+from onward.launch.hardware import announce_hardware, environment
+from onward.launch.plan import RunPlan
+from onward.launch.report import write_report
+from onward.launch.tasks import Parts
+
+log = logging.getLogger(__name__)
+
+
+def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str]) -> None:
+    run, checkpoint = plan.run, plan.checkpoint
+    now = environment(plan.config) | versions()
+    run.write_settings(plan.stored_settings())
+    plan.has_begun = True
+    run.report_file.unlink(missing_ok=True)  # it is about to be out of date
+    run.update(
+        status="running",
+        error=None,
+        launched=datetime.now(UTC).isoformat(),
+        process=f"{os.getpid()} on {socket.gethostname()}",
+        global_step=checkpoint.step if checkpoint else 0,
+        classes=description.get("classes", []),
+        counts=description.get("counts", {}),
+        environment=now,
+    )
+    announce_hardware(plan.config)
+    if checkpoint is None:
+        log.info("Run folder: %s", run.folder)
+        return
+    log.info("Resuming %s from %s, at step %d.", run.folder, checkpoint.path.name, checkpoint.step)
+    before = checkpoint.ours["versions"] | checkpoint.ours["environment"]
+    names = [*versions(), "device", "precision"]  # the rest are settings
+    changes += [f"{n}: {before.get(n)} -> {now[n]}" for n in names if before.get(n) != now[n]]
+    changed = "; ".join(changes)
+    if changed:
+        log.info("Changed: %s. From here on the run is no longer the same bit for bit.", changed)
+    run.note(checkpoint.step, "resume", changed or "resumed")
+
+
+def announce_finish(
+    plan: RunPlan, parts: Parts, step: int, best: Checkpoint, test_scores: dict[str, float]
+) -> None:
+    metrics = best.ours["metrics"] | test_scores
+    plan.run.update(status="finished", global_step=step, best_step=best.step, metrics=metrics)
+    report = write_report(plan.run, plan.request, parts)
+    headline = {name: value for name, value in metrics.items() if name.count("/") <= 1}
+    best_of_run = ("ckpt_path=best",)
+    commands = [plan.command("eval", *best_of_run)]
+    if plan.config.model.predictor and "architecture" in parts.description:
+        commands += [
+            plan.command("predict", *best_of_run, "input=FILES"),
+            plan.command("export", *best_of_run, "format=safetensors"),
+        ]
+    log.info(
+        "\nFinished at step %d, after %s. Best checkpoint: step %d.\n  %s\nReport: %s\nNext:\n  %s",
+        step,
+        duration(time.time() - plan.request.started),
+        best.step,
+        figures(headline) or "(no validation)",
+        report,
+        "\n  ".join([*commands, shlex.join(["tensorboard", "--logdir", str(plan.run.folder)])]),
+    )
+
+
+def say_nothing_to_do(plan: RunPlan) -> None:
+    assert plan.checkpoint is not None
+    saved, mirror = (
+        plan.run.read_settings() or plan.checkpoint.settings,
+        plan.config.checkpoint.mirror,
+    )
+    if saved["checkpoint"]["mirror"] != mirror:
+        plan.run.write_settings(saved | {"checkpoint": saved["checkpoint"] | {"mirror": mirror}})
+    step, way_on = plan.checkpoint.step, plan.way_to_train_on()
+    log.info("%s is finished, at step %d: nothing to do. %s", plan.run.folder, step, way_on)
+
+
+@contextmanager
+def recording(plan: RunPlan) -> Iterator[None]:
+    """Leave the status, and the command that continues, when a launch ends early."""
+    command = plan.command("train", "ckpt_path=last")
+    try:
+        yield
+    except Stopped as stop:
+        if plan.has_begun:  # before that, open_plan speaks
+            step = max(Store(plan.run.checkpoints).steps(), default=0)
+            log.info(
+                "Stopped by %s, saved up to step %d. To continue:\n  %s", stop.reason, step, command
+            )
+            _close(plan, "stopped", step, stop.reason)
+        raise
+    except Exception as error:
+        log.debug("The traceback:", exc_info=True)
+        if plan.has_begun:
+            step = max(Store(plan.run.checkpoints).steps(), default=0)
+            _close(plan, "failed", step, str(error))
+            if isinstance(error, OnwardError) and step:
+                error.fix += _way_on(error, step, command)
+        raise
+
+
+@contextmanager
+def explained(plan: RunPlan, world: World) -> Iterator[None]:
+    """Explain a rank's failure. Only the first has run.log open, so the others append to it."""
+    try:
+        with explaining():
+            yield
+    except Exception:
+        if not world.is_rank_zero:
+            with suppress(OSError), plan.run.log_file.open("a", errors="backslashreplace") as file:
+                file.write(f"The traceback of rank {world.rank}:\n{traceback.format_exc()}")
+        raise
+
+
+def _way_on(error: OnwardError, step: int, command: str) -> str:
+    if "ckpt_path=last" in error.fix:
+        return ""
+    if isinstance(error, NonFinite):  # a resume is exact, so it would fail in the same way
+        return f"\nSaved up to step {step}. With the cause removed, continue: {command}"
+    return f"\nSaved up to step {step}. To continue: {command}"
+
+
+def _close(plan: RunPlan, status: str, step: int, reason: str) -> None:
+    with suppress(OSError, OnwardError):  # a full disk must not hide the first error
+        plan.run.update(
+            status=status, global_step=step, error=reason if status == "failed" else None
+        )
+        plan.run.note(step, "stop", reason.partition("\n")[0])
+        write_report(plan.run, plan.request, whole=False)

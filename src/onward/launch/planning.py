@@ -1,0 +1,208 @@
+"""Deciding what a `train` command means: a new run, a resume, or a fork."""
+
+import logging
+import re
+import shlex
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onward.config.compose import compose, overlay
+from onward.config.request import Request, path_keys
+from onward.config.schema import AUTO, PATH
+from onward.config.settings import Settings
+from onward.config.stored import (
+    course_changes,
+    keep_resolved,
+    refuse_fixed_changes,
+    refuse_unknown_targets,
+    reopened,
+    upgrade,
+)
+from onward.config.tree import Tree
+from onward.engine.errors import Explained, UserError
+from onward.engine.files import remove
+from onward.engine.resume.signals import Stopped
+from onward.engine.run import RUNS, Run
+from onward.launch.plan import RunPlan
+
+if TYPE_CHECKING:
+    from onward.engine.checkpoint.format import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_plan(request: Request) -> Iterator[RunPlan]:
+    """Find or make the run, and hold its lock and its log until the end."""
+    plan = None
+    with ExitStack() as held:
+        try:
+            tree = _compose_if_possible(request)
+            request = _with_configured_places(request, tree) if tree else request
+            plan = _continue(held, request) if request.paths.get("ckpt_path") else None
+            if plan is None:
+                tree = _with_absolute_paths(upgrade((tree or compose(request)).values))
+                plan = _new_run(held, request, Settings.parse(tree))
+                from onward.launch.tasks import checked, task_class  # slow, so after the saving
+
+                tree = plan.config.to_tree()
+                plan.config = checked(_with_absolute_paths(tree, task_class(tree).Config), request)
+            yield plan
+        except Stopped as stop:
+            if not (plan and plan.has_begun):
+                _record_early_stop(stop, request, plan)
+            raise
+
+
+def _record_early_stop(stop: Stopped, request: Request, plan: RunPlan | None) -> None:
+    """What was typed may not be saved yet, so the command repeats it."""
+    if plan:
+        request = request.plus(f"run_dir={plan.run.folder}", "ckpt_path=last")
+        if plan.run.summary.get("status") == "running":
+            plan.run.update(status="stopped")
+    command = shlex.join(["onward", *request.words()])
+    log.info("Stopped by %s before training. To continue:\n  %s", stop.reason, command)
+
+
+def _compose_if_possible(request: Request) -> Tree | None:
+    try:
+        return compose(request)
+    except UserError:
+        if not request.paths.get("ckpt_path"):
+            raise
+        return None  # its keys may be those of the run's own task, and are checked against it
+
+
+def _with_configured_places(request: Request, tree: Tree) -> Request:
+    """`run_dir` and `ckpt_path` count the same from a config file as from the command line."""
+    places = {key: str(tree[key]) for key in ("ckpt_path", "run_dir") if tree[key] is not None}
+    tree.values |= places
+    if "://" in places.get("run_dir", ""):
+        raise UserError(
+            f"run_dir={places['run_dir']} is a URL, and a run needs a local or shared folder.",
+            "Give the URL as checkpoint.mirror.",
+        )
+    if _is_debugging(request):  # a preset's folder is only for a new run
+        places.pop("run_dir", None)
+    return replace(request, paths=places | request.paths)
+
+
+def _with_absolute_paths(tree: Tree, schema: type[Settings] = Settings) -> Tree:
+    """A resume may start in another folder."""
+    for key in {*path_keys(), *schema.marked(PATH)}:
+        if isinstance(path := tree.get(key), str) and "://" not in path:
+            tree[key] = str(Path(path).absolute())
+    return tree
+
+
+def _new_run(held: ExitStack, request: Request, config: Settings, **summary: Any) -> RunPlan:
+    """Claim a folder and save the settings, so that a kill loses nothing that was typed."""
+    folder = Path(config.run_dir) if config.run_dir else None
+    was_there = set(folder.iterdir()) if folder and folder.is_dir() else None
+    run = Run(folder) if folder else Run.create(config.run_name)
+    if (run.folder / "sweep.json").is_file():
+        raise UserError(
+            f"{run.folder} holds a sweep.", "Add -m to continue it, or choose another run_dir."
+        )
+    held.enter_context(run.owned())
+    if run.exists():
+        raise UserError(
+            f"{run.folder} already holds a run.",
+            "Add ckpt_path=last to continue it, or choose another run_dir.",
+        )
+    plan = RunPlan(
+        request, run, config.updated({"run_dir": str(run.folder), "id": uuid.uuid4().hex})
+    )
+    held.enter_context(_undone_if_refused(plan, was_there))
+    run.update(status="running", global_step=0, launched=datetime.now(UTC).isoformat(), **summary)
+    run.write_settings(plan.stored_settings())
+    return plan
+
+
+@contextmanager
+def _undone_if_refused(plan: RunPlan, was_there: set[Path] | None) -> Iterator[None]:
+    """A new run that fails before it begins leaves nothing for `ckpt_path=last` to find."""
+    try:
+        yield
+    except Exception as error:
+        if not plan.has_begun:
+            kept = set(was_there or ())
+            if isinstance(error, Explained):
+                kept.add(plan.run.log_file)  # it has the traceback
+            for path in set(plan.run.folder.iterdir()) - kept:
+                remove(path)
+            if was_there is None and not kept:
+                plan.run.folder.rmdir()
+        raise
+
+
+def _continue(held: ExitStack, request: Request) -> RunPlan | None:
+    from onward.launch.source import find_resume_point
+
+    point = find_resume_point(held, request)
+    if point is None:
+        log.info("There is no run to continue, so this one starts from the beginning.")
+        return None
+    from onward.launch.tasks import checked, opened, task_class
+
+    saved = opened(point.settings, request)
+    schema = task_class(saved).Config
+    tree = _with_absolute_paths(upgrade(overlay(reopened(saved), request).values, schema), schema)
+    keep_resolved(tree, saved, schema)
+    refuse_unknown_targets(tree.values, request.trusted)
+    before = None
+    if point.checkpoint:
+        before = schema.parse(upgrade(point.checkpoint.settings, schema))
+        refuse_fixed_changes(before.to_tree(), tree, schema)
+    config = checked(tree, request, saved)
+    changes_course = any(tree.get(key) != AUTO for key in course_changes(saved, tree, schema))
+    if point.checkpoint and (point.run is None or (_is_debugging(request) and changes_course)):
+        plan = _fork(held, request, config, point.checkpoint)
+    else:
+        assert point.run
+        held.enter_context(_settings_kept_only_if_they_work(point.run, point.settings))
+        config = config.updated({"run_dir": str(point.run.folder)})
+        plan = RunPlan(request, point.run, config, point.checkpoint)
+    plan.before = before
+    return plan
+
+
+def _fork(held: ExitStack, request: Request, config: Settings, start: "Checkpoint") -> RunPlan:
+    """A new run that begins as a copy of an old one, as that was at `start`."""
+    from onward.launch.source import copy_checkpoints
+
+    old, run_dir = start.run_folder, request.paths.get("run_dir")
+    if run_dir is None or (old and Path(run_dir).resolve() == old.resolve()):
+        run_dir = str(Run.create("fork", RUNS / "debug").folder) if _is_debugging(request) else None
+    mirror = request.paths.get("checkpoint.mirror") and config.checkpoint.mirror
+    config = config.updated({"run_dir": run_dir, "checkpoint.mirror": mirror})
+    # With `saved_step`, a fork that is killed while copying is not taken for a new run.
+    plan = _new_run(held, request, config, forked_from=str(start.path), saved_step=start.step)
+    log.info("Forking a new run from %s; the old run stays as it is.", start.path)
+    for file in filter(Path.is_file, old.iterdir() if old else []):
+        if file.name not in Run.OWN_FILES:
+            shutil.copyfile(file, plan.run.folder / file.name)
+    plan.checkpoint = copy_checkpoints(start, plan.run)
+    return plan
+
+
+def _is_debugging(request: Request) -> bool:
+    return any(re.fullmatch(r"\+?debug=(?!null$).+", word) for word in request.overrides)
+
+
+@contextmanager
+def _settings_kept_only_if_they_work(run: Run, before: dict[str, Any]) -> Iterator[None]:
+    """Or a typing mistake that shows only in training would fail every later resume too."""
+    saved_step = run.summary.get("saved_step")
+    try:
+        yield
+    except UserError:
+        if run.summary.get("saved_step") == saved_step and run.read_settings() != before:
+            run.write_settings(before)
+        raise

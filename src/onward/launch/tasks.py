@@ -1,0 +1,188 @@
+"""From settings to the task that they name: for training, or to score a checkpoint."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from onward.config.build import locate
+from onward.config.compose import is_read, overlay
+from onward.config.request import Request, group_options
+from onward.config.schema import AUTO, SOURCE
+from onward.config.settings import Settings
+from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, upgrade
+from onward.config.tree import Tree
+from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.errors import UserError
+from onward.engine.hardware.devices import available_accelerators
+from onward.engine.hardware.world import World
+from onward.engine.resume.seeding import seed_all
+from onward.launch.hardware import resolve_hardware
+from onward.launch.trainer import (
+    build_trainer,
+    check_trainer_keys,
+    default_rate,
+    optimizer_factory,
+    scheduler_factory,
+)
+from onward.task import Context, PlainTask, Task
+
+log = logging.getLogger(__name__)
+DEFAULT_EPOCHS = 10
+LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|perplexity", re.IGNORECASE)
+STEP_HOOKS = {"val": "validation_step", "test": "test_step"}
+
+
+def task_class(tree: Tree) -> type[Task[Any]]:
+    if not (name := tree.get("data._task_")):
+        return PlainTask
+    named = locate(name, "data._task_")
+    if not (isinstance(named, type) and issubclass(named, Task)):
+        raise UserError(f"data._task_={name} is not a task.", "Subclass onward.task.Task.")
+    return named.for_model(tree.get("model._target_"))
+
+
+def checked(tree: Tree, request: Request, stored: Tree | None = None) -> Settings:
+    """As the task's own `Config`. An unknown key is an error, unless the run had stored it."""
+    tree = upgrade(tree.values)
+    Settings.parse(tree)  # so that the task's name is sound
+    config = task_class(tree).Config.parse(tree)
+    groups = group_options(request.config_folders)  # some are there for another task
+    for key in config.unknown_keys():
+        if key in groups or is_read(key, config.interpolated):
+            continue
+        if stored is None or stored.get(key, ...) != tree[key]:
+            raise config.to_tree().not_a_setting(key)
+        log.warning("The saved setting %s is not known, and is ignored.", key)
+    check_trainer_keys(config)
+    return config
+
+
+def opened(stored: dict[str, Any], request: Request) -> Tree:
+    """Stored settings, upgraded for their own task, which must be a trusted one."""
+    tree = upgrade(stored)
+    named = [{"_target_": tree.get(key)} for key in ("data._task_", "model._target_")]
+    refuse_unknown_targets(named, request.trusted)
+    return upgrade(stored, task_class(tree).Config)
+
+
+def restored(stored: dict[str, Any], request: Request, for_scoring: bool = True) -> Settings:
+    """A run's settings on one of this machine's devices, with what was typed on top."""
+    before = Settings.parse(opened(stored, request))
+    saved = before.on_one_device().to_tree()
+    saved["trainer.devices"] = 1
+    if for_scoring:  # without gradients, larger batches fit
+        saved["trainer.accumulate_grad_batches"] = before.trainer.accumulate_grad_batches
+    is_here = before.trainer.accelerator in available_accelerators()
+    if not is_here or "trainer.accelerator" in before.resolved:
+        saved["trainer.accelerator"] = AUTO
+    schema = task_class(saved).Config
+    if "data.root" in request.paths:
+        for key in filter(saved.__contains__, schema.marked(SOURCE)):
+            saved[key] = None
+    tree = overlay(saved, request)
+    refuse_unknown_targets(tree.values, request.trusted)
+    if for_scoring:  # the doctor may try other code on the weights
+        refuse_fixed_changes(saved, upgrade(tree.values, schema), schema)
+    return checked(tree, request, saved)
+
+
+def resolved_task(config: Settings, context: Context) -> Task[Any]:
+    """Seeded for building, and with no `auto` left but those that only training can settle."""
+    seed_all(config.seed, "build")
+    if config.trainer.max_steps > 0:
+        config = config.resolve({"trainer.max_epochs": -1})
+    task = task_class(config.to_tree())(config, context)
+    config = task.resolve().resolve(
+        {"trainer.max_epochs": DEFAULT_EPOCHS, "checkpoint.monitor": task.monitor}
+    )
+    watchers = ["checkpoint", *(f"callbacks.{name}" for name in config.callbacks or ())]
+    if task.uses_optimizer():
+        watchers.append("scheduler")
+        if config.optimizer.lr is None:  # `auto` is the rate finder's
+            config = config.resolve({"optimizer.lr": default_rate(config)})
+    for key in watchers:
+        config = _with_monitor(config, key)
+    task.config = config
+    return task
+
+
+def _with_monitor(config: Settings, key: str) -> Settings:
+    """Resolve `monitor: auto` and `mode: auto` under `key`."""
+    config = config.resolve({f"{key}.monitor": config.checkpoint.monitor})
+    tree = config.to_tree()
+    if f"{key}.monitor" not in tree:
+        return config
+    mode = "min" if LOWER_IS_BETTER.search(str(tree[f"{key}.monitor"])) else "max"
+    if f"{key}.mode" in tree:
+        config = config.reopen(f"{key}.mode")  # a resume may have changed the monitor
+    return config.resolve({f"{key}.mode": mode})
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A task with its data and model built, as src/train.py builds them."""
+
+    task: Task[Any]
+    data: LightningDataModule
+    model: LightningModule
+
+    @classmethod
+    def of(cls, task: Task[Any]) -> "Parts":
+        data, config = task.build_data(), task.config
+        return cls(
+            task, data, task.build_model(data, optimizer_factory(config), scheduler_factory(config))
+        )
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return self.task.describe(self.data, self.model)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        checkpoint.require_fit(self.model.state_dict())
+        self.model.on_load_checkpoint(checkpoint.contents)
+        self.model.load_state_dict(checkpoint.contents["state_dict"])
+
+    def score(
+        self, world: World, checkpoint: Checkpoint, splits: Sequence[str]
+    ) -> dict[str, float]:
+        """Splits that the task does not have are passed over. The model keeps the weights."""
+        self.load(checkpoint)
+        scores: dict[str, float] = {}
+        for split in filter(self._has, splits):
+            trainer = build_trainer(self.task.config, world, folder=checkpoint.run_folder)
+            evaluate = trainer.validate if split == "val" else trainer.test
+            for results in evaluate(self.model, datamodule=self.data, verbose=False):
+                scores |= results
+        return dict(sorted(scores.items()))
+
+    def _has(self, split: str) -> bool:
+        return (
+            is_overridden(STEP_HOOKS[split], self.model)
+            and is_overridden(f"{split}_dataloader", self.data)
+            and self.description.get("counts", {}).get(split) != 0
+        )
+
+
+def scoring_settings(checkpoint: Checkpoint, request: Request) -> Settings:
+    return resolve_hardware(restored(checkpoint.settings, request))
+
+
+def scoring_parts(config: Settings, checkpoint: Checkpoint) -> Parts:
+    device, origin = config.trainer.accelerator, checkpoint.run_folder
+    context = Context(device, training=False, origin=origin, remembered=checkpoint.task)
+    return Parts.of(resolved_task(config, context))
+
+
+def model_alone(checkpoint: Checkpoint, request: Request) -> LightningModule:
+    """The checkpoint's model, untrained. Its data is read only if the task needs that."""
+    config = scoring_settings(checkpoint, request.with_classes_only("eval"))
+    kind = task_class(config.to_tree())
+    if kind.model_needs_data:
+        return scoring_parts(config, checkpoint).model
+    task = kind(config, Context(training=False, remembered=checkpoint.task))
+    return task.build_model(None, optimizer_factory(config), scheduler_factory(config))

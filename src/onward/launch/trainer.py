@@ -1,0 +1,149 @@
+"""From settings to what a Trainer is given: arguments, strategy, callbacks and optimizer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import Strategy
+
+from onward.config.build import build, parameters_of
+from onward.config.schema import AUTO
+from onward.config.settings import Settings
+from onward.engine.console import quiet_libraries
+from onward.engine.errors import UserError, suggest
+from onward.engine.hardware.memory import DeviceReport
+from onward.engine.hardware.precision import Scaling, precision_plugin
+from onward.engine.hardware.strategies import ResumableDDP, ResumableFSDP, ResumableSingleDevice
+from onward.engine.hardware.world import World
+from onward.engine.resume.metric_state import CountOnce
+from onward.launch.hardware import claim_device, precision_in_use
+from onward.task import Factory
+
+# Trainer arguments that Onward sets itself, and what to use in their place.
+TAKEN = {
+    "callbacks": "callbacks=",
+    "logger": "logger=",
+    "plugins": "amp.* and checkpoint.*",
+    "default_root_dir": "run_dir",
+    "enable_checkpointing": "checkpoint.*",
+    "use_distributed_sampler": "an ordinary DataLoader: Onward shares it out over the ranks",
+    "barebones": "logger=csv",
+}
+# Under Lightning's names, but counted in optimizer steps, whatever the accumulation.
+COUNTED_IN_STEPS = ("val_check_interval", "limit_train_batches", "overfit_batches")
+FUSED = ("torch.optim.Adam", "torch.optim.AdamW")  # fused SGD cannot take on layers part way
+
+
+def check_trainer_keys(config: Settings) -> None:
+    known = [name for name in parameters_of(Trainer) if name not in TAKEN]
+    for name in config.trainer.extra_arguments():
+        if name in TAKEN:
+            raise UserError(f"Onward sets trainer.{name} itself.", f"Use {TAKEN[name]}.")
+        if name not in known:
+            raise UserError(
+                f"trainer.{name} is not a setting.",
+                suggest(f"trainer.{name}", (f"trainer.{other}" for other in known)),
+            )
+
+
+def trainer_arguments(config: Settings, world: World, folder: Path | None) -> dict[str, Any]:
+    """All but the strategy, which carries the precision, and the callbacks and loggers."""
+    quiet_libraries()
+    settings = config.trainer
+    arguments = {
+        name: build(value, f"trainer.{name}")
+        if isinstance(value, dict) and "_target_" in value
+        else value
+        for name, value in settings.to_dict().items()
+        if name not in ("strategy", "precision", "max_time", "fast_dev_run")
+    }
+    for name in COUNTED_IN_STEPS:
+        if type(arguments.get(name)) is int:
+            arguments[name] *= settings.accumulate_grad_batches
+    if steps := int(settings.fast_dev_run):  # the stock one drops the loggers and our checkpoints
+        arguments |= {"max_steps": steps, "limit_val_batches": steps, "limit_test_batches": steps}
+    return arguments | {
+        "devices": settings.local_size if settings.accelerator == "cpu" else settings.devices,
+        "plugins": [LightningEnvironment()] if world.size == 1 else [],  # or it would detect SLURM
+        "default_root_dir": folder,
+        "enable_progress_bar": False,
+        "enable_autolog_hparams": False,
+        "use_distributed_sampler": False,
+    }
+
+
+def build_strategy(
+    config: Settings, world: World, writer: CheckpointIO | None, **seeking: Any
+) -> Strategy:
+    """`seeking` says where the training loader starts; see `WrapsLoaders`."""
+    device = claim_device(config, world)
+    scaling = Scaling(**{name: getattr(config.amp, name) for name in parameters_of(Scaling)})
+    options = seeking | {
+        "seed": config.seed,
+        "checkpoint_io": writer,
+        "precision_plugin": precision_plugin(precision_in_use(config), device.type, scaling),
+    }
+    if world.size == 1:
+        return ResumableSingleDevice(world.local_rank, device=device, **options)
+    if config.trainer.strategy == "fsdp":
+        return ResumableFSDP(world, config.checkpoint.sharded, **options)
+    return ResumableDDP(world, **options)
+
+
+def build_trainer(
+    config: Settings,
+    world: World,
+    callbacks: Sequence[Callback] = (),
+    writer: CheckpointIO | None = None,
+    folder: Path | None = None,
+) -> Trainer:
+    """One that leaves nothing behind: for scoring, trials and the doctor."""
+    return Trainer(
+        **trainer_arguments(config, world, folder),
+        strategy=build_strategy(config, world, writer),
+        callbacks=[*callbacks, CountOnce(), DeviceReport(world)],
+        logger=False,
+        enable_checkpointing=False,
+    )
+
+
+def chosen_callbacks(config: Settings) -> list[Callback]:
+    """Those under `callbacks`. One that is set to null is off."""
+    return [
+        build(node, f"callbacks.{name}") for name, node in (config.callbacks or {}).items() if node
+    ]
+
+
+def default_rate(config: Settings) -> float:
+    return 0.03 if config.optimizer.target == "torch.optim.SGD" else 1e-3
+
+
+def optimizer_factory(config: Settings) -> Factory:
+    node = config.optimizer.to_dict() | {"_partial_": True}
+    if config.optimizer.lr in (AUTO, None):  # no step will be taken with it
+        node["lr"] = default_rate(config)
+    # A fused optimizer unscales gradients itself, which is too late for clipping and logging.
+    can_fuse = precision_in_use(config) != "16-mixed" and not config.trainer.is_sharded
+    if can_fuse and config.optimizer.target in FUSED and config.trainer.accelerator != "mps":
+        node.setdefault("fused", True)
+    if node.get("nesterov") and node.get("momentum") == 0:
+        node["nesterov"] = False  # it only says how momentum is applied
+    factory = build(node, "optimizer")
+    try:
+        if config.optimizer.target.startswith("torch.optim."):
+            factory([torch.zeros(2, 2, requires_grad=True)])
+    except (TypeError, ValueError, LookupError, RuntimeError) as error:
+        options = ", ".join(f"{name}={value}" for name, value in factory.keywords.items())
+        raise UserError(
+            f"The optimizer refuses its settings ({options}): {error}",
+            "Correct that optimizer.* setting. A pair is written as optimizer.betas=[0.9,0.999].",
+        ) from error
+    return factory
+
+
+def scheduler_factory(config: Settings) -> Factory:
+    return build(config.scheduler.to_dict() | {"_partial_": True}, "scheduler")

@@ -1,0 +1,129 @@
+"""The picture task's settings. conf/tasks/images/ explains each key.
+
+Every command imports this file, so it must not import torch.
+"""
+
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from onward.config.build import locate, parameters_of
+from onward.config.schema import FIXED, HARMLESS, PATH, SOURCE, Auto, Decides, Section
+from onward.config.settings import DataSettings, ModelSettings, Settings, Share
+
+Column = str | PositiveInt | None
+Gigabytes = Annotated[float, Field(ge=0, le=10**6)]
+Rate = Annotated[float, Field(ge=0, le=0.99)]
+Alpha = Annotated[float, Field(ge=0, le=100)]
+Strategy = Literal["probe", "partial", "gradual", "probe_then_full", "full", "lora"]
+STRATEGIES = get_args(Strategy)
+BACKBONE_RATES = ("finetune.backbone_lr", "finetune.layer_decay")
+RECIPE = (
+    *BACKBONE_RATES,
+    "finetune.blocks",
+    "finetune.cache",
+    "finetune.views",
+    "trainer.max_epochs",
+)
+
+
+class ColumnSettings(Section):
+    file: Column
+    label: Column
+    split: Column
+    group: Column
+
+
+class AugmentSettings(Section):
+    min_area: Annotated[float, Field(ge=0.01, le=1)] = 1.0
+    shift: Share = 0.0
+    flip: bool = False
+    turn: bool = False
+    colour: Share = 0.0
+    erase: Share = 0.0
+
+
+class PictureSettings(DataSettings):
+    is_open = False
+    root: Annotated[str | None, PATH, HARMLESS]
+    labels: Annotated[str | None, PATH, HARMLESS, SOURCE]
+    dataset: Annotated[str | None, SOURCE]
+    columns: ColumnSettings
+    max_skipped: Annotated[Share, HARMLESS]
+    val_fraction: Annotated[float, Field(ge=0.001, le=0.9)] | Auto
+    split_seed: NonNegativeInt | Auto
+    folds: Annotated[int, Field(ge=2)] | None
+    fold: NonNegativeInt
+    batch_size: PositiveInt
+    image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
+    cache_gb: Annotated[Gigabytes, HARMLESS]
+    augment: str | AugmentSettings
+    augment_on: Literal["cpu", "device"] | Auto
+    transform: dict[str, Any] | None
+    balanced: bool
+    grow_epochs: NonNegativeInt
+
+
+class ClassifierSettings(ModelSettings):
+    is_open = False
+    name: Annotated[str, FIXED]
+    backbone: Annotated[dict[str, Any] | None, FIXED] = None
+    pretrained: Annotated[bool | Auto, FIXED]
+    weights: Annotated[str | None, PATH, FIXED]
+    carry_over: Annotated[bool, FIXED]
+    crop: Annotated[float, Field(ge=0.25, le=1)] | Auto
+    taps: NonNegativeInt | Auto
+    dropout: Rate
+    label_smoothing: Rate
+    mixup: Alpha
+    cutmix: Alpha
+    class_weights: Literal["balanced"] | list[Any] | None
+    top_k: PositiveInt | None
+    activation_checkpointing: bool
+    compile: bool | Auto
+
+    def extra_arguments(self) -> Collection[str]:
+        """Those that a subclass of ImageClassifier adds."""
+        given = {"network", "classes", "plan", "optimizer", "scheduler"}  # by the task
+        return parameters_of(locate(self.target, "model._target_")).keys() - given
+
+    def own_node(self) -> dict[str, Any]:
+        extra = (self.model_extra or {}).items()
+        return {"_target_": self.target} | {k: v for k, v in extra if k in self.extra_arguments()}
+
+
+class FinetuneSettings(Section):
+    strategy: Annotated[Strategy | Auto, Decides(RECIPE)]
+    blocks: PositiveInt | str | Annotated[list[Any], Field(min_length=1)]
+    probe_epochs: NonNegativeInt
+    unfreeze_every: PositiveInt
+    lora_rank: PositiveInt
+    lora_alpha: Annotated[float, Field(ge=0.001, le=10**4)]
+    backbone_lr: Annotated[float, Field(ge=1e-9, le=100)] | Auto
+    layer_decay: Annotated[float, Field(ge=0.01, le=1)] | Auto
+    freeze_batchnorm: Annotated[bool | Auto, Decides(BACKBONE_RATES)]
+    fit_head: bool | Auto
+    cache: bool | Auto
+    views: PositiveInt | Auto
+    cache_gb: Annotated[Gigabytes, HARMLESS]  # where it turns the cache off, `cache` says so
+
+
+class PictureConfig(Settings):
+    """With a LightningModule of your own."""
+
+    data: PictureSettings
+
+
+class ImageConfig(PictureConfig):
+    model: ClassifierSettings
+    finetune: FinetuneSettings
+
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.model.pretrained or self.model.weights)
+
+    @property
+    def is_glance(self) -> bool:
+        """A debugging run, too short to repay a pass over all the data."""
+        return bool(self.trainer.fast_dev_run or self.trainer.overfit_batches)

@@ -1,0 +1,111 @@
+"""From the `data` settings to an ImageData, in two steps: the picture size is chosen in between."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.config.build import build
+from onward.engine.errors import UserError, require_choice
+from onward.engine.hardware.cores import available_cores
+from onward.engine.hardware.memory import workers_that_fit
+from onward.task import Context
+from onward.tasks.images.config import PictureConfig, PictureSettings
+from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation
+from onward.tasks.images.data.cache import Header, PictureCache, Reader, typical_header
+from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.dataset import TrainTransform
+from onward.tasks.images.data.listing import Listing
+from onward.tasks.images.data.manifest import (
+    SplitManifest,
+    require_same_data,
+    select_to_score,
+    select_to_train,
+)
+from onward.tasks.images.data.selection import Selection, readable
+from onward.tasks.images.data.sources import list_pictures
+from onward.tasks.images.data.split import Splitter
+from onward.tasks.images.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class DataStats:
+    """What is known before any picture is decoded. Unreadable files are still counted."""
+
+    listing: Listing
+    typical: Header
+    train: int
+    val: int
+    """Of pictures in a validation split of the data's own."""
+    built_in: bool
+
+    @classmethod
+    def of(cls, data: PictureSettings) -> "DataStats":
+        root, labels = (
+            Path(path).expanduser() if path else None for path in (data.root, data.labels)
+        )
+        listing = list_pictures(root, labels, data.dataset, data.columns.to_dict())
+        splits = [picture.split for picture in listing.pictures if picture.split != "test"]
+        typical = typical_header(listing.store, [picture.name for picture in listing.pictures])
+        val = splits.count("val")
+        return cls(listing, typical, len(splits) - val, val, not (root or labels or data.dataset))
+
+    def train_count(self, data: PictureSettings) -> int:
+        """After the split."""
+        if data.folds:
+            return self.train + self.val - (self.train + self.val) // data.folds
+        return self.train - (0 if self.val else round(self.train * data.val_fraction))
+
+
+def prepare_data(
+    config: PictureConfig, context: Context, stats: DataStats, preprocessing: Preprocessing
+) -> ImageData:
+    """Decode each picture once, into the cache, and split those that can be read."""
+    data, transform = config.data, _train_transform(config.data)
+    reader = Reader(stats.listing.store, preprocessing, stats.typical, available_cores())
+    cache = PictureCache(stats.listing, reader, int(data.cache_gb * 10**9))
+    module = ImageData(
+        _select(config, context, readable(stats.listing, cache, data.max_skipped)),
+        cache,
+        transform,
+        batch_size=data.batch_size,
+        num_workers=workers_that_fit(
+            data.num_workers, data.batch_size * 3 * preprocessing.resize**2
+        ),
+        balanced=data.balanced,
+        augment_on_device=data.augment_on == "device" and transform.augmentation != NONE,
+        pin_memory=context.device == "cuda",
+    )
+    if context.remembered and not context.training:
+        module.class_counts = context.remembered["class_counts"]  # the loss may be weighted by them
+    return module
+
+
+def _select(config: PictureConfig, context: Context, listing: Listing) -> Selection:
+    data = config.data
+    splitter = Splitter(data.split_seed, data.val_fraction, data.folds, data.fold)
+    manifest = SplitManifest.read(context.origin if context.remembered else None)
+    if context.remembered and not context.training:
+        return select_to_score(listing, splitter, manifest, context.remembered)
+    selection = select_to_train(listing, splitter, manifest)
+    if context.remembered:
+        require_same_data(selection, manifest, context.remembered, config.allow_data_change)
+    if context.folder:
+        SplitManifest(splitter, selection.pictures).write(context.folder)
+    return selection
+
+
+def _train_transform(data: PictureSettings) -> TrainTransform:
+    own = None if data.transform is None else build(data.transform, "data.transform")
+    if data.transform is not None and not callable(own):
+        raise UserError(
+            f"data.transform={data.transform} is not something to call on a picture.",
+            "Give a _target_, such as torchvision.transforms.v2.RandAugment.",
+        )
+    if own and data.augment_on == "device":
+        raise UserError(
+            "data.transform works on one picture at a time, and data.augment_on is device.",
+            "Set data.augment_on=cpu.",
+        )
+    if isinstance(data.augment, str):
+        require_choice("data.augment", data.augment, ["auto", *PRESETS])
+        return TrainTransform(PRESETS[data.augment], own, data.grow_epochs)
+    return TrainTransform(Augmentation(**vars(data.augment)), own, data.grow_epochs)

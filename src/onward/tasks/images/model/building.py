@@ -1,0 +1,222 @@
+"""From the `model` and `finetune` settings to a Network, its freeze schedule and its cache."""
+
+import logging
+import math
+import os
+import shutil
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from onward.config.stored import cannot_continue
+from onward.engine.errors import UserError
+from onward.engine.text import some
+from onward.task import Context
+from onward.tasks.images.config import ImageConfig
+from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.model.backbones import BackboneSpec, library, library_name
+from onward.tasks.images.model.classifier import balancing_weights
+from onward.tasks.images.model.execution import checkpoint_blocks, compile_blocks
+from onward.tasks.images.model.feature_cache import FeatureCache, bytes_needed
+from onward.tasks.images.model.freezing import FreezeSchedule, first_epochs
+from onward.tasks.images.model.layers import divide
+from onward.tasks.images.model.network import Network
+from onward.tasks.images.model.prefix import FrozenPrefix, cut_before
+from onward.tasks.images.model.weights import load_weights
+from onward.tasks.images.model.weights_file import read_weights
+from onward.tasks.images.preprocessing import Preprocessing
+
+log = logging.getLogger(__name__)
+
+
+class Owner(Protocol):
+    """The task, whose settings are still being resolved while the parts are built."""
+
+    config: ImageConfig
+    context: Context
+
+    def build_data(self) -> ImageData: ...
+
+
+class NetworkBuilder:
+    """Builds each part once, when it is first asked for."""
+
+    def __init__(self, task: Owner) -> None:
+        self.task, self.remembered = task, task.context.remembered
+        self.has_new_head = not (self.remembered and task.config.model.weights)
+
+    @cached_property
+    def stored_architecture(self) -> dict[str, Any]:
+        """The checkpoint's, or what `model.weights` says of itself if Onward wrote it."""
+        if self.remembered:
+            return self.remembered["architecture"]
+        weights = self.task.config.model.weights
+        return (read_weights(Path(weights)).architecture if weights else None) or {}
+
+    @cached_property
+    def spec(self) -> BackboneSpec:
+        model = self.task.config.model
+        if self.remembered:  # so a resume needs no download
+            preprocessing = Preprocessing.from_dict(self.remembered["preprocessing"])
+            return BackboneSpec(self.stored_architecture["config"], preprocessing, stride=1)
+        return library(library_name(model.name, model.backbone)).look_up(model.name)
+
+    def preprocessing(self) -> Preprocessing:
+        size, crop = self.task.config.data.image_size, self.task.config.model.crop
+        return replace(self.spec.preprocessing, size=size, resize=round(size / crop))
+
+    @cached_property
+    def network(self) -> Network:
+        """With its starting weights. A checkpoint's are loaded later."""
+        config, classes = self.task.config, self.task.build_data().classes
+        model, finetune = config.model, config.finetune
+        lora: Any = {"rank": finetune.lora_rank, "alpha": finetune.lora_alpha}
+        architecture = {
+            "library": library_name(model.name, model.backbone),
+            "name": model.name,
+            "config": model.backbone or self.spec.config,
+            "image_size": config.data.image_size,
+            "taps": model.taps,
+            "lora": lora if finetune.strategy == "lora" else None,
+        }
+        if self.remembered:
+            was = self.stored_architecture
+            if changed := [k for k in ("name", "taps", "lora") if architecture[k] != was[k]]:
+                raise cannot_continue(
+                    "; ".join(f"{k}: {was[k]} -> {architecture[k]}" for k in changed)
+                )
+            return Network(architecture, len(classes), dropout=model.dropout)
+        network = Network(
+            architecture | {"lora": None}, len(classes), model.pretrained, model.dropout
+        )
+        if model.weights:
+            self.has_new_head = not load_weights(network, model.weights, classes)
+        if architecture["lora"]:
+            network.add_lora(**lora)
+        return network
+
+    def first_epochs(self, config: ImageConfig) -> dict[str, int]:
+        finetune, layers = config.finetune, [layer.name for layer in divide(self.network.backbone)]
+        blocks = [finetune.blocks] if isinstance(finetune.blocks, str) else finetune.blocks
+        blocks = blocks if isinstance(blocks, int) else [str(name) for name in blocks]
+        return first_epochs(
+            finetune.strategy, layers, blocks, finetune.probe_epochs, finetune.unfreeze_every
+        )
+
+    @cached_property
+    def schedule(self) -> FreezeSchedule:
+        finetune, backbone = self.task.config.finetune, self.network.backbone
+        schedule = FreezeSchedule(
+            self.first_epochs(self.task.config),
+            finetune.backbone_lr,
+            finetune.layer_decay,
+            finetune.freeze_batchnorm,
+            fixed={name for name, p in backbone.named_parameters() if not p.requires_grad},
+        )
+        schedule.apply(self.network, 0)
+        return schedule
+
+    @cached_property
+    def prefix(self) -> FrozenPrefix | None:
+        """The layers that are frozen at the start, if the network can be cut after them."""
+        return cut_before(self.network, self._first_training) if self.has_frozen_start() else None
+
+    def has_frozen_start(self) -> bool:
+        return self._first_training in (None, *list(self.network.blocks())[1:])
+
+    def caches(self, config: ImageConfig) -> bool:
+        return config.finetune.cache is True and self.cache_obstacle(config) is None
+
+    def cache_obstacle(self, config: ImageConfig) -> str | None:
+        if not self.has_frozen_start():
+            return "no block is frozen ahead of those that train"
+        if config.model.mixup or config.model.cutmix:
+            return "mixup and cutmix make new pictures at every step"
+        if config.data.grow_epochs:
+            return "data.grow_epochs changes the picture size"
+        if config.trainer.strategy == "fsdp":
+            return "FSDP shards the frozen layers"
+        if self.prefix is None:
+            return f"this backbone cannot be cut in two before {self._first_training}"
+        needed = bytes_needed(self.task.build_data(), self.prefix, config.finetune.views)
+        if needed > int(config.finetune.cache_gb * 10**9):
+            return f"they would take {needed / 1e9:.2g} GB, more than finetune.cache_gb"
+        return None
+
+    def prepare_for_training(self) -> FeatureCache | None:
+        """Cut the network for the cache, and compile or checkpoint its blocks, if asked to."""
+        config, data, network = self.task.config, self.task.build_data(), self.network
+        if config.data.grow_epochs:
+            first_size = data.variation.size_at(0, config.data.image_size)
+            network.widths_at(first_size, "Set data.grow_epochs=0: this model takes one size.")
+        self._warn_of_waste(config)
+        cache = (
+            self._cache(config, data, self.prefix)
+            if config.finetune.cache and self.prefix
+            else None
+        )
+        if config.model.compile:
+            if not compiler():
+                raise UserError(
+                    "model.compile=true needs a C++ compiler, and none was found.",
+                    "Install one (or name it in CXX), or set model.compile=false.",
+                )
+            log.info("Compiling the blocks: the first steps will be slow.")
+            compile_blocks(network.blocks().values())
+        if config.model.activation_checkpointing:
+            checkpoint_blocks(network.blocks().values())
+        return cache
+
+    @cached_property
+    def _first_training(self) -> str | None:
+        training = self.schedule.layers_training(0)
+        return next((la.name for la in divide(self.network.backbone) if la.name in training), None)
+
+    def _cache(self, config: ImageConfig, data: ImageData, prefix: FrozenPrefix) -> FeatureCache:
+        unfreezes, views = self.schedule.changes(), config.finetune.views
+        log.info(
+            "The frozen layers' output is cached%s: training sees each picture %s. "
+            "finetune.views sets how many; finetune.cache=false augments afresh each epoch.",
+            " until the first unfreeze" if unfreezes else "",
+            "in one view, unaugmented"
+            if views == 1
+            else f"in {views} fixed views, one unaugmented",
+        )
+        self.network.prefix = prefix
+        if not unfreezes:
+            data.num_workers = 0  # reading a row is quicker than passing it between processes
+        until, bound = min(unfreezes, default=math.inf), int(config.finetune.cache_gb * 10**9)
+        return FeatureCache(data, prefix, views, until, config.seed, bound)
+
+    def _warn_of_waste(self, config: ImageConfig) -> None:
+        strategy, epochs = config.finetune.strategy, config.trainer.max_epochs or -1
+        if strategy != "full" and not config.starts_trained:
+            log.warning("finetune=%s freezes layers whose weights are random.", strategy)
+        if 0 <= epochs <= (last := max(self.schedule.changes(), default=-1)):
+            log.warning(
+                "Some layers never train: the last unfreeze comes after %d epochs, and "
+                "trainer.max_epochs is %d.",
+                last,
+                epochs,
+            )
+
+
+def compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX", "c++"))
+
+
+def class_weights(chosen: str | list[Any] | None, data: ImageData) -> torch.Tensor | None:
+    if not isinstance(chosen, list):
+        return balancing_weights(data.class_counts) if chosen else None
+    if len(chosen) == len(data.classes) and all(
+        type(w) in (int, float) and 0 < w < 1e6 for w in chosen
+    ):
+        return torch.tensor(chosen, dtype=torch.float32)
+    raise UserError(
+        f"model.class_weights={chosen} is not valid.",
+        f"Give `balanced`, or a list of {len(data.classes)} positive numbers, one for each of "
+        f"{some(data.classes, 10)}.",
+    )

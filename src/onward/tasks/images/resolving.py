@@ -1,0 +1,128 @@
+"""Resolving the picture task's `auto`s, step by step. The values are those of defaults.py."""
+
+import importlib.util
+import logging
+from typing import TypeVar
+
+from torch import nn
+
+from onward.engine.errors import UserError
+from onward.tasks.images import defaults
+from onward.tasks.images.config import ImageConfig, PictureConfig
+from onward.tasks.images.data.augment import usual_preset
+from onward.tasks.images.data.preparing import DataStats
+from onward.tasks.images.data.split import usual_val_fraction
+from onward.tasks.images.defaults import Situation
+from onward.tasks.images.model.backbones import BUILT_IN, OWN
+from onward.tasks.images.model.building import NetworkBuilder, compiler
+
+log = logging.getLogger(__name__)
+C = TypeVar("C", bound=PictureConfig)
+
+
+def data(config: C, stats: DataStats, device: str) -> C:
+    folds, fold = config.data.folds, config.data.fold
+    if fold >= (folds or 1):
+        raise UserError(
+            f"data.fold={fold} does not exist with data.folds={folds or 'null'}.",
+            "Folds are counted from 0: with data.folds=5, data.fold is 0 to 4.",
+        )
+    config = config.resolve(
+        {
+            "data.split_seed": config.seed,
+            "data.val_fraction": usual_val_fraction(stats.train + stats.val),
+            "data.augment": usual_preset(stats.typical.short_side, stats.typical.grey),
+            "data.augment_on": "cpu" if device == "cpu" or config.data.transform else "device",
+        }
+    )
+    if "data.val_fraction" not in config.resolved and (folds or stats.val):
+        reason = "data.folds is set" if folds else "the data has its own validation split"
+        log.warning("data.val_fraction is ignored: %s.", reason)
+    if folds and stats.val:
+        log.info("The %d folds are made from the train and val splits together.", folds)
+    return config
+
+
+def backbone(
+    config: ImageConfig, situation: Situation, builder: NetworkBuilder, built_in: bool
+) -> ImageConfig:
+    model, stored = config.model, builder.stored_architecture
+    if model.carry_over and not model.weights:
+        raise UserError("model.carry_over=true has no file to read.", "Add model.weights=FILE.")
+    own = model.backbone and model.backbone.get("_target_")
+    name = own or stored.get("name") or defaults.model_name(not built_in)
+    config = config.resolve({"model.name": name})
+    if (
+        model.backbone or (stored.get("library") == OWN and config.model.name == name)
+    ) and config.model.name != own:
+        raise UserError(
+            f"model.backbone={own} and model.name={config.model.name} do not agree.",
+            "Name your own nn.Module as model.backbone._target_, and leave model.name out.",
+        )
+    has_hub_weights = not (own or config.model.name in BUILT_IN or model.weights)
+    config = config.resolve({"model.pretrained": has_hub_weights})
+    return config.resolve(
+        {"finetune.strategy": defaults.strategy(situation, config.model.pretrained)}
+    )
+
+
+def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:
+    """Weights from an earlier run bring their own."""
+    name, spec, stored = config.model.name, builder.spec, builder.stored_architecture
+    stored = stored if stored.get("name") == name else {}
+    usual = defaults.image_size(situation, name, spec, config.starts_trained)
+    config = config.resolve(
+        {
+            "model.taps": stored.get("taps", defaults.taps(config.model.pretrained)),
+            "data.image_size": stored.get("image_size", usual),
+        }
+    )
+    return config.resolve({"model.crop": defaults.crop(situation, spec, config.data.image_size)})
+
+
+def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:
+    """The length and the rates, which depend on the strategy and on how the head starts."""
+    network, strategy, trained = builder.network, config.finetune.strategy, config.starts_trained
+    batchnorm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
+    live_asked = config.finetune.freeze_batchnorm is False and batchnorm and strategy != "probe"
+    worth_fitting = trained and builder.has_new_head and not live_asked and not config.is_glance
+    blocks = defaults.blocks(strategy, len(network.blocks()))
+    config = config.resolve({"finetune.blocks": blocks, "finetune.fit_head": worth_fitting})
+    # A head that reads taps was fitted by the run that it comes from.
+    fitted = config.finetune.fit_head or (bool(network.taps) and not builder.has_new_head)
+    last_unfreeze = max(builder.first_epochs(config).values(), default=0)
+    config = config.resolve(
+        {
+            "trainer.max_epochs": defaults.epochs(
+                situation, strategy, trained, fitted, last_unfreeze
+            ),
+            "finetune.freeze_batchnorm": batchnorm and defaults.freeze_batchnorm(trained, fitted),
+        }
+    )
+    if config.optimizer.lr is None:  # `auto` is the rate finder's
+        adaptive = not config.optimizer.target.endswith("SGD")
+        config = config.resolve({"optimizer.lr": defaults.learning_rate(trained, fitted, adaptive)})
+    live = batchnorm and not config.finetune.freeze_batchnorm
+    share, decay = defaults.backbone_rates(strategy, trained, fitted, live)
+    return config.resolve({"finetune.backbone_lr": share, "finetune.layer_decay": decay})
+
+
+def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:
+    """The feature cache and compilation."""
+    strategy, epochs = config.finetune.strategy, config.trainer.max_epochs or 0
+    typed, transform = "data.augment" not in config.resolved, config.data.transform is not None
+    augments = transform or (typed and config.data.augment != "none")
+    can_compile = bool(compiler() and importlib.util.find_spec("triton"))
+    config = config.resolve(
+        {
+            "finetune.views": defaults.views(situation, strategy, augments)
+            if augments or not typed
+            else 1,
+            "finetune.cache": builder.has_frozen_start() and not config.is_glance,
+            "model.compile": defaults.worth_compiling(situation, strategy, epochs) and can_compile,
+        }
+    )
+    if config.finetune.cache and (obstacle := builder.cache_obstacle(config)):
+        log.warning("Features are not cached: %s.", obstacle)
+        return config.updated({"finetune.cache": False})
+    return config

@@ -1,0 +1,170 @@
+"""Classifying pictures: how the settings become a data module, a model and callbacks."""
+
+import logging
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from lightning import Callback, LightningModule
+
+from onward.config.build import build, locate
+from onward.config.settings import Settings
+from onward.engine.diagnose.doctor import Checks
+from onward.task import Factory, Task
+from onward.tasks.images import checks, resolving
+from onward.tasks.images.config import ImageConfig, PictureConfig
+from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.preparing import DataStats, prepare_data
+from onward.tasks.images.defaults import Situation
+from onward.tasks.images.model.building import NetworkBuilder, class_weights
+from onward.tasks.images.model.carry_over import CarryOver
+from onward.tasks.images.model.classifier import ImageClassifier
+from onward.tasks.images.model.freezing import Freezing
+from onward.tasks.images.model.head_fit import HeadStart
+from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from onward.tasks.images.report.predictions import ValidationPredictions, score
+from onward.tasks.images.report.sections import TEMPLATE, picture_sections
+
+log = logging.getLogger(__name__)
+C = TypeVar("C", bound=PictureConfig)
+
+
+class PictureTask(Task[C]):
+    """Onward's pictures, for any LightningModule. A batch is (normalised floats, labels).
+
+    What is slow to make is a cached property, as `resolve` has to look at it first.
+    """
+
+    Config: ClassVar[type[Settings]] = PictureConfig
+    model_needs_data = False
+
+    @cached_property
+    def stats(self) -> DataStats:
+        return DataStats.of(self.config.data)
+
+    @cached_property
+    def data(self) -> ImageData:
+        return prepare_data(self.config, self.context, self.stats, self.preprocessing())
+
+    @cached_property
+    def predictions(self) -> ValidationPredictions:
+        return ValidationPredictions()
+
+    def preprocessing(self) -> Preprocessing:
+        size = self.config.data.image_size
+        return Preprocessing(size, size, "bilinear", IMAGENET_MEAN, IMAGENET_STD)
+
+    def resolve(self) -> C:
+        self.config = resolving.data(self.config, self.stats, self.context.device)
+        size = min(max(self.stats.typical.short_side, 4), 224)
+        self.config = self.config.resolve({"data.image_size": size})
+        classes = len(self.data.classes)
+        if self.config.to_tree().get("model.num_classes") == "auto":
+            return self.config.resolve({"model.num_classes": classes})
+        return self.config
+
+    def build_data(self) -> ImageData:
+        return self.data
+
+    def build_model(self, data: Any, optimizer: Factory, scheduler: Factory) -> LightningModule:
+        offer = {"optimizer": optimizer, "scheduler": scheduler}  # to a model that takes them
+        return build(self.config.model.to_dict(), "model", offer)
+
+    def describe(self, data: ImageData, model: Any) -> dict[str, Any]:
+        return data.description()
+
+    def checks(self) -> Checks[ImageData]:
+        return {"transform": checks.transformed_pictures, "audit": checks.audit}
+
+    def report(self, data: ImageData, model: Any, step: int) -> dict[str, Any]:
+        device = torch.device(self.config.trainer.accelerator)
+        predictions = self.predictions.by_step.get(step) or score(model, data, device)
+        sections = picture_sections(predictions, data.classes, data.picture_sets)
+        return sections | {"template": TEMPLATE, "step": step}
+
+
+class ImageTask(PictureTask[ImageConfig]):
+    """With ImageClassifier, or a subclass of it, on a backbone that is fine-tuned."""
+
+    Config = ImageConfig
+    monitor = "val/acc"
+    model_needs_data = True
+
+    @classmethod
+    def for_model(cls, target: str) -> type[Task[Any]]:
+        model = locate(target, "model._target_")
+        return (
+            cls if isinstance(model, type) and issubclass(model, ImageClassifier) else PictureTask
+        )
+
+    @cached_property
+    def builder(self) -> NetworkBuilder:
+        return NetworkBuilder(self)
+
+    def preprocessing(self) -> Preprocessing:
+        return self.builder.preprocessing()
+
+    def resolve(self) -> ImageConfig:
+        """Each step reads what the steps before it have resolved. defaults.py has the values."""
+        stats, device = self.stats, self.context.device
+        self.config = resolving.data(self.config, stats, device)
+        situation = Situation(stats.train_count(self.config.data), stats.typical.short_side, device)
+        self.config = resolving.backbone(self.config, situation, self.builder, stats.built_in)
+        self.config = resolving.size(self.config, situation, self.builder)
+        self.config = resolving.recipe(self.config, situation, self.builder)
+        if self.context.training:
+            self.config = resolving.shortcuts(self.config, situation, self.builder)
+        return self.config
+
+    def build_model(
+        self, data: ImageData, optimizer: Factory, scheduler: Factory
+    ) -> ImageClassifier:
+        model = self.config.model
+        return build(
+            model.own_node(),  # the `_target_`, with any arguments that a subclass adds
+            "model",
+            network=self.builder.network,
+            classes=data.classes,
+            plan=self.builder.schedule,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            label_smoothing=model.label_smoothing,
+            mixup=model.mixup,
+            cutmix=model.cutmix,
+            class_weights=class_weights(model.class_weights, data),
+            top_k=model.top_k,
+        )
+
+    def callbacks(self, data: ImageData, model: ImageClassifier) -> list[Callback]:
+        config, counts = self.config, data.selection.counts()
+        log.info(
+            "Data: %d classes; %s.\nModel: %s at %d px, finetune=%s.",
+            len(data.classes),
+            ", ".join(f"{count} {split}" for split, count in counts.items() if count),
+            config.model.name,
+            config.data.image_size,
+            config.finetune.strategy,
+        )
+        if type(model).forward is not ImageClassifier.forward:
+            log.warning("predict and export run `network` alone, without your `forward`.")
+        cache = self.builder.prepare_for_training()
+        callbacks: list[Callback] = [Freezing(), self.predictions, *([cache] if cache else [])]
+        is_fresh = not self.context.remembered
+        if is_fresh and config.finetune.fit_head and not self.context.rehearsal:
+            callbacks.append(HeadStart(data, cache))
+        if is_fresh and config.model.carry_over:
+            callbacks.append(CarryOver(str(config.model.weights)))
+        return callbacks
+
+    def describe(self, data: ImageData, model: ImageClassifier) -> dict[str, Any]:
+        return data.description() | {"architecture": model.network.architecture}
+
+    def changes_since(self, before: ImageConfig) -> dict[str, str]:
+        # Format 1 left `finetune.cache` true where the cache was refused.
+        return super().changes_since(
+            before.updated({"finetune.cache": self.builder.caches(before)})
+        )
+
+    def report(self, data: ImageData, model: Any, step: int) -> dict[str, Any]:
+        views = self.builder.caches(self.config) and self.config.finetune.views
+        return super().report(data, model, step) | {"cached_views": views}
