@@ -81,7 +81,7 @@ def _compose_if_possible(request: Request) -> Tree | None:
 
 def _with_configured_places(request: Request, tree: Tree) -> Request:
     """`run_dir` and `ckpt_path` count the same from a config file as from the command line."""
-    places = {key: str(tree[key]) for key in ("ckpt_path", "run_dir") if tree[key] is not None}
+    places = {key: str(tree[key]) for key in ("ckpt_path", "run_dir") if tree.get(key) is not None}
     tree.values |= places
     if "://" in places.get("run_dir", ""):
         raise UserError(

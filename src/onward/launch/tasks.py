@@ -65,8 +65,9 @@ def checked(tree: Tree, request: Request, stored: Tree | None = None) -> Setting
 def opened(stored: dict[str, Any], request: Request) -> Tree:
     """Stored settings, upgraded for their own task, which must be a trusted one."""
     tree = upgrade(stored)
-    named = [{"_target_": tree.get(key)} for key in ("data._task_", "model._target_")]
-    refuse_unknown_targets(named, request.trusted)
+    if task := tree.get("data._task_"):  # which may look at the model's class
+        named = {"_task_": task, "_target_": tree.get("model._target_")}
+        refuse_unknown_targets(named, request.trusted)
     return upgrade(stored, task_class(tree).Config)
 
 

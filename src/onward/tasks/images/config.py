@@ -58,9 +58,9 @@ class PictureSettings(DataSettings):
     batch_size: PositiveInt
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
     cache_gb: Annotated[Gigabytes, HARMLESS]
-    augment: str | AugmentSettings
+    augment: Annotated[str | AugmentSettings, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto
-    transform: dict[str, Any] | None
+    transform: Annotated[dict[str, Any] | None, Decides(("finetune.views",))]
     balanced: bool
     grow_epochs: NonNegativeInt
 

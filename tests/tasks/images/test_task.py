@@ -1,0 +1,154 @@
+"""The picture task's settings, on a new run and on a resume."""
+
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+import yaml
+
+from tests.release import SELF_KILL
+from tests.runs import assert_same_runs, load
+
+RESUME = ("train", "run_dir=run", "ckpt_path=last")
+
+
+def settings(run):
+    return yaml.safe_load((run / "config.yaml").read_text())
+
+
+@pytest.fixture(scope="module")
+def weights(module_onward, pictures):
+    words = (f"data.root={pictures}", "model=small_cnn", "threads=1", "logger=csv")
+    module_onward("train", *words, "trainer.max_epochs=1", "run_dir=first")
+    return shutil.copy(module_onward.cwd / "first/checkpoints/best.ckpt", module_onward.cwd)
+
+
+@pytest.fixture
+def tune(pictures, weights):
+    return (
+        *("train", f"data.root={pictures}", f"model.weights={weights}", "data.batch_size=12"),
+        *("threads=1", "logger=csv", "checkpoint.every_n_steps=1"),
+    )
+
+
+@pytest.fixture
+def killed(onward, tune, tmp_path):
+    def begin(*words, step=3):
+        onward(*tune, *words, "run_dir=run", SELF_KILL.format([step]), status=-signal.SIGKILL)
+        return tmp_path / "run"
+
+    return begin
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [
+        ("model: {label_smothing: 0.1}", "model.label_smothing=0.1"),
+        ("finetune: {stratgy: full}", "finetune.stratgy=full"),
+        ("data: {columns: {lable: kind}}", "data.columns.lable=kind"),
+    ],
+)
+def test_a_typo_in_an_experiment_is_refused_as_a_typed_one_is(onward, tmp_path, text, word):
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/mine.yaml").write_text(f"# @package _global_\n{text}\n")
+    typed = onward("train", word, status=2).output
+    assert "Did you mean" in typed
+    assert onward("train", "--config-dir=conf", "experiment=mine", status=2).output == typed
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_refused_cache_is_off_in_the_settings_and_the_report(onward, tune, killed, tmp_path):
+    short = ("finetune=probe", "trainer.max_epochs=2")
+    onward(*tune, *short, "run_dir=cached")
+    onward(*tune, *short, "finetune.cache=false", "run_dir=whole")
+    run = killed(*short, "finetune.cache_gb=0")
+    assert settings(run)["finetune"]["cache"] is False
+    assert "Changed" not in onward(*RESUME, "finetune.cache_gb=10").output
+    assert_same_runs(tmp_path / "whole", run)
+    assert "training saw only" in (tmp_path / "cached/report.html").read_text()
+    assert "training saw only" not in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("bound", "changes"), [(5, False), (0, True)])
+def test_a_bound_that_ends_the_cache_is_a_change(onward, killed, bound, changes):
+    killed("finetune=probe", "trainer.max_epochs=2")
+    output = onward(*RESUME, f"finetune.cache_gb={bound}").output
+    assert ("Changed: finetune.cache: True -> False" in output) == changes == ("Changed" in output)
+
+
+def test_a_bound_that_starts_the_cache_of_a_released_run_is_a_change(onward, killed):
+    run = killed("finetune=probe", "trainer.max_epochs=2", "finetune.cache_gb=0")
+    for path in run.glob("checkpoints/*.ckpt"):  # format 1 left it true
+        saved = torch.load(path, weights_only=True)
+        saved["onward"]["settings"]["finetune"]["cache"] = True
+        torch.save(saved, path)
+    (run / "config.yaml").unlink()
+    assert (
+        "Changed: finetune.cache: False -> True" in onward(*RESUME, "finetune.cache_gb=10").output
+    )
+
+
+def test_other_weights_of_the_same_name_are_refused(onward, killed, weights, tmp_path):
+    run = killed("trainer.max_epochs=2")
+    for folder, source in (("copy", weights), ("other", run / "checkpoints/last.ckpt")):
+        (tmp_path / folder).mkdir()
+        shutil.copy(source, tmp_path / folder / "best.ckpt")
+    assert "cannot continue" in onward(*RESUME, "model.weights=other/best.ckpt", status=2).output
+    output = onward(*RESUME, "model.weights=copy/best.ckpt").output
+    assert "is not read" in output and "Changed" not in output
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "step"),
+    [
+        ("finetune=probe", "finetune=partial", 3),
+        ("finetune=gradual", "finetune=partial", 3),
+        ("finetune.freeze_batchnorm=true", "finetune.freeze_batchnorm=false", 3),
+        pytest.param("finetune=lora", "finetune=full", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_another_strategy_gets_its_own_recipe(onward, tune, killed, tmp_path, first, then, step):
+    run = killed(first, step=step)
+    before = settings(run)
+    onward(*RESUME, then)
+    onward(*tune, then, "run_dir=fresh")
+    now, fresh = settings(run), settings(tmp_path / "fresh")
+    assert before["finetune"] | {"strategy": None} != now["finetune"] | {"strategy": None}
+    for part in ("finetune", "optimizer", "trainer"):
+        assert now[part] == fresh[part]
+    rates = [
+        [group["initial_lr"] for group in load(folder)["optimizer_states"][0]["param_groups"]]
+        for folder in (run, tmp_path / "fresh")
+    ]
+    assert rates[0] == rates[1]
+
+
+def test_a_finished_run_is_not_relabelled_with_a_strategy_that_it_never_ran(onward, tune, tmp_path):
+    onward(*tune, "finetune=full", "run_dir=run")
+    assert "nothing to do" in onward(*RESUME, "finetune=partial").output
+    assert settings(tmp_path / "run")["finetune"]["strategy"] == "full"
+
+
+def test_augmentation_asked_for_on_a_resume_reaches_the_cache(onward, killed):
+    run = killed("finetune=probe", "trainer.max_epochs=2")
+    assert "finetune.views: 1 -> 3" in onward(*RESUME, "data.augment=strong").output
+    assert settings(run)["finetune"]["cache"] is True
+
+
+def test_plateau_follows_the_tasks_own_monitor(onward, tune, tmp_path):
+    onward(*tune, "scheduler=plateau", "trainer.max_epochs=1", "run_dir=run")
+    saved = settings(tmp_path / "run")
+    assert saved["scheduler"]["monitor"] == saved["checkpoint"]["monitor"] == "val/acc"
+
+
+def test_config_files_written_for_the_release_still_mean_pictures(onward, pictures, tmp_path):
+    tree = yaml.safe_load(onward("train", "--cfg", "job", "model=small_cnn").output)
+    for group, new in (("data", ("_task_", "_name_")), ("model", ("_predictor_", "backbone"))):
+        (tmp_path / "conf" / group).mkdir(parents=True)
+        old = {key: value for key, value in tree[group].items() if key not in new}
+        (tmp_path / "conf" / group / "old.yaml").write_text(json.dumps(old))
+    words = ("--config-dir=conf", "data=old", "model=old", f"data.root={pictures}", "threads=1")
+    onward("train", *words, "logger=csv", "trainer.max_epochs=1")
+    assert "confidence" in onward("predict", f"input={pictures}/val/cat").output
