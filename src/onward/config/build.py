@@ -62,6 +62,17 @@ def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
+def keywords_of(kind: type) -> set[str]:
+    """A class's arguments, with those that its `**kwargs` passes on to its parents."""
+    names: set[str] = set()
+    for parent in kind.__mro__:
+        parameters = parameters_of(parent).values()
+        names |= {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+            break
+    return names
+
+
 def _built(value: Any, key: str) -> Any:
     if isinstance(value, list):
         return [_built(item, key) for item in value]

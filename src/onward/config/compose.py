@@ -44,25 +44,15 @@ def compose_options(schema: type[Options], request: Request) -> Options:
 def split_options(schema: type[Options], request: Request) -> tuple[Options, Request]:
     """For a verb that also takes train's keys: its own options, and a request for the rest."""
     own = list(schema.model_fields)
-    mine = [
-        word for word in request.overrides if is_under(word.lstrip("+~").partition("=")[0], *own)
-    ]
-    paths = {key: path for key, path in request.paths.items() if key in own}
-    tree = compose(replace(request, overrides=tuple(mine), paths=paths))
+    ours, rest = request.split(own)
+    tree = compose(ours)
     options = parse_options(schema, Tree({key: tree.pop(key) for key in own}))
-    rest = replace(
-        request,
-        verb="train",
-        overrides=tuple(word for word in request.overrides if word not in mine),
-        paths={key: path for key, path in request.paths.items() if key not in own},
-    )
-    # What the verb's file sets beyond train.yaml counts as typed, before the command's own words.
-    usual = (
-        compose(replace(rest, overrides=(), paths={})).flat() if "model._target_" in tree else {}
-    )
     tree.pop("interpolated")
-    set_there = {k: v for k, v in tree.flat().items() if v is not None and usual.get(k) != v}
-    return options, rest.after(set_there)
+    # What the verb's file sets beyond train.yaml counts as typed, before the command's own words.
+    includes_train = "model._target_" in tree
+    usual = compose(Request("train", config_dirs=rest.config_dirs)) if includes_train else Tree({})
+    set_there = {k: v for k, v in tree.flat().items() if v not in (None, usual.get(k))}
+    return options, replace(rest, verb="train").after(set_there)
 
 
 def parse_options(schema: type[Options], tree: Tree) -> Options:

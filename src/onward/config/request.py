@@ -13,6 +13,7 @@ from typing import Any
 
 from onward.config.schema import CLASS_KEYS, PATH
 from onward.config.settings import Settings
+from onward.config.tree import is_under
 from onward.engine.errors import UserError, missing_path, suggest
 
 PACKAGE = Path(__file__).parents[1]
@@ -64,6 +65,17 @@ class Request:
                 overrides.append(word)
         multirun = self.multirun or any(word.startswith("search=") for word in overrides)
         return replace(self, overrides=tuple(overrides), paths=paths, multirun=multirun)
+
+    def split(self, sections: list[str]) -> tuple["Request", "Request"]:
+        """With only the settings under `sections`, and with only the others."""
+
+        def part(inside: bool) -> Request:
+            keys = {word: word.lstrip("+~").partition("=")[0] for word in self.overrides}
+            words = [w for w in self.overrides if is_under(keys[w], *sections) == inside]
+            paths = {k: v for k, v in self.paths.items() if is_under(k, *sections) == inside}
+            return replace(self, overrides=tuple(words), paths=paths)
+
+        return part(True), part(False)
 
     def after(self, values: dict[str, Any]) -> "Request":
         """This request, on top of these settings."""

@@ -8,6 +8,11 @@ import pytest
 import torch
 import yaml
 
+from onward.config.compose import compose
+from onward.config.request import Request
+from onward.launch.tasks import checked
+from onward.tasks.images.model.classifier import ImageClassifier
+from onward.tasks.images.task import ImageTask, PictureTask
 from tests.release import SELF_KILL
 from tests.runs import assert_same_runs, load
 
@@ -152,3 +157,26 @@ def test_config_files_written_for_the_release_still_mean_pictures(onward, pictur
     words = ("--config-dir=conf", "data=old", "model=old", f"data.root={pictures}", "threads=1")
     onward("train", *words, "logger=csv", "trainer.max_epochs=1")
     assert "confidence" in onward("predict", f"input={pictures}/val/cat").output
+
+
+class WithOwnNetwork(ImageClassifier):
+    def __init__(self, optimizer, scheduler):
+        super().__init__(torch.nn.Linear(1, 2), ["a", "b"], None, optimizer, scheduler)
+
+
+class Tempered(ImageClassifier):
+    def __init__(self, *args, temperature=1.0, **kwargs):
+        super().__init__(*args, **kwargs)
+
+
+class Wider(Tempered):
+    def __init__(self, width=1, **kwargs):
+        super().__init__(**kwargs)
+
+
+def test_a_subclass_is_given_a_network_only_if_it_takes_one():
+    assert ImageTask.for_model(f"{__name__}.WithOwnNetwork") is PictureTask
+    assert ImageTask.for_model(f"{__name__}.Wider") is ImageTask
+    words = (f"model._target_={__name__}.Wider", "+model.temperature=2", "+model.width=3")
+    config = checked(compose(request := Request("train", words)), request)
+    assert config.model.own_node().keys() == {"_target_", "temperature", "width"}

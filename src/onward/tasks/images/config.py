@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from onward.config.build import locate, parameters_of
+from onward.config.build import keywords_of, locate
 from onward.config.schema import FIXED, HARMLESS, PATH, SOURCE, Auto, Decides, Section
 from onward.config.settings import DataSettings, ModelSettings, Settings, Share
 
@@ -86,7 +86,7 @@ class ClassifierSettings(ModelSettings):
     def extra_arguments(self) -> Collection[str]:
         """Those that a subclass of ImageClassifier adds."""
         given = {"network", "classes", "plan", "optimizer", "scheduler"}  # by the task
-        return parameters_of(locate(self.target, "model._target_")).keys() - given
+        return keywords_of(locate(self.target, "model._target_")) - given
 
     def own_node(self) -> dict[str, Any]:
         extra = (self.model_extra or {}).items()

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from onward.config.schema import AUTO
 from onward.engine.errors import UserError
 from onward.tasks.images import defaults
 from onward.tasks.images.config import ImageConfig, PictureConfig
@@ -50,20 +51,19 @@ def backbone(
     if model.carry_over and not model.weights:
         raise UserError("model.carry_over=true has no file to read.", "Add model.weights=FILE.")
     own = model.backbone and model.backbone.get("_target_")
-    name = own or stored.get("name") or defaults.model_name(not built_in)
-    config = config.resolve({"model.name": name})
-    if (
-        model.backbone or (stored.get("library") == OWN and config.model.name == name)
-    ) and config.model.name != own:
+    usual = own or stored.get("name") or defaults.model_name(not built_in)
+    name = usual if model.name == AUTO else model.name
+    if name != own and (
+        model.backbone or (stored.get("library"), stored.get("name")) == (OWN, name)
+    ):
         raise UserError(
-            f"model.backbone={own} and model.name={config.model.name} do not agree.",
+            f"The backbone is {name}, and model.backbone names {own or 'no class'}.",
             "Name your own nn.Module as model.backbone._target_, and leave model.name out.",
         )
-    has_hub_weights = not (own or config.model.name in BUILT_IN or model.weights)
-    config = config.resolve({"model.pretrained": has_hub_weights})
-    return config.resolve(
-        {"finetune.strategy": defaults.strategy(situation, config.model.pretrained)}
-    )
+    has_hub_weights = not (own or name in BUILT_IN or model.weights)
+    config = config.resolve({"model.name": name, "model.pretrained": has_hub_weights})
+    strategy = defaults.strategy(situation, config.model.pretrained)
+    return config.resolve({"finetune.strategy": strategy})
 
 
 def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:
@@ -91,14 +91,9 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     # A head that reads taps was fitted by the run that it comes from.
     fitted = config.finetune.fit_head or (bool(network.taps) and not builder.has_new_head)
     last_unfreeze = max(builder.first_epochs(config).values(), default=0)
-    config = config.resolve(
-        {
-            "trainer.max_epochs": defaults.epochs(
-                situation, strategy, trained, fitted, last_unfreeze
-            ),
-            "finetune.freeze_batchnorm": batchnorm and defaults.freeze_batchnorm(trained, fitted),
-        }
-    )
+    epochs = defaults.epochs(situation, strategy, trained, fitted, last_unfreeze)
+    frozen = batchnorm and defaults.freeze_batchnorm(trained, fitted)
+    config = config.resolve({"trainer.max_epochs": epochs, "finetune.freeze_batchnorm": frozen})
     if config.optimizer.lr is None:  # `auto` is the rate finder's
         adaptive = not config.optimizer.target.endswith("SGD")
         config = config.resolve({"optimizer.lr": defaults.learning_rate(trained, fitted, adaptive)})
@@ -112,12 +107,11 @@ def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder
     strategy, epochs = config.finetune.strategy, config.trainer.max_epochs or 0
     typed, transform = "data.augment" not in config.resolved, config.data.transform is not None
     augments = transform or (typed and config.data.augment != "none")
+    views = 1 if typed and not augments else defaults.views(situation, strategy, augments)
     can_compile = bool(compiler() and importlib.util.find_spec("triton"))
     config = config.resolve(
         {
-            "finetune.views": defaults.views(situation, strategy, augments)
-            if augments or not typed
-            else 1,
+            "finetune.views": views,
             "finetune.cache": builder.has_frozen_start() and not config.is_glance,
             "model.compile": defaults.worth_compiling(situation, strategy, epochs) and can_compile,
         }

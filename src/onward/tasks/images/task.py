@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from lightning import Callback, LightningModule
 
-from onward.config.build import build, locate
+from onward.config.build import build, keywords_of, locate
 from onward.config.settings import Settings
 from onward.engine.diagnose.doctor import Checks
 from onward.task import Factory, Task
@@ -93,9 +93,8 @@ class ImageTask(PictureTask[ImageConfig]):
     @classmethod
     def for_model(cls, target: str) -> type[Task[Any]]:
         model = locate(target, "model._target_")
-        return (
-            cls if isinstance(model, type) and issubclass(model, ImageClassifier) else PictureTask
-        )
+        is_classifier = isinstance(model, type) and issubclass(model, ImageClassifier)
+        return cls if is_classifier and "network" in keywords_of(model) else PictureTask
 
     @cached_property
     def builder(self) -> NetworkBuilder:
@@ -161,9 +160,8 @@ class ImageTask(PictureTask[ImageConfig]):
 
     def changes_since(self, before: ImageConfig) -> dict[str, str]:
         # Format 1 left `finetune.cache` true where the cache was refused.
-        return super().changes_since(
-            before.updated({"finetune.cache": self.builder.caches(before)})
-        )
+        cached = self.builder.caches(before)
+        return super().changes_since(before.updated({"finetune.cache": cached}))
 
     def report(self, data: ImageData, model: Any, step: int) -> dict[str, Any]:
         views = self.builder.caches(self.config) and self.config.finetune.views
