@@ -2,9 +2,9 @@ import copy
 
 import pytest
 import torch
+from onward.tasks.images.model.execution import checkpoint_blocks, compile_blocks
 
 from onward.engine.errors import UserError
-from onward.tasks.images.model.execution import checkpoint_blocks, compile_blocks
 from onward.tasks.images.model.freezing import first_epochs, group_rows
 from tests.tasks.images.model.networks import (
     NAMES,

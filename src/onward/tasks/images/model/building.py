@@ -19,12 +19,10 @@ from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.model.backbones import BackboneSpec, library, library_name
 from onward.tasks.images.model.classifier import balancing_weights
-from onward.tasks.images.model.execution import checkpoint_blocks, compile_blocks
 from onward.tasks.images.model.feature_cache import FeatureCache, bytes_needed
 from onward.tasks.images.model.freezing import FreezeSchedule, first_epochs
-from onward.tasks.images.model.layers import divide
-from onward.tasks.images.model.network import Network
-from onward.tasks.images.model.prefix import FrozenPrefix, cut_before
+from onward.tasks.images.model.layers import checkpoint_blocks, compile_blocks, divide
+from onward.tasks.images.model.network import FrozenPrefix, Network, cut_before
 from onward.tasks.images.model.weights import load_weights
 from onward.tasks.images.model.weights_file import read_weights
 from onward.tasks.images.preprocessing import Preprocessing

@@ -25,8 +25,7 @@ from onward.engine.resume.seeding import seeded
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.dataset import PictureSet
 from onward.tasks.images.model.layers import divide
-from onward.tasks.images.model.network import Network
-from onward.tasks.images.model.prefix import FrozenPrefix
+from onward.tasks.images.model.network import FrozenPrefix, Network
 
 CHUNK = 16  # kernels round by the batch size, so rows are always computed in the same batches
 PART_BYTES = 2**27

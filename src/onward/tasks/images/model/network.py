@@ -1,9 +1,10 @@
-"""A backbone from any library with a new linear head."""
+"""A backbone from any library with a new linear head, and cutting it after its frozen layers."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,6 @@ from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import OWN, library
 from onward.tasks.images.model.layers import find_blocks
 from onward.tasks.images.model.lora import add_adapters, merge_adapters
-
-
-class Prefix(Protocol):
-    def finish(self, network: "Network", rows: Tensor) -> Tensor:
-        """The features for rows that the frozen layers computed earlier."""
 
 
 class Network(nn.Module):
@@ -42,7 +38,7 @@ class Network(nn.Module):
         if architecture["library"] != OWN:  # a user's `.view` would fail on channels-last
             self.backbone.to(memory_format=torch.channels_last)
         self.dropout = dropout
-        self.prefix: Prefix | None = None
+        self.prefix: FrozenPrefix | None = None
         self.tapped: dict[str, Tensor] = {}
         self.taps = self._tap(architecture.get("taps", 0))
         self._extract = source.features
@@ -153,3 +149,85 @@ def restore_network(description: dict[str, Any], state_dict: dict[str, Tensor]) 
             "Use another checkpoint, or the library versions that `onward inspect` lists for it.",
         ) from error
     return network.eval().requires_grad_(False)
+
+
+@dataclass(frozen=True)
+class FrozenPrefix:
+    """`start` runs the layers before the cut, giving one flat row a picture. `finish` the rest.
+
+    Both work through hooks, so they need no knowledge of the backbone's `forward`.
+    """
+
+    width: int
+    block: str | None = None
+    """The first block that trains. With none, the cut is just before the head."""
+    shape: tuple[int, ...] = ()
+    channels_last: bool = False
+    taps: tuple[str, ...] = ()
+
+    def start(self, network: Network, pictures: Tensor) -> Tensor:
+        if self.block is None:
+            return network.features(pictures)
+        hidden, tapped = _run_until(network, self.block, pictures)
+        return torch.cat([*tapped.values(), hidden.flatten(1)], dim=1)
+
+    def finish(self, network: Network, rows: Tensor) -> Tensor:
+        """Send one blank picture up to the cut, and there exchange it for the whole batch."""
+        if self.block is None:
+            return rows
+        widths = network.widths[: len(self.taps)]
+        *tapped, flat = rows.split([*widths, self.width - sum(widths)], dim=1)
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        hidden = flat.unflatten(1, self.shape).clone(memory_format=layout)
+
+        def exchange(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            network.tapped.update(zip(self.taps, tapped, strict=True))
+            return (hidden, *args[1:])
+
+        size = network.architecture["image_size"]
+        with network.backbone.get_submodule(self.block).register_forward_pre_hook(exchange):
+            return network.features(rows.new_zeros(1, 3, size, size))
+
+
+def cut_before(network: Network, block: str | None) -> FrozenPrefix | None:
+    """The prefix before `block`, or None if the two halves do not compute what the whole does.
+
+    That happens if a skip connection bypasses the block, or an earlier layer trains.
+    """
+    if block is None:
+        return FrozenPrefix(network.head.in_features)
+    size = network.architecture["image_size"]
+    pictures = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    training = network.training
+    try:
+        hidden, tapped = _run_until(network.eval(), block, pictures)
+        width = hidden[0].numel() + sum(tap.shape[1] for tap in tapped.values())
+        channels_last = hidden.is_contiguous(memory_format=torch.channels_last)
+        prefix = FrozenPrefix(width, block, tuple(hidden.shape[1:]), channels_last, tuple(tapped))
+        rows = prefix.start(network, pictures)
+        whole, halves = network.features(pictures), prefix.finish(network, rows)
+        same = whole.shape == halves.shape and (whole - halves).norm() <= 1e-4 * whole.norm()
+        return prefix if same and not rows.requires_grad else None
+    except (RuntimeError, LookupError, AttributeError, TypeError, ValueError):
+        return None  # such a block takes something else than one batch-first tensor
+    finally:
+        network.tapped.clear()
+        network.train(training)
+
+
+class _AtCut(Exception):
+    """Ends the forward pass at the cut."""
+
+
+def _run_until(network: Network, block: str, pictures: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The input of `block`, and the taps before it."""
+    inputs: list[Tensor] = []
+
+    def stop(_: nn.Module, args: tuple[Any, ...]) -> None:
+        inputs.append(args[0])
+        raise _AtCut
+
+    with network.backbone.get_submodule(block).register_forward_pre_hook(stop), suppress(_AtCut):
+        network.features(pictures)
+    reached = [tap for tap in network.taps if tap in network.tapped]
+    return inputs[0], {tap: network.tapped.pop(tap) for tap in reached}
