@@ -11,16 +11,16 @@ from onward.task import Context
 from onward.tasks.images.config import PictureConfig, PictureSettings
 from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation
 from onward.tasks.images.data.cache import Header, PictureCache, Reader, typical_header
-from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.data.dataset import TrainTransform
+from onward.tasks.images.data.datamodule import ImageData, TrainTransform
 from onward.tasks.images.data.listing import Listing
-from onward.tasks.images.data.manifest import (
+from onward.tasks.images.data.selection import (
+    Selection,
     SplitManifest,
+    readable,
     require_same_data,
     select_to_score,
     select_to_train,
 )
-from onward.tasks.images.data.selection import Selection, readable
 from onward.tasks.images.data.sources import list_pictures
 from onward.tasks.images.data.split import Splitter
 from onward.tasks.images.preprocessing import Preprocessing

@@ -22,8 +22,7 @@ from onward.engine.cache import make_room
 from onward.engine.console import track
 from onward.engine.files import TEMPORARY_SUFFIX, cache_home, remove, replacing, writing
 from onward.engine.resume.seeding import seeded
-from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.data.dataset import PictureSet
+from onward.tasks.images.data.datamodule import ImageData, PictureSet
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import FrozenPrefix, Network
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onward.engine.report.chart import Chart
 from onward.engine.resume.seeding import seeded
-from onward.tasks.images.data.dataset import PictureSet
+from onward.tasks.images.data.datamodule import PictureSet
 from onward.tasks.images.report import predictions
 from onward.tasks.images.report.predictions import Confusions, Predictions
 
