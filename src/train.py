@@ -17,9 +17,8 @@ from lightning import Trainer
 from onward.engine.checkpoint.checkpointer import Cadence, Checkpointer, SafePoints
 from onward.engine.checkpoint.store import Retention
 from onward.engine.checkpoint.writer import DurableWriter
-from onward.engine.diagnose.vitals import Vitals
 from onward.engine.hardware.memory import DeviceReport
-from onward.engine.progress import Progress
+from onward.engine.progress import Progress, Vitals
 from onward.engine.recipe.schedule import PlateauWatch
 from onward.engine.resume.exact import ExactResume
 from onward.engine.resume.metric_state import CountOnce

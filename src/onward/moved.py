@@ -13,6 +13,7 @@ from typing import Any
 # `old module: new module`, `module:Old: New` (or `new module:New`), and `module:Class.old: new`.
 MOVED = {
     "engine.checkpoint.locate": "engine.checkpoint.store",
+    "engine.checkpoint.sharded": "engine.checkpoint.archive",
     "engine.checkpoint.uploader": "engine.checkpoint.mirror",
     "engine.checkpoint.writer:write_failure": "engine.errors:write_failure",
     "engine.console:duration": "engine.text:duration",
@@ -38,6 +39,8 @@ MOVED = {
     "engine.diagnose.step_rungs": "engine.diagnose.step_checks",
     "engine.diagnose.steps": "engine.diagnose.bench",
     "engine.diagnose.steps:some": "engine.text:some",
+    "engine.diagnose.trace": "engine.diagnose.incident",
+    "engine.diagnose.vitals": "engine.progress",
     "engine.hardware.rendezvous": "engine.hardware.launch",
     "engine.hardware.shared_memory": "engine.hardware.memory",
     "engine.hardware.strategies:DataParallel": "ResumableDDP",
@@ -54,6 +57,7 @@ MOVED = {
     "engine.recipe.range_test": "engine.recipe.lr_finder",
     "engine.recipe.range_test:RangeTest": "LrFinder",
     "engine.recipe.trial": "launch.trials",
+    "engine.report.chart": "engine.report.page",
     "engine.report.curves": "engine.report.page",
     "engine.resume.fetching": "engine.resume.loader",
     "engine.resume.fetching:Ticket": "BatchIndices",

@@ -15,8 +15,7 @@ from onward.engine.resume.signals import STOP_SIGNALS, Stopped
 from onward.engine.run import Run
 from onward.launch import child
 from onward.sweep.comparison import RunRecord, describe
-from onward.sweep.jobs import Jobs
-from onward.sweep.record import SWEEPS, Sweep, find_sweep
+from onward.sweep.jobs import SWEEPS, Jobs, Sweep, find_sweep
 from onward.sweep.space import words_of
 
 log = logging.getLogger(__name__)

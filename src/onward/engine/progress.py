@@ -1,14 +1,20 @@
-"""One bar for the whole run, and one line for each validation."""
+"""What a run shows as it goes: one bar, a line for each validation, and its vitals."""
 
 import logging
 import math
 import time
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from rich import progress
+from torch.optim import Optimizer
 
 from onward.engine.console import SECONDS_BETWEEN_LINES, terminal
+from onward.engine.hardware.precision import MixedPrecision
+from onward.engine.hardware.sharding import whole
+from onward.engine.resume.lightning_internals import is_due_for_logging
+from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.text import duration, figures
 
 log = logging.getLogger(__name__)
@@ -78,3 +84,20 @@ def _share_done(trainer: Trainer, batches: int) -> float:
     epochs = trainer.current_epoch + batches / trainer.num_training_batches
     limits = ((epochs, trainer.max_epochs or -1), (trainer.global_step, trainer.max_steps))
     return min(1.0, max(done / (limit if limit > 0 else math.inf) for done, limit in limits))
+
+
+class Vitals(Callback):
+    """Logs the learning rate, gradient norm and loss scale with the step's other metrics."""
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        """Gradients are unscaled by now, and not yet clipped."""
+        if optimizer is not trainer.optimizers[0] or not is_due_for_logging(trainer):
+            return
+        gradients = [p.grad for p in parameters_in(optimizer) if p.grad is not None]
+        pl_module.log("lr", max(float(group["lr"]) for group in optimizer.param_groups))
+        pl_module.log("grad_norm", whole(torch.nn.utils.get_total_norm(gradients)))
+        if isinstance(plugin := trainer.precision_plugin, MixedPrecision):
+            pl_module.log("loss_scale", plugin.scaler.get_scale())
+            pl_module.log("skipped_steps", float(plugin.skipped_steps))  # before this one

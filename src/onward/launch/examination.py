@@ -11,7 +11,7 @@ from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.diagnose import data_checks, incident, model_checks, preflight, step_checks
 from onward.engine.diagnose.bench import AtFirstBatch, Bench
 from onward.engine.diagnose.doctor import Checks, Doctor, Finding, error, ok
-from onward.engine.diagnose.trace import FIXES
+from onward.engine.diagnose.incident import FIXES
 from onward.engine.hardware.world import World
 from onward.engine.run import RUNS
 from onward.launch import class_checks

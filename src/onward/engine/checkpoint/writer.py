@@ -8,9 +8,15 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from onward.engine.checkpoint.archive import read_archive, verify_bytes, write_archive
+from onward.engine.checkpoint.archive import (
+    INDEX_FILE,
+    Shards,
+    file_checksums,
+    read_archive,
+    verify_bytes,
+    write_archive,
+)
 from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
-from onward.engine.checkpoint.sharded import INDEX_FILE, Shards, file_checksums
 from onward.engine.checkpoint.snapshot import Snapshots, tensors_in
 from onward.engine.errors import OnwardError, write_failure
 from onward.engine.files import commit, remove, replacing

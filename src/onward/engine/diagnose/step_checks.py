@@ -10,7 +10,7 @@ from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.diagnose.bench import Bench, floats_in
 from onward.engine.diagnose.data_checks import describe_tensor
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
-from onward.engine.diagnose.trace import FIXES, Stage, trace
+from onward.engine.diagnose.incident import FIXES, Stage, trace
 from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.text import some
 

@@ -10,7 +10,7 @@ from lightning import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
-from onward.engine.checkpoint.sharded import save_shards
+from onward.engine.checkpoint.archive import save_shards
 from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.errors import write_failure
 from onward.engine.hardware import sharding

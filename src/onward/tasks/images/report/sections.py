@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from onward.engine.report.chart import Chart
+from onward.engine.report.page import Chart
 from onward.engine.resume.seeding import seeded
 from onward.tasks.images.data.datamodule import PictureSet
 from onward.tasks.images.report import predictions
