@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import LightningModule
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
@@ -25,6 +25,8 @@ from onward.engine.resume.stream import StreamLoader
 class WrapsLoaders(Strategy):
     """Wraps a task's ordinary DataLoaders, so that they can resume exactly."""
 
+    lightning_module: LightningModule  # never None by the time that a hook runs
+
     def __init__(
         self,
         seed: int,
@@ -37,8 +39,7 @@ class WrapsLoaders(Strategy):
         self._wrapped: list[SeekableLoader] = []
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        assert self.lightning_module is not None
-        trainer: Trainer = self.lightning_module.trainer
+        trainer = self.lightning_module.trainer
         if is_seekable(dataloader):
             self._wrapped.append(
                 TrainingLoader(dataloader, trainer, self.seed, self.start)
@@ -78,7 +79,6 @@ class ResumableDDP(WrapsLoaders, DDPStrategy):
         self.share_buffers()
 
     def share_buffers(self) -> None:
-        assert self.lightning_module is not None
         buffers = [buffer.detach() for buffer in self.lightning_module.buffers()]
         for dtype in dict.fromkeys(buffer.dtype for buffer in buffers):
             alike = [buffer for buffer in buffers if buffer.dtype == dtype]
@@ -96,14 +96,12 @@ class ResumableFSDP(ResumableDDP):
         self.sharded_checkpoints = sharded_checkpoints
 
     def configure_ddp(self) -> None:
-        assert self.lightning_module is not None
         self.model = sharding.shard(self.lightning_module, self.team.size)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.share_buffers()  # as DDP does: only the first rank's are saved
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
         own = self.lightning_module.state_dict()
         weights = copy.copy(checkpoint["state_dict"])  # a copy keeps the layers' versions
         weights.update({k: sharding.placed_like(own.get(k), v) for k, v in weights.items()})

@@ -1,7 +1,7 @@
 """A trained classifier, ready to name pictures."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Self
@@ -74,11 +74,11 @@ class Classifier(Predictor):
     ) -> Iterator[tuple[list[Source], list[Outcome]]]:
         """Each batch with its outcomes. The next batch is decoded while this one is scored."""
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            decoding = ((b, [pool.submit(self._load, picture) for picture in b]) for b in batches)
+            decoding = ((batch, pool.map(self._load, batch)) for batch in batches)
             current = next(decoding, None)
             while current is not None:
                 (batch, loads), current = current, next(decoding, None)
-                yield batch, self._outcomes(loads, top_k)
+                yield batch, self._outcomes(list(loads), top_k)
 
     @torch.inference_mode()
     def logits(self, pictures: Tensor) -> Tensor:
@@ -98,13 +98,9 @@ class Classifier(Predictor):
         except UnreadablePicture as reason:
             return reason
 
-    def _outcomes(
-        self, loads: list[Future[Tensor | UnreadablePicture]], top_k: int
-    ) -> list[Outcome]:
-        loaded = [load.result() for load in loads]
-        predictions = self._predictions(
-            [item for item in loaded if isinstance(item, Tensor)], top_k
-        )
+    def _outcomes(self, loaded: list[Tensor | UnreadablePicture], top_k: int) -> list[Outcome]:
+        pictures = [item for item in loaded if isinstance(item, Tensor)]
+        predictions = self._predictions(pictures, top_k)
         return [next(predictions) if isinstance(item, Tensor) else item for item in loaded]
 
     def _predictions(self, pictures: list[Tensor], top_k: int) -> Iterator[Prediction]:

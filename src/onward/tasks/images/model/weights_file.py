@@ -24,6 +24,7 @@ from onward.tasks.images.model.backbones import OWN
 from onward.tasks.images.model.network import network_state
 
 _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "net", "network", "module")
+_CLASS_KEYS = ("classes", "class_names", "label_names", "class_to_idx", "idx_to_class", "id2label")
 # Values of these modules are pickled as calls. A file that asks for any other call is refused.
 _DATA_MODULES = {"collections", "copyreg", "datetime", "functools", "lightning", "numpy", "pathlib"}
 _SAVE_TENSORS = (
@@ -129,14 +130,7 @@ def _find_tensors(entries: dict[Any, Any]) -> dict[str, Tensor]:
 def _find_classes(entries: Any) -> list[str] | None:
     if not isinstance(entries, dict):
         return None
-    for key in (
-        "classes",
-        "class_names",
-        "label_names",
-        "class_to_idx",
-        "idx_to_class",
-        "id2label",
-    ):
+    for key in _CLASS_KEYS:
         if names := _in_index_order(entries.get(key)):
             return [unicodedata.normalize("NFC", name) for name in names]
     return _find_classes(entries.get("hyper_parameters"))
