@@ -23,7 +23,7 @@ from onward.engine.files import write_json
 from onward.engine.run import RUNS, Run
 from onward.launch.hardware import check_batch
 from onward.launch.tasks import checked, opened
-from onward.sweep.space import Grid, OptunaSearch, Point, Search, split_axes, words_of
+from onward.sweep.space import Grid, OptunaSearch, Point, split_axes, words_of
 
 SWEEPS = RUNS / "sweeps"
 RECORD = "sweep.json"
@@ -145,9 +145,9 @@ class Jobs:
         request = blank.plus(*_for_jobs(words))
         axes, fixed = split_axes(request)
         self.shared = replace(request, overrides=tuple(fixed))
-        tree = compose(replace(blank, verb="sweep", overrides=(*filter(_is_search, words),)))
+        tree = compose(replace(blank, verb="sweep", overrides=(*filter(SEARCH_WORD.match, words),)))
         refuse_unknown_targets(tree.values, typed.trusted)
-        self.search: Search
+        self.search: Grid | OptunaSearch
         if tree.get("search"):
             search = parse_options(SweepOptions, tree).search
             self.search = OptunaSearch(axes, search.trials, search.seed, search.sampler)
@@ -183,9 +183,8 @@ class Jobs:
             tree = overlay(stored, request) if stored else compose(request)
             refuse_unknown_targets(tree.values, self.typed.trusted)
             config = checked(tree, request, stored)
-            check_batch(
-                config
-            )  # without asking CUDA for its devices, which would spoil it for jobs
+            # Devices are not counted here: a job could not use CUDA after this process had.
+            check_batch(config)
             for key in ("data", "model") if config.data.task is None else ():
                 build(tree[key] | {"_partial_": True, "_recursive_": False}, key)
         except UserError as error:
@@ -204,9 +203,5 @@ def _refuse_stored_interpolations(words: list[str], typed: Request) -> None:
             )
 
 
-def _is_search(word: str) -> bool:
-    return bool(SEARCH_WORD.match(word))
-
-
 def _for_jobs(words: list[str]) -> list[str]:
-    return [word for word in words if not _is_search(word)]
+    return [word for word in words if not SEARCH_WORD.match(word)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
-from typing import Any, Protocol
+from typing import Any
 
 from hydra.core.override_parser.types import Override
 
@@ -28,16 +28,6 @@ class SweepAxis:
     override: Override
 
 
-class Search(Protocol):
-    size: int
-
-    def examples(self) -> Iterable[Point]:
-        """Points to check before the first job starts."""
-
-    def point(self, earlier: Sequence[tuple[Point, float | None]]) -> Point:
-        """The next job, given those before it and their losses."""
-
-
 class Grid:
     """Every combination once. The last key changes fastest."""
 
@@ -54,9 +44,11 @@ class Grid:
         self.points = [dict(zip(keys, row, strict=True)) for row in rows]
 
     def examples(self) -> Iterable[Point]:
+        """Points to check before the first job starts."""
         return self.points
 
     def point(self, earlier: Sequence[tuple[Point, float | None]]) -> Point:
+        """The next job, given those before it and their losses."""
         taken = [point for point, _ in earlier]  # `shuffle(...)` gives each launch another order
         return next(point for point in self.points if point not in taken)
 

@@ -185,12 +185,11 @@ def assemble(rest: dict[str, Any], folder: Path, layout: Layout) -> dict[str, An
 
 
 def file_checksums(folder: Path) -> dict[str, int]:
-    return {path.name: _checksum(path) for path in sorted(folder.glob(SHARD_FILES))}
-
-
-def _checksum(path: Path) -> int:
-    with path.open("rb") as file:
-        return checksum(file, path.stat().st_size)
+    checksums = {}
+    for path in sorted(folder.glob(SHARD_FILES)):
+        with path.open("rb") as file:
+            checksums[path.name] = checksum(file, path.stat().st_size)
+    return checksums
 
 
 def _bytes(path: Path, start: int, length: int) -> io.BytesIO:

@@ -97,10 +97,7 @@ class Mirror:
                 for part in parts if parts and _is_sound(path) else []:
                     self._send(part, base, remote)
         self._put(run.summary_file.name, summary)
-        self._prune(remote, steps)
-
-    def _prune(self, remote: dict[str, int], steps: list[int]) -> None:
-        for name in remote:
+        for name in remote:  # prune what the run has pruned
             step = _step_of(name)
             if step is not None and step not in steps and len(steps) > 1 and step < steps[-1]:
                 self.fs.rm_file(f"{self.root}/{name}")

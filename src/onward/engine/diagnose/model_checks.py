@@ -105,18 +105,15 @@ def checkpoint(bench: Bench) -> Iterator[Finding]:
             f"Training changes {some(lost)}, which no checkpoint holds.",
             "If later steps depend on it, make it a buffer with register_buffer.",
         )
-    yield from _round_trip(bench, Path(trainer.default_root_dir) / "trial.ckpt")
-
-
-def _round_trip(bench: Bench, path: Path) -> Iterator[Finding]:
-    bench.trainer.save_checkpoint(path, weights_only=False)
-    contents, before = read_archive(path), bench.copy_of_state()
-    for parameter in bench.module.parameters():
+    path = Path(trainer.default_root_dir) / "trial.ckpt"
+    trainer.save_checkpoint(path, weights_only=False)
+    contents, weights = read_archive(path), bench.copy_of_state()
+    for parameter in module.parameters():
         parameter.detach().fill_(math.nan)
-    bench.module.on_load_checkpoint(contents)
-    bench.module.load_state_dict(training_weights(contents))
-    bench.trainer.strategy.load_optimizer_state_dict(contents)
-    if different := bench.changed_since(before):
+    module.on_load_checkpoint(contents)
+    module.load_state_dict(training_weights(contents))
+    trainer.strategy.load_optimizer_state_dict(contents)
+    if different := bench.changed_since(weights):
         yield error(
             f"After saving and loading, these are not what they were: {some(different)}.",
             "Check state_dict, load_state_dict, on_save_checkpoint and on_load_checkpoint.",

@@ -152,6 +152,10 @@ def write_page(
     run = Run(folder)
     summary = run.summary
     curves = read_curves(run.metrics_file, summary.get("global_step") or 0)
+    try:
+        settings = run.read_settings() or {}
+    except UserError as error:
+        settings = {"not readable": error.cause}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("onward", "."),
         autoescape=True,
@@ -166,18 +170,11 @@ def write_page(
         events=summary.get("events") or [],
         charts=curves.charts,
         notes=[*notes, *curves.notes],
-        settings=_settings(run),
+        settings=settings,
         **values,
     )
-    write_text(folder / "report.html", page)
-    return folder / "report.html"
-
-
-def _settings(run: Run) -> dict[str, Any]:
-    try:
-        return run.read_settings() or {}
-    except UserError as error:
-        return {"not readable": error.cause}
+    write_text(run.report_file, page)
+    return run.report_file
 
 
 def _figure(value: Any) -> str:

@@ -50,10 +50,14 @@ def list_folders(root: Path, files: list[str]) -> Listing:
     """List `files`, which are relative to `root`."""
     top, strays = _unwrapped(Folder(root, files))
     listing = Listing(Files(top.path), [], dict.fromkeys(map(str, strays), STRAY))
-    if splits := _split_folders(top):
-        _add_splits(listing, top, splits)
-    else:
+    splits = _split_folders(top)
+    if not splits:
         _add_classes(listing, top, top, None)
+    for split, folder in splits.items():
+        if split == "test" and "train" in splits and _unlabelled(folder, splits["train"]):
+            log.info("%s has no class folders, so it is not scored.", folder.path)
+        else:
+            _add_classes(listing, top, folder, split)
     return listing
 
 
@@ -100,14 +104,6 @@ def _split_folders(top: Folder) -> dict[str, Folder]:
     for name in others:
         log.warning("Ignoring %s: it is not a train, val or test folder.", top.path / name)
     return splits
-
-
-def _add_splits(listing: Listing, top: Folder, splits: dict[str, Folder]) -> None:
-    for split, folder in splits.items():
-        if split == "test" and "train" in splits and _unlabelled(folder, splits["train"]):
-            log.info("%s has no class folders, so it is not scored.", folder.path)
-        else:
-            _add_classes(listing, top, folder, split)
 
 
 def _unlabelled(test: Folder, train: Folder) -> bool:

@@ -116,17 +116,14 @@ def _with_archives_unpacked(kind: Any, root: Path) -> Path:
     raw = folder / kind.__name__ / "raw"
     raw.mkdir(parents=True, exist_ok=True)
     for archive in archives:
-        if not (raw / archive.stem).exists():
-            _unpack(archive, raw / archive.stem)
+        if (raw / archive.stem).exists():
+            continue
+        try:
+            with replacing(raw / archive.stem) as temporary:
+                temporary.write_bytes(gzip.decompress(archive.read_bytes()))
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{archive} is damaged ({error}).", "Download it again.") from error
     return folder
-
-
-def _unpack(archive: Path, path: Path) -> None:
-    try:
-        with replacing(path) as temporary:
-            temporary.write_bytes(gzip.decompress(archive.read_bytes()))
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{archive} is damaged ({error}).", "Download it again.") from error
 
 
 def _stamp(files: list[Path], name: str) -> str:

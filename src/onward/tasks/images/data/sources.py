@@ -47,16 +47,13 @@ def _list_files(root: Path, labels: Path | None, columns: Columns) -> Listing:
     if labels is not None:
         return list_table(labels, root, files, columns)
     shards = [file for file in files if file.lower().endswith(".parquet")]
-    if shards and not _in_class_folders(files, shards):
+    # A Parquet file beside many pictures is only their metadata.
+    in_class_folders = sum("/" in file for file in files) > 2 * len(shards) + 1
+    if shards and not in_class_folders:
         from onward.tasks.images.data.parquet import list_parquet
 
         return list_parquet(root, shards, columns)
     return list_folders(root, files)
-
-
-def _in_class_folders(files: list[str], shards: list[str]) -> bool:
-    """A Parquet file beside many pictures is only their metadata."""
-    return sum("/" in file for file in files) > 2 * len(shards) + 1
 
 
 def _require_folder(root: Path) -> None:

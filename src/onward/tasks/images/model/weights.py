@@ -136,8 +136,11 @@ def load_weights(network: Network, path: str | Path, classes: list[str]) -> bool
     file = read_weights(Path(path))
     match = match_weights(network, file, classes)
     if _share_of_backbone(network, match) <= 0.5:
+        name = (file.architecture or {}).get("name") or file.entries.get("arch")
+        hint = f" The file says that it is {name}." if isinstance(name, str) else ""
         raise UserError(
-            f"{path} does not fit this model's backbone: {_account(match)}", _which_model(file)
+            f"{path} does not fit this model's backbone: {_account(match)}",
+            f"Set model= or model.name= to the architecture that the weights are for.{hint}",
         )
     if broken := [key for key, tensor in match.tensors.items() if not tensor.isfinite().all()]:
         raise UserError(
@@ -163,9 +166,3 @@ def _account(match: Match) -> str:
     counts = ", ".join(f"{len(keys)} {kind}" for kind, keys in kinds.items())
     details = "".join(f"\n  {kind}: {some(keys, 6, '; ')}" for kind, keys in kinds.items() if keys)
     return f"{len(match.tensors)} loaded, {counts}.{details}"
-
-
-def _which_model(file: WeightsFile) -> str:
-    name = (file.architecture or {}).get("name") or file.entries.get("arch")
-    hint = f" The file says that it is {name}." if isinstance(name, str) else ""
-    return f"Set model= or model.name= to the architecture that the weights are for.{hint}"
