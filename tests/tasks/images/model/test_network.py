@@ -2,11 +2,10 @@ import json
 
 import pytest
 import torch
-from onward.tasks.images.model.prefix import cut_before
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.layers import divide
-from onward.tasks.images.model.network import restore_network
+from onward.tasks.images.model.network import cut_before, restore_network
 from tests.tasks.images.model.networks import NAMES, make_network, make_plan, random_pictures
 
 

@@ -2,10 +2,10 @@ import copy
 
 import pytest
 import torch
-from onward.tasks.images.model.execution import checkpoint_blocks, compile_blocks
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.freezing import first_epochs, group_rows
+from onward.tasks.images.model.layers import checkpoint_blocks, compile_blocks
 from tests.tasks.images.model.networks import (
     NAMES,
     changed_keys,
