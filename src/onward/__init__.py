@@ -15,6 +15,6 @@ def load(path: str | PathLike[str], device: str = "auto", trust: Collection[str]
     `trust` names classes of your own that it may build, such as a backbone.
     """
     # Deferred, so that `import onward` and `onward --help` do not wait for torch.
-    from onward.inference.loading import load_predictor
+    from onward.inference.exports import load_predictor
 
     return load_predictor(str(path), device=device, trusted=trust)

@@ -32,11 +32,8 @@ class DrillOptions(Section):
 
 def run(request: Request) -> None:
     options, training = split_options(DrillOptions, request)
-    config, steps, kills = (
-        Settings.parse(compose(training)),
-        options.drill.steps,
-        options.drill.kills,
-    )
+    config = Settings.parse(compose(training))
+    steps, kills = options.drill.steps, options.drill.kills
     if steps < (least := 3 * (kills + 1)):
         raise UserError(
             f"drill.steps={steps} is not possible with drill.kills={kills}.",
@@ -48,9 +45,7 @@ def run(request: Request) -> None:
             "A drill trains two runs of its own, so it takes no ckpt_path.",
             "Give it the settings that the run was started with.",
         )
-    folder = Run.create(
-        "drill", parent=Path(request.paths.get("run_dir") or RUNS / "drills")
-    ).folder
+    folder = Run.create("drill", Path(request.paths.get("run_dir") or RUNS / "drills")).folder
     training = training.plus(*shortening(config, steps))
 
     log.info("Training %d steps unbroken, in %s.", steps, folder)

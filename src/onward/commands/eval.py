@@ -5,8 +5,7 @@ from pathlib import Path
 
 from onward.config.compose import split_options
 from onward.config.request import Request
-from onward.config.schema import Section
-from onward.config.settings import Settings
+from onward.config.settings import CheckpointOptions, Settings
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import UserError
@@ -20,14 +19,8 @@ from onward.launch.tasks import scoring_parts, scoring_settings
 log = logging.getLogger(__name__)
 
 
-class EvalOptions(Section):
-    ckpt_path: str | None
-    run_dir: str | None
-    output: str | None
-
-
 def run(request: Request) -> None:
-    options, rest = split_options(EvalOptions, request)
+    options, rest = split_options(CheckpointOptions, request)
     checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
     config = scoring_settings(checkpoint, rest)
     run_together(_evaluate, (config, checkpoint.path, options.output), config.trainer.local_size)

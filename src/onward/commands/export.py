@@ -5,27 +5,24 @@ from pathlib import Path
 
 from onward.config.compose import compose_options
 from onward.config.request import Request
-from onward.config.schema import Section
+from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import require_choice
 from onward.engine.files import writing
-from onward.inference.export import export
+from onward.inference.exports import export
 from onward.inference.formats import FORMATS, manifest_of
 
 log = logging.getLogger(__name__)
 
 
-class ExportOptions(Section):
-    ckpt_path: str
-    run_dir: str | None
+class ExportOptions(CheckpointOptions):
     format: str
-    output: str | None
 
 
 def run(request: Request) -> None:
     options = compose_options(ExportOptions, request)
     require_choice("format", options.format, FORMATS)
-    checkpoint = open_checkpoint(options.ckpt_path, options.run_dir)
+    checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
     folder = Path(options.output or f"exports/{options.format}")
     with writing(folder):
         model, difference = export(checkpoint, options.format, folder, request.trusted)

@@ -7,22 +7,19 @@ from typing import Any, Literal
 
 from onward.config.compose import compose_options
 from onward.config.request import Request
-from onward.config.schema import Section
+from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
 from onward.engine.files import write_output
 from onward.engine.text import table
-from onward.inference.loading import predictor_name, trained_network
+from onward.inference.exports import predictor_name, trained_network
 
 
-class InspectOptions(Section):
-    ckpt_path: str | None
-    run_dir: str | None
+class InspectOptions(CheckpointOptions):
     tensors: bool
     format: Literal["table", "json"]
-    output: str | None
 
 
 def run(request: Request) -> None:

@@ -14,15 +14,16 @@ from pydantic import PositiveInt
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto, Section
+from onward.config.settings import CheckpointOptions
 from onward.engine.console import track
 from onward.engine.errors import UserError, missing_path
 from onward.engine.files import replacing, writing
 from onward.engine.hardware.cores import available_cores
-from onward.engine.hardware.devices import choose_accelerator, device_count
+from onward.engine.hardware.devices import choose_accelerator, device_count, require_devices
 from onward.engine.hardware.world import World
 from onward.engine.walk import walk_files
-from onward.inference.loading import load_predictor
-from onward.inference.predict import classify_together, write_table
+from onward.inference.exports import load_predictor
+from onward.inference.predictor import classify_together, write_table
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,9 @@ class Devices(Section):
     devices: PositiveInt | Auto
 
 
-class PredictOptions(Section):
+class PredictOptions(CheckpointOptions):
     ckpt_path: str
-    run_dir: str | None
     input: str | None
-    output: str | None
     top_k: PositiveInt
     data: Batches
     trainer: Devices
@@ -51,11 +50,7 @@ def run(request: Request) -> None:
     _check_paths(options)
     accelerator, size = choose_accelerator(options.trainer.accelerator), options.trainer.devices
     size = device_count(accelerator) if size == AUTO else size
-    if accelerator != "cpu" and size > device_count(accelerator):
-        raise UserError(
-            f"trainer.devices={size}, but {accelerator} has {device_count(accelerator)}.",
-            "Use trainer.devices=auto.",
-        )
+    require_devices(accelerator, size)
     job = options, accelerator, request.trusted
     if size == 1 and not World.from_launcher():
         return _predict(World(), job)

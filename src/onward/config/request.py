@@ -79,13 +79,9 @@ class Request:
 
     def after(self, values: dict[str, Any]) -> "Request":
         """This request, on top of these settings."""
-        is_path = {*PLACES, *path_keys()}.__contains__
-        words = [
-            f"++{k}={json.dumps(v, ensure_ascii=False)}"
-            for k, v in values.items()
-            if not is_path(k)
-        ]
-        paths = {key: str(value) for key, value in values.items() if is_path(key)}
+        paths = {key: str(values[key]) for key in values.keys() & {*PLACES, *path_keys()}}
+        others = {k: json.dumps(v, ensure_ascii=False) for k, v in values.items() if k not in paths}
+        words = [f"++{key}={value}" for key, value in others.items()]
         return replace(self, overrides=(*words, *self.overrides), paths=paths | self.paths)
 
     @property
@@ -137,11 +133,9 @@ class Request:
                 raise missing_path(flag, Path(value))
             is_usual = PROGRAM.is_file() and PROGRAM.samefile(value)
             return replace(self, program=PROGRAM if is_usual else Path(value).absolute())
-        return replace(
-            self,
-            multirun=self.multirun or flag == "--multirun",
-            show_config=self.show_config or flag == "--cfg",
-        )
+        if flag == "--multirun":
+            return replace(self, multirun=True)
+        return replace(self, show_config=self.show_config or flag == "--cfg")
 
 
 def group_options(folders: Iterable[Path]) -> dict[str, list[str]]:

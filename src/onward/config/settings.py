@@ -1,41 +1,20 @@
 """The settings that every task has. conf/train.yaml and its groups explain each key."""
 
-import re
+import math
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from onward.config.schema import AUTO, FIXED, HARMLESS, PATH, PER_MACHINE, SOURCE, Auto, Section
 
-
-def seconds_in(span: str | dict[str, float]) -> float:
-    """The Trainer's two ways to write a time: `DD:HH:MM:SS`, or `{minutes: 5}`."""
-    if isinstance(span, str) and re.fullmatch(r"\d+(:\d+){3}", span):
-        units = ("days", "hours", "minutes", "seconds")
-        span = dict(zip(units, map(float, span.split(":")), strict=True))
-    try:
-        return timedelta(**span).total_seconds()  # type: ignore[arg-type]
-    except (TypeError, OverflowError) as error:
-        raise ValueError(span) from error
-
-
-def _time_span(span: Any) -> Any:
-    seconds_in(span)
-    return span
-
-
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, le=1, description="a fraction above 0.0, up to 1.0")]
-TimeSpan = Annotated[Any, AfterValidator(_time_span), Field(description="DD:HH:MM:SS")]
+Clock = Annotated[str, Field(pattern=r"^\d{1,5}(:\d{1,9}){3}$", description="DD:HH:MM:SS")]
+Units = dict[
+    Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds"], float
+]
 DeviceIds = Annotated[list[NonNegativeInt], Field(min_length=1, description="a list of devices")]
 LossScale = Annotated[float, Field(ge=2**-64, le=2**64)]
 Precision = Literal["32-true", "16-mixed", "bf16-mixed", 32, 16, "bf16"]
@@ -92,7 +71,7 @@ class TrainerSettings(Section):
     deterministic: bool | Literal["warn"] = False
     max_epochs: PositiveInt | Literal[-1] | Auto | None
     max_steps: PositiveInt | Literal[-1]
-    max_time: Annotated[TimeSpan | None, HARMLESS] = None
+    max_time: Annotated[Clock | Units | None, HARMLESS] = None
     accumulate_grad_batches: PositiveInt | Auto
     gradient_clip_val: NonNegativeFloat | None = None
     gradient_clip_algorithm: Literal["norm", "value"] | None = None
@@ -124,6 +103,13 @@ class TrainerSettings(Section):
     def micro_batches(self) -> int:
         """Of each process in each step. While that is still open, the least that it can be."""
         return 1 if self.accumulate_grad_batches == AUTO else self.accumulate_grad_batches
+
+    @property
+    def max_seconds(self) -> float:
+        if isinstance(span := self.max_time, str):
+            days, hours, minutes, seconds = map(int, span.split(":"))
+            return timedelta(days, seconds, hours=hours, minutes=minutes).total_seconds()
+        return math.inf if span is None else timedelta(**span).total_seconds()
 
     @property
     def is_sharded(self) -> bool:
@@ -161,6 +147,14 @@ class AmpSettings(Section):
     growth_interval: PositiveInt
     min_scale: LossScale
     max_scale: LossScale
+
+
+class CheckpointOptions(Section):
+    """For the verbs that open a checkpoint and write something about it."""
+
+    ckpt_path: str | None
+    run_dir: str | None
+    output: str | None
 
 
 class Settings(Section):

@@ -8,16 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.build import locate
-from onward.config.schema import (
-    AUTO,
-    CLASS_KEYS,
-    FIXED,
-    HARMLESS,
-    PATH,
-    PER_MACHINE,
-    Decides,
-    Section,
-)
+from onward.config.schema import AUTO, CLASS_KEYS, Decides, Mark, Section
 from onward.config.settings import Settings
 from onward.config.tree import Tree, is_under
 from onward.engine.errors import UserError
@@ -81,7 +72,7 @@ def reopened(saved: Tree) -> Tree:
 def keep_resolved(tree: Tree, saved: Tree, schema: type[Section]) -> None:
     """A key that is still open keeps the value it was given, unless the reason for that changed."""
     kept = [key for key in saved["resolved"] if tree.get(key, ...) in (AUTO, None)]
-    stale = set(schema.marked(PER_MACHINE))
+    stale = set(schema.marked(Mark.PER_MACHINE))
     for key, field, _ in schema.walk():
         if key not in kept and tree.get(key) != saved.get(key):
             stale.update(*(mark.keys for mark in field.metadata if isinstance(mark, Decides)))
@@ -97,7 +88,7 @@ def keep_resolved(tree: Tree, saved: Tree, schema: type[Section]) -> None:
 
 def course_changes(before: Tree, now: Tree, schema: type[Section]) -> dict[str, str]:
     """Each key whose change alters the result, and how it changed."""
-    old, new, harmless = before.flat(), now.flat(), schema.marked(HARMLESS)
+    old, new, harmless = before.flat(), now.flat(), schema.marked(Mark.HARMLESS)
     return {
         key: f"{key}: {old.get(key)} -> {new.get(key)}"
         for key in old | new
@@ -106,8 +97,8 @@ def course_changes(before: Tree, now: Tree, schema: type[Section]) -> dict[str, 
 
 
 def refuse_fixed_changes(before: Tree, now: Tree, schema: type[Section]) -> None:
-    fixed = schema.marked(FIXED)
-    for key in set(fixed) & set(schema.marked(PATH)):
+    fixed = schema.marked(Mark.FIXED)
+    for key in set(fixed) & set(schema.marked(Mark.PATH)):
         old, new = before.get(key), now.get(key)
         if old != new and _has_moved(old, new):
             log.info(

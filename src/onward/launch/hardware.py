@@ -8,8 +8,8 @@ import torch
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.errors import UserError
+from onward.engine.hardware import devices
 from onward.engine.hardware.cores import cores_per_rank
-from onward.engine.hardware.devices import choose_accelerator, device_count, device_name
 from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import allow_tf32, best_precision, is_native
 from onward.engine.hardware.world import World
@@ -27,7 +27,7 @@ def resolve_hardware(config: Settings, before: Settings | None = None) -> Settin
             f"amp.max_scale={config.amp.max_scale} is not possible.",
             f"It takes a number from amp.min_scale={config.amp.min_scale} up.",
         )
-    accelerator = choose_accelerator(config.trainer.accelerator)
+    accelerator = devices.choose_accelerator(config.trainer.accelerator)
     config = config.resolve(
         {"trainer.accelerator": accelerator, "trainer.precision": best_precision(accelerator)}
     )
@@ -76,7 +76,7 @@ def claim_device(config: Settings, world: World) -> torch.device:
 def environment(config: Settings) -> dict[str, Any]:
     """What, besides settings and library versions, the exact bits depend on."""
     return {
-        "device": device_name(config.trainer.accelerator),
+        "device": devices.device_name(config.trainer.accelerator),
         "processes": config.trainer.world_size,
         "threads": config.threads,
         "precision": precision_in_use(config),
@@ -110,7 +110,7 @@ def _resolve_processes(config: Settings) -> Settings:
         config = config.updated({"trainer.devices": AUTO})
     accelerator, world = config.trainer.accelerator, World.from_launcher()
     found = {
-        "trainer.devices": world.local_size if world else device_count(accelerator),
+        "trainer.devices": world.local_size if world else devices.device_count(accelerator),
         "trainer.num_nodes": world.size // world.local_size if world else 1,
     }
     config = config.resolve(found)
@@ -125,15 +125,9 @@ def _resolve_processes(config: Settings) -> Settings:
             "trainer.num_nodes is above 1, but no launcher started this process.",
             "Start it with torchrun or srun, or set trainer.num_nodes=1.",
         )
-    devices = config.trainer.devices
-    if isinstance(devices, list) and len(set(devices)) < len(devices):
-        raise UserError(f"trainer.devices={devices} names a device twice.", "Name each once.")
-    needed = max(devices) + 1 if isinstance(devices, list) else devices
-    if accelerator != "cpu" and needed > device_count(accelerator):
-        raise UserError(
-            f"trainer.devices={devices}, but torch sees {device_count(accelerator)} {accelerator}.",
-            "Use trainer.devices=auto, or check CUDA_VISIBLE_DEVICES.",
-        )
+    if isinstance(ids := config.trainer.devices, list) and len(set(ids)) < len(ids):
+        raise UserError(f"trainer.devices={ids} names a device twice.", "Name each once.")
+    devices.require_devices(accelerator, ids)
     if config.trainer.strategy == "dp":
         log.info(
             "trainer.strategy=dp runs as DDP on the same global batch: DP is slower, and retired."

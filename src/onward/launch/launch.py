@@ -1,8 +1,6 @@
 """What src/train.py is given on each rank, and the way there."""
 
-import importlib.util
-import math
-import sys
+import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +13,6 @@ from lightning.pytorch.strategies import Strategy
 
 from onward.config.build import build
 from onward.config.schema import AUTO
-from onward.config.settings import seconds_in
 from onward.config.stored import cannot_continue
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.format import Checkpoint
@@ -34,16 +31,10 @@ from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.resume.exact import ExactResume
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.launch import outcome
+from onward.launch import trainer as building
 from onward.launch.hardware import check_batch, environment, resolve_hardware
 from onward.launch.plan import RunPlan
 from onward.launch.tasks import Parts, scoring_parts
-from onward.launch.trainer import (
-    build_strategy,
-    chosen_callbacks,
-    optimizer_factory,
-    scheduler_factory,
-    trainer_arguments,
-)
 from onward.launch.trials import advising_on_memory, task_after_trials
 from onward.task import Task
 
@@ -57,16 +48,15 @@ class Launch:
     def __init__(self, plan: RunPlan, world: World, task: Task[Any]) -> None:
         self._plan, self.world, self.task = plan, world, task
         self.config, self.run = plan.config, plan.run
-        self.optimizer = optimizer_factory(self.config)
-        self.scheduler = scheduler_factory(self.config)
+        self.optimizer = building.optimizer_factory(self.config)
+        self.scheduler = building.scheduler_factory(self.config)
         self.is_complete = plan.way_to_train_on() is not None
         self.changes = task.changes_since(plan.before) if plan.before else {}
         """The settings that make this launch differ from an unbroken run."""
         self.allows_other_data = self.config.allow_data_change or any(
             key.startswith("data.") for key in self.changes
         )
-        limit = self.config.trainer.max_time
-        self.deadline = plan.request.started + (math.inf if limit is None else seconds_in(limit))
+        self.deadline = plan.request.started + self.config.trainer.max_seconds
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -76,9 +66,8 @@ class Launch:
     def require_fit(self, model: LightningModule) -> None:
         """Refuse to resume with a model that cannot take the checkpoint's weights."""
         if self.checkpoint and (misfits := self.checkpoint.misfits(model.state_dict())):
-            raise cannot_continue(
-                f"{'; '.join(self.changes.values()) or 'the model code'} ({misfits[0]})"
-            )
+            changed = "; ".join(self.changes.values()) or "the model code"
+            raise cannot_continue(f"{changed} ({misfits[0]})")
 
     def describe(self, data: LightningDataModule, model: LightningModule) -> dict[str, Any]:
         """What goes into every checkpoint beside the state."""
@@ -91,7 +80,7 @@ class Launch:
         }
 
     def trainer_arguments(self) -> dict[str, Any]:
-        arguments = trainer_arguments(self.config, self.world, self.run.folder)
+        arguments = building.trainer_arguments(self.config, self.world, self.run.folder)
         if "checkpoint.monitor" not in self.config.resolved:
             # One validation batch up front shows whether a typed monitor is ever logged.
             arguments["num_sanity_val_steps"] = self.config.trainer.num_sanity_val_steps or 1
@@ -99,12 +88,11 @@ class Launch:
 
     def strategy(self, resume: ExactResume, writer: CheckpointIO) -> Strategy:
         """It wraps the loaders, so that they start where `resume` says."""
-        return build_strategy(
-            self.config, self.world, writer, start=resume.position, stream_state=resume.stream_state
-        )
+        seeking = {"start": resume.position, "stream_state": resume.stream_state}
+        return building.build_strategy(self.config, self.world, writer, **seeking)
 
     def callbacks(self) -> list[Callback]:
-        return chosen_callbacks(self.config)
+        return building.chosen_callbacks(self.config)
 
     def guards(self, data: LightningDataModule, model: LightningModule) -> list[Callback]:
         """The doctor's cheap checks and the non-finite guard, unless `guard.*` turns them off."""
@@ -198,20 +186,10 @@ def _work(world: World, plan: RunPlan | None) -> None:
     if plan is None:
         return
     with outcome.explained(plan, world), advising_on_memory(plan):
-        program = _load(plan.request.program)
+        program = runpy.run_path(str(plan.request.program))  # it is no part of the package
         task = task_after_trials(world, plan)
         plan.config = task.config
         if not world.broadcast(plan.is_closed()):  # its length may have been open until now
-            program.train(Launch(plan, world, task))
+            program["train"](Launch(plan, world, task))
         elif world.is_rank_zero:
             outcome.say_nothing_to_do(plan)
-
-
-def _load(program: Path) -> Any:
-    """By its path, as src/train.py is no part of the package."""
-    spec = importlib.util.spec_from_file_location("onward_program", program)
-    if spec is None or spec.loader is None:
-        raise UserError(f"{program} is not a Python file.", "Name a copy of src/train.py.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

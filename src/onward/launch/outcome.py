@@ -52,8 +52,7 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
     before = checkpoint.ours["versions"] | checkpoint.ours["environment"]
     names = [*versions(), "device", "precision"]  # the rest are settings
     changes += [f"{n}: {before.get(n)} -> {now[n]}" for n in names if before.get(n) != now[n]]
-    changed = "; ".join(changes)
-    if changed:
+    if changed := "; ".join(changes):
         log.info("Changed: %s. From here on the run is no longer the same bit for bit.", changed)
     run.note(checkpoint.step, "resume", changed or "resumed")
 
@@ -65,13 +64,10 @@ def announce_finish(
     plan.run.update(status="finished", global_step=step, best_step=best.step, metrics=metrics)
     report = write_report(plan.run, plan.request, parts)
     headline = {name: value for name, value in metrics.items() if name.count("/") <= 1}
-    best_of_run = ("ckpt_path=best",)
-    commands = [plan.command("eval", *best_of_run)]
+    commands = [plan.command("eval", "ckpt_path=best")]
     if plan.config.model.predictor and "architecture" in parts.description:
-        commands += [
-            plan.command("predict", *best_of_run, "input=FILES"),
-            plan.command("export", *best_of_run, "format=safetensors"),
-        ]
+        commands.append(plan.command("predict", "ckpt_path=best", "input=FILES"))
+        commands.append(plan.command("export", "ckpt_path=best", "format=safetensors"))
     log.info(
         "\nFinished at step %d, after %s. Best checkpoint: step %d.\n  %s\nReport: %s\nNext:\n  %s",
         step,
@@ -85,10 +81,8 @@ def announce_finish(
 
 def say_nothing_to_do(plan: RunPlan) -> None:
     assert plan.checkpoint is not None
-    saved, mirror = (
-        plan.run.read_settings() or plan.checkpoint.settings,
-        plan.config.checkpoint.mirror,
-    )
+    saved = plan.run.read_settings() or plan.checkpoint.settings
+    mirror = plan.config.checkpoint.mirror
     if saved["checkpoint"]["mirror"] != mirror:
         plan.run.write_settings(saved | {"checkpoint": saved["checkpoint"] | {"mirror": mirror}})
     step, way_on = plan.checkpoint.step, plan.way_to_train_on()

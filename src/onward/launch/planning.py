@@ -12,18 +12,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onward.config import stored
 from onward.config.compose import compose, overlay
 from onward.config.request import Request, path_keys
 from onward.config.schema import AUTO, PATH
 from onward.config.settings import Settings
-from onward.config.stored import (
-    course_changes,
-    keep_resolved,
-    refuse_fixed_changes,
-    refuse_unknown_targets,
-    reopened,
-    upgrade,
-)
 from onward.config.tree import Tree
 from onward.engine.errors import Explained, UserError
 from onward.engine.files import remove
@@ -47,7 +40,7 @@ def open_plan(request: Request) -> Iterator[RunPlan]:
             request = _with_configured_places(request, tree) if tree else request
             plan = _continue(held, request) if request.paths.get("ckpt_path") else None
             if plan is None:
-                tree = _with_absolute_paths(upgrade((tree or compose(request)).values))
+                tree = _with_absolute_paths(stored.upgrade((tree or compose(request)).values))
                 plan = _new_run(held, request, Settings.parse(tree))
                 from onward.launch.tasks import checked, task_class  # slow, so after the saving
 
@@ -153,15 +146,19 @@ def _continue(held: ExitStack, request: Request) -> RunPlan | None:
 
     saved = opened(point.settings, request)
     schema = task_class(saved).Config
-    tree = _with_absolute_paths(upgrade(overlay(reopened(saved), request).values, schema), schema)
-    keep_resolved(tree, saved, schema)
-    refuse_unknown_targets(tree.values, request.trusted)
+    tree = _with_absolute_paths(
+        stored.upgrade(overlay(stored.reopened(saved), request).values, schema), schema
+    )
+    stored.keep_resolved(tree, saved, schema)
+    stored.refuse_unknown_targets(tree.values, request.trusted)
     before = None
     if point.checkpoint:
-        before = schema.parse(upgrade(point.checkpoint.settings, schema))
-        refuse_fixed_changes(before.to_tree(), tree, schema)
+        before = schema.parse(stored.upgrade(point.checkpoint.settings, schema))
+        stored.refuse_fixed_changes(before.to_tree(), tree, schema)
     config = checked(tree, request, saved)
-    changes_course = any(tree.get(key) != AUTO for key in course_changes(saved, tree, schema))
+    changes_course = any(
+        tree.get(key) != AUTO for key in stored.course_changes(saved, tree, schema)
+    )
     if point.checkpoint and (point.run is None or (_is_debugging(request) and changes_course)):
         plan = _fork(held, request, config, point.checkpoint)
     else:

@@ -21,14 +21,8 @@ from onward.engine.errors import UserError
 from onward.engine.hardware.devices import available_accelerators
 from onward.engine.hardware.world import World
 from onward.engine.resume.seeding import seed_all
+from onward.launch import trainer as building
 from onward.launch.hardware import resolve_hardware
-from onward.launch.trainer import (
-    build_trainer,
-    check_trainer_keys,
-    default_rate,
-    optimizer_factory,
-    scheduler_factory,
-)
 from onward.task import Context, PlainTask, Task
 
 log = logging.getLogger(__name__)
@@ -58,7 +52,7 @@ def checked(tree: Tree, request: Request, stored: Tree | None = None) -> Setting
         if stored is None or stored.get(key, ...) != tree[key]:
             raise config.to_tree().not_a_setting(key)
         log.warning("The saved setting %s is not known, and is ignored.", key)
-    check_trainer_keys(config)
+    building.check_trainer_keys(config)
     return config
 
 
@@ -105,7 +99,7 @@ def resolved_task(config: Settings, context: Context) -> Task[Any]:
     if task.uses_optimizer():
         watchers.append("scheduler")
         if config.optimizer.lr is None:  # `auto` is the rate finder's
-            config = config.resolve({"optimizer.lr": default_rate(config)})
+            config = config.resolve({"optimizer.lr": building.default_rate(config)})
     for key in watchers:
         config = _with_monitor(config, key)
     task.config = config
@@ -136,7 +130,11 @@ class Parts:
     def of(cls, task: Task[Any]) -> "Parts":
         data, config = task.build_data(), task.config
         return cls(
-            task, data, task.build_model(data, optimizer_factory(config), scheduler_factory(config))
+            task,
+            data,
+            task.build_model(
+                data, building.optimizer_factory(config), building.scheduler_factory(config)
+            ),
         )
 
     @property
@@ -155,7 +153,7 @@ class Parts:
         self.load(checkpoint)
         scores: dict[str, float] = {}
         for split in filter(self._has, splits):
-            trainer = build_trainer(self.task.config, world, folder=checkpoint.run_folder)
+            trainer = building.build_trainer(self.task.config, world, folder=checkpoint.run_folder)
             evaluate = trainer.validate if split == "val" else trainer.test
             for results in evaluate(self.model, datamodule=self.data, verbose=False):
                 scores |= results
@@ -186,4 +184,6 @@ def model_alone(checkpoint: Checkpoint, request: Request) -> LightningModule:
     if kind.model_needs_data:
         return scoring_parts(config, checkpoint).model
     task = kind(config, Context(training=False, remembered=checkpoint.task))
-    return task.build_model(None, optimizer_factory(config), scheduler_factory(config))
+    return task.build_model(
+        None, building.optimizer_factory(config), building.scheduler_factory(config)
+    )

@@ -8,14 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from onward.engine.checkpoint.archive import (
-    INDEX_FILE,
-    Shards,
-    file_checksums,
-    read_archive,
-    verify_bytes,
-    write_archive,
-)
+from onward.engine.checkpoint import archive
 from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
 from onward.engine.checkpoint.snapshot import Snapshots, tensors_in
 from onward.engine.errors import OnwardError, write_failure
@@ -55,7 +48,7 @@ class DurableWriter(CheckpointIO):
         resuming, self._resuming = self._resuming, None
         if resuming and resuming.path == Path(path):
             return resuming.contents  # already verified, and too large to hold twice
-        return read_archive(Path(path))
+        return archive.read_archive(Path(path))
 
     def remove_checkpoint(self, path: str | Path) -> None:
         self.wait()
@@ -81,7 +74,7 @@ class DurableWriter(CheckpointIO):
         contents: dict[str, Any],
         path: Path,
         then: Callable[[], None] | None,
-        shards: Shards | None,
+        shards: archive.Shards | None,
     ) -> None:
         self._refuse_non_finite(tensors_in(contents), contents["global_step"])
         try:
@@ -90,19 +83,21 @@ class DurableWriter(CheckpointIO):
                 self._commit_folder(contents, shards, path)
             else:
                 with replacing(path) as temporary:
-                    write_archive(contents, temporary)
-                    verify_bytes(temporary)
+                    archive.write_archive(contents, temporary)
+                    archive.verify_bytes(temporary)
             if then:
                 then()
         except (OSError, DamagedCheckpoint) as error:
             raise write_failure(path, error) from error
 
-    def _commit_folder(self, contents: dict[str, Any], shards: Shards, path: Path) -> None:
+    def _commit_folder(self, contents: dict[str, Any], shards: archive.Shards, path: Path) -> None:
         try:
             self._refuse_non_finite(shards.read_back(), contents["global_step"])
-            index = {"layout": shards.layout, "checksums": file_checksums(shards.folder)}
-            write_archive(index | {"contents": contents}, shards.folder / INDEX_FILE)
-            verify_bytes(shards.folder / INDEX_FILE)
+            index = {"layout": shards.layout, "checksums": archive.file_checksums(shards.folder)}
+            archive.write_archive(
+                index | {"contents": contents}, shards.folder / archive.INDEX_FILE
+            )
+            archive.verify_bytes(shards.folder / archive.INDEX_FILE)
             commit(shards.folder, path)
         finally:
             remove(shards.folder)

@@ -44,6 +44,16 @@ def device_count(accelerator: str) -> int:
     return torch.cuda.device_count() if accelerator == "cuda" else 1
 
 
+def require_devices(accelerator: str, devices: int | list[int]) -> None:
+    """A CPU takes any number of processes."""
+    needed = max(devices) + 1 if isinstance(devices, list) else devices
+    if accelerator != "cpu" and needed > device_count(accelerator):
+        raise UserError(
+            f"trainer.devices={devices}, but torch sees {device_count(accelerator)} {accelerator}.",
+            "Use trainer.devices=auto, or check CUDA_VISIBLE_DEVICES.",
+        )
+
+
 def device_name(accelerator: str) -> str:
     if accelerator == "cuda":
         return torch.cuda.get_device_name()

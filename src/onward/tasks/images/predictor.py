@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onward.engine.errors import UserError
-from onward.inference.predict import in_batches
-from onward.inference.predictor import Forward, Outcome, Prediction, Predictor
+from onward.inference.predictor import Forward, Outcome, Prediction, Predictor, in_batches
 from onward.tasks.images.data.decode import Source, UnreadablePicture
 from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.preprocessing import Preprocessing

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import onward
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.errors import OnwardError, UserError
-from onward.inference.export import export
+from onward.inference.exports import export
 from onward.inference.formats import FORMATS, Format
 from onward.tasks.images.model.weights import load_weights
 from onward.tasks.images.preprocessing import Preprocessing

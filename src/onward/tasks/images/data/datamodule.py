@@ -14,13 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler, default_collate
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data.augment import (
-    NONE,
-    Augmentation,
-    augment_batch,
-    augment_picture,
-    resized,
-)
+from onward.tasks.images.data import augment
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import SPLITS, Picture
 from onward.tasks.images.data.selection import Selection, fingerprint
@@ -30,7 +24,7 @@ from onward.tasks.images.data.selection import Selection, fingerprint
 class TrainTransform:
     """The augmentation, the user's transform and the progressive resizing of training pictures."""
 
-    augmentation: Augmentation = NONE
+    augmentation: augment.Augmentation = augment.NONE
     transform: Callable[[torch.Tensor], Any] | None = None
     grow_epochs: int = 0
 
@@ -62,12 +56,12 @@ class PictureSet(Dataset[tuple[torch.Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         augmentation, transform = self.variation.augmentation, self.variation.transform
-        if augmentation == NONE:
-            picture = resized(self.plain(index), self.size)
+        if augmentation == augment.NONE:
+            picture = augment.resized(self.plain(index), self.size)
         else:
             pixels = self.pixels(index)
             params = augmentation.draw(pixels.shape[1], pixels.shape[0])
-            picture = augment_picture(pixels, params, self.size)
+            picture = augment.augment_picture(pixels, params, self.size)
         return (_as_uint8(transform(picture)) if transform else picture), self.labels[index]
 
     def pixels(self, index: int) -> np.ndarray:
@@ -107,7 +101,7 @@ class DeviceAugmentedSet(Dataset[tuple[torch.Tensor, int, torch.Tensor]]):
         square = torch.from_numpy(pixels[top : top + side, left : left + side].copy())
         params = self.pictures.variation.augmentation.draw(self.side, self.side)
         label = self.pictures.labels[index]
-        return resized(square.permute(2, 0, 1), self.side), label, torch.tensor(params)
+        return augment.resized(square.permute(2, 0, 1), self.side), label, torch.tensor(params)
 
 
 def collate(items: list[tuple[Any, ...]]) -> list[torch.Tensor]:
@@ -201,7 +195,7 @@ class ImageData(LightningDataModule):
         if params:
             epoch = self.trainer.current_epoch if self.trainer else self.variation.grow_epochs
             size = self.variation.size_at(epoch, self.preprocessing.size)
-            pictures = augment_batch(pictures, params[0].float(), size)
+            pictures = augment.augment_batch(pictures, params[0].float(), size)
         pictures = self.preprocessing.normalize(pictures)
         return pictures.contiguous(memory_format=torch.channels_last), labels
 

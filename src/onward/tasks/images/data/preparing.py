@@ -39,9 +39,7 @@ class DataStats:
 
     @classmethod
     def of(cls, data: PictureSettings) -> "DataStats":
-        root, labels = (
-            Path(path).expanduser() if path else None for path in (data.root, data.labels)
-        )
+        root, labels = (Path(p).expanduser() if p else None for p in (data.root, data.labels))
         listing = list_pictures(root, labels, data.dataset, data.columns.to_dict())
         splits = [picture.split for picture in listing.pictures if picture.split != "test"]
         typical = typical_header(listing.store, [picture.name for picture in listing.pictures])

@@ -7,14 +7,14 @@ import shutil
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, cast
 
 import torch
 
 from onward.config.stored import cannot_continue
 from onward.engine.errors import UserError
 from onward.engine.text import some
-from onward.task import Context
+from onward.task import Task
 from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.model.backbones import BackboneSpec, library, library_name
@@ -30,21 +30,16 @@ from onward.tasks.images.preprocessing import Preprocessing
 log = logging.getLogger(__name__)
 
 
-class Owner(Protocol):
-    """The task, whose settings are still being resolved while the parts are built."""
-
-    config: ImageConfig
-    context: Context
-
-    def build_data(self) -> ImageData: ...
-
-
 class NetworkBuilder:
-    """Builds each part once, when it is first asked for."""
+    """Builds each part when it is first asked for, from the task's settings as they are then."""
 
-    def __init__(self, task: Owner) -> None:
+    def __init__(self, task: Task[ImageConfig]) -> None:
         self.task, self.remembered = task, task.context.remembered
         self.has_new_head = not (self.remembered and task.config.model.weights)
+
+    @property
+    def data(self) -> ImageData:
+        return cast(ImageData, self.task.build_data())
 
     @cached_property
     def stored_architecture(self) -> dict[str, Any]:
@@ -69,7 +64,7 @@ class NetworkBuilder:
     @cached_property
     def network(self) -> Network:
         """With its starting weights. A checkpoint's are loaded later."""
-        config, classes = self.task.config, self.task.build_data().classes
+        config, classes = self.task.config, self.data.classes
         model, finetune = config.model, config.finetune
         lora: Any = {"rank": finetune.lora_rank, "alpha": finetune.lora_alpha}
         architecture = {
@@ -139,23 +134,18 @@ class NetworkBuilder:
             return "FSDP shards the frozen layers"
         if self.prefix is None:
             return f"this backbone cannot be cut in two before {self._first_training}"
-        needed = bytes_needed(self.task.build_data(), self.prefix, config.finetune.views)
+        needed = bytes_needed(self.data, self.prefix, config.finetune.views)
         if needed > int(config.finetune.cache_gb * 10**9):
             return f"they would take {needed / 1e9:.2g} GB, more than finetune.cache_gb"
         return None
 
     def prepare_for_training(self) -> FeatureCache | None:
         """Cut the network for the cache, and compile or checkpoint its blocks, if asked to."""
-        config, data, network = self.task.config, self.task.build_data(), self.network
+        config, data, network = self.task.config, self.data, self.network
         if config.data.grow_epochs:
             first_size = data.variation.size_at(0, config.data.image_size)
             network.widths_at(first_size, "Set data.grow_epochs=0: this model takes one size.")
         self._warn_of_waste(config)
-        cache = (
-            self._cache(config, data, self.prefix)
-            if config.finetune.cache and self.prefix
-            else None
-        )
         if config.model.compile:
             if not compiler():
                 raise UserError(
@@ -166,14 +156,14 @@ class NetworkBuilder:
             compile_blocks(network.blocks().values())
         if config.model.activation_checkpointing:
             checkpoint_blocks(network.blocks().values())
-        return cache
+        return self._cache(config, self.prefix) if config.finetune.cache and self.prefix else None
 
     @cached_property
     def _first_training(self) -> str | None:
         training = self.schedule.layers_training(0)
         return next((la.name for la in divide(self.network.backbone) if la.name in training), None)
 
-    def _cache(self, config: ImageConfig, data: ImageData, prefix: FrozenPrefix) -> FeatureCache:
+    def _cache(self, config: ImageConfig, prefix: FrozenPrefix) -> FeatureCache:
         unfreezes, views = self.schedule.changes(), config.finetune.views
         log.info(
             "The frozen layers' output is cached%s: training sees each picture %s. "
@@ -185,9 +175,9 @@ class NetworkBuilder:
         )
         self.network.prefix = prefix
         if not unfreezes:
-            data.num_workers = 0  # reading a row is quicker than passing it between processes
+            self.data.num_workers = 0  # reading a row is quicker than passing it to a process
         until, bound = min(unfreezes, default=math.inf), int(config.finetune.cache_gb * 10**9)
-        return FeatureCache(data, prefix, views, until, config.seed, bound)
+        return FeatureCache(self.data, prefix, views, until, config.seed, bound)
 
     def _warn_of_waste(self, config: ImageConfig) -> None:
         strategy, epochs = config.finetune.strategy, config.trainer.max_epochs or -1

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import OWN, library
-from onward.tasks.images.model.layers import find_blocks
-from onward.tasks.images.model.lora import add_adapters, merge_adapters
+from onward.tasks.images.model.layers import add_adapters, find_blocks, merge_adapters
 
 
 class Network(nn.Module):

@@ -18,8 +18,8 @@ from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, missing_path
 from onward.engine.text import some
 from onward.engine.torch_internals import WRAPPER_NAMES
+from onward.inference.exports import trained_network
 from onward.inference.formats import FORMATS, find_export
-from onward.inference.loading import trained_network
 from onward.tasks.images.model.backbones import OWN
 from onward.tasks.images.model.network import network_state
 
