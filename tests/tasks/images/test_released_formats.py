@@ -1,4 +1,4 @@
-"""What a release wrote must open in every later one. Never regenerate tests/samples/.
+"""What a release wrote must open in every later one. Never regenerate samples/.
 
 The sample is a narrow small_cnn on the built-in digits, stopped at step 100 of 120.
 """
@@ -13,7 +13,7 @@ import pytest
 from onward.tasks.images.data.sources import digits_folder
 from tests.runs import summary
 
-SAMPLES = sorted((Path(__file__).parents[2] / "samples").glob("format-*"))
+SAMPLES = sorted((Path(__file__).parent / "samples").glob("format-*"))
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda sample: sample.name)
