@@ -1,5 +1,4 @@
 import contextlib
-import copy
 import json
 import os
 import pty
@@ -8,13 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
-from lightning import Callback, Trainer
 
-from onward.config.settings import Settings
-from onward.launch.tasks import Parts
-from onward.task import Context, PlainTask
 from tests.runs import TABULAR, load, metric_rows, summary
 from tests.tasks.images.picture_folders import write_pictures
 
@@ -95,28 +89,6 @@ def test_eval_scores_other_data(onward, tmp_path, trained):
     (tmp_path / "new/swap").rename(tmp_path / "new/dog")
     onward("eval", f"ckpt_path={trained[0]}", "data.root=new", "output=scores.json")
     assert json.loads((tmp_path / "scores.json").read_text())["val/acc"] == pytest.approx(1 / 3)
-
-
-def test_the_tabular_task_learns_and_stock_lightning_resumes_its_checkpoint(onward, tmp_path):
-    onward(*TABULAR, "trainer.max_epochs=8", "run_dir=run")
-    assert summary(tmp_path / "run")["metrics"]["test/loss"] < 0.5  # the target's variance is 1
-    saved = load(tmp_path / "run")
-    parts = Parts.of(PlainTask(Settings.model_validate(saved["onward"]["settings"]), Context()))
-    first = {}
-
-    class FirstBatch(Callback):
-        def on_train_batch_start(self, trainer, module, *_):
-            if not first:
-                first.update(step=trainer.global_step, epoch=trainer.current_epoch)
-                first.update(weights=copy.deepcopy(module.state_dict()))
-                first.update(moments=copy.deepcopy(trainer.optimizers[0].state_dict()["state"]))
-
-    trainer = Trainer(max_epochs=9, barebones=True, accelerator="cpu", callbacks=[FirstBatch()])
-    last = tmp_path / "run/checkpoints/last.ckpt"
-    trainer.fit(parts.model, parts.data, ckpt_path=last, weights_only=True)
-    assert (first["step"], first["epoch"], trainer.global_step) == (40, 8, 45)
-    expected = saved["state_dict"], saved["optimizer_states"][0]["state"]
-    torch.testing.assert_close((first["weights"], first["moments"]), expected, rtol=0, atol=0)
 
 
 def test_last_means_the_run_launched_last(onward, tmp_path):

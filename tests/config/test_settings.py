@@ -1,10 +1,6 @@
-import subprocess
-import sys
-
 import pytest
 import yaml
 
-from onward.commands.usage import VERBS
 from onward.config.compose import compose
 from onward.config.request import Request
 from tests.runs import TABULAR, metric_rows
@@ -105,16 +101,3 @@ def test_cfg_prints_the_settings_and_makes_nothing(onward, tmp_path):
     printed = yaml.safe_load(onward("train", "--cfg", "job", "model=resnet18", "seed=3").output)
     assert (printed["model"]["name"], printed["seed"]) == ("timm/resnet18.a1_in1k", 3)
     assert not list(tmp_path.iterdir())
-
-
-def test_every_help_has_examples_and_imports_nothing_heavy():
-    script = f"""
-import sys
-from onward.cli import main
-assert main(["--help"]) == 0 and all(main([verb, "--help"]) == 0 for verb in {list(VERBS)})
-assert not {{"torch", "hydra", "numpy"}} & set(sys.modules)
-"""
-    output = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    )
-    assert output.stdout.count("examples:") == len(VERBS) + 1

@@ -1,3 +1,5 @@
+"""The picture predictor, written in every export format and read back."""
+
 import json
 
 import pytest
@@ -11,7 +13,7 @@ from onward.inference.exports import export
 from onward.inference.formats import FORMATS, Format
 from onward.tasks.images.model.weights import load_weights
 from onward.tasks.images.preprocessing import Preprocessing
-from tests.tasks.images.inference.networks import CLASSES, SIZE, batch, logits, our_network
+from tests.tasks.images.model.libraries import CLASSES, SIZE, batch, logits, our_network
 
 PREPROCESSING = Preprocessing(SIZE, 40, "bicubic", (0.4, 0.5, 0.6), (0.2, 0.3, 0.1))
 

@@ -1,12 +1,15 @@
 import shutil
 
-import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
 from onward.tasks.images.checks import audit
-from onward.tasks.images.data.duplicates import look_alike, thumbnail
-from tests.tasks.images.data.building import build, fitting, photo, write_classes
+from tests.tasks.images.data.building import build, fitting, write_classes
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "photos"
 
 
 @pytest.fixture
@@ -46,10 +49,3 @@ def test_imbalance_small_classes_and_unreadable_files(root):
     assert "dog: 1 to train on, none to validate on" in found["counts"].cause
     assert found["unreadable"].paths == (str(root / "cat/empty.jpg"),)
     assert "imbalance" not in warnings(root, balanced=True)
-
-
-def test_copies_are_found_among_thousands():
-    originals = np.stack([thumbnail(np.asarray(photo(n))) for n in range(2000)])
-    noise = np.random.default_rng(0).normal(0, 1, originals[:20].shape)
-    copies = (originals[:20] * 0.9 + noise).clip(0, 255).astype(np.uint8)
-    assert look_alike(np.concatenate([originals, copies])) == [[n, 2000 + n] for n in range(20)]

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from onward.engine.recipe.schedule import Cosine
 from onward.tasks.images.model.carry_over import CarryOver
 from onward.tasks.images.model.weights import load_weights
-from tests.tasks.images.inference.networks import CLASSES, batch, our_network, their_model
+from tests.tasks.images.model.libraries import CLASSES, batch, our_network, their_model
 
 LABELS = torch.tensor([0, 1])
 

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.weights import load_weights
-from tests.tasks.images.inference.networks import CLASSES, logits, our_network, their_model
+from tests.tasks.images.model.libraries import CLASSES, logits, our_network, their_model
 
 
 @pytest.fixture
