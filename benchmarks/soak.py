@@ -11,15 +11,16 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.console import table
+from onward.launch import child
 from tests.processes import Command, Onward
 from tests.runs import CONF, assert_same_runs
-from tests.tasks.images.picture_folders import write_pictures
 
 NOISY = "experiment=noisy trainer.max_epochs=8"
 PICTURES = (
@@ -42,6 +43,7 @@ CONFIGURATIONS = {
     "FSDP, 2 ranks, sharded": f"{NOISY} trainer.devices=2 trainer.strategy=fsdp "
     "checkpoint.sharded=true trainer.gradient_clip_val=0.5",
 }
+ON_PICTURES = [name for name, words in CONFIGURATIONS.items() if words.startswith(PICTURES)]
 SHARE_DURING_START_UP = 0.2
 
 
@@ -91,6 +93,13 @@ def kill_a_rank(command: Command, chance: random.Random, any_rank: bool) -> None
             chance.choice([first, *(first.children() if any_rank else [])]).kill()
 
 
+def prepare_pictures(folder: Path) -> None:
+    from tests.tasks.images.picture_folders import write_pictures
+
+    write_pictures(folder / "pictures", per_class=20)
+    child.PRELOADED += ["onward.tasks.images.task", "timm"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=200, help="in all")
@@ -101,7 +110,10 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="onward-soak-"))
     print(f"Runs and logs are in {folder}.", flush=True)
     os.environ["ONWARD_CACHE"] = str(folder / "cache")
-    write_pictures(folder / "pictures", per_class=20)
+    if find_spec("onward.tasks.images"):
+        prepare_pictures(folder)
+    else:  # a clone may have removed that task
+        chosen = {name: words for name, words in chosen.items() if name not in ON_PICTURES}
     tallies = {}
     with Onward(folder, logs=folder) as onward:
         onward("--help")  # the first command pays for the imports

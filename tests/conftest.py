@@ -3,7 +3,6 @@ import os
 import pytest
 
 from tests.processes import Onward
-from tests.tasks.images.picture_folders import write_pictures
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run side by side
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does, before torch loads
@@ -12,14 +11,6 @@ os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does, be
 @pytest.fixture(scope="session", autouse=True)
 def isolated_cache(tmp_path_factory):
     os.environ["ONWARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session")
-def pictures(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pictures")
-    write_pictures(root / "train", per_class=16)
-    write_pictures(root / "val", per_class=5)
-    return root
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from pathlib import Path
 from onward.launch import child
 
 child.PRELOADED += ["onward.commands.doctor", "torch.utils.tensorboard"]
-child.PRELOADED += ["onward.tasks.images.task", "timm"]  # one that is missing is passed over
 PATIENCE = 600
 _numbers = itertools.count()
 

@@ -1,26 +1,12 @@
-import json
-import shutil
-
 import pytest
 
 from tests.engine.diagnose.faulty import ODD, task
+from tests.engine.diagnose.verdicts import doctor
 
-QUICK = ["threads=1", "logger=csv"]
 LADDER = [
     *("environment", "disk space", "data set", "transform", "collate", "shapes", "value ranges"),
     *("target range", "loss", "gradients", "parameters", "eval mode", "overfit", "checkpoint"),
 ]
-
-
-def doctor(onward, *words, status=0):
-    output = onward("doctor", *words, "output=found.json", status=status).output
-    assert "Traceback" not in output
-    found = json.loads((onward.cwd / "found.json").read_text())
-    return found, [finding for finding in found["findings"] if finding["severity"] != "ok"]
-
-
-def small_cnn(pictures):
-    return [f"data.root={pictures}", "model=small_cnn", *QUICK]
 
 
 def test_a_sound_task_climbs_every_rung_and_leaves_no_run(onward):
@@ -28,17 +14,6 @@ def test_a_sound_task_climbs_every_rung_and_leaves_no_run(onward):
     assert (found["status"], faults) == ("ok", [])
     assert list(dict.fromkeys(finding["check"] for finding in found["findings"])) == LADDER
     assert [path.name for path in onward.cwd.iterdir()] == ["found.json"]
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        ["experiment=tabular", "data.rows=300", "trainer.devices=2", "optimizer=sgd"],
-        ["doctor.samples=100", "model.label_smoothing=0.2", "model.mixup=0.4", "callbacks=ema"],
-    ],
-)
-def test_the_shipped_tasks_are_healthy(onward, words):
-    assert doctor(onward, *words, *QUICK)[1] == []
 
 
 @pytest.mark.parametrize(
@@ -70,8 +45,8 @@ def test_the_shipped_tasks_are_healthy(onward, words):
         ([*task(), "optimizer.lr=1e4"], "overfit", "not fitted"),
         (task(model="bad_load"), "checkpoint", "head.bias"),
         (task(model="pickles"), "checkpoint", "Linear"),
-        (["data.root=nowhere"], "data and model", "nowhere"),
-        (["doctor.step=3"], "settings", "doctor.step"),
+        (["experiment=tabular", "+model.hiden=8"], "data and model", "hiden"),
+        ([*task(), "doctor.step=3"], "settings", "doctor.step"),
         (["replay=found.json"], "settings", "found.json"),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
@@ -101,32 +76,6 @@ def test_a_warning_exits_with_zero(onward, words, rung, told):
     assert found["status"] == "warning"
     assert faults[0]["check"] == rung
     assert told in faults[0]["cause"]
-
-
-def test_leakage_and_unreadable_files_are_named_by_path(onward, pictures, tmp_path):
-    root = shutil.copytree(pictures, tmp_path / "photos")
-    shutil.copy(root / "train/cat/000.png", root / "val/cat/leak.png")
-    (root / "train/dog/empty.png").touch()
-    faults = {fault["check"]: fault["paths"] for fault in doctor(onward, *small_cnn(root))[1]}
-    assert faults == {
-        "leakage": [str(root / "train/cat/000.png"), str(root / "val/cat/leak.png")],
-        "unreadable": [str(root / "train/dog/empty.png")],
-    }
-
-
-@pytest.mark.parametrize(
-    ("transform", "told"),
-    [
-        ("_target_: torchvision.transforms.ToTensor", "ToTensor"),
-        ("_target_: torchvision.transforms.v2.RandomPosterize, bits: 0, p: 1", "the same"),
-        ("_target_: torchvision.transforms.v2.ColorJitter, brightness: [0.02, 0.02]", "contrast"),
-    ],
-)
-def test_a_transform_of_the_pictures_is_checked(onward, pictures, transform, told):
-    words = [*small_cnn(pictures), f"data.transform={{{transform}}}"]
-    found, faults = doctor(onward, *words, status=2)
-    assert found["first_broken"] == "transform"
-    assert told in faults[-1]["cause"]
 
 
 def test_a_run_is_examined_with_its_own_settings_and_weights(onward):

@@ -8,42 +8,23 @@ from tests.runs import TABULAR, flip_bit, load
 
 
 @pytest.fixture(scope="module")
-def run(module_onward, pictures):
-    module_onward(
-        *(
-            "train",
-            f"data.root={pictures}",
-            "model=small_cnn",
-            "trainer.max_epochs=2",
-            "run_dir=run",
-        ),
-        *(
-            "trainer.precision=16-mixed",
-            "amp.force=true",
-            "threads=1",
-            "logger=csv",
-            "data.image_size=8",
-        ),
-    )
+def run(module_onward):
+    half = ("trainer.precision=16-mixed", "amp.force=true")
+    module_onward(*TABULAR, *half, "trainer.max_epochs=2", "run_dir=run")
     return module_onward.cwd / "run"
 
 
 def test_it_shows_what_the_checkpoint_holds(onward, run):
     facts = json.loads(onward("inspect", f"run_dir={run}", "format=json", "tensors=true").output)
     saved = load(run)
-    assert (facts["sound"], facts["format_version"], facts["global_step"], facts["epoch"]) == (
-        True,
-        1,
-        2,
-        2,
-    )
-    assert facts["classes"] == ["cat", "dog", "owl"]
-    assert facts["best"]["val/acc"] == load(run, "best")["onward"]["metrics"]["val/acc"]
+    assert facts["sound"] is True
+    assert (facts["format_version"], facts["global_step"], facts["epoch"]) == (1, 10, 2)
+    assert facts["best"]["val/loss"] == load(run, "best")["onward"]["metrics"]["val/loss"]
     assert facts["scaler"]["scale"] == saved["MixedPrecision"]["scale"]
     assert facts["sizes"]["file_bytes"] == (run / "checkpoints/last.ckpt").stat().st_size
     assert facts["tensors"].keys() == saved["state_dict"].keys()
     assert facts["environment"]["torch"] == torch.__version__.partition("+")[0]
-    assert "cat, dog, owl" in onward("inspect", f"ckpt_path={run}").output
+    assert "Regressor" in onward("inspect", f"ckpt_path={run}").output
 
 
 @pytest.mark.parametrize(
@@ -53,10 +34,11 @@ def test_it_shows_what_the_checkpoint_holds(onward, run):
         (lambda saved: saved.pop("optimizer_states"), "lacks optimizer_states"),
         (lambda saved: saved.pop("onward"), "model.weights"),
         (
-            lambda saved: saved["state_dict"].update({"network.head.bias": torch.zeros(9)}),
+            lambda saved: saved["state_dict"].update({"layers.0.bias": torch.zeros(9)}),
             "do not fit",
         ),
-        (lambda saved: saved["state_dict"]["network.head.bias"].fill_(torch.nan), "NaN"),
+        (lambda saved: saved["state_dict"]["layers.0.bias"].fill_(torch.nan), "NaN"),
+        (lambda saved: saved["state_dict"].pop("layers.0.bias"), "layers.0.bias is absent"),
     ],
 )
 def test_unsound_contents_exit_2(onward, run, tmp_path, spoil, said):
@@ -69,12 +51,3 @@ def test_unsound_contents_exit_2(onward, run, tmp_path, spoil, said):
 def test_damaged_bytes_exit_2(onward, run, tmp_path):
     flip_bit(shutil.copy(run / "checkpoints/last.ckpt", tmp_path))
     assert "checksum" in onward("inspect", "ckpt_path=last.ckpt", status=2).output
-
-
-def test_it_checks_the_fit_of_any_task(onward, tmp_path):
-    onward(*TABULAR, "trainer.max_epochs=1", "run_dir=run")
-    assert "Regressor" in onward("inspect", "run_dir=run").output
-    saved = load(tmp_path / "run")
-    del saved["state_dict"]["layers.0.bias"]
-    torch.save(saved, tmp_path / "spoilt.ckpt")
-    assert "layers.0.bias is absent" in onward("inspect", "ckpt_path=spoilt.ckpt", status=2).output

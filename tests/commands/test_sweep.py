@@ -123,7 +123,6 @@ def test_a_saved_sweep_does_not_choose_what_code_runs(onward, traps, tmp_path):
         ((*SWEEP, "optimizer=adam,sdg"), "Did you mean sgd?"),
         ((*SWEEP, "trainer.devices=1,5"), "cannot be shared equally"),
         ((*SWEEP, "+model.hiden=8,16"), "Did you mean hidden?"),
-        (("train", "-m", "data.folds=3,1"), "data.folds=1 is not possible"),
         ((*SWEEP, "optimizer.lr=interval(0.1,1)"), "search=optuna"),
         ((*SWEEP, "seed=range(1000000000)"), "more than 1000 jobs"),
         ((*SWEEP, "seed=range(0)"), "has no values"),
@@ -143,12 +142,3 @@ def test_jobs_run_on_several_processes_and_mirror_apart(onward, tmp_path):
     for name, ranks in (("0", 2), ("1", 3)):
         assert summary(tmp_path / "sweep" / name)["environment"]["processes"] == ranks
         assert settings(tmp_path / "copy" / name)["trainer"]["devices"] == ranks
-
-
-@pytest.mark.slow
-def test_folds_end_with_their_mean_and_spread(onward, tmp_path, pictures):
-    words = ("model=small_cnn", "threads=1", "logger=csv", "trainer.max_epochs=1", "run_dir=folds")
-    folds = ("data.folds=2", "data.fold=range(2)")
-    output = onward("train", "-m", f"data.root={pictures}", *words, *folds).output
-    a, b = (summary(tmp_path / "folds" / name)["metrics"]["val/loss"] for name in "01")
-    assert f"{(a + b) / 2:.4f} ± {abs(a - b) / 2**0.5:.4f}" in output

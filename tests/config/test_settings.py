@@ -1,31 +1,13 @@
 import pytest
 import yaml
 
-from onward.config.compose import compose
-from onward.config.request import Request
+from tests.config.typed import AWKWARD_PATHS, assert_refused, composed
 from tests.runs import TABULAR, metric_rows
 
 
-def composed(*words):
-    return compose(Request.parse(["train", *words]))
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "a=b",
-        "my photos",
-        "a,b",
-        "[x] (1) & {y}",
-        "фото/猫",
-        "${oc.env:HOME}",
-        r"a\${b}",
-        "'q'",
-        "007",
-    ],
-)
+@pytest.mark.parametrize("path", AWKWARD_PATHS)
 def test_a_path_is_taken_as_the_shell_gave_it(path):
-    assert composed(f"data.root={path}")["data.root"] == path
+    assert composed(f"run_dir={path}")["run_dir"] == path
 
 
 def test_groups_values_and_interpolations_compose():
@@ -48,7 +30,6 @@ def test_groups_values_and_interpolations_compose():
         ("data.batchsize=3", "Did you mean data.batch_size?"),
         ("lr=0.1", "Did you mean optimizer.lr?"),
         ("trainer.max_epoch=3", "Did you mean trainer.max_epochs?"),
-        ("model=resnet19", "Did you mean resnet18?"),
         ("trainer.precision=16-mixd", "Did you mean 16-mixed?"),
         ("data.batch_size=0", "a whole number from 1 up"),
         ("optimizer.lr=-1", "a number above 0"),
@@ -58,8 +39,8 @@ def test_groups_values_and_interpolations_compose():
         ("name=${nothing}", "nothing"),
         ("--epochs", "key=value"),
         ("photos", "key=value"),
-        ("data.root=", "no value"),
-        ("data.root=photoes", "photos"),
+        ("optimizer=sdg", "Did you mean sgd?"),
+        ("run_dir=", "no value"),
         ("ckpt_path=lats", "Did you mean last?"),
         ("trainer.devices=5", "data.batch_size=45 or data.batch_size=50"),
         ("scheduler=null", "no scheduler settings"),
@@ -68,12 +49,8 @@ def test_groups_values_and_interpolations_compose():
         ("trainer.logger=false", "Use logger="),
     ],
 )
-def test_wrong_input_gets_one_message_and_leaves_no_run(onward, tmp_path, word, said):
-    (tmp_path / "photos").mkdir()
-    output = onward("train", word, status=2).output
-    assert said in output
-    assert output.count("Error:") == output.count("Fix:") == 1 and "Traceback" not in output
-    assert not list(tmp_path.glob("runs/*"))
+def test_wrong_input_gets_one_message_and_leaves_no_run(onward, word, said):
+    assert_refused(onward, ["experiment=tabular", word], said)
 
 
 def test_a_refused_run_leaves_other_files_in_its_folder(onward, tmp_path):
@@ -98,6 +75,6 @@ def test_a_limit_that_does_not_fit_the_epoch_is_named(onward, word):
 
 
 def test_cfg_prints_the_settings_and_makes_nothing(onward, tmp_path):
-    printed = yaml.safe_load(onward("train", "--cfg", "job", "model=resnet18", "seed=3").output)
-    assert (printed["model"]["name"], printed["seed"]) == ("timm/resnet18.a1_in1k", 3)
+    printed = yaml.safe_load(onward("train", "--cfg", "job", "optimizer=sgd", "seed=3").output)
+    assert (printed["optimizer"]["_target_"], printed["seed"]) == ("torch.optim.SGD", 3)
     assert not list(tmp_path.iterdir())

@@ -1,6 +1,4 @@
 import json
-import re
-import shlex
 from functools import partial
 
 import pytest
@@ -10,21 +8,11 @@ from lightning import Callback
 from onward.engine.checkpoint.archive import read_archive
 from onward.engine.diagnose.guard import NonFiniteGuard
 from tests.engine.diagnose.faulty import BATCH, ODD, SIZE, task
+from tests.engine.diagnose.verdicts import replay_words, stopped
 
 EPOCH = SIZE // BATCH
 LATE = "guard.every_n_steps=50"  # as on a GPU
 HALF = ["trainer.precision=16-mixed", "amp.force=true", "amp.init_scale=8"]
-
-
-def stopped(onward, *words, run="run"):
-    output = onward("train", *words, f"run_dir={run}", status=1).output
-    assert "Traceback" not in output
-    assert output.count("Error:") == 1
-    return output, int(re.search(r"Step (\d+) \(epoch", output)[1])
-
-
-def replay_words(output):
-    return shlex.split(re.search(r"To replay that step: onward (.*)", output)[1])
 
 
 def kept(onward, run):
@@ -104,13 +92,6 @@ def test_watching_changes_no_bit(onward):
         torch.testing.assert_close(weights(onward, run), weights(onward, "off"), rtol=0, atol=0)
         tables = [(onward.cwd / name / "metrics.csv").read_text() for name in (run, "off")]
         assert tables[0].count("\n") == tables[1].count("\n")
-
-
-def test_a_step_on_pictures_is_replayed(onward, pictures):
-    words = [f"data.root={pictures}", "model=small_cnn", "threads=1", "logger=csv"]
-    output, step = stopped(onward, *words, "optimizer=sgd", "optimizer.lr=1e30")
-    assert str(pictures / "train" / "cat") in output
-    assert f"Step {step} is not finite" in onward(*replay_words(output), status=2).output
 
 
 @pytest.mark.slow

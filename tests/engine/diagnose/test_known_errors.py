@@ -59,14 +59,6 @@ def test_an_unknown_error_keeps_its_traceback(onward):
     assert "no such square" in output.partition("Traceback")[2]
 
 
-def test_a_workers_refusal_arrives_as_itself(onward, pictures):
-    transform = "data.transform={_target_: torchvision.transforms.v2.ConvertImageDtype}"
-    words = [f"data.root={pictures}", "model=small_cnn", "data.num_workers=1", "threads=1"]
-    output = onward("train", *words, "logger=csv", transform, status=2).output
-    assert "Error: data.transform returned torch.float32" in output
-    assert "Traceback" not in output
-
-
 def test_eval_explains_too(onward):
     onward("train", *task(epochs=1))
     targets = [word for word in task() if "_target_" in word]

@@ -9,49 +9,49 @@ from tests.engine.diagnose.faulty import task
 TABULAR = ["experiment=tabular", "data.rows=300"]
 
 
-@pytest.fixture(params=["pictures", "tabular"])
-def debug(request, onward, pictures):
-    words = [f"data.root={pictures}", "model=small_cnn"] if request.param == "pictures" else TABULAR
+class TestPresets:
+    """To try the presets on another task, subclass this and override `words`."""
 
-    def run(preset, *more):
-        output = onward("train", *words, "threads=1", "logger=csv", f"debug={preset}", *more).output
-        (folder,) = onward.cwd.glob(f"runs/debug/*_{preset}")
-        return folder, output
+    @pytest.fixture
+    def words(self):
+        return TABULAR
 
-    return run
+    @pytest.fixture
+    def debug(self, onward, words):
+        def run(preset, *more):
+            result = onward("train", *words, "threads=1", "logger=csv", f"debug={preset}", *more)
+            (folder,) = onward.cwd.glob(f"runs/debug/*_{preset}")
+            return folder, result.output
 
+        return run
 
-def test_one_batch(debug):
-    summary = json.loads((debug("one_batch")[0] / "summary.json").read_text())
-    assert (summary["status"], summary["global_step"]) == ("finished", 1)
-    assert "val/loss" in summary["metrics"]
+    def test_one_batch(self, debug):
+        summary = json.loads((debug("one_batch")[0] / "summary.json").read_text())
+        assert (summary["status"], summary["global_step"]) == ("finished", 1)
+        assert "val/loss" in summary["metrics"]
 
+    def test_overfit(self, debug):
+        folder, _ = debug("overfit", "data.batch_size=6", "trainer.max_epochs=40")
+        with (folder / "metrics.csv").open() as file:
+            losses = [float(row["train/loss"]) for row in csv.DictReader(file) if row["train/loss"]]
+        assert losses[-1] < 0.3 * losses[0]
 
-def test_overfit(debug):
-    folder, _ = debug("overfit", "data.batch_size=6", "trainer.max_epochs=40")
-    with (folder / "metrics.csv").open() as file:
-        losses = [float(row["train/loss"]) for row in csv.DictReader(file) if row["train/loss"]]
-    assert losses[-1] < 0.3 * losses[0]
+    def test_profiler(self, debug):
+        assert "run_training_batch" in debug("profiler", "trainer.max_steps=3")[1]
 
+    def test_plain(self, debug):
+        folder, _ = debug("plain", "trainer=gpu", "trainer.max_steps=1")
+        settings = yaml.safe_load((folder / "config.yaml").read_text())
+        trainer = settings["trainer"]
+        assert (trainer["accelerator"], trainer["devices"], trainer["precision"]) == (
+            "cpu",
+            1,
+            "32-true",
+        )
+        assert settings["data"]["num_workers"] == 0
 
-def test_profiler(debug):
-    assert "run_training_batch" in debug("profiler", "trainer.max_steps=3")[1]
-
-
-def test_plain(debug):
-    folder, _ = debug("plain", "trainer=gpu", "trainer.max_steps=1")
-    settings = yaml.safe_load((folder / "config.yaml").read_text())
-    trainer = settings["trainer"]
-    assert (trainer["accelerator"], trainer["devices"], trainer["precision"]) == (
-        "cpu",
-        1,
-        "32-true",
-    )
-    assert settings["data"]["num_workers"] == 0
-
-
-def test_anomaly_passes_a_sound_model(debug):
-    assert "Finished at step 2" in debug("anomaly", "trainer.max_steps=2")[1]
+    def test_anomaly_passes_a_sound_model(self, debug):
+        assert "Finished at step 2" in debug("anomaly", "trainer.max_steps=2")[1]
 
 
 def test_anomaly_finds_the_line(onward):

@@ -12,6 +12,7 @@ from lightning import Callback
 from torch import nn
 
 from tests.noisy_task import NoisyModel
+from tests.runs import assert_same_runs
 
 NOISY = (
     *("train", "--config-dir", str(Path(__file__).parents[2] / "conf"), "experiment=noisy"),
@@ -38,6 +39,14 @@ def pids(run):
     """The process of each rank, and its loader workers, in the latest launch."""
     files = sorted(Path(run).glob("rank-*.pids"))
     return [[int(pid) for pid in file.read_text().split()] for file in files]
+
+
+def assert_resumes_exactly(onward, tmp_path, settings):
+    onward(*settings, "trainer.deterministic=true", "run_dir=whole")
+    killed = strike(0, 5, "SIGKILL")
+    onward(*settings, "trainer.deterministic=true", "run_dir=cut", env=killed, status=-9)
+    onward(*resume("cut"))
+    assert_same_runs(tmp_path / "whole", tmp_path / "cut")
 
 
 def assert_all_gone(run):

@@ -3,29 +3,11 @@ import shlex
 import pytest
 import torch
 
-from tests.engine.hardware.tasks import NOISY, model, resume, strike
-from tests.runs import assert_same_runs, load, summary
+from tests.engine.hardware.tasks import NOISY, assert_resumes_exactly, model, resume, strike
+from tests.runs import load
 
 pytestmark = pytest.mark.cuda
 ON_GPU = (*(word for word in NOISY if word != "trainer.accelerator=cpu"), "trainer.devices=1")
-
-
-def assert_resumes_exactly(onward, tmp_path, settings):
-    onward(*settings, "trainer.deterministic=true", "run_dir=whole")
-    killed = strike(0, 5, "SIGKILL")
-    onward(*settings, "trainer.deterministic=true", "run_dir=cut", env=killed, status=-9)
-    onward(*resume("cut"))
-    assert_same_runs(tmp_path / "whole", tmp_path / "cut")
-
-
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-def test_pictures_resume_exactly(onward, tmp_path, pictures, precision):
-    if precision == "bf16-mixed" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        pytest.skip("this GPU has no bfloat16")
-    settings = ("train", f"data.root={pictures}", "model=small_cnn", "data.batch_size=12", NOISY[5])
-    settings += ("trainer.devices=1", "trainer.max_epochs=3", f"trainer.precision={precision}")
-    assert_resumes_exactly(onward, tmp_path, settings)
-    assert summary(tmp_path / "cut")["environment"]["precision"] == precision
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

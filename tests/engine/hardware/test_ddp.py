@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 from collections import Counter
@@ -7,7 +6,6 @@ import pytest
 
 from tests.engine.hardware.tasks import NOISY, assert_all_gone, pids, resume, strike
 from tests.runs import assert_same_runs, metric_rows, saved_steps, summary
-from tests.tasks.images.picture_folders import write_pictures
 
 pytestmark = pytest.mark.slow
 TWO = (*NOISY, "trainer.devices=2")
@@ -78,19 +76,3 @@ def test_dp_runs_as_ddp_and_says_why(onward, tmp_path, unbroken):
     output = onward(*TWO, "trainer.strategy=dp", "run_dir=run").output
     assert output.count("runs as DDP") == output.count("Finished at step") == 1
     assert_same_runs(unbroken, tmp_path / "run")
-
-
-def test_ranks_stay_identical_through_unfreezing_and_score_alike(onward, tmp_path):
-    write_pictures(tmp_path / "data" / "train", classes=("cat", "dog"), per_class=6)
-    write_pictures(tmp_path / "data" / "val", classes=("cat", "dog"), per_class=7)
-    write_pictures(tmp_path / "data" / "test", classes=("cat", "dog"), per_class=1)
-    settings = ("data.root=data", "model=small_cnn", "finetune=gradual", "data.batch_size=6")
-    settings += ("trainer.max_epochs=3", "trainer.devices=3", "threads=1", "logger=csv", NOISY[5])
-    onward("train", *settings, "run_dir=run")
-    weights = [file.read_text() for file in (tmp_path / "run").glob("weights-*")]
-    assert weights == weights[:1] * 3
-    expected = summary(tmp_path / "run")["metrics"]
-    for devices in (1, 2):
-        onward("eval", "ckpt_path=run", f"trainer.devices={devices}", "output=out.json", NOISY[5])
-        scores = json.loads((tmp_path / "out.json").read_text())["metrics"]
-        assert "test/acc" in scores and scores == pytest.approx(expected, rel=1e-4, abs=1e-6)

@@ -7,6 +7,7 @@ from onward.engine.hardware import cores
 from onward.engine.hardware.devices import physical_id
 from onward.engine.hardware.world import World
 from tests.engine.hardware.tasks import NOISY
+from tests.runs import TABULAR
 
 
 @pytest.mark.parametrize(
@@ -59,4 +60,4 @@ def test_impossible_hardware_is_refused(onward, setting, words):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_a_missing_gpu_is_not_passed_over(onward):
-    assert "CUDA_VISIBLE_DEVICES" in onward("train", "trainer.accelerator=cuda", status=2).output
+    assert "CUDA_VISIBLE_DEVICES" in onward(*TABULAR, "trainer.accelerator=cuda", status=2).output

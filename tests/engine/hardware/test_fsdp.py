@@ -1,4 +1,3 @@
-import json
 import pickle
 import shutil
 
@@ -11,7 +10,7 @@ from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.format import DamagedCheckpoint
 from onward.engine.hardware.sharding import units
 from tests.engine.hardware.tasks import NOISY, assert_all_gone, model, resume, strike
-from tests.runs import assert_same_runs, load, summary
+from tests.runs import assert_same_runs, load
 
 slow = pytest.mark.slow
 EMA = "+callbacks.ema._target_=onward.engine.recipe.ema.WeightEma"
@@ -24,10 +23,6 @@ SHARDED = (*FSDP, "checkpoint.sharded=true")
 def unbroken(module_onward):
     module_onward(*SHARDED, "run_dir=whole")
     return module_onward.cwd / "whole"
-
-
-def weights(run):
-    return read_checkpoint(run / "checkpoints" / "last.ckpt").contents["state_dict"]
 
 
 def test_blocks_are_units_unless_they_share_weights():
@@ -120,30 +115,3 @@ def test_torch_reads_the_shards_and_we_never_read_its_pickle(tmp_path, unbroken)
 @slow
 def test_what_cannot_be_sharded_is_refused(onward):
     assert "cannot shard temperature" in onward(*FSDP, model("WithScalar"), status=2).output
-
-
-@slow
-def test_pictures_unfreeze_resume_and_serve_every_verb(onward, tmp_path, pictures):
-    settings = ("train", f"data.root={pictures}", "model=small_cnn", "finetune=probe_then_full")
-    settings += ("data.batch_size=24", "trainer.max_epochs=2", "threads=1", "logger=csv", NOISY[5])
-    settings += ("trainer=fsdp", "trainer.devices=2", "checkpoint.keep_last=-1")
-    onward(*settings, "run_dir=whole")
-    sharded = (*settings, "checkpoint.sharded=true", "run_dir=run")
-    onward(*sharded, env=strike(0, 1, "SIGTERM"), status=143)
-    frozen = weights(tmp_path / "run")
-    onward(*resume("run"), env=strike(0, 3, "SIGTERM"), status=143)
-    onward(*resume("run"))
-    assert_same_runs(tmp_path / "whole", tmp_path / "run")
-    trained = weights(tmp_path / "run")
-    assert not any(torch.equal(frozen[name], trained[name]) for name in trained)
-    best = "ckpt_path=run/checkpoints/best.ckpt"
-    onward("eval", best, "output=scores.json", NOISY[5])
-    scores = json.loads((tmp_path / "scores.json").read_text())
-    assert scores["val/loss"] == pytest.approx(
-        summary(tmp_path / "run")["metrics"]["val/loss"], rel=1e-3
-    )
-    onward("predict", best, f"input={pictures / 'val'}", "output=labels.csv")
-    assert len((tmp_path / "labels.csv").read_text().splitlines()) == 1 + 15
-    onward("export", best, "format=safetensors", "output=exported")
-    assert list(tmp_path.glob("exported/*.safetensors"))
-    onward("inspect", best)

@@ -48,14 +48,6 @@ def test_the_chosen_rate_trains_well(onward, tmp_path):
     assert auto < default
 
 
-def test_both_trials_work_through_an_unfreeze(onward, tmp_path, pictures):
-    settings = ("train", f"data.root={pictures}", "model=small_cnn", "finetune=probe_then_full")
-    settings += ("data.batch_size=12", "trainer.max_epochs=2", "threads=1", "logger=csv")
-    onward(*settings, "optimizer.lr=auto", "trainer.accumulate_grad_batches=auto", "run_dir=auto")
-    onward(*settings, f"optimizer.lr={rate_of(tmp_path / 'auto'):.9f}", "run_dir=typed")
-    assert_same_runs(tmp_path / "auto", tmp_path / "typed")
-
-
 def test_a_module_that_ignores_the_setting_is_refused(onward):
     result = onward(*NOISY, model("OwnOptimizer"), "optimizer.lr=auto", status=2)
     assert "makes its own optimizer" in result.output

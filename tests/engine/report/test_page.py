@@ -1,7 +1,8 @@
 import pytest
 
-from onward.engine.report.page import Axis, read_curves, thinned, write_page
-from tests.tasks.images.report.pages import Page, write_run
+from onward.engine.report.chart import Axis, thinned
+from onward.engine.report.page import read_curves, write_page
+from tests.engine.report.pages import Page, write_run
 
 
 def test_curves_are_grouped_by_quantity(tmp_path):

@@ -145,13 +145,3 @@ def test_changed_data_is_named_and_can_be_accepted(onward, tmp_path):
     assert "44 samples then, 60 now" in refusal and "allow_data_change=true" in refusal
     onward(*RESUME, "run_dir=run", "allow_data_change=true", env={"ROWS": "60"})
     assert summary(tmp_path / "run")["global_step"] == 6 + 3 + 5
-
-
-@pytest.mark.slow
-def test_pictures_resume_exactly_with_augmentation_mixup_and_dropout(onward, tmp_path, pictures):
-    command = (
-        *("drill", f"data.root={pictures}", "model=small_cnn", "data.batch_size=12", "threads=1"),
-        *("data.augment=strong", "model.mixup=0.4", "model.cutmix=1", "model.dropout=0.2"),
-        "callbacks=ema",
-    )
-    assert "identical" in onward(*command).output

@@ -2,12 +2,10 @@ import random
 
 import pytest
 
-from benchmarks.soak import CONFIGURATIONS, soak
-from tests.tasks.images.picture_folders import write_pictures
+from benchmarks.soak import CONFIGURATIONS, ON_PICTURES, soak
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CONFIGURATIONS)
-def test_random_kills_change_nothing(onward, tmp_path, name):
-    write_pictures(tmp_path / "pictures", per_class=20)
+@pytest.mark.parametrize("name", [name for name in CONFIGURATIONS if name not in ON_PICTURES])
+def test_random_kills_change_nothing(onward, name):
     assert soak(onward, CONFIGURATIONS[name], kills=2, chance=random.Random(name))["kills"] == 2

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from tests.engine.report.pages import Page
 from tests.tasks.images.picture_folders import write_pictures
-from tests.tasks.images.report.pages import Page
 
 WORDS = (
     "data.root=photos",
@@ -70,15 +70,3 @@ def test_a_run_that_is_live_then_stopped_then_without_its_data(onward, tmp_path)
     shutil.rmtree(tmp_path / "photos")
     onward("report", "run_dir=run")
     assert re.search("are left out.*photos does not exist.*Loss", Page(report).text)
-
-
-def test_another_task_gets_curves_and_settings(onward, tmp_path):
-    onward("train", "experiment=tabular", "trainer.max_epochs=2", "run_dir=run")
-    text = Page(tmp_path / "run/report.html").text
-    assert re.search("finished.*val/loss.*trainer.max_epochs 2.*torch", text)
-    assert "left out" not in text
-
-
-def test_a_folder_without_a_run_is_refused(onward, tmp_path):
-    assert "There is no run in ." in onward("report", "run_dir=.", status=2).output
-    assert not list(tmp_path.iterdir())

@@ -1,7 +1,8 @@
 import pytest
 
 from onward.tasks.images.report import predictions
-from tests.tasks.images.report.pages import AWKWARD_NAMES, Page, answers_of, picture_report
+from tests.engine.report.pages import Page
+from tests.tasks.images.report.pages import AWKWARD_NAMES, answers_of, picture_report
 
 ANSWERS = answers_of(
     label=[0, 0, 0, 1, 1, 2],
