@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -110,7 +109,7 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="onward-soak-"))
     print(f"Runs and logs are in {folder}.", flush=True)
     os.environ["ONWARD_CACHE"] = str(folder / "cache")
-    if find_spec("onward.tasks.images"):
+    if (Path(__file__).parents[1] / "tests/tasks/images").is_dir():
         prepare_pictures(folder)
     else:  # a clone may have removed that task
         chosen = {name: words for name, words in chosen.items() if name not in ON_PICTURES}

@@ -22,6 +22,9 @@ TODAY = Path(__file__).resolve().parents[1]
 SELF_KILL = "+callbacks.kill={{_target_:onward.engine.resume.self_kill.SelfKill,steps:{}}}"
 RESUME = ("train", "run_dir=killed", "ckpt_path=last")
 ABSENT = object()
+HAS_PICTURES = (TODAY / "src/onward/tasks/images").is_dir()
+# The release stored the picture task's `finetune` with the runs of every task.
+NO_FINETUNE = "Warning: The saved setting finetune is not known, and is ignored."
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,7 @@ def was_resumed(run):
 
 def assert_no_complaint(output, warns_of=None):
     for line in output.splitlines():
-        is_expected = warns_of and warns_of in line
+        is_expected = (warns_of and warns_of in line) or (line == NO_FINETUNE and not HAS_PICTURES)
         assert is_expected or not line.startswith("Warning"), f"{line}\n\n{output}"
         assert "Changed:" not in line and "no longer the same" not in line, f"{line}\n\n{output}"
 

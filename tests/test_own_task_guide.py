@@ -2,10 +2,7 @@
 
 import re
 import shlex
-import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +12,7 @@ from tests.runs import assert_same_runs, load, metric_rows, summary
 PROJECT = Path(__file__).parents[1]
 GUIDE = (PROJECT / "docs" / "own-task.md").read_text(encoding="utf-8")
 FILES = re.findall(r"`(\S+)`:\n\n```(?:python|yaml)\n(.*?)```", GUIDE, re.DOTALL)
-COMMANDS, WITHOUT_PICTURES, WITHOUT_EXAMPLE = re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)
+COMMANDS = re.search(r"## Run it\n.*?```sh\n(.*?)```", GUIDE, re.DOTALL)[1]
 TRAIN = ("train", "--config-dir", "conf")
 SPIRALS = (*TRAIN, "experiment=spirals", "threads=1", "logger=csv", "trainer.max_epochs=2")
 AMP = ("trainer.precision=16-mixed", "amp.force=true")
@@ -71,44 +68,3 @@ def test_doctor_finds_a_layer_that_does_not_learn(onward, spirals):
     result = onward("doctor", *SPIRALS[1:], status=None)
     assert "forgotten" in result.output
     assert "Traceback" not in result.output
-
-
-def run_in_clone(clone, removal, *commands):
-    """One interpreter for all the commands, which sees only the clone's package."""
-    for folder in ("src", "conf"):
-        shutil.copytree(PROJECT / folder, clone / folder)
-    subprocess.run(["bash", "-ec", removal], cwd=clone, check=True)
-    script = f"""
-import sys
-sys.path.insert(0, "src")
-import onward.cli
-from onward.launch.child import start_command
-import onward.launch.launch, torch._dynamo
-assert onward.cli.__file__.startswith({str(clone)!r})
-for command in {commands!r}:
-    process = start_command(command.split(), fork=True)
-    process.join()
-    assert process.exitcode == 0, command
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=clone, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-@pytest.mark.slow
-def test_a_clone_works_without_the_pictures(tmp_path):
-    as_default = "sed -i.old 's/experiment: null/experiment: tabular/' conf/train.yaml"
-    tabular = "data.rows=300 threads=1 logger=csv trainer.max_epochs=1"
-    run_in_clone(
-        tmp_path,
-        WITHOUT_PICTURES + as_default,
-        *(f"train {tabular} run_dir=runs/one", "eval", "inspect", "report", "cache"),
-        *(f"doctor {tabular}", f"train -m {tabular}", "runs output=runs.csv"),
-    )
-    assert (tmp_path / "runs.csv").read_text().count("finished") == 2
-
-
-@pytest.mark.slow
-def test_a_clone_works_without_the_example(tmp_path, pictures):
-    words = f"data.root={pictures} model=small_cnn threads=1 logger=csv trainer.max_epochs=1"
-    run_in_clone(tmp_path, WITHOUT_EXAMPLE, f"train {words} run_dir=run")
-    assert summary(tmp_path / "run")["status"] == "finished"

@@ -17,6 +17,9 @@ from onward.config.compose import compose
 from onward.config.request import Request
 from onward.engine.resume.loader import BatchIndices, Fetcher
 from onward.task import Context
+
+# Apart, because ruff sorts these as another package's in a clone that has removed the task.
+# isort: split
 from onward.tasks.images import resolving
 from onward.tasks.images.config import PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
