@@ -19,7 +19,6 @@ from onward.engine.resume.loader import BatchIndices, Fetcher
 from onward.task import Context
 
 # Apart, because ruff sorts these as another package's in a clone that has removed the task.
-# isort: split
 from onward.tasks.images import resolving
 from onward.tasks.images.config import PictureConfig
 from onward.tasks.images.data.datamodule import ImageData

@@ -151,7 +151,8 @@ class _Loader(SourceFileLoader):
 
 class _Finder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        is_package = any(module.startswith(f"{name}.") for module in _MODULES)
+        # Not a task's own package: once it is deleted, it should be missing.
+        is_package = name.count(".") > 2 and any(old.startswith(f"{name}.") for old in _MODULES)
         if name not in _MODULES and not is_package:
             return None
         spec = PathFinder.find_spec(name, path)

@@ -1,7 +1,6 @@
 import pytest
 
-from onward.engine.report.chart import Axis, thinned
-from onward.engine.report.page import read_curves, write_page
+from onward.engine.report.page import Axis, read_curves, thinned, write_page
 from tests.engine.report.pages import Page, write_run
 
 
