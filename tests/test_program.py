@@ -28,7 +28,16 @@ def test_a_copy_runs_in_its_place_and_is_named_in_the_way_on(onward, tmp_path):
     words = ("train", "--program", "mine.py", *SHORT)
     assert "--program" in onward(*words, "run_dir=run", "trainer.max_time=00:00:00:00").output
     assert marks(tmp_path / "run") == ["by-0"]
+    resume = ("train", "run_dir=run", "ckpt_path=last", "trainer.max_time=null")
+    assert "Add --program mine.py" in onward(*resume, status=2).output
+    assert "Changed: program: mine.py -> None" in onward(*resume, "program=null").output
+
     onward(*words, "-m", "seed=1,2", "run_dir=sweep")
+    assert marks(tmp_path / "sweep/1") == ["by-0"]
+    shutil.rmtree(tmp_path / "sweep/1")
+    again = ("train", "-m", "run_dir=sweep", "ckpt_path=last")
+    assert "Add --program mine.py" in onward(*again, status=2).output
+    onward(*again, "--program=mine.py")
     assert marks(tmp_path / "sweep/1") == ["by-0"]
     assert "mine.py?" in onward("train", "--program=mien.py", status=2).output
 

@@ -29,18 +29,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 f"{words[0]} is not a command of Onward.", suggest(words[0], usage.VERBS)
             )
         else:
-            dispatch(Request.parse(words))
+            request = Request.parse(words)
+            verb = "show" if request.show_config else "sweep" if request.multirun else request.verb
+            importlib.import_module(f"onward.commands.{verb}").run(request)
     except OnwardError as error:
         log.error("%s", error)
         return error.exit_status
     except Stopped as stop:
         return stop.exit_status
     return 0
-
-
-def dispatch(request: Request) -> None:
-    module = "show" if request.show_config else "sweep" if request.multirun else request.verb
-    importlib.import_module(f"onward.commands.{module}").run(request)
 
 
 def _prepare_process() -> None:

@@ -42,7 +42,7 @@ def test_values_come_back_as_they_were_typed():
     tree = compose(Request("train", ("experiment=tabular", "optimizer.weight_decay=0")))
     before, after = tree.flat(), Settings.parse(tree).to_tree().flat()
     assert {key: repr(after[key]) for key in before} == {k: repr(v) for k, v in before.items()}
-    assert after.keys() - before.keys() == {"id", "resolved", "interpolated"}
+    assert after.keys() - before.keys() == {"id", "program", "resolved", "interpolated"}
 
 
 def test_a_field_says_what_it_is():
@@ -108,6 +108,7 @@ def test_an_unknown_key_in_a_config_file_is_refused(tmp_path, text, said):
         ("sizes: [8]\nmodel: {hidden: '${sizes[0]}'}", []),
         ("width: 8\nmodel: {hidden: '${oc.select:width,4}'}", []),
         ("amp: {n: 8, growth_interval: '${.n}'}\nmodel: {hidden: 8}", []),
+        ("width: 4\nmodel: {hidden: '${width}'}", ["model.hidden=8"]),
         ("", ["+width=8", "model.hidden=${width}"]),
     ],
 )

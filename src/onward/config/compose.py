@@ -29,6 +29,7 @@ def compose(request: Request) -> Tree:
     """The verb's defaults with everything typed on top, and interpolations resolved."""
     groups, values = split_overrides(request)
     tree = _choose(request, groups)
+    _note_references(tree, tree)  # also those that a typed value replaces
     _set_values(tree, values)
     _set_paths(tree, {key: _inert(path) for key, path in request.paths.items()})
     _note_references(tree, tree)

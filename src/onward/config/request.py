@@ -35,7 +35,8 @@ class Request:
     """In Hydra's grammar."""
     paths: dict[str, str | None] = field(default_factory=dict)
     config_dirs: tuple[Path, ...] = ()
-    program: Path = PROGRAM
+    program: Path | None = None
+    """A copy of src/train.py to run in its place."""
     multirun: bool = False
     show_config: bool = False
     started: float = field(default_factory=time.time)
@@ -99,7 +100,7 @@ class Request:
         """The command line that `parse` would turn into this request, sweeps aside."""
         paths = [f"{key}={'null' if path is None else path}" for key, path in self.paths.items()]
         flags = [word for folder in self.config_dirs for word in ("--config-dir", str(folder))]
-        flags += [] if self.program == PROGRAM else ["--program", str(self.program)]
+        flags += ["--program", str(self.program)] if self.program else []
         return [self.verb, *flags, *self.overrides, *paths]
 
     def command(self, verb: str, *settings: str) -> str:
@@ -132,7 +133,7 @@ class Request:
             if not Path(value).is_file():
                 raise missing_path(flag, Path(value))
             is_usual = PROGRAM.is_file() and PROGRAM.samefile(value)
-            return replace(self, program=PROGRAM if is_usual else Path(value).absolute())
+            return replace(self, program=None if is_usual else Path(value).absolute())
         if flag == "--multirun":
             return replace(self, multirun=True)
         return replace(self, show_config=self.show_config or flag == "--cfg")

@@ -15,8 +15,9 @@ CLASS_KEYS = ("_target_", "_task_", "_predictor_")
 AUTO: Any = "auto"
 if TYPE_CHECKING:
     Auto = Never  # every `auto` is resolved before it is read, so `int | Auto` reads as an int
+    Null = Never  # a null that means `auto`
 else:
-    Auto = Literal["auto"]
+    Auto, Null = Literal["auto"], None
 
 
 class Mark(Enum):

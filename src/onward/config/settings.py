@@ -176,6 +176,8 @@ class Settings(Section):
     trainer: TrainerSettings
     callbacks: dict[str, Any] | None = None
     logger: Annotated[dict[str, Any] | None, HARMLESS] = None
+    program: str | None = None
+    """The name of the file that `--program` gave. It is only compared, never run."""
     id: Annotated[str | None, HARMLESS] = None
     resolved: Annotated[list[str], HARMLESS] = Field(default_factory=list)
     """The keys that were left open, so that `auto` typed again on a resume changes nothing."""

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import Strategy
 
 from onward.config.build import build
+from onward.config.request import PROGRAM
 from onward.config.schema import AUTO
 from onward.config.stored import cannot_continue
 from onward.engine.checkpoint.archive import read_checkpoint
@@ -33,7 +34,7 @@ from onward.engine.resume.signals import Stopped, stop_request
 from onward.launch import outcome
 from onward.launch import trainer as building
 from onward.launch.hardware import check_batch, environment, resolve_hardware
-from onward.launch.plan import RunPlan
+from onward.launch.planning import RunPlan
 from onward.launch.tasks import Parts, scoring_parts
 from onward.launch.trials import advising_on_memory, task_after_trials
 from onward.task import Task
@@ -150,7 +151,7 @@ class Launch:
         if (path := self.world.broadcast(best.path if best else None)) is None:
             raise UserError(
                 "Training ended without a checkpoint.",
-                f"Keep trainer.fit and the Checkpointer in {self._plan.request.program}.",
+                "Keep trainer.fit and the Checkpointer in train.py.",
             )
         best, parts = best or read_checkpoint(path), Parts(self.task, data, model)
         if self.config.trainer.is_sharded:  # FSDP cannot be undone, so the model is built anew
@@ -186,7 +187,7 @@ def _work(world: World, plan: RunPlan | None) -> None:
     if plan is None:
         return
     with outcome.explained(plan, world), advising_on_memory(plan):
-        program = runpy.run_path(str(plan.request.program))  # it is no part of the package
+        program = runpy.run_path(str(plan.request.program or PROGRAM))
         task = task_after_trials(world, plan)
         plan.config = task.config
         if not world.broadcast(plan.is_closed()):  # its length may have been open until now

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,12 +22,66 @@ from onward.engine.errors import Explained, UserError
 from onward.engine.files import remove
 from onward.engine.resume.signals import Stopped
 from onward.engine.run import RUNS, Run
-from onward.launch.plan import RunPlan
 
+log = logging.getLogger(__name__)
 if TYPE_CHECKING:
     from onward.engine.checkpoint.format import Checkpoint
 
-log = logging.getLogger(__name__)
+PER_LAUNCH = {"ckpt_path": None, "allow_data_change": False}
+
+
+@dataclass
+class RunPlan:
+    """What the first rank has decided, and hands to the others."""
+
+    request: Request
+    run: Run
+    config: Settings
+    checkpoint: "Checkpoint | None" = None
+    before: Settings | None = None
+    """The checkpoint's settings."""
+    has_begun: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A checkpoint is large, so it travels to other ranks as its path."""
+        return vars(self) | {"checkpoint": self.checkpoint and self.checkpoint.path}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from onward.engine.checkpoint.archive import read_checkpoint
+
+        path = state["checkpoint"]
+        vars(self).update(state, checkpoint=path and read_checkpoint(path))
+
+    def stored_settings(self) -> dict[str, Any]:
+        return self.config.to_dict() | PER_LAUNCH
+
+    def command(self, verb: str, *settings: str) -> str:
+        return self.request.command(verb, f"run_dir={self.run.folder}", *settings)
+
+    def way_to_train_on(self) -> str | None:
+        """If the checkpoint is the end of the run, the setting that would prolong it."""
+        if self.checkpoint is None or self.before is None:
+            return None
+        saved, trainer = self.checkpoint.ours, self.config.trainer
+        if (
+            saved["finished"]
+            and saved["should_stop"]
+            and self.before.callbacks == self.config.callbacks
+        ):
+            return "It stopped early; raise callbacks.early_stopping.patience to train on."
+        limits = {
+            "max_steps": (trainer.max_steps, self.checkpoint.step),
+            "max_epochs": (trainer.max_epochs, saved["position"]["epoch"]),
+        }
+        for key, (limit, done) in limits.items():
+            if isinstance(limit, int) and 0 < limit <= done:
+                return f"To train on, raise trainer.{key} above {done}."
+        return None
+
+    def is_closed(self) -> bool:
+        """Trained to its end, and scored and reported too."""
+        is_reported = self.run.summary.get("status") == "finished" and self.run.report_file.exists()
+        return is_reported and self.way_to_train_on() is not None
 
 
 @contextmanager
@@ -40,12 +94,12 @@ def open_plan(request: Request) -> Iterator[RunPlan]:
             request = _with_configured_places(request, tree) if tree else request
             plan = _continue(held, request) if request.paths.get("ckpt_path") else None
             if plan is None:
-                tree = _with_absolute_paths(stored.upgrade((tree or compose(request)).values))
+                tree = _for_storing(tree or compose(request), request)
                 plan = _new_run(held, request, Settings.parse(tree))
                 from onward.launch.tasks import checked, task_class  # slow, so after the saving
 
                 tree = plan.config.to_tree()
-                plan.config = checked(_with_absolute_paths(tree, task_class(tree).Config), request)
+                plan.config = checked(_for_storing(tree, request, task_class(tree).Config), request)
             yield plan
         except Stopped as stop:
             if not (plan and plan.has_begun):
@@ -86,8 +140,15 @@ def _with_configured_places(request: Request, tree: Tree) -> Request:
     return replace(request, paths=places | request.paths)
 
 
-def _with_absolute_paths(tree: Tree, schema: type[Settings] = Settings) -> Tree:
-    """A resume may start in another folder."""
+def _for_storing(tree: Tree, request: Request, schema: type[Settings] = Settings) -> Tree:
+    """With the program's name, and with absolute paths: a resume may start in another folder."""
+    tree = stored.upgrade(tree.values, schema)
+    if tree["program"] and not request.program:
+        raise UserError(
+            f"The run's program is {tree['program']}, not src/train.py.",
+            f"Add --program {tree['program']}, or program=null to go on with src/train.py.",
+        )
+    tree["program"] = request.program and request.program.name
     for key in {*path_keys(), *schema.marked(PATH)}:
         if isinstance(path := tree.get(key), str) and "://" not in path:
             tree[key] = str(Path(path).absolute())
@@ -146,9 +207,7 @@ def _continue(held: ExitStack, request: Request) -> RunPlan | None:
 
     saved = opened(point.settings, request)
     schema = task_class(saved).Config
-    tree = _with_absolute_paths(
-        stored.upgrade(overlay(stored.reopened(saved), request).values, schema), schema
-    )
+    tree = _for_storing(overlay(stored.reopened(saved), request), request, schema)
     stored.keep_resolved(tree, saved, schema)
     stored.refuse_unknown_targets(tree.values, request.trusted)
     before = None
@@ -156,10 +215,8 @@ def _continue(held: ExitStack, request: Request) -> RunPlan | None:
         before = schema.parse(stored.upgrade(point.checkpoint.settings, schema))
         stored.refuse_fixed_changes(before.to_tree(), tree, schema)
     config = checked(tree, request, saved)
-    changes_course = any(
-        tree.get(key) != AUTO for key in stored.course_changes(saved, tree, schema)
-    )
-    if point.checkpoint and (point.run is None or (_is_debugging(request) and changes_course)):
+    changed = [key for key in stored.course_changes(saved, tree, schema) if tree.get(key) != AUTO]
+    if point.checkpoint and (point.run is None or (_is_debugging(request) and changed)):
         plan = _fork(held, request, config, point.checkpoint)
     else:
         assert point.run

@@ -76,7 +76,7 @@ def restored(stored: dict[str, Any], request: Request, for_scoring: bool = True)
     if not is_here or "trainer.accelerator" in before.resolved:
         saved["trainer.accelerator"] = AUTO
     schema = task_class(saved).Config
-    if "data.root" in request.paths:
+    if for_scoring and "data.root" in request.paths:
         for key in filter(saved.__contains__, schema.marked(SOURCE)):
             saved[key] = None
     tree = overlay(saved, request)

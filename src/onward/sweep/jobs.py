@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from onward.config.build import build
 from onward.config.compose import compose, overlay, parse_options, parse_overrides
-from onward.config.request import Request, path_keys
+from onward.config.request import NAMED_CLASS, Request, path_keys
 from onward.config.schema import Section
 from onward.config.settings import Settings
 from onward.config.stored import refuse_unknown_targets
@@ -101,7 +101,9 @@ def _typed_words(request: Request) -> list[str]:
     for key in (*path_keys(), "ckpt_path"):
         if (path := paths.get(key)) and "://" not in path:
             paths[key] = str(Path(path).absolute())
-    return [*request.overrides, *(f"{key}={path or 'null'}" for key, path in paths.items())]
+    places = [f"{key}={path or 'null'}" for key, path in paths.items()]
+    program = [f"++program='{request.program.name}'"] if request.program else []
+    return [*request.overrides, *places, *program]
 
 
 def _swept(words: Iterable[str]) -> set[str]:
@@ -162,7 +164,7 @@ class Jobs:
         paths = self.shared.paths | {"run_dir": str(job.folder)}
         words = [*self.shared.overrides, *words_of(point)]
         if job.exists():  # it has its settings, but a `_target_` must be vouched for again
-            targets = [word for word in words if "_target_" in word]
+            targets = filter(NAMED_CLASS.search, words)
             words = [*targets, *self.changes]
             paths = {"run_dir": str(job.folder), "ckpt_path": "last"}
         if mirror := self._mirror(point):

@@ -10,7 +10,8 @@ import yaml
 
 from onward.config.compose import compose
 from onward.config.request import Request
-from onward.launch.tasks import checked
+from onward.engine.errors import UserError
+from onward.launch.tasks import checked, restored
 from onward.tasks.images.model.classifier import ImageClassifier
 from onward.tasks.images.task import ImageTask, PictureTask
 from tests.release import SELF_KILL
@@ -170,7 +171,7 @@ class Tempered(ImageClassifier):
 
 
 class Wider(Tempered):
-    def __init__(self, width=1, **kwargs):
+    def __init__(self, width=1, dropout=0.5, **kwargs):
         super().__init__(**kwargs)
 
 
@@ -179,4 +180,38 @@ def test_a_subclass_is_given_a_network_only_if_it_takes_one():
     assert ImageTask.for_model(f"{__name__}.Wider") is ImageTask
     words = (f"model._target_={__name__}.Wider", "+model.temperature=2", "+model.width=3")
     config = checked(compose(request := Request("train", words)), request)
-    assert config.model.own_node().keys() == {"_target_", "temperature", "width"}
+    node = config.model.own_node()
+    assert (node["temperature"], node["width"], node["dropout"]) == (
+        2,
+        3,
+        0.0,
+    ) and "crop" not in node
+
+
+def test_a_subclass_of_the_task_is_never_dropped():
+    with pytest.raises(UserError, match="subclass PictureTask"):
+        type("Mine", (ImageTask,), {}).for_model(f"{__name__}.WithOwnNetwork")
+
+
+def test_null_is_auto_where_the_release_took_it_so(onward, tune, tmp_path):
+    onward(*tune, "data.augment=null", "finetune.blocks=null", "trainer.max_steps=1", "run_dir=run")
+    assert {"data.augment", "finetune.blocks"} <= set(settings(tmp_path / "run")["resolved"])
+
+
+def test_edited_backbone_code_gets_features_of_its_own(onward, pictures, tmp_path):
+    code = "from torch import nn\ndef make(): return nn.Sequential(nn.Conv2d(3, 8, 3), nn.{}())"
+    words = (f"data.root={pictures}", "finetune=probe", "trainer.max_epochs=1", "logger=csv")
+    for name in ("ReLU", "Tanhshrink"):
+        (tmp_path / "mine.py").write_text(code.format(name))
+        onward("train", *words, "threads=1", "model.backbone._target_=mine.make", f"run_dir={name}")
+    assert (
+        load(tmp_path / "ReLU")["onward"]["metrics"] != load(tmp_path / name)["onward"]["metrics"]
+    )
+
+
+def test_the_doctor_keeps_a_runs_table_when_its_pictures_have_moved(pictures, weights):
+    saved = torch.load(weights, weights_only=True)["onward"]["settings"]
+    saved["data"]["labels"] = "table.csv"
+    request = Request("train", paths={"data.root": "moved"})
+    assert restored(saved, request, for_scoring=False).data.labels == "table.csv"
+    assert restored(saved, request).data.labels is None

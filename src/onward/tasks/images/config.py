@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from onward.config.build import keywords_of, locate
-from onward.config.schema import FIXED, HARMLESS, PATH, SOURCE, Auto, Decides, Section
+from onward.config.schema import FIXED, HARMLESS, PATH, SOURCE, Auto, Decides, Null, Section
 from onward.config.settings import DataSettings, ModelSettings, Settings, Share
 
 Column = str | PositiveInt | None
@@ -58,7 +58,7 @@ class PictureSettings(DataSettings):
     batch_size: PositiveInt
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
     cache_gb: Annotated[Gigabytes, HARMLESS]
-    augment: Annotated[str | AugmentSettings, Decides(("finetune.views",))]
+    augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto
     transform: Annotated[dict[str, Any] | None, Decides(("finetune.views",))]
     balanced: bool
@@ -84,18 +84,18 @@ class ClassifierSettings(ModelSettings):
     compile: bool | Auto
 
     def extra_arguments(self) -> Collection[str]:
-        """Those that a subclass of ImageClassifier adds."""
+        """The classifier's own, and so any that a subclass adds."""
         given = {"network", "classes", "plan", "optimizer", "scheduler"}  # by the task
         return keywords_of(locate(self.target, "model._target_")) - given
 
     def own_node(self) -> dict[str, Any]:
-        extra = (self.model_extra or {}).items()
-        return {"_target_": self.target} | {k: v for k, v in extra if k in self.extra_arguments()}
+        taken = {"_target_", *self.extra_arguments()}
+        return {key: value for key, value in self.to_dict().items() if key in taken}
 
 
 class FinetuneSettings(Section):
     strategy: Annotated[Strategy | Auto, Decides(RECIPE)]
-    blocks: PositiveInt | str | Annotated[list[Any], Field(min_length=1)]
+    blocks: PositiveInt | str | Annotated[list[Any], Field(min_length=1)] | Null
     probe_epochs: NonNegativeInt
     unfreeze_every: PositiveInt
     lora_rank: PositiveInt

@@ -10,6 +10,7 @@ from lightning import Callback, LightningModule
 from onward.config.build import build, keywords_of, locate
 from onward.config.settings import Settings
 from onward.engine.diagnose.doctor import Checks
+from onward.engine.errors import UserError
 from onward.task import Factory, Task
 from onward.tasks.images import checks, resolving
 from onward.tasks.images.config import ImageConfig, PictureConfig
@@ -94,7 +95,14 @@ class ImageTask(PictureTask[ImageConfig]):
     def for_model(cls, target: str) -> type[Task[Any]]:
         model = locate(target, "model._target_")
         is_classifier = isinstance(model, type) and issubclass(model, ImageClassifier)
-        return cls if is_classifier and "network" in keywords_of(model) else PictureTask
+        if is_classifier and "network" in keywords_of(model):
+            return cls
+        if cls is not ImageTask:
+            raise UserError(
+                f"{cls.__name__} needs an ImageClassifier, and {target} is none.",
+                "For a LightningModule of your own, subclass PictureTask.",
+            )
+        return PictureTask
 
     @cached_property
     def builder(self) -> NetworkBuilder:

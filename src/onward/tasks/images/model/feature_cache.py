@@ -152,7 +152,11 @@ class FeatureCache(Callback):
         facts = [self.data.fingerprint, network.architecture, self.prefix, CHUNK]
         facts += [device.type, hardware, torch.get_num_threads(), torch.__version__]
         digest = hashlib.sha1(repr(facts).encode(), usedforsecurity=False)
-        for tensor in _frozen_tensors(network, self.prefix.block):
+        # One row stands for the backbone's code, which may change while its weights stay.
+        first = self._picture("val", 0, 0)
+        with network.evaluating():
+            row = self.prefix.start(network, as_input(self.data, [first], network))
+        for tensor in (row, *_frozen_tensors(network, self.prefix.block)):
             digest.update(tensor.detach().cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
