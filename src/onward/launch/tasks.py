@@ -157,6 +157,7 @@ class Parts:
             evaluate = trainer.validate if split == "val" else trainer.test
             for results in evaluate(self.model, datamodule=self.data, verbose=False):
                 scores |= results
+            scores |= {name: float(value) for name, value in trainer.callback_metrics.items()}
         return dict(sorted(scores.items()))
 
     def _has(self, split: str) -> bool:

@@ -10,7 +10,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from onward.engine.checkpoint.format import FORMAT_VERSION, KEY, rank_steps
+from onward.engine.checkpoint.format import FORMAT_VERSION, KEY, MANY_METRICS, rank_steps
 from onward.engine.checkpoint.store import Retention, Store
 from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.errors import require_logged
@@ -100,6 +100,7 @@ class Checkpointer(ModelCheckpoint):
         if self.monitor.startswith("val") or not trainer.sanity_checking:
             require_logged("checkpoint.monitor", self.monitor, logged)
         if not trainer.sanity_checking:
+            self.validations = {step: self._brief(m) for step, m in self.validations.items()}
             self.validations[trainer.global_step] = {
                 name: float(value)
                 for name, value in sorted(logged.items())
@@ -130,6 +131,12 @@ class Checkpointer(ModelCheckpoint):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self.validations = dict(checkpoint[KEY]["validations"])
+
+    def _brief(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Of an earlier validation. Its own checkpoint has the scores of each class."""
+        if len(metrics) <= MANY_METRICS:
+            return metrics
+        return {k: v for k, v in metrics.items() if k.count("/") <= 1 or k == self.monitor}
 
     def _ranking(self) -> list[int]:
         return rank_steps(self.validations, self.monitor, self.mode)

@@ -9,6 +9,7 @@ from onward.engine.run import Run
 
 KEY = "onward"
 FORMAT_VERSION = 1
+MANY_METRICS = 50  # more than these are stored in a leaner way
 LIGHTNING_KEYS = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "global_step")
 OUR_KEYS = (
     *("settings", "task", "seed", "versions", "environment", "metric_rows"),

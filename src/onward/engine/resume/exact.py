@@ -10,7 +10,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.apply_func import move_data_to_device
 
-from onward.engine.checkpoint.format import KEY, Checkpoint, training_weights
+from onward.engine.checkpoint.format import KEY, MANY_METRICS, Checkpoint, training_weights
 from onward.engine.errors import UserError
 from onward.engine.hardware.world import World
 from onward.engine.resume import lightning_internals, optimizer_state
@@ -110,7 +110,7 @@ class ExactResume(Callback):
             logger_step=logger_step,
             optimizers=self._optimizers,
             ranks=self.team.all_gather(move_data_to_device(own, "cpu")),
-            latest_metrics=dict(sorted(trainer.callback_metrics.items())),
+            latest_metrics=_latest_metrics(trainer),
             should_stop=trainer.should_stop,
         )
 
@@ -142,7 +142,8 @@ class ExactResume(Callback):
         ranks = saved[KEY]["ranks"]
         own = ranks[self.team.rank]["metrics"] if self.team.rank < len(ranks) else {}
         restore(metrics_of(module), own)
-        trainer.callback_metrics.update(saved[KEY]["latest_metrics"])
+        for name, value in saved[KEY]["latest_metrics"].items():
+            trainer.callback_metrics[name] = torch.as_tensor(value)
         trainer.should_stop = saved[KEY]["should_stop"] and not self.settings_changed
         torch.cuda.empty_cache()
 
@@ -163,6 +164,14 @@ def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader:
             "Return one DataLoader; torch's ConcatDataset or StackDataset joins data sets.",
         )
     return trainer.train_dataloader
+
+
+def _latest_metrics(trainer: Trainer) -> dict[str, Any]:
+    """Each tensor is a file within a checkpoint, so many are stored as numbers."""
+    metrics = dict(sorted(trainer.callback_metrics.items()))
+    if len(metrics) <= MANY_METRICS:
+        return metrics
+    return {k: v.item() if v.dtype == torch.float32 else v for k, v in metrics.items()}
 
 
 def _length(loader: TrainingLoader | StreamLoader) -> int | None:

@@ -16,7 +16,7 @@ from onward.tasks.images.model.metrics import Scores
 from onward.tasks.images.model.network import Network
 
 Batch = tuple[Tensor, Tensor]
-MOST_LOGGED_CLASSES = 20  # with more, per-class columns would drown metrics.csv
+MOST_LOGGED_CLASSES = 20  # with more, logging each class is slow, and drowns metrics.csv
 
 
 class ImageClassifier(LightningModule):
@@ -42,7 +42,7 @@ class ImageClassifier(LightningModule):
         self.make_optimizer, self.make_scheduler = optimizer, scheduler
         self.label_smoothing, self.mixup, self.cutmix = label_smoothing, mixup, cutmix
         self.register_buffer("class_weights", class_weights, persistent=False)
-        self.train_scores = Scores(classes)
+        self.train_scores = Scores(classes, per_class=False)
         self.val_scores = Scores(classes, top_k)
         self.test_scores = Scores(classes, top_k)
 
@@ -106,10 +106,11 @@ class ImageClassifier(LightningModule):
         return logits
 
     def _log_scores(self, split: str, scores: Scores) -> None:
-        few_classes = len(self.classes) <= MOST_LOGGED_CLASSES
         for name, value in scores.compute().items():
-            to_logger = few_classes or "/" not in name
-            self.log(f"{split}/{name}", value, logger=to_logger, prog_bar=name in ("acc", "loss"))
+            if "/" in name and len(self.classes) > MOST_LOGGED_CLASSES:
+                self.trainer.callback_metrics[f"{split}/{name}"] = value
+            else:
+                self.log(f"{split}/{name}", value, prog_bar=name in ("acc", "loss"))
         scores.reset()
 
 

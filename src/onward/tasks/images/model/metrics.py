@@ -18,9 +18,11 @@ class Scores(Metric):
     predicted: Tensor
     correct: Tensor
 
-    def __init__(self, classes: list[str], top_k: int | None = None) -> None:
+    def __init__(
+        self, classes: list[str], top_k: int | None = None, per_class: bool = True
+    ) -> None:
         super().__init__()
-        self.classes = classes
+        self.classes, self.per_class = classes, per_class
         self.top_k = top_k if top_k and 1 < top_k < len(classes) else None
         self.add_state("loss", torch.zeros(()), "sum")
         self.add_state("in_top_k", torch.zeros((), dtype=torch.long), "sum")
@@ -50,6 +52,8 @@ class Scores(Metric):
         }
         if self.top_k:
             scores[f"top{self.top_k}_acc"] = self.in_top_k / count
-        for kind, values in {"precision": precision, "recall": recall}.items():
+        for kind, values in (
+            (("precision", precision), ("recall", recall)) if self.per_class else ()
+        ):
             scores |= {f"{kind}/{name}": v for name, v in zip(self.classes, values, strict=True)}
         return scores
