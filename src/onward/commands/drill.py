@@ -5,7 +5,7 @@ import math
 import signal
 from pathlib import Path
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from onward.config.compose import compose, split_options
 from onward.config.request import Request
@@ -22,7 +22,7 @@ EPOCHS = 3
 
 
 class Length(Section):
-    steps: PositiveInt
+    steps: int = Field(ge=1, le=100_000)
     kills: PositiveInt
 
 

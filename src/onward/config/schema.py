@@ -158,7 +158,7 @@ def _in_words(option: dict[str, Any]) -> str:
     kinds |= {"string": "text", "array": "a list", "object": "a group of settings", "null": "null"}
     limits = {"minimum": "from", "exclusiveMinimum": "above"}
     limits |= {"maximum": "up to", "exclusiveMaximum": "and below"}
-    words = [f"{word} {option[limit]:g}" for limit, word in limits.items() if limit in option]
+    words = [f"{word} {option[limit]:.10g}" for limit, word in limits.items() if limit in option]
     if len(words) == 1 and "minimum" in option:
         words.append("up")
     return " ".join([kinds[option["type"]], *words])

@@ -2,23 +2,47 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from onward.config.schema import AUTO, FIXED, HARMLESS, PATH, PER_MACHINE, SOURCE, Auto, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, le=1, description="a fraction above 0.0, up to 1.0")]
-Clock = Annotated[str, Field(pattern=r"^\d{1,5}(:\d{1,9}){3}$", description="DD:HH:MM:SS")]
-Units = dict[
-    Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds"], float
+LONGEST = timedelta(days=100_000)
+Clock = Annotated[
+    str,
+    Field(pattern=r"^\d{1,5}(:\d{1,9}){3}$", description="DD:HH:MM:SS, under 100000 days"),
+]
+Units = Annotated[
+    dict[
+        Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds"],
+        NonNegativeFloat,
+    ],
+    Field(description="a group such as {hours: 2}"),
 ]
 DeviceIds = Annotated[list[NonNegativeInt], Field(min_length=1, description="a list of devices")]
+Workers = Annotated[int, Field(ge=0, le=256)]
 LossScale = Annotated[float, Field(ge=2**-64, le=2**64)]
 Precision = Literal["32-true", "16-mixed", "bf16-mixed", 32, 16, "bf16"]
 Mode = Literal["min", "max"]
+
+
+def _duration(span: str | Mapping[Any, float]) -> timedelta:
+    if not isinstance(span, str):
+        return timedelta(**span)
+    days, hours, minutes, seconds = map(int, span.split(":"))
+    return timedelta(days, seconds, hours=hours, minutes=minutes)
 
 
 class DataSettings(Section):
@@ -29,8 +53,8 @@ class DataSettings(Section):
     # Harmless, as what counts is the content, which a task can check.
     root: Annotated[Any, PATH, HARMLESS] = None
     labels: Annotated[Any, PATH, HARMLESS, SOURCE] = None
-    batch_size: PositiveInt | None = None
-    num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
+    batch_size: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    num_workers: Annotated[Workers | Auto, HARMLESS, PER_MACHINE] = 0
 
 
 class ModelSettings(Section):
@@ -88,6 +112,14 @@ class TrainerSettings(Section):
     enable_model_summary: Annotated[bool | None, HARMLESS] = True
     profiler: Annotated[Any, HARMLESS] = None
 
+    @field_validator("max_time")
+    @classmethod
+    def _is_in_reach(cls, span: str | dict[str, float] | None) -> Any:
+        with suppress(OverflowError):
+            if span is None or _duration(span) < LONGEST:
+                return span
+        raise ValueError("too long")
+
     @property
     def local_size(self) -> int:
         """The processes on each node. While that is still open, the least that it can be."""
@@ -106,10 +138,7 @@ class TrainerSettings(Section):
 
     @property
     def max_seconds(self) -> float:
-        if isinstance(span := self.max_time, str):
-            days, hours, minutes, seconds = map(int, span.split(":"))
-            return timedelta(days, seconds, hours=hours, minutes=minutes).total_seconds()
-        return math.inf if span is None else timedelta(**span).total_seconds()
+        return math.inf if self.max_time is None else _duration(self.max_time).total_seconds()
 
     @property
     def is_sharded(self) -> bool:
