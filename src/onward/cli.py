@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onward.commands import usage
 from onward.config.request import Request
-from onward.engine.console import start_console
+from onward.engine.console import show, start_console
 from onward.engine.errors import OnwardError, UserError, suggest
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _prepare_process()
     try:
         if not words or {"-h", "--help"} & set(words) or words[0] == "help":
-            print(usage.text(next((word for word in words if word in usage.VERBS), None)))
+            show(usage.text(next((word for word in words if word in usage.VERBS), None)))
         elif words[0] not in usage.VERBS:
             raise UserError(
                 f"{words[0]} is not a command of Onward.", suggest(words[0], usage.VERBS)
@@ -49,6 +49,8 @@ def _prepare_process() -> None:
     # These libraries read their verbosity once, when they are imported.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if "MPLBACKEND" in os.environ:  # a notebook's works only in its kernel; ours draws to files
+        os.environ["MPLBACKEND"] = "agg"
     # Collect garbage less often: walking the libraries' objects slows the imports and the exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

@@ -14,7 +14,6 @@ from typing import Any
 MOVED = {
     "engine.checkpoint.locate": "engine.checkpoint.store",
     "engine.checkpoint.sharded": "engine.checkpoint.archive",
-    "engine.checkpoint.uploader": "engine.checkpoint.mirror",
     "engine.checkpoint.writer:write_failure": "engine.errors:write_failure",
     "engine.console:duration": "engine.text:duration",
     "engine.console:figures": "engine.text:figures",
@@ -41,6 +40,7 @@ MOVED = {
     "engine.diagnose.steps:some": "engine.text:some",
     "engine.diagnose.trace": "engine.diagnose.incident",
     "engine.diagnose.vitals": "engine.progress",
+    "engine.files:write_output": "engine.outputs:write_output",
     "engine.hardware.rendezvous": "engine.hardware.launch",
     "engine.hardware.shared_memory": "engine.hardware.memory",
     "engine.hardware.strategies:DataParallel": "ResumableDDP",

@@ -1,13 +1,14 @@
 import os
+import random
 
 import pytest
 from filelock import FileLock
 
-from onward.engine.cache import entry_lock, make_room
+from onward.engine.cache import create_entry, entry_lock, is_intact, make_room, seal
 
 
 def entry(folder, used):
-    folder.mkdir()
+    create_entry(folder)
     (folder / "content").write_bytes(bytes(100))
     os.utime(folder, (used, used))
     return folder
@@ -29,3 +30,31 @@ def test_an_entry_stays_while_it_is_locked(tmp_path, lock):
     assert busy.exists()
     make_room(0, keep=tmp_path / "keep")
     assert not busy.exists()
+
+
+def test_only_what_onward_made_is_deleted(tmp_path):
+    released = tmp_path / ("0a" * 16)
+    mine = [tmp_path / name for name in ("cats", "1b" * 16, ".mine.partial", "adopted")]
+    for folder in (released, *mine):
+        folder.mkdir()
+        (folder / ("pixels.u8" if folder == released else "photo.jpg")).write_bytes(bytes(100))
+    create_entry(tmp_path / "adopted")
+    (tmp_path / "link").symlink_to(entry(tmp_path / "keep", used=0))
+    make_room(0, keep=tmp_path / "keep")
+    assert all((folder / "photo.jpg").exists() for folder in mine)
+    assert (tmp_path / "link").exists()
+    assert not released.exists()
+
+
+def test_any_flipped_bit_cut_or_zeroing_breaks_a_seal(tmp_path):
+    chance, path = random.Random(0), tmp_path / "part"
+    for _ in range(100):
+        path.write_bytes(chance.randbytes(chance.randrange(1, 300)))
+        seal(path)
+        assert is_intact(path)
+        whole = path.read_bytes()
+        flipped = bytearray(whole)
+        flipped[chance.randrange(len(whole))] ^= 1 << chance.randrange(8)
+        for damaged in (flipped, whole[: chance.randrange(len(whole))], bytes(len(whole))):
+            path.write_bytes(damaged)
+            assert not is_intact(path)

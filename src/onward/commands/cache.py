@@ -1,14 +1,17 @@
 """`onward cache`: show what is kept on disk to save time, or clear it."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from onward.commands.usage import parts
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import Section
+from onward.engine.cache import entry_lock, is_ours, remove_unless_locked, size_of
+from onward.engine.console import show
 from onward.engine.errors import UserError
-from onward.engine.files import cache_home, remove
-from onward.engine.text import table
+from onward.engine.files import cache_home, writing
+from onward.engine.text import some, table
 
 
 class CacheOptions(Section):
@@ -17,32 +20,33 @@ class CacheOptions(Section):
 
 def run(request: Request) -> None:
     clear = compose_options(CacheOptions, request).clear
-    # Only these are ever removed: ONWARD_CACHE may name a folder that holds other things too.
     kinds = {name: holds for task in parts("cache", "folders") for name, holds in task.items()}
-    folders = [folder for kind in kinds if (folder := cache_home() / kind).is_dir()]
-    if not folders:
-        print(f"Nothing is cached in {cache_home()}.")
-        return
-    rows = [(str(folder), kinds[folder.name], f"{_megabytes(folder):,.1f}") for folder in folders]
-    print(table(("folder", "holds", "MB"), rows))
-    if clear:
-        for folder in folders:
-            _clear(folder)
-    print("Cleared." if clear else "To clear it: onward cache clear=true")
+    found = [entry for kind in kinds for entry in sorted(cache_home().glob(f"{kind}/*/"))]
+    ours = list(filter(is_ours, found))
+    sizes = {entry.parent: 0 for entry in ours}
+    for entry in ours:
+        sizes[entry.parent] += size_of(entry)
+    rows = [(folder, kinds[folder.name], f"{size / 1e6:,.1f}") for folder, size in sizes.items()]
+    show(
+        table(("folder", "holds", "MB"), rows) if ours else f"Nothing is cached in {cache_home()}."
+    )
+    if others := [entry for entry in found if entry not in ours]:
+        show(f"Not marked as Onward's, and so left alone: {some(others)}.")
+    if ours and clear:
+        _clear(ours)
+    if ours:
+        show("Cleared." if clear else "To clear it: onward cache clear=true")
 
 
-def _megabytes(folder: Path) -> float:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 10**6
-
-
-def _clear(folder: Path) -> None:
-    # Renamed first, so that a kill cannot leave half of an entry looking like all of it.
-    doomed = folder.with_name(f".{folder.name}.cleared")
-    try:
-        remove(doomed)
-        remove(folder.rename(doomed))
-    except OSError as error:
+def _clear(entries: list[Path]) -> None:
+    for entry in entries:
+        with writing(entry, "Check its permissions."):
+            remove_unless_locked(entry)
+        if not entry.exists():
+            with suppress(OSError):  # the folder may hold more
+                Path(entry_lock(entry).lock_file).unlink(missing_ok=True)
+                entry.parent.rmdir()
+    if busy := list(filter(Path.exists, entries)):
         raise UserError(
-            f"{folder} cannot be cleared: {error.strerror}.",
-            "Check its permissions, and wait for runs that are filling it.",
-        ) from error
+            f"All is cleared but {some(busy)}, which a run is filling.", "Wait for it, and repeat."
+        )

@@ -12,11 +12,12 @@ from pydantic import Field, PositiveInt
 from onward.config.compose import compose, split_options
 from onward.config.request import Request
 from onward.config.schema import Section
+from onward.config.settings import Settings
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.diagnose.doctor import Broken, Doctor, Finding
 from onward.engine.diagnose.incident import read_kept
 from onward.engine.errors import UserError
-from onward.engine.files import write_output
+from onward.engine.outputs import check_output, paths_in, write_output
 from onward.launch import examination
 from onward.launch.tasks import checked, restored
 
@@ -37,15 +38,20 @@ class DoctorOptions(Section):
 
 def run(request: Request) -> None:
     doctor, output = Doctor(_show), request.paths.get("output")
+    inputs = [path for key, path in request.paths.items() if key not in ("output", "run_dir")]
     with suppress(Broken), doctor.checking("settings"):
         options, rest = split_options(DoctorOptions, request)
         output = options.output
-        _examine(doctor, options, rest)
+        start = _starting_point(options, rest)
+        inputs += paths_in(start.get("settings", {}))
+        config = _settings(start, rest)
+        inputs += paths_in(config.to_dict())
+        _examine(doctor, options, config, start)
     broken = next((finding for finding in doctor.findings if finding.severity == "error"), None)
     warnings = sum(finding.severity == "warning" for finding in doctor.findings)
     if output:
         write_output(
-            Path(output),
+            check_output(output, inputs, "findings.json"),
             {
                 "status": "error" if broken else "warning" if warnings else "ok",
                 "first_broken": broken.check if broken else None,
@@ -58,12 +64,15 @@ def run(request: Request) -> None:
     log.info("No check fails; %s.", f"{warnings} warning(s)" if warnings else "nothing to warn of")
 
 
-def _examine(doctor: Doctor, options: DoctorOptions, request: Request) -> None:
-    start = _starting_point(options, request)
+def _settings(start: dict[str, Any], request: Request) -> Settings:
     if start:
-        config = restored(start["settings"], request, for_scoring=False)
-    else:
-        config = checked(compose(request), request)
+        return restored(start["settings"], request, for_scoring=False)
+    return checked(compose(request), request)
+
+
+def _examine(
+    doctor: Doctor, options: DoctorOptions, config: Settings, start: dict[str, Any]
+) -> None:
     if options.replay:
         examination.replay(doctor, config, start)
     else:

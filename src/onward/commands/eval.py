@@ -9,9 +9,9 @@ from onward.config.settings import CheckpointOptions, Settings
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import UserError
-from onward.engine.files import write_output
 from onward.engine.hardware.launch import run_together
 from onward.engine.hardware.world import World
+from onward.engine.outputs import check_output, paths_in, write_output
 from onward.engine.text import table
 from onward.launch.hardware import claim_device
 from onward.launch.tasks import scoring_parts, scoring_settings
@@ -23,10 +23,12 @@ def run(request: Request) -> None:
     options, rest = split_options(CheckpointOptions, request)
     checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
     config = scoring_settings(checkpoint, rest)
-    run_together(_evaluate, (config, checkpoint.path, options.output), config.trainer.local_size)
+    inputs = [str(checkpoint.path), *paths_in(checkpoint.settings), *paths_in(config.to_dict())]
+    output = check_output(options.output, inputs, "scores.json") if options.output else None
+    run_together(_evaluate, (config, checkpoint.path, output), config.trainer.local_size)
 
 
-def _evaluate(world: World, job: tuple[Settings, Path, str | None]) -> None:
+def _evaluate(world: World, job: tuple[Settings, Path, Path | None]) -> None:
     config, path, output = job
     checkpoint = open_checkpoint(str(path))
     claim_device(config, world)
@@ -40,4 +42,4 @@ def _evaluate(world: World, job: tuple[Settings, Path, str | None]) -> None:
     if output and world.is_rank_zero:
         facts = {"metrics": metrics, "checkpoint": str(path), "global_step": checkpoint.step}
         facts |= {key: v for key, v in parts.description.items() if key in ("classes", "counts")}
-        write_output(Path(output), metrics | facts)  # both flat and as summary.json has them
+        write_output(output, metrics | facts)  # both flat and as summary.json has them

@@ -6,9 +6,11 @@ from pathlib import Path
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.settings import CheckpointOptions
+from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import require_choice
 from onward.engine.files import writing
+from onward.engine.outputs import check_output, paths_in
 from onward.inference.exports import export
 from onward.inference.formats import FORMATS, manifest_of
 
@@ -25,8 +27,16 @@ def run(request: Request) -> None:
     checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
     folder = Path(options.output or f"exports/{options.format}")
     with writing(folder):
+        _check_files(folder / FORMATS[options.format].file_name, checkpoint)
         model, difference = export(checkpoint, options.format, folder, request.trusted)
     log.info("Exported %s (step %d) to", checkpoint.path, checkpoint.step)
     log.info("  %s (%.1f MB)\n  %s", model, model.stat().st_size / 1e6, manifest_of(model))
     log.info("Reloaded, its logits differ from the checkpoint's by at most %.2g.", difference)
     log.info("Try it: %s", request.command("predict", f"ckpt_path={model}", "input=FILES"))
+
+
+def _check_files(model: Path, checkpoint: Checkpoint) -> None:
+    """The run may have begun from an export, or from another library's folder of weights."""
+    inputs = [checkpoint.path, *map(Path, paths_in(checkpoint.settings.get("model", {})))]
+    for file in (model, manifest_of(model)):
+        check_output(str(file), inputs, "output=exports/new")

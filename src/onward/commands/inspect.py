@@ -11,8 +11,9 @@ from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.checkpoint.store import open_checkpoint
+from onward.engine.console import show
 from onward.engine.errors import UserError
-from onward.engine.files import write_output
+from onward.engine.outputs import check_output, paths_in, write_output
 from onward.engine.text import table
 from onward.inference.exports import predictor_name, trained_network
 
@@ -28,8 +29,9 @@ def run(request: Request) -> None:
     problem = _non_finite(checkpoint) or _misfit(checkpoint, request)
     facts = {"sound": problem is None} | describe(checkpoint, options.tensors)
     if options.output:
-        write_output(Path(options.output), facts)
-    print(json.dumps(facts, indent=2) if options.format == "json" else table((), _rows(facts)))
+        inputs = [str(checkpoint.path), *paths_in(checkpoint.settings)]
+        write_output(check_output(options.output, inputs, "facts.json"), facts)
+    show(json.dumps(facts, indent=2) if options.format == "json" else table((), _rows(facts)))
     if problem:
         raise problem
 

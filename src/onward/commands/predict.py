@@ -1,10 +1,9 @@
 """`onward predict`: name a file, or each file in a folder."""
 
 import logging
-import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -15,14 +14,16 @@ from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto, Section
 from onward.config.settings import CheckpointOptions
-from onward.engine.console import track
+from onward.engine.checkpoint.store import open_checkpoint
+from onward.engine.console import printing, track
 from onward.engine.errors import UserError, missing_path
-from onward.engine.files import replacing, writing
 from onward.engine.hardware.cores import available_cores
 from onward.engine.hardware.devices import choose_accelerator, device_count, require_devices
 from onward.engine.hardware.world import World
+from onward.engine.outputs import check_output, paths_in, writing_output
 from onward.engine.walk import walk_files
 from onward.inference.exports import load_predictor
+from onward.inference.formats import find_export, manifest_of
 from onward.inference.predictor import classify_together, write_table
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,8 @@ def _predict(world: World, job: tuple[PredictOptions, str, set[str]]) -> None:
         return
     with _opened(output) as stream:
         # Printed rows may be on their way to another program, so nothing else is printed then.
-        tally = write_table(track(outcomes, "Files") if output else outcomes, top_k, stream)
+        shown = track(outcomes, "Files") if output else outcomes
+        tally = write_table(shown, top_k, stream, escape=not output)
     if output:
         log.info("Named %d files on %s: %s", tally.named, device, options.output)
     if tally.unreadable:
@@ -91,14 +93,16 @@ def _check_paths(options: PredictOptions) -> None:
         raise missing_path("input", source)
     if next(_files(source, None), None) is None:
         raise UserError(f"input={source} holds no files.", "Name another folder.")
-    output = Path(options.output or "")
-    if options.output and output.exists():
-        inputs = (source.resolve(), Path(options.ckpt_path).resolve())
-        if not output.is_file() or output.resolve() in inputs:
-            raise UserError(
-                f"output={output} is {'an input' if output.is_file() else 'not a file'}.",
-                "Name a CSV file, such as output=labels.csv, or leave it out to print the rows.",
-            )
+    if options.output:
+        check_output(options.output, _inputs(options), "predictions.csv")
+
+
+def _inputs(options: PredictOptions) -> Iterator[str | Path | None]:
+    yield from (options.input, options.ckpt_path)
+    if export := find_export(Path(options.ckpt_path)):
+        yield from (export[0], manifest_of(export[0]))
+    else:
+        yield from paths_in(open_checkpoint(options.ckpt_path, options.run_dir).settings)
 
 
 def _files(source: Path, output: Path | None) -> Iterator[str]:
@@ -109,10 +113,9 @@ def _files(source: Path, output: Path | None) -> Iterator[str]:
 
 @contextmanager
 def _opened(output: Path | None) -> Iterator[TextIO]:
-    if output is None:
-        yield sys.stdout
-        return
-    with writing(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(output) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-            yield file
+    with ExitStack() as held:
+        if output is None:
+            yield held.enter_context(printing())
+        else:
+            temporary = held.enter_context(writing_output(output))
+            yield held.enter_context(temporary.open("w", encoding="utf-8", newline=""))

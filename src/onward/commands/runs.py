@@ -10,8 +10,10 @@ from pathlib import Path
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import Section
+from onward.engine.console import show
 from onward.engine.errors import UserError, missing_path
-from onward.engine.files import write_text, writing
+from onward.engine.files import write_text
+from onward.engine.outputs import check_output, paths_in, writing_output
 from onward.engine.run import RUNS, Run
 from onward.engine.text import as_text
 from onward.sweep.comparison import RunRecord, describe, differing_settings, metric_names
@@ -32,9 +34,10 @@ def run(request: Request) -> None:
         raise UserError(
             f"There is no run in {folder}.", "Train first, or name another folder with input=."
         )
-    print(describe(entries))
     if options.output:
-        _write_csv(Path(options.output), entries)
+        inputs = (path for entry in entries for path in paths_in(entry.settings))
+        _write_csv(check_output(options.output, inputs, "runs.csv"), entries)
+    show(describe(entries))
 
 
 def _find_runs(root: Path) -> Iterator[Run]:
@@ -60,6 +63,5 @@ def _write_csv(path: Path, entries: Sequence[RunRecord]) -> None:
     csv.writer(text).writerows(
         [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
     )
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, text.getvalue())
+    with writing_output(path) as temporary:
+        write_text(temporary, text.getvalue())

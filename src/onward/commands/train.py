@@ -14,7 +14,7 @@ def run(request: Request) -> None:
         return
     with open_plan(request) as plan:
         from onward.launch.launch import lead
-        from onward.launch.source import mirroring
+        from onward.launch.mirroring import mirroring
 
-        with mirroring(plan.config, plan.run):
+        with mirroring(plan):
             lead(plan)

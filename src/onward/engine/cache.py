@@ -1,14 +1,60 @@
-"""A folder of cache entries that is kept under a size. Each entry is a folder of files.
+"""Cache entries: which are Onward's, whether they are intact, and keeping them under a size.
 
-A process that works on an entry holds `entry_lock`, or a `*.lock` file inside the entry.
+An entry is a folder. A process that works on one holds `entry_lock`, or a `*.lock` file inside it.
 """
 
+import logging
+import os
+import re
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from onward.engine.files import remove
+from onward.engine.files import TEMPORARY_SUFFIX, checksum, is_temporary, remove
+
+log = logging.getLogger(__name__)
+MARK = ".made-by-onward"
+SEAL_SIZE = 4
+# The first release left no mark. Its entries are known by their names and those of all their files.
+UNMARKED_ENTRY = re.compile(r"[0-9a-f]{32}|[0-9a-f]{40}")
+UNMARKED_FILE = re.compile(r"pixels\.u8|index\.npy|problems\.json|(train|val)-\d.*\.(npy|f32|lock)")
+
+
+def create_entry(folder: Path) -> None:
+    """Make `folder` and mark it as Onward's. One that is there already may be the user's."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        folder.mkdir()
+        (folder / MARK).touch()
+
+
+def is_ours(entry: Path) -> bool:
+    """The cache may share its folders with the user's data, so nothing else is ever deleted."""
+    if entry.is_symlink() or not os.access(entry, os.R_OK | os.X_OK) or not entry.is_dir():
+        return False
+    if is_temporary(entry) or (entry / MARK).exists():
+        return True
+    return bool(UNMARKED_ENTRY.fullmatch(entry.name)) and all(
+        UNMARKED_FILE.fullmatch(file.name) or is_temporary(file) for file in entry.iterdir()
+    )
+
+
+def seal(path: Path) -> None:
+    """Append the file's CRC-32 to it."""
+    with path.open("a+b") as file:
+        file.write(checksum(file, path.stat().st_size).to_bytes(SEAL_SIZE))
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a sealed file is there, and has the bytes that were written."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return checksum(file, path.stat().st_size - SEAL_SIZE).to_bytes(SEAL_SIZE) == file.read()
+    return False
+
+
+def warn_of_damage(path: Path) -> None:
+    log.warning("The cached file %s is damaged, so it is made again.", path)
 
 
 def entry_lock(entry: Path, timeout: float = -1) -> FileLock:
@@ -24,26 +70,32 @@ def make_room(allowed: int, keep: Path) -> None:
     found = []
     for entry in keep.parent.iterdir():
         with suppress(FileNotFoundError):  # another process is making room too
-            if entry != keep and entry.is_dir():
+            if entry != keep and is_ours(entry):
                 found.append((entry.stat().st_mtime_ns, entry, size_of(entry)))
     for _, entry, size in sorted(found, reverse=True):
-        unfinished = entry.name.startswith(".")
+        unfinished = is_temporary(entry)
         allowed -= 0 if unfinished else size
         if entry.name.startswith(f".{keep.name}."):
             remove(entry)  # the caller holds its lock
         elif unfinished or allowed < 0:
-            _remove_unless_locked(entry)
+            remove_unless_locked(entry)
+
+
+def mark_used(entry: Path) -> None:
+    with suppress(OSError):  # some mounts refuse; the entry then only seems older
+        os.utime(entry)
 
 
 def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _remove_unless_locked(entry: Path) -> None:
+def remove_unless_locked(entry: Path) -> None:
     lock = entry_lock(entry, timeout=0)
     held = lock if Path(lock.lock_file).exists() else nullcontext()
     with suppress(Timeout, FileNotFoundError), held:
         for inner in entry.glob("*.lock"):
             with FileLock(inner, timeout=0):
                 pass
-        remove(entry)
+        # Renamed first, so that a kill cannot leave half of an entry looking like all of it.
+        remove(entry.rename(entry.with_name(f".{entry.name}.{os.getpid()}{TEMPORARY_SUFFIX}")))

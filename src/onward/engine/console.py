@@ -2,15 +2,20 @@
 
 import logging
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from rich.console import Console
 from rich.progress import track as progress_bar
+
+from onward.engine.errors import UserError
+from onward.engine.resume.signals import Stopped
+from onward.engine.text import printable
 
 Item = TypeVar("Item")
 
@@ -26,13 +31,41 @@ terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        text = (prefix + record.getMessage()).encode(errors="backslashreplace").decode()
         # Looked up each time: a live progress bar swaps the streams to keep lines above itself.
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         try:
-            print(text, file=stream, flush=True)
+            print(prefix + printable(record.getMessage()), file=stream, flush=True)
         except OSError:  # a closed terminal or pipe must not end the training
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            _discard(stream)
+
+
+class LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # a log is read in a terminal too
+
+
+@contextmanager
+def printing() -> Iterator[TextIO]:
+    """For a command's result. Once its reader has gone, as `head` does, the command ends."""
+    try:
+        yield sys.stdout
+        sys.stdout.flush()
+    except OSError as error:
+        _discard(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            raise Stopped(signal.SIGPIPE) from None
+        raise UserError(
+            f"The result cannot be printed: {error.strerror}.", "Send it to a disk with free space."
+        ) from None
+
+
+def show(text: str) -> None:
+    with printing() as stream:
+        print(printable(text), file=stream)
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def start_console() -> None:
@@ -61,7 +94,7 @@ def leave_talking_to_first_rank() -> None:
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(LogFormatter("%(asctime)s %(levelname)s %(message)s"))
     # The checkpoint writer reports a full disk, once.
     handler.handleError = lambda record: None  # type: ignore[method-assign]
     logging.getLogger().addHandler(handler)
@@ -69,6 +102,8 @@ def logging_to(path: Path) -> Iterator[None]:
         yield
     finally:
         logging.getLogger().removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 import errno
 import json
 import os
+import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +16,8 @@ from onward.engine.errors import UserError
 
 TEMPORARY_SUFFIX = ".partial"
 CHUNK = 1 << 22
+TEMPORARY_NAME = re.compile(rf"\.(upload|.+\.[0-9a-f]+){re.escape(TEMPORARY_SUFFIX)}")
+CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
 def cache_home() -> Path:
@@ -67,6 +71,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in CANNOT_SYNC:  # many FUSE and network mounts cannot, for a folder
+            raise
     finally:
         os.close(descriptor)
 
@@ -87,16 +94,29 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def copy(
+    source: Path, target: Path, copy_file: Callable[[Path, Path], object] = shutil.copyfile
+) -> None:
+    """A file or a folder, without its modes and times, which some mounts refuse to set."""
+    if not source.is_dir():
+        copy_file(source, target)
+        return
+    target.mkdir()
+    for part in source.iterdir():
+        copy(part, target / part.name, copy_file)
+
+
+def set_aside(path: Path, suffix: str) -> Path:
+    """Rename `path` to `NAME.suffix`, with a number if that is taken."""
+    names = (path.with_name(f"{path.name}.{suffix}{number or ''}") for number in count())
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def is_temporary(path: Path) -> bool:
+    return bool(TEMPORARY_NAME.fullmatch(path.name))
+
+
 def clear_temporaries(folder: Path) -> None:
     """Remove what killed writers left. Only for a folder that nobody else is writing to."""
-    for leftover in list(folder.glob(f".*{TEMPORARY_SUFFIX}")):
+    for leftover in list(filter(is_temporary, folder.glob(".*"))):
         remove(leftover)
-
-
-def write_output(path: Path, value: Any) -> None:
-    """JSON, to where the user said with `output=`."""
-    with writing(path, "Give output= a file that you can write to."):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir():
-            raise IsADirectoryError(errno.EISDIR, "it is a folder")
-        write_json(path, value)

@@ -5,15 +5,17 @@ import errno
 import fcntl
 import json
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
+from pydantic import BaseModel, ValidationError
 
 from onward.engine.console import logging_to
 from onward.engine.errors import UserError
@@ -27,11 +29,37 @@ _UNWRITABLE = "Set run_dir to a folder that you can write to and that has free s
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
 
 
+class _Event(BaseModel, strict=True, defer_build=True):
+    step: int
+    kind: str
+    text: str
+
+
+class _Summary(BaseModel, strict=True, defer_build=True):
+    """The types in summary.json."""
+
+    status: str = ""
+    launched: str = ""
+    process: str = ""
+    error: str | None = None
+    global_step: int = 0
+    saved_step: int = 0
+    best_step: int | None = None
+    metrics: dict[str, float] = {}
+    classes: list[Any] = []
+    counts: dict[str, Any] = {}
+    environment: dict[str, Any] = {}
+    events: list[_Event] = []
+
+
 class Run:
     OWN_FILES = frozenset(
-        {".lock", "config.yaml", "summary.json", "run.log", "report.html", "checkpoints"}
+        {".lock", ".claim", "config.yaml", "summary.json", "run.log", "report.html", "checkpoints"}
     )
     """Files that a fork does not copy."""
+    REWRITTEN = ("config.yaml", "summary.json", "report.html", "metrics.csv", "split.jsonl")
+    """Files that a run writes over."""
+    NAMES = OWN_FILES | {*REWRITTEN, "tensorboard"}
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -40,6 +68,7 @@ class Run:
         self.metrics_file = folder / "metrics.csv"
         self.report_file = folder / "report.html"
         self.log_file = folder / "run.log"
+        self.lock_file = folder / ".lock"
         self.checkpoints = folder / "checkpoints"
 
     @classmethod
@@ -74,7 +103,7 @@ class Run:
         """Be the only writer, and keep the log. The lock is freed however this process ends."""
         with writing(self.folder, _UNWRITABLE):
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.folder / ".lock").open("a")
+            lock = self.lock_file.open("a")
         with lock:
             try:
                 # Unlike flock, lockf is not inherited by loader workers, which may outlive us.
@@ -89,6 +118,15 @@ class Run:
                     (folder / ".writable").unlink()
             with logging_to(self.log_file):
                 yield
+
+    def is_locked(self) -> bool:
+        """Asks without taking the lock. Never of this process's own run: asking would free it."""
+        try:
+            with self.lock_file.open("rb") as lock:
+                os.lockf(lock.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
 
     def _lock_refused(self, error: OSError) -> UserError:
         if error.errno not in (errno.EACCES, errno.EAGAIN):
@@ -105,26 +143,28 @@ class Run:
     def read_settings(self) -> dict[str, Any] | None:
         if not self.config_file.is_file():
             return None
-        try:
-            settings = yaml.safe_load(self.config_file.read_bytes())
-        except yaml.YAMLError:
-            settings = None
-        if not isinstance(settings, dict) or "trainer" not in settings:
+        if (settings := parse_settings(self.config_file.read_bytes())) is None:
             raise UserError(
                 f"{self.config_file} does not hold a run's settings.",
-                "Repair it, or move it away to go on with the settings in the last checkpoint.",
+                "If it is a file of your own, choose another run_dir. Else repair it.",
             )
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        write_text(self.config_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        write_text(self.config_file, dump_settings(settings))
 
     @property
     def summary(self) -> dict[str, Any]:
+        """Without what is damaged. It only describes the run, and an update makes it again."""
         try:
-            return dict(json.loads(self.summary_file.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}  # it only describes the run: the next update makes it again
+            summary = dict(json.loads(self.summary_file.read_bytes()))
+            _Summary.model_validate(summary)
+        except ValidationError as error:
+            odd = {problem["loc"][0] for problem in error.errors()}
+            return {key: value for key, value in summary.items() if key not in odd}
+        except (OSError, ValueError, TypeError, RecursionError):
+            return {}
+        return summary
 
     def update(self, **fields: Any) -> None:
         with _updating:
@@ -144,10 +184,34 @@ def note_event(trainer: "Trainer", kind: str, text: str) -> None:
         run.note(trainer.global_step, kind, text)
 
 
+def parse_settings(text: bytes) -> dict[str, Any] | None:
+    """None if this is not a run's config.yaml."""
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        if isinstance(settings := yaml.safe_load(text), dict) and "trainer" in settings:
+            return settings
+    return None
+
+
+def dump_settings(settings: dict[str, Any]) -> str:
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
 def read_metrics(path: Path) -> Iterator[dict[str, str]]:
-    """The rows of a metrics.csv, without their empty cells. A missing file has no rows."""
-    if path.is_file():
-        with path.open(encoding="utf-8", errors="replace", newline="") as file:
-            # A live or killed run may be half way through its last row.
-            for row in csv.DictReader(line for line in file if line.endswith(("\n", "\r"))):
-                yield {name: cell for name, cell in row.items() if name and cell}
+    """The rows of a metrics.csv up to any damage, without their empty cells.
+
+    A spreadsheet may have saved it, with its own delimiter and decimal commas.
+    """
+    if not path.is_file():
+        return
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file, suppress(csv.Error):
+        if not (start := re.match(r'"?step"?([,;\t])', header := file.readline())):
+            return
+        # A live or killed run may be half way through its last row. A power cut leaves zeros.
+        lines = takewhile(
+            lambda line: line[-1] in "\r\n" and "\0" not in line, chain([header], file)
+        )
+        for row in csv.DictReader(lines, delimiter=start[1]):
+            if cells := {
+                name: cell.replace(",", ".") for name, cell in row.items() if name and cell
+            }:
+                yield cells

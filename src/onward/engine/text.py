@@ -1,9 +1,16 @@
 """Formatting text for terminals, logs and spreadsheets."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """With escapes for control characters, which a terminal would obey, and for stray bytes."""
+    return CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def as_text(cell: str) -> str:
@@ -32,7 +39,7 @@ def leaves(tree: dict[str, Any]) -> dict[str, Any]:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Aligned plain text, which reads the same in a terminal and in a log."""
-    lines = [[str(cell) for cell in row] for row in (headers, *rows) if row]
+    lines = [[printable(str(cell), keep="") for cell in row] for row in (headers, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

@@ -16,6 +16,7 @@ from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.files import TEMPORARY_SUFFIX, commit
 from onward.engine.hardware.devices import available_accelerators
+from onward.engine.outputs import is_output, make_way
 from onward.inference.formats import FORMATS, ExportManifest, digest, find_export, manifest_of
 from onward.inference.predictor import Predictor
 
@@ -123,6 +124,9 @@ def export(
         described = task["classes"], task["preprocessing"], network.architecture
         ExportManifest(format, *described, source, digest(model), name).write_beside(model)
         difference = _compare(original, load_predictor(str(model), None, "cpu", trusted), format)
+        make_way(folder / model.name, model, described_by=manifest_of(folder / model.name))
+        if not is_output(manifest := manifest_of(folder / model.name)):
+            make_way(manifest, manifest_of(model))
         for file in sorted(Path(staging).iterdir()):
             commit(file, folder / file.name)
     return folder / model.name, difference

@@ -1,9 +1,11 @@
 """The export formats, and the JSON file that describes each export."""
 
 import hashlib
+import io
 import json
 import logging
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
@@ -33,16 +35,18 @@ class Format:
 
     file_name: str
     write: Callable[[nn.Module, Tensor, Path], None]
+    """By way of memory: the libraries' own writers ignore the umask, or obscure a full disk."""
     read_tensors: Callable[[Path], dict[str, Tensor]] | None = None
     read_program: Callable[[Path, torch.device], Forward] | None = None
 
 
 def _write_safetensors(network: nn.Module, example: Tensor, path: Path) -> None:
-    safetensors.torch.save_file(network.state_dict(), path)
+    path.write_bytes(safetensors.torch.save(network.state_dict()))
 
 
 def _write_state_dict(network: nn.Module, example: Tensor, path: Path) -> None:
-    torch.save(network.state_dict(), path)
+    torch.save(network.state_dict(), file := io.BytesIO())
+    path.write_bytes(file.getbuffer())
 
 
 def _read_state_dict(path: Path) -> dict[str, Tensor]:
@@ -50,8 +54,14 @@ def _read_state_dict(path: Path) -> dict[str, Tensor]:
 
 
 def _write_torchscript(network: nn.Module, example: Tensor, path: Path) -> None:
+    traced, file = io.BytesIO(), io.BytesIO()
     with _quietly():
-        torch.jit.trace(network, example, check_trace=False).save(str(path))
+        torch.jit.save(torch.jit.trace(network, example, check_trace=False), traced)
+    with zipfile.ZipFile(traced) as whole, zipfile.ZipFile(file, "w") as kept:
+        for entry in whole.infolist():
+            if not entry.filename.endswith(".debug_pkl"):  # tracebacks, with this machine's paths
+                kept.writestr(entry, whole.read(entry))
+    path.write_bytes(file.getbuffer())
 
 
 def _read_torchscript(path: Path, device: torch.device) -> Forward:
@@ -63,7 +73,11 @@ def _write_pt2(network: nn.Module, example: Tensor, path: Path) -> None:
     with _quietly():
         program = torch.export.export(network, (example,), dynamic_shapes=_FREE_BATCH)
         program.example_inputs = None
-        torch.export.save(program, path)
+        for module in program.graph_module.modules():
+            for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+                node.meta.pop("stack_trace", None)  # it has this machine's paths
+        torch.export.save(program, file := io.BytesIO())
+    path.write_bytes(file.getbuffer())
 
 
 def _read_pt2(path: Path, device: torch.device) -> Forward:
@@ -77,16 +91,18 @@ def _write_onnx(network: nn.Module, example: Tensor, path: Path) -> None:
     for module in ("onnxscript", "onnxruntime"):
         import_extra(module, "onnx", "format=onnx")
     with _quietly():
-        torch.onnx.export(
+        program: Any = torch.onnx.export(
             network,
             (example,),
-            path,
             input_names=[INPUT],
             output_names=["logits"],
             dynamic_shapes=({0: "batch"},),
-            external_data=False,
             verbose=False,
         )
+    for graph in (program.model.graph, *program.model.functions.values()):
+        for node in graph.all_nodes():
+            node.metadata_props.clear()  # tracebacks, with this machine's paths
+    path.write_bytes(program.model_proto.SerializeToString())
 
 
 def _read_onnx(path: Path, device: torch.device) -> Forward:

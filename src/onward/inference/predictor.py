@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.engine.hardware.world import World
-from onward.engine.text import as_text
+from onward.engine.text import as_text, printable
 
 Forward = Callable[[Tensor], Tensor]
 """A network, or an exported program that stands for it."""
@@ -99,10 +99,13 @@ class Tally:
     unreadable: int = 0
 
 
-def write_table(outcomes: Iterable[tuple[str, Outcome]], top_k: int, output: TextIO) -> Tally:
+def write_table(
+    outcomes: Iterable[tuple[str, Outcome]], top_k: int, output: TextIO, escape: bool = False
+) -> Tally:
     """Columns `path,label,confidence`, a pair for each runner-up, and `error` if there is any.
 
-    Rows wait in a temporary file, not in memory, until the header is known.
+    Rows wait in a temporary file, not in memory, until the header is known. `escape` is for rows
+    that may reach a terminal.
     """
     header = ["path", "label", "confidence"]
     header += [f"{name}_{place}" for place in range(2, top_k + 1) for name in header[1:]]
@@ -123,6 +126,7 @@ def write_table(outcomes: Iterable[tuple[str, Outcome]], top_k: int, output: Tex
             header.append("error")
         spool.seek(0)
         for row in chain([header], csv.reader(spool)):
+            row = list(map(printable, row)) if escape else row
             # With this line end, older Pythons leave a carriage return unquoted.
             quoting: Any = csv.QUOTE_ALL if "\r" in "".join(row) else csv.QUOTE_MINIMAL
             csv.writer(output, lineterminator="\n", quoting=quoting).writerow(row[: len(header)])

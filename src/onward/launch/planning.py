@@ -6,7 +6,7 @@ import shlex
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,7 +21,7 @@ from onward.config.tree import Tree
 from onward.engine.errors import Explained, UserError
 from onward.engine.files import remove
 from onward.engine.resume.signals import Stopped
-from onward.engine.run import RUNS, Run
+from onward.engine.run import RUNS, Run, parse_settings
 
 log = logging.getLogger(__name__)
 if TYPE_CHECKING:
@@ -164,7 +164,9 @@ def _new_run(held: ExitStack, request: Request, config: Settings, **summary: Any
         raise UserError(
             f"{run.folder} holds a sweep.", "Add -m to continue it, or choose another run_dir."
         )
-    held.enter_context(run.owned())
+    _refuse_users_files(run)
+    owning = held.enter_context(ExitStack())
+    owning.enter_context(run.owned())
     if run.exists():
         raise UserError(
             f"{run.folder} already holds a run.",
@@ -173,26 +175,43 @@ def _new_run(held: ExitStack, request: Request, config: Settings, **summary: Any
     plan = RunPlan(
         request, run, config.updated({"run_dir": str(run.folder), "id": uuid.uuid4().hex})
     )
-    held.enter_context(_undone_if_refused(plan, was_there))
+    held.enter_context(_undone_if_refused(plan, was_there, owning))
     run.update(status="running", global_step=0, launched=datetime.now(UTC).isoformat(), **summary)
     run.write_settings(plan.stored_settings())
     return plan
 
 
+def _refuse_users_files(run: Run) -> None:
+    taken = [path for name in Run.REWRITTEN if (path := run.folder / name).is_file()]
+    is_run = run.config_file in taken and parse_settings(run.config_file.read_bytes())
+    if taken and not (is_run or run.lock_file.exists()):
+        raise UserError(
+            f"A run would write over {taken[0]}, which no run made.", "Choose another run_dir."
+        )
+
+
 @contextmanager
-def _undone_if_refused(plan: RunPlan, was_there: set[Path] | None) -> Iterator[None]:
+def _undone_if_refused(
+    plan: RunPlan, was_there: set[Path] | None, owning: ExitStack
+) -> Iterator[None]:
     """A new run that fails before it begins leaves nothing for `ckpt_path=last` to find."""
     try:
         yield
     except Exception as error:
         if not plan.has_begun:
-            kept = set(was_there or ())
+            run = plan.run
+            made = {run.folder / name for name in Run.NAMES} - set(was_there or ())
             if isinstance(error, Explained):
-                kept.add(plan.run.log_file)  # it has the traceback
-            for path in set(plan.run.folder.iterdir()) - kept:
-                remove(path)
-            if was_there is None and not kept:
-                plan.run.folder.rmdir()
+                made.discard(run.log_file)  # it has the traceback
+            still_open = made & {run.log_file, run.lock_file}
+            with suppress(OSError):  # which must not hide the refusal
+                for path in made - still_open:
+                    remove(path)
+                owning.close()  # NFS and FUSE keep a deleted file while it is open
+                for path in still_open:
+                    remove(path)
+                if was_there is None:
+                    run.folder.rmdir()
         raise
 
 

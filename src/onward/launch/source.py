@@ -1,27 +1,21 @@
 """What `train ckpt_path=...` continues from, on this disk or in `checkpoint.mirror`."""
 
 import logging
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from onward.config.compose import compose
 from onward.config.request import Request
-from onward.config.settings import Settings
-from onward.config.stored import course_changes, upgrade
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.mirror import Mirror, Uploader
 from onward.engine.checkpoint.store import ALIASES, Store, named_run, open_checkpoint
 from onward.engine.errors import UserError
-from onward.engine.files import replacing
-from onward.engine.run import RUNS, Run
+from onward.engine.files import copy, replacing, set_aside
+from onward.engine.run import Run, dump_settings, parse_settings
+from onward.launch.mirroring import fetch, mirrored_run
 
 log = logging.getLogger(__name__)
-mirror_at = cache(Mirror)  # one for a URL: it remembers what need not be sent again
 
 
 @dataclass(frozen=True)
@@ -60,20 +54,32 @@ def copy_checkpoints(start: Checkpoint, run: Run) -> Checkpoint:
     for step, source in (
         {step: old.path(step) for step in best} | {start.step: start.path}
     ).items():
-        with replacing(new.path(step)) as copy:
-            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, copy)
+        with replacing(new.path(step)) as temporary:
+            copy(source, temporary)
     first = Checkpoint(new.path(start.step), start.contents)
     new.repair(first)
     return first
 
 
+def saved_settings(run: Run, checkpoint: Checkpoint | None) -> dict[str, Any] | None:
+    """Those in config.yaml, unless it is cut or damaged. Then the checkpoint knows better."""
+    if checkpoint is None:
+        return run.read_settings()
+    text = run.config_file.read_bytes() if run.config_file.is_file() else b""
+    settings, whole = parse_settings(text), dump_settings(checkpoint.settings).encode()
+    # What is left of a cut file is often valid YAML.
+    is_cut = len(text) < len(whole.rstrip()) and whole.startswith(text)
+    if settings and not is_cut and settings.keys() >= checkpoint.settings.keys():
+        return settings
+    return checkpoint.settings
+
+
 def _last(held: ExitStack, request: Request, run: Run | None, is_named: bool) -> ResumePoint | None:
     """`ckpt_path=last`, which also looks in the mirror."""
-    saved = run.read_settings() if run else None
     if "checkpoint.mirror" in request.paths:
         url = request.paths["checkpoint.mirror"]
     else:
-        url = (saved or compose(request).values)["checkpoint"]["mirror"]
+        url = (_settings_with_mirror(run) or compose(request).values)["checkpoint"]["mirror"]
     has_copy = False
     if url:
         run, has_copy = mirrored_run(url, run, is_named)
@@ -82,16 +88,28 @@ def _last(held: ExitStack, request: Request, run: Run | None, is_named: bool) ->
     return _newest_of(held, run, url if has_copy else None)
 
 
+def _settings_with_mirror(run: Run | None) -> dict[str, Any] | None:
+    """A checkpoint is large, so it is read only if config.yaml is not whole up to its `id`."""
+    if run is None or not run.exists():
+        return None
+    settings = parse_settings(run.config_file.read_bytes()) if run.config_file.is_file() else None
+    if settings and "id" in settings:
+        return settings
+    return saved_settings(run, Store(run.checkpoints).newest())
+
+
 def _newest_of(held: ExitStack, run: Run, mirror_url: str | None = None) -> ResumePoint:
     held.enter_context(run.owned())
-    if mirror_url:
-        fetch(mirror_url, run)
     store = Store(run.checkpoints)
-    checkpoint, settings = store.newest(), run.read_settings()
-    if checkpoint:
+    if mirror_url:
+        fetch(mirror_url, run, _settings_with_mirror(run))
+    settings = saved_settings(run, checkpoint := store.newest())
+    if checkpoint and settings:
+        if settings is checkpoint.settings:
+            _restore_settings(run, settings)
         store.repair(checkpoint)
         checkpoint = Checkpoint(store.path(checkpoint.step), checkpoint.contents)
-        return ResumePoint(settings or checkpoint.settings, checkpoint, run)
+        return ResumePoint(settings, checkpoint, run)
     if run.summary.get("saved_step") or settings is None:
         raise UserError(
             f"The checkpoints of {run.folder} are gone.",
@@ -101,58 +119,15 @@ def _newest_of(held: ExitStack, run: Run, mirror_url: str | None = None) -> Resu
     return ResumePoint(settings, None, run)
 
 
+def _restore_settings(run: Run, settings: dict[str, Any]) -> None:
+    if run.config_file.exists():
+        log.warning(
+            "%s is cut or damaged, so the checkpoint's settings are used. It is kept as %s.",
+            run.config_file,
+            set_aside(run.config_file, "damaged").name,
+        )
+    run.write_settings(settings)
+
+
 def _is_same(run_dir: str | None, run: Run) -> bool:
     return run_dir is None or Path(run_dir).resolve() == run.folder.resolve()
-
-
-def mirrored_run(url: str, named: Run | None, is_named: bool) -> tuple[Run | None, bool]:
-    """The folder to continue in, and whether the mirror holds a run."""
-    settings: dict[str, Any] | None = None
-    with _reaching(url, named):
-        settings = mirror_at(url).settings()
-    if settings is None or is_named:
-        return named, settings is not None
-    runs = (Run(file.parent) for file in RUNS.glob("*/config.yaml"))
-    twins = [run for run in runs if (run.read_settings() or {}).get("id") == settings["id"]]
-    newest = max(twins, key=lambda run: run.launched, default=None)
-    return newest or Run.create(settings["name"] or "mirrored"), True
-
-
-def fetch(url: str, run: Run) -> None:
-    with _reaching(url, run):
-        theirs, ours = mirror_at(url).settings(), run.read_settings()
-        if theirs and (ours is None or ours["id"] == theirs["id"]):
-            mirror_at(url).download(run)
-            now = upgrade(run.read_settings() or {})
-            if ours and (changes := course_changes(upgrade(ours), now, Settings)):
-                log.info(
-                    "The mirror was ahead, with other settings: %s.", "; ".join(changes.values())
-                )
-
-
-@contextmanager
-def mirroring(config: Settings, run: Run) -> Iterator[None]:
-    if not (url := config.checkpoint.mirror):
-        yield
-        return
-    uploader = Uploader(mirror_at(url), run, str(config.id))
-    with _reaching(url, run):
-        uploader.claim()
-    with uploader.running():
-        yield
-
-
-@contextmanager
-def _reaching(url: str, run: Run | None) -> Iterator[None]:
-    """A run with checkpoints on this disk goes on through an outage. Others must not guess."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # each filesystem has its own kinds
-        if not (run and Store(run.checkpoints).steps()):
-            raise UserError(
-                f"Cannot reach checkpoint.mirror={url}: {error}",
-                "Check the URL, the network and the credentials, or set checkpoint.mirror=null.",
-            ) from error
-        log.warning("Cannot reach %s (%s). Going on from the checkpoints on this disk.", url, error)

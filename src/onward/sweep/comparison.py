@@ -1,7 +1,6 @@
 """Runs side by side: their scores, and the settings in which they differ."""
 
 import logging
-import os
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -43,11 +42,11 @@ class RunRecord:
         metrics = summary.get("metrics") or {}
         return cls(
             str(run.folder),
-            "killed" if status == "running" and not _is_locked(run) else status,
+            "killed" if status == "running" and not run.is_locked() else status,
             summary.get("global_step", 0),
             {name: v for name, v in metrics.items() if name.count("/") <= 1 or name == monitor},
             {key: value for key, value in flat.items() if key not in BOOKKEEPING},
-            frozenset(settings.get("resolved", [])),
+            frozenset(settings.get("resolved") or []),
         )
 
     @property
@@ -59,7 +58,9 @@ class RunRecord:
         """The monitored score, signed so that lower is better."""
         if self.monitor not in self.metrics:
             return None
-        return self.metrics[self.monitor] * (-1 if self.settings["checkpoint.mode"] == "max" else 1)
+        return self.metrics[self.monitor] * (
+            -1 if self.settings.get("checkpoint.mode") == "max" else 1
+        )
 
 
 def describe(entries: Sequence[RunRecord]) -> str:
@@ -159,13 +160,3 @@ def _setting(entry: RunRecord, key: str) -> str:
         return f"{value:.4g}"
     text = ABSENT if value is None else str(value)
     return text.rpartition(".")[2] if key.endswith("_target_") else text
-
-
-def _is_locked(run: Run) -> bool:
-    """Asks without taking the lock, which a launch may be about to need."""
-    try:
-        with (run.folder / ".lock").open("rb") as lock:
-            os.lockf(lock.fileno(), os.F_TEST, 0)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-    return False

@@ -4,10 +4,12 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import boto3
 import pytest
 
+from tests.engine.checkpoint.sftp import Sftp
 from tests.runs import NOISY, RESUME, assert_same_runs, flip_bit, sabotage, saved_steps
 
 STOP = sabotage("on_train_batch_end 7 SIGTERM")
@@ -150,3 +152,23 @@ def test_a_mirror_that_lost_its_settings_is_not_taken_for_an_empty_one(onward, t
     (tmp_path / "copy/config.yaml").write_text("")
     command = (*NOISY, "run_dir=two", "checkpoint.mirror=copy", "ckpt_path=last")
     assert "no readable config.yaml" in onward(*command, status=2).output
+
+
+@pytest.mark.slow
+def test_sftp_works_and_its_outages_are_survived(onward, tmp_path, unbroken):
+    (tmp_path / "server").mkdir()
+    with closing(Sftp(tmp_path / "server")) as sftp:
+        command = (*NOISY, f"checkpoint.mirror={sftp.url}/a/run", "ckpt_path=last")
+        env = {"HOME": str(tmp_path), "SSH_AUTH_SOCK": ""}  # so that no key of the user's is tried
+        onward(*command, "run_dir=old", env=env | STOP, status=143)
+        assert saved_steps(sftp.root / "a/run") == saved_steps(tmp_path / "old")
+        sftp.go_down()
+        refused = onward(*command, "run_dir=new", env=env, status=2).output
+        assert "Cannot reach" in refused
+        assert "Traceback" not in refused
+        going_on = onward.start(*command, "run_dir=old", env=env)
+        going_on.wait_until(lambda: "Finished" in going_on.output and "trying" in going_on.output)
+        sftp.is_up = True
+        assert "caught up" in going_on.finish().output
+        assert "finished, at step 12" in onward(*command, "run_dir=new", env=env).output
+    assert_same_runs(unbroken, tmp_path / "new")

@@ -1,6 +1,9 @@
 """The picture predictor, written in every export format and read back."""
 
 import json
+import resource
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,6 +54,19 @@ def test_an_export_answers_as_its_network_at_any_batch_size(tmp_path, format, li
             assert_close(found, network(batch(count)), atol=1e-4, rtol=1e-4)
     name = FORMATS[format].file_name
     assert sorted(path.name for path in tmp_path.iterdir()) == [name, f"{name}.json"]
+    (tmp_path / "plain").touch()
+    assert {path.stat().st_mode for path in tmp_path.iterdir()} == {
+        (tmp_path / "plain").stat().st_mode
+    }
+    for place in (tmp_path, Path(torch.__file__).parents[1], Path(onward.__file__).parent):
+        assert not any(bytes(place) in unpacked(path) for path in tmp_path.iterdir())
+
+
+def unpacked(path):
+    if not zipfile.is_zipfile(path):
+        return path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        return b"".join(map(archive.read, archive.namelist()))
 
 
 @pytest.mark.cuda
@@ -68,6 +84,18 @@ def test_lora_is_merged(tmp_path):
     model, _ = export(checkpoint_of(network), "state_dict", tmp_path)
     assert not any("lora" in key for key in torch.load(model))
     assert_close(logits(onward.load(model, "cpu").forward), logits(network), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("format", ["safetensors", "state_dict", "torchscript"])
+def test_a_full_disk_is_an_os_error_and_leaves_nothing(tmp_path, format):
+    checkpoint, limits = checkpoint_of(our_network()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            export(checkpoint, format, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_view_does_not_bring_its_storage_along(tmp_path):

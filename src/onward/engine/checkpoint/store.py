@@ -1,5 +1,6 @@
 """A run's checkpoint folder: finding the sound file that is meant, and keeping the right ones."""
 
+import filecmp
 import logging
 import os
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
 from onward.engine.errors import UserError, missing_path
-from onward.engine.files import commit, remove, replacing
+from onward.engine.files import commit, copy, remove, replacing
 from onward.engine.run import RUNS, Run
 
 log = logging.getLogger(__name__)
@@ -129,19 +130,22 @@ class Store:
 
 def link(source: Path, alias: Path) -> None:
     """Give a checkpoint one more name, at no cost where the filesystem has hard links."""
-    if not (alias.exists() and alias.samefile(source)):
+    if not _is_same(source, alias):
         with replacing(alias) as temporary:
-            if source.is_dir():
-                shutil.copytree(source, temporary, copy_function=_link_or_copy)
-            else:
-                _link_or_copy(source, temporary)
+            copy(source, temporary, _link_or_copy)
 
 
-def _link_or_copy(source: Path | str, target: Path | str) -> None:
+def _is_same(source: Path, alias: Path) -> bool:
+    if source.is_dir():
+        return all(_is_same(part, alias / part.name) for part in source.iterdir())
+    return alias.is_file() and (alias.samefile(source) or filecmp.cmp(source, alias, shallow=False))
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copy2(source, target)
+        shutil.copyfile(source, target)
 
 
 def named_run(ckpt_path: str, run_dir: str | None) -> Run | None:

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from onward.engine.files import sync, write_text
+from onward.engine.files import set_aside, sync, write_text
 from onward.engine.run import read_metrics
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class MetricsCsv(Logger):
         super().__init__()
         self.path = path
         self._columns = ["step", "epoch"]
-        self._rows = 0
+        self._rows = self._size = 0
         self._rewind(rows)
 
     @rank_zero_only
@@ -34,17 +34,21 @@ class MetricsCsv(Logger):
         kept = list(islice(read_metrics(self.path), rows))
         if missing := rows - len(kept):
             log.warning("%s lacks %d of the rows up to the checkpoint.", self.path, missing)
+            if self.path.is_file() and self.path.stat().st_size:
+                log.warning("It is kept as it was, in %s.", set_aside(self.path, "damaged").name)
         self._rewrite(kept)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         row = {**metrics, "step": step}
-        if not self._rows or not row.keys() <= set(self._columns):
+        # A spreadsheet that saves the file meanwhile may change its delimiter.
+        is_as_left = self.path.is_file() and self.path.stat().st_size == self._size
+        if not (self._rows and is_as_left and row.keys() <= set(self._columns)):
             self._rewrite([*islice(read_metrics(self.path), self._rows), row])
             return
         with self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
-        self._rows += 1
+        self._rows, self._size = self._rows + 1, self.path.stat().st_size
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml."""
@@ -63,3 +67,4 @@ class MetricsCsv(Logger):
         writer.writeheader()
         writer.writerows(rows)
         write_text(self.path, text.getvalue())
+        self._size = self.path.stat().st_size

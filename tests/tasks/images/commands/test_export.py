@@ -60,3 +60,13 @@ def test_the_manuals_python_runs(onward, trained, tmp_path, monkeypatch, capsys)
     model = load(trained, "cpu")
     logits = model.logits(model.preprocessing.load("photo.jpg")[None])[0]
     np.testing.assert_allclose(names["logits"], logits, atol=1e-4)
+
+
+def test_only_replacing_another_model_is_said(onward, trained, tmp_path):
+    first, second = sorted(trained.glob("checkpoints/step-*.ckpt"))[-2:]
+    (tmp_path / "model.safetensors").write_text("a stranger's")
+    said = [onward("export", f"ckpt_path={c}", "output=.").output for c in (first, first, second)]
+    assert "kept as model.safetensors.old" in said[0]
+    assert "Replacing" not in said[1]
+    assert "Replacing an earlier, different output" in said[2]
+    assert [path.read_text() for path in tmp_path.glob("*.old*")] == ["a stranger's"]

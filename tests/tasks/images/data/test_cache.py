@@ -5,12 +5,14 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.cache import Reader
+from tests.runs import flip_bit
 from tests.tasks.images.data.building import build, fitting, photo, write, write_classes
 
 
@@ -84,12 +86,22 @@ def test_a_file_changed_while_streaming_is_named(photos):
         val[0]
 
 
+DAMAGE = {
+    "cut": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "flipped": flip_bit,
+    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("part", ["pixels.u8", "index.npy", "problems.json"])
-def test_a_cut_entry_is_built_again(photos, cache_folder, part):
+def test_a_damaged_entry_is_named_and_built_again(photos, cache_folder, said, part, damage):
     expected = items(build(photos))
     (entry,) = entries(cache_folder)
-    os.truncate(entry / part, (entry / part).stat().st_size // 2)
+    assert "damaged" not in said.text
+    DAMAGE[damage](entry / part)
     assert torch.equal(items(build(photos)), expected)
+    assert f"{part} is damaged" in said.text
 
 
 def test_the_least_recently_used_entry_goes_at_the_bound(photos, cache_folder):
@@ -138,3 +150,22 @@ def test_the_cache_command_clears_only_what_is_ours(photos, cache_folder, onward
     assert entries(cache_folder)
     onward("cache", "clear=true")
     assert [path.name for path in cache_folder.iterdir()] == ["other.txt"]
+
+
+def test_training_data_inside_the_cache_folder_is_never_deleted(cache_folder, onward):
+    mine = write_classes(cache_folder / "pictures", cat=5, dog=5)
+    write(cache_folder, "datasets/MNIST/a.png", "features/b/c.png", "built-in/digits/0/d.png")
+    files = set(cache_folder.rglob("*.png"))
+    for resize in (36, 37):  # the second is past the bound
+        build(
+            write_classes(cache_folder / "pictures/more", a=3, b=3),
+            None,
+            fitting(32, resize),
+            cache_gb=1e-6,
+        )
+    files |= set((mine / "more").rglob("*.png"))
+    assert "left alone" in onward("cache", "clear=true").output
+    assert (
+        set(filter(Path.is_file, cache_folder.rglob("*"))) - set(cache_folder.rglob("*.lock"))
+        == files
+    )

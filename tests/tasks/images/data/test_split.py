@@ -127,3 +127,25 @@ def test_eval_scores_all_of_another_folder_by_class_name(run, tmp_path):
     assert (scored.datasets["val"].labels, scored.class_counts) == ([1, 1, 1], data.class_counts)
     with pytest.raises(UserError, match=r"(?s)does not know.*'eel'"):
         build(write(other, "eel/a.png"), evaluation)
+
+
+def test_a_manifest_cut_anywhere_is_not_taken_for_changed_data(run, root, said):
+    data, resume, evaluation = run
+    path = resume.origin / "split.jsonl"
+    whole = path.read_bytes()
+    line_ends = [place + 1 for place, byte in enumerate(whole[:-1]) if byte == ord("\n")]
+    for length in [0, 5, 300, *line_ends[::4]]:
+        for context in (evaluation, resume):
+            path.write_bytes(whole[:length])
+            assert build(root, context).description() == data.description()
+        assert path.read_bytes() == whole
+    assert "split is made again" in said.text
+    assert "data has changed" not in said.text
+
+
+def test_a_cut_manifest_does_not_blame_the_wrong_pictures(run, root):
+    path = run[1].origin / "split.jsonl"
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:5]))
+    photo("other").save(root / "cat/2.png")
+    with pytest.raises(UserError, match="cannot tell how"):
+        build(root, run[1])

@@ -1,10 +1,12 @@
 import os
+import resource
 
 import numpy as np
 import pytest
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.feature_cache import FeatureStore
+from tests.runs import flip_bit
 
 
 @pytest.fixture(autouse=True)
@@ -18,10 +20,21 @@ def part(key, value):
     return store.part("rows", (100, 100), lambda rows: rows.fill(value))
 
 
-def test_a_part_is_computed_once_and_again_if_it_was_cut():
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 500), flip_bit])
+def test_a_part_is_computed_once_and_again_if_it_is_damaged(damage):
     assert part("key", 1)[99, 99] == part("key", 2)[99, 99] == 1
-    os.truncate(FeatureStore("key").folder / "rows.npy", 500)
-    assert part("key", 3)[99, 99] == 3
+    damage(FeatureStore("key").folder / "rows.f32")
+    assert np.all(part("key", 3) == 3)
+
+
+def test_mapped_parts_keep_no_descriptors():
+    limits, store = resource.getrlimit(resource.RLIMIT_NOFILE), FeatureStore("key")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))  # as on macOS
+    try:
+        parts = [store.part(str(n), (2, 2), lambda rows, n=n: rows.fill(n)) for n in range(300)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [rows[1, 1] for rows in parts] == list(range(300))
 
 
 def test_an_interrupted_part_is_not_taken_for_a_whole_one():

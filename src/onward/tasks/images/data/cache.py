@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 import statistics
 from collections import deque
@@ -11,13 +10,24 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import PIL
 from PIL import Image
 
-from onward.engine.cache import entry_lock, make_room, size_of
+from onward.engine.cache import (
+    SEAL_SIZE,
+    create_entry,
+    entry_lock,
+    is_intact,
+    make_room,
+    mark_used,
+    seal,
+    size_of,
+    warn_of_damage,
+)
 from onward.engine.console import track
 from onward.engine.errors import UserError
 from onward.engine.files import cache_home, replacing
@@ -30,11 +40,12 @@ SAMPLE = 64
 CHUNK = 8
 SIDE_WORTH_THREADS = 96
 """Smaller pictures spend their time in Python, where threads only get in each other's way."""
-VERSION = 2
-"""Raise this when decoding changes, so that old entries are not used."""
+VERSION = 3
+"""Raise this when decoding or the files change, so that old entries are not used."""
 DISK_RESERVE = 2 * 10**9
 """Left free for checkpoints."""
 STREAMED = -1
+FILES = ("pixels.u8", "index.npy", "problems.json")
 INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4")])
 
 
@@ -164,19 +175,27 @@ class PictureCache:
 
     def _open_or_build(self) -> None:
         self.entry.parent.mkdir(parents=True, exist_ok=True)
+        was_damaged = self._damaged_file()  # outside the lock, so that ranks read side by side
         with entry_lock(self.entry):  # a second builder waits, then finds the entry there
-            if not self._open():
+            if (damaged := was_damaged and self._damaged_file()) and self.entry.exists():
+                warn_of_damage(damaged)
+            if damaged or not self._open():
                 self._build()
-            os.utime(self.entry)
+            mark_used(self.entry)
         streamed = np.count_nonzero(self.index["offset"] == STREAMED) - len(self.problems)
         if streamed and self.limit:
             room = "the cache (data.cache_gb, or the free disk space)"
             log.info("%d pictures do not fit in %s and are decoded each time.", streamed, room)
 
+    def _damaged_file(self) -> Path | None:
+        return next((path for name in FILES if not is_intact(path := self.entry / name)), None)
+
     def _open(self) -> bool:
         try:
             self.index = np.load(self.entry / "index.npy")
-            self.problems = dict(json.loads((self.entry / "problems.json").read_text()))
+            self.problems = dict(
+                json.loads((self.entry / "problems.json").read_bytes()[:-SEAL_SIZE])
+            )
             self._map()
         except (OSError, ValueError, EOFError):
             return False
@@ -193,11 +212,13 @@ class PictureCache:
         make_room(self.limit - self.reader.expected_bytes(self.names), keep=self.entry)
         room = min(self.limit, shutil.disk_usage(self.entry.parent).free - DISK_RESERVE)
         with replacing(self.entry) as folder:
-            folder.mkdir()
+            create_entry(folder)
             with (folder / "pixels.u8").open("wb") as file:
                 self._scan(file, room)
             np.save(folder / "index.npy", self.index)
             (folder / "problems.json").write_text(json.dumps(list(self.problems.items())))
+            for name in FILES:
+                seal(folder / name)
         self._map()
         make_room(self.limit - size_of(self.entry), keep=self.entry)
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from torchvision import datasets
 
+from onward.engine.cache import create_entry
 from onward.engine.errors import UserError, require_choice
-from onward.engine.files import cache_home, replacing
+from onward.engine.files import cache_home, replacing, writing
 from onward.engine.torch_internals import LABEL_LISTS
 from onward.engine.walk import walk_files
 from onward.tasks.images.data.decode import Source
@@ -63,7 +64,7 @@ def list_named(name: str, root: Path | None) -> Listing:
     """List the data set `name` from `root`, downloading it if it is not there."""
     require_choice("data.dataset", name, sorted(SPLIT_ARGUMENTS))
     kind = getattr(datasets, name)
-    root = root or cache_home() / "datasets" / name
+    root = root or _cache_entry(name)
     folder = _with_archives_unpacked(kind, root)
     parts = {part: _open(kind, folder, how) for part, how in SPLIT_ARGUMENTS[name].items()}
     pictures = []
@@ -77,6 +78,13 @@ def list_named(name: str, root: Path | None) -> Listing:
         # These are arrays already, and a detour through Pillow would take ten times as long.
         parts = {part: np.ascontiguousarray(dataset.data) for part, dataset in parts.items()}
     return Listing(Items(name, parts, _stamp(list(walk_files(folder)), name)), pictures)
+
+
+def _cache_entry(name: str) -> Path:
+    folder = cache_home() / "datasets" / name
+    with writing(folder, "Set ONWARD_CACHE to a folder that you can write to."):
+        create_entry(folder)
+    return folder
 
 
 def _open(kind: Any, folder: Path, how: dict[str, Any]) -> Any:
@@ -112,7 +120,7 @@ def _with_archives_unpacked(kind: Any, root: Path) -> Path:
     archives = [root / name for name, _ in kind.resources]
     if not all(archive.is_file() for archive in archives):
         return root
-    folder = cache_home() / "datasets" / _stamp(archives, kind.__name__)
+    folder = _cache_entry(_stamp(archives, kind.__name__))
     raw = folder / kind.__name__ / "raw"
     raw.mkdir(parents=True, exist_ok=True)
     for archive in archives:

@@ -80,7 +80,9 @@ def prepare_data(
 def _select(config: PictureConfig, context: Context, listing: Listing) -> Selection:
     data = config.data
     splitter = Splitter(data.split_seed, data.val_fraction, data.folds, data.fold)
-    manifest = SplitManifest.read(context.origin if context.remembered else None)
+    manifest = SplitManifest()
+    if context.remembered:
+        manifest = SplitManifest.read(context.origin).checked(listing.pictures, context.remembered)
     if context.remembered and not context.training:
         return select_to_score(listing, splitter, manifest, context.remembered)
     selection = select_to_train(listing, splitter, manifest)

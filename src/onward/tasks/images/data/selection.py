@@ -134,6 +134,8 @@ def _warn_of_similar_names(classes: list[str]) -> None:
 class SplitManifest:
     splitter: Splitter | None = None
     pictures: list[Picture] = field(default_factory=list)
+    is_doubtful: bool = False
+    """It is not the one that the checkpoint was made with, and that one cannot be made again."""
 
     @classmethod
     def read(cls, folder: Path | None) -> "SplitManifest":
@@ -144,11 +146,22 @@ class SplitManifest:
             with path.open(encoding="utf-8") as file:
                 splitter = Splitter(**json.loads(file.readline()))
                 rows = map(json.loads, file)
-                pictures = [Picture(n, label, s, digest=int(d, 16)) for n, label, s, d in rows]
+                pictures = [Picture(str(n), label, s, digest=int(d, 16)) for n, label, s, d in rows]
         except (ValueError, TypeError) as error:
             log.warning("%s is damaged (%s), so the split is made again.", path, error)
             return cls()
         return cls(splitter, pictures)
+
+    def checked(self, pictures: list[Picture], remembered: dict[str, Any]) -> "SplitManifest":
+        """A file that was cut between two lines reads well. The checkpoint's fingerprint tells."""
+        if self.splitter is None or fingerprint(self.pictures) == remembered["fingerprint"]:
+            return self
+        known = set(remembered["classes"])
+        again = [picture for picture in self.splitter.split(pictures, {}) if picture.label in known]
+        if fingerprint(again) != remembered["fingerprint"]:
+            return replace(self, is_doubtful=True)
+        log.warning("%s does not match the checkpoint, so the split is made again.", FILE_NAME)
+        return SplitManifest(self.splitter, [p._replace(name=composed(p.name)) for p in again])
 
     def write(self, folder: Path) -> None:
         with replacing(folder / FILE_NAME) as path, path.open("w", encoding="utf-8") as file:
@@ -172,6 +185,8 @@ class SplitManifest:
 
     def changes(self, pictures: list[Picture]) -> str:
         """What differs in `pictures`, as lines to end a message with."""
+        if self.is_doubtful:
+            return f"\n{FILE_NAME} does not match the checkpoint, so it cannot tell how."
         old = {picture.name: picture for picture in self.pictures}
         new = {composed(picture.name): picture for picture in pictures}
         both = [(name, old[name], now) for name, now in new.items() if name in old]
@@ -242,7 +257,7 @@ def require_same_data(
         )
     if fingerprint(selection.pictures) == remembered["fingerprint"]:
         return
-    changes = manifest.changes(selection.pictures) if manifest.pictures else ""
+    changes = manifest.changes(selection.pictures) if manifest.splitter else ""
     changes = changes or _changed_counts(remembered["counts"], selection.counts())
     if not allow_change:
         raise UserError(

@@ -6,6 +6,7 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 
+from onward.engine.cache import create_entry
 from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
 from onward.engine.files import cache_home, clear_temporaries, replacing, writing
@@ -88,6 +89,7 @@ def digits_folder() -> Path:
 def _write_digits(folder: Path) -> None:
     from sklearn.datasets import load_digits
 
+    create_entry(folder)
     digits = load_digits()
     pictures = np.rint(digits.images * (255 / BRIGHTEST)).astype(np.uint8)
     for number, (pixels, digit) in enumerate(zip(pictures, digits.target, strict=True)):

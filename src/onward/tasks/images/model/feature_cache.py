@@ -2,13 +2,12 @@
 
 import hashlib
 import math
-import os
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from lightning import Callback, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from onward.engine.cache import make_room
+from onward.engine.cache import create_entry, is_intact, make_room, mark_used, seal, warn_of_damage
 from onward.engine.console import track
 from onward.engine.files import TEMPORARY_SUFFIX, cache_home, remove, replacing, writing
 from onward.engine.resume.seeding import seeded
@@ -183,23 +182,31 @@ class FeatureStore:
     def make_room(self, needed: int, bound: int) -> None:
         """Delete the least recently used keys until `needed` bytes fit under `bound`."""
         with writing(self.folder, _FIX):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            os.utime(self.folder)
+            create_entry(self.folder)
+            mark_used(self.folder)
             make_room(bound - needed, keep=self.folder)
 
     def part(
         self, name: str, shape: tuple[int, int], fill: Callable[[np.ndarray], None]
     ) -> np.ndarray:
-        """Map a part, after having `fill` write its rows if it is missing or cut."""
-        path = self.folder / f"{name}.npy"
+        """Map a part, after having `fill` write its rows if it is missing or damaged."""
+        path = self.folder / f"{name}.f32"
         with writing(self.folder, _FIX), FileLock(self.folder / f"{name}.lock"):
-            with suppress(OSError, ValueError, EOFError):
-                if (rows := np.load(path, mmap_mode="r")).shape == shape:
-                    return rows
-            for leftover in self.folder.glob(f".{path.name}.*{TEMPORARY_SUFFIX}"):
-                remove(leftover)
-            rows = np.empty(shape, dtype=np.float32)
-            fill(rows)
-            with replacing(path) as temporary, temporary.open("wb") as file:
-                np.save(file, rows)
-            return np.load(path, mmap_mode="r")
+            if not is_intact(path):
+                self._write(path, np.empty(shape, dtype=np.float32), fill)
+            # NumPy's map keeps a descriptor, and macOS allows 256. Only a shared map closes it.
+            try:
+                rows = torch.from_file(str(path), True, math.prod(shape), dtype=torch.float32)
+            except RuntimeError as error:
+                raise OSError(str(error)) from error
+            return rows.view(shape).numpy()
+
+    def _write(self, path: Path, rows: np.ndarray, fill: Callable[[np.ndarray], None]) -> None:
+        if path.exists():
+            warn_of_damage(path)
+        for leftover in self.folder.glob(f".{path.name}.*{TEMPORARY_SUFFIX}"):
+            remove(leftover)
+        fill(rows)
+        with replacing(path) as temporary:
+            temporary.write_bytes(rows.data)
+            seal(temporary)

@@ -1,0 +1,107 @@
+"""The one rule for what a command writes where the user says.
+
+An output is never an input of the command or of its run, nor a run's own file. An earlier output is
+replaced, and that is said. Any other file is first renamed, and that is said too.
+"""
+
+import filecmp
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from onward.engine.errors import UserError
+from onward.engine.files import replacing, set_aside, write_json, writing
+from onward.engine.run import Run
+from onward.engine.text import leaves
+
+log = logging.getLogger(__name__)
+CSV_HEADERS = (b"path,label,confidence", b"run,status,step")
+JSON_KEYS = (
+    {"metrics", "checkpoint", "global_step"},  # eval
+    {"status", "first_broken", "findings"},  # doctor
+    {"sound", "format_version", "global_step"},  # inspect
+    {"format", "source", "sha256"},  # an export's manifest
+)
+LARGEST_JSON = 10**8
+
+
+def paths_in(settings: dict[str, Any]) -> Iterator[str]:
+    """Every setting that names something on disk. A task's own keys need no mark for this."""
+    for value in leaves(settings | {"run_dir": None}).values():
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and os.path.exists(text):  # noqa: PTH110  (any text is safe)
+                yield text
+
+
+def check_output(output: str, inputs: Iterable[str | Path | None], example: str) -> Path:
+    """The file to write. `inputs`, files and folders, are read only if it exists already."""
+    with writing(output):
+        path = Path(os.path.realpath(output))
+        if output.endswith(("/", "/.")) or (path.exists() and not path.is_file()):
+            problem = "is not a file"
+        elif _belongs_to_a_run(path):
+            problem = "belongs to a run"
+        elif path.exists() and any(_reads(Path(source), path) for source in inputs if source):
+            problem = "is an input of this command or of its run"
+        else:
+            return path
+    raise UserError(f"output={output} {problem}.", f"Give it a name of its own, such as {example}.")
+
+
+@contextmanager
+def writing_output(path: Path) -> Iterator[Path]:
+    """Yield a sibling path to write to, which then takes the place of `path`."""
+    with writing(path, "Give output= a file that you can write to, on a disk with free space."):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            yield temporary
+            make_way(path, temporary)
+
+
+def write_output(path: Path, value: Any) -> None:
+    with writing_output(path) as temporary:
+        write_json(temporary, value)
+
+
+def make_way(path: Path, new: Path, described_by: Path | None = None) -> None:
+    """Before `new` is renamed to `path`. An export is known by the manifest that describes it."""
+    if not path.is_file() or filecmp.cmp(new, path, shallow=False):
+        return
+    if is_output(described_by or path):
+        log.warning("Replacing an earlier, different output: %s.", path)
+    elif path.stat().st_size:
+        log.warning("Replacing %s. What it held is kept as %s.", path, set_aside(path, "old").name)
+
+
+def is_output(path: Path) -> bool:
+    """Whether a command wrote `path`, going by what it holds."""
+    start = b""
+    with suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+        start = file.read(64)
+        if start.startswith(b"{"):
+            keys = json.loads(start + file.read(LARGEST_JSON)).keys()
+            return any(wanted <= keys for wanted in JSON_KEYS)
+    return start.startswith(CSV_HEADERS)
+
+
+def _belongs_to_a_run(path: Path) -> bool:
+    if path.exists() and (path.suffix == ".ckpt" or path.name == "sweep.json"):
+        return True
+    runs = (run for run in map(Run, path.parents) if run.exists() and run.checkpoints.is_dir())
+    if (run := next(runs, None)) is None:
+        return False
+    # A task keeps files of its own there too, such as its split.
+    is_taken = path.exists() and path.parent == run.folder and not is_output(path)
+    return is_taken or path.relative_to(run.folder).parts[0] in Run.NAMES
+
+
+def _reads(source: Path, path: Path) -> bool:
+    if not source.is_dir():
+        return source.exists() and source.samefile(path)
+    # Results may lie beside the samples, but must not take the place of one.
+    is_result = path.suffix in (".csv", ".json") or is_output(path)
+    return path.is_relative_to(source.resolve()) and not is_result

@@ -1,0 +1,47 @@
+"""Onward's command, on a disk that behaves like Google Drive's FUSE mount or like NFS.
+
+It has no hard links, modes or folder syncs, and keeps a deleted file while that is open. It prints
+a line for each checkpoint that is copied.
+"""
+
+import errno
+import os
+import shutil
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from onward.cli import main
+
+fsync, unlink, copyfile = os.fsync, os.unlink, shutil.copyfile
+
+
+def refuse(*_, **__):
+    raise OSError(errno.EPERM, "Operation not permitted")
+
+
+def sync_files_only(descriptor):
+    if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+        raise OSError(errno.EINVAL, "Invalid argument")
+    fsync(descriptor)
+
+
+def unlink_when_closed(path, **where):
+    for descriptor in range(3, 100):
+        with suppress(OSError):
+            if not where and os.path.samestat(os.fstat(descriptor), os.lstat(path)):
+                return Path(path).rename(Path(path).with_name(f".nfs{descriptor}"))
+    return unlink(path, **where)
+
+
+def counted_copy(source, target, **options):
+    if ".ckpt" in str(source):
+        os.write(1, f"copied to {target}\n".encode())
+    return copyfile(source, target, **options)
+
+
+if __name__ == "__main__":
+    os.link = os.chmod = os.utime = refuse
+    os.fsync, os.unlink, shutil.copyfile = sync_files_only, unlink_when_closed, counted_copy
+    sys.exit(main())
