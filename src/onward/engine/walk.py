@@ -1,11 +1,17 @@
 """Every file under a folder that a person meant to put there."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from onward.engine.errors import UserError
 
+Identity = tuple[int, int]
+
+MAX_DEPTH = 100
+MAX_VISITS = 1000
+"""To one folder. Folders that link to each other multiply the paths without ever looping."""
 JUNK = {
     *("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"),
     *("$recycle.bin", "system volume information", "lost+found"),
@@ -20,15 +26,34 @@ def walk_files(root: Path) -> Iterator[Path]:
 def walk_names(root: Path) -> Iterator[str]:
     """As `walk_files`, relative to `root` and with forward slashes."""
     above = {_identity(folder) for folder in (root, *root.resolve().parents)}
-    return _walk(root, "", above)
+    visits: Counter[Identity] = Counter()
+
+    def walk(prefix: str, above: set[Identity]) -> Iterator[str]:
+        for name in _entries(root / prefix):
+            path = prefix + name
+            if not name.endswith("/"):
+                yield path
+            elif (identity := _identity(root / path)) not in above:  # a link upwards is a loop
+                visits[identity] += 1
+                _require_within_limits(root, path, visits[identity])
+                yield from walk(path, above | {identity})
+
+    return walk("", above)
 
 
-def _walk(folder: Path, prefix: str, above: set[tuple[int, int]]) -> Iterator[str]:
-    for name in _entries(folder):
-        if not name.endswith("/"):
-            yield prefix + name
-        elif (identity := _identity(folder / name)) not in above:  # a link upwards is a loop
-            yield from _walk(folder / name, prefix + name, above | {identity})
+def _require_within_limits(root: Path, folder: str, visits: int) -> None:
+    if folder.count("/") > MAX_DEPTH:
+        raise UserError(
+            f"{root.joinpath(*folder.split('/')[:3])} goes on to more than {MAX_DEPTH} nested "
+            f"folders below {root}, which is the limit.",
+            "Move the files nearer to the top, or move that folder out of the data.",
+        )
+    if visits > MAX_VISITS:
+        raise UserError(
+            f"Links under {root} lead to {(root / folder).resolve()} in more than {MAX_VISITS:,} "
+            "ways, which is the limit.",
+            "Remove the links between its folders.",
+        )
 
 
 def _entries(folder: Path) -> list[str]:
@@ -41,10 +66,7 @@ def _entries(folder: Path) -> list[str]:
                 if not entry.name.startswith(".") and entry.name.lower() not in JUNK
             )
     except OSError as error:
-        raise UserError(
-            f"The folder {folder} cannot be listed: {error.strerror}.",
-            "Make it readable, or move it out of the data.",
-        ) from error
+        raise _unlistable(folder, error) from error
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -54,6 +76,16 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _identity(folder: Path) -> tuple[int, int]:
-    status = folder.stat()
+def _identity(folder: Path) -> Identity:
+    try:
+        status = folder.stat()
+    except OSError as error:  # such as a path that is too long
+        raise _unlistable(folder, error) from error
     return status.st_dev, status.st_ino
+
+
+def _unlistable(folder: Path, error: OSError) -> UserError:
+    return UserError(
+        f"The folder {folder} cannot be listed: {error.strerror}.",
+        "Make it readable, or move it out of the data.",
+    )
