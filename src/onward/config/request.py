@@ -14,7 +14,7 @@ from typing import Any
 from onward.config.schema import CLASS_KEYS, PATH
 from onward.config.settings import Settings
 from onward.config.tree import is_under
-from onward.engine.errors import UserError, missing_path, suggest
+from onward.engine.errors import UserError, missing_path, refuse_pipe, suggest
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ and src/train.py inside the package; a checkout has them at the top.
@@ -128,6 +128,8 @@ class Request:
         if flag == "--config-dir":
             if not Path(value).is_dir():
                 raise missing_path(flag, Path(value))
+            for file in Path(value).rglob("*.yaml"):
+                refuse_pipe(file)
             return replace(self, config_dirs=(*self.config_dirs, Path(value).absolute()))
         if flag == "--program":
             if not Path(value).is_file():
@@ -167,5 +169,7 @@ def _path(key: str, value: str) -> str | None:
     if not value:
         raise UserError(f"{key}= has no value.", "Give a path; is a shell variable unset?")
     if value.startswith("~/"):  # shells do not expand it after a key with a dot
-        return str(Path(value).expanduser())
+        value = str(Path(value).expanduser())
+    if key.lstrip("+") != "output":
+        refuse_pipe(Path(value))
     return None if value == "null" else value

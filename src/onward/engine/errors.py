@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import stat
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -83,3 +84,16 @@ def missing_path(key: str, path: Path, also: Iterable[str] = ()) -> UserError:
     nearest = difflib.get_close_matches(wrong, names, n=1)
     fix = f"Did you mean {parent.joinpath(*nearest, *rest)}?" if nearest else "Check the path."
     return UserError(f"{key}={path} does not exist.", fix)
+
+
+def refuse_pipe(path: Path) -> None:
+    """Reading a pipe may wait for ever, and a device may never end."""
+    try:
+        mode = path.stat().st_mode
+    except OSError:  # its reader says what else is wrong with it
+        return
+    if stat.S_ISFIFO(mode) or stat.S_ISCHR(mode):
+        raise UserError(
+            f"{path} is a pipe or a device, not a regular file.",
+            "Save its content to a file, and name that.",
+        )

@@ -13,10 +13,13 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from onward.engine import console
+from onward.engine.errors import OnwardError
+from onward.tasks.images.data import memory
 
 Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 MAX_PIXELS = 500_000_000  # for commands; in another program, that program's Pillow setting holds
+TILE = 512  # wide and high: transparency and deep values are converted a tile at a time
 BACKGROUND = (255, 255, 255)
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
@@ -30,16 +33,25 @@ class UnreadablePicture(Exception):
         self.reason = reason
 
 
+class NamedBytes(bytes):
+    """A picture from inside another file, with a name for messages."""
+
+    name: str
+
+
 def decode(source: Source, at_least: int | None = None) -> Image.Image:
     """`source` as upright RGB. A JPEG may come back reduced, but no side below `at_least`."""
     with opened(source) as picture:
         if at_least and picture is not source:
             picture.draft(None, (at_least, at_least))
-        picture.load()
-        rgb = _rgb(picture)
+        with memory.room_for(picture):
+            picture.load()
+            rgb = _rgb(picture)
         # Copy only the orientation: exif_transpose fails on some odd values in other tags.
         with suppress(Exception):  # broken metadata says nothing about the pixels
             rgb.getexif()[ExifTags.Base.Orientation] = picture.getexif()[ExifTags.Base.Orientation]
+        if picture is not source:
+            picture.close()  # frees its pixels before turning makes another copy
         ImageOps.exif_transpose(rgb, in_place=True)
         return rgb
 
@@ -55,7 +67,7 @@ def is_picture(source: Source) -> bool:
 
 @contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
-    """The picture with its header read. Any failure, also in the block, is `UnreadablePicture`."""
+    """The picture with its header read. Damage, also in the block, is `UnreadablePicture`."""
     if console.owns_process and Image.MAX_IMAGE_PIXELS != MAX_PIXELS // 2:
         Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns there, and refuses at twice that
         warnings.filterwarnings("ignore", module=r"PIL\.")  # its warnings name no file
@@ -67,8 +79,14 @@ def opened(source: Source) -> Iterator[Image.Image]:
         else:
             with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as stream:
                 yield _identify(stream)
-    except (UnreadablePicture, MemoryError):  # a lack of memory is no fault of the file's
+    except UnreadablePicture:
         raise
+    except MemoryError as error:  # no fault of the file's, so it is never skipped as unreadable
+        name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+        raise OnwardError(
+            f"There is not enough memory to decode {name or 'a picture that was passed in'}.",
+            "Scale it down or leave it out, or give the command more memory.",
+        ) from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         limit = (Image.MAX_IMAGE_PIXELS or 0) * (1 if isinstance(error, Warning) else 2)
         raise UnreadablePicture(f"over the limit of {limit / 10**6:g} megapixels") from error
@@ -128,24 +146,49 @@ def _png_without_metadata(stream: BinaryIO) -> Image.Image:
 
 
 def _rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith(("I", "F")):
-        picture = _eight_bit(picture)
-    if picture.has_transparency_data:
-        background = Image.new("RGBA", picture.size, BACKGROUND)
-        picture = Image.alpha_composite(background, picture.convert("RGBA"))
-    rgb = picture.convert("RGB")
+    levels = _levels(picture) if picture.mode.startswith(("I", "F")) else None
+    if max(picture.size) <= TILE or not (levels or picture.has_transparency_data):
+        rgb = _flattened(picture, levels)
+    else:
+        rgb = Image.new("RGB", picture.size)
+        for corner, tile in _tiles(picture):
+            rgb.paste(_flattened(tile, levels), corner)
     rgb.info = {}  # drop the EXIF data, so that the result is never rotated twice
     return rgb
 
 
-def _eight_bit(picture: Image.Image) -> Image.Image:
-    """Scale by the first usual range that holds every value, or else stretch to the full range."""
-    stored = np.asarray(picture)
-    values = np.nan_to_num(stored.astype(np.float32), nan=0, posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
+def _tiles(picture: Image.Image) -> Iterator[tuple[tuple[int, int], Image.Image]]:
+    for top in range(0, picture.height, TILE):
+        for left in range(0, picture.width, TILE):
+            right, bottom = min(left + TILE, picture.width), min(top + TILE, picture.height)
+            yield (left, top), picture.crop((left, top, right, bottom))
+
+
+def _flattened(picture: Image.Image, levels: tuple[float, float] | None) -> Image.Image:
+    if levels:
+        picture = _eight_bit(picture, *levels)
+    if picture.has_transparency_data:
+        background = Image.new("RGBA", picture.size, BACKGROUND)
+        picture = Image.alpha_composite(background, picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def _levels(picture: Image.Image) -> tuple[float, float]:
+    """Black and white: the first usual range that holds every value, or else the picture's own."""
+    tiles = (_finite(np.asarray(tile)) for _, tile in _tiles(picture))
+    extremes = [float(extreme) for values in tiles for extreme in (values.min(), values.max())]
+    low, high = min(extremes), max(extremes)
     usual = (1, 255, 65535) if picture.mode == "F" else (65535,)
-    low, high = next(((0, top) for top in usual if low >= 0 and high <= top), (low, high))
-    grey = np.rint((values - low) * (255 / (high - low or 1))).astype(np.uint8)
+    return next(((0, top) for top in usual if low >= 0 and high <= top), (low, high))
+
+
+def _finite(stored: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(stored.astype(np.float32), copy=False, nan=0, posinf=0, neginf=0)
+
+
+def _eight_bit(picture: Image.Image, low: float, high: float) -> Image.Image:
+    stored = np.asarray(picture)
+    grey = np.rint((_finite(stored) - low) * (255 / (high - low or 1))).astype(np.uint8)
     if "transparency" not in picture.info:
         return Image.fromarray(grey)
     alpha = np.where(stored == picture.info["transparency"], 0, 255).astype(np.uint8)

@@ -1,5 +1,6 @@
 """Pictures labelled by a table."""
 
+import functools
 import logging
 import posixpath
 from collections import defaultdict
@@ -24,11 +25,17 @@ class FileIndex:
     def __init__(self, root: Path, files: list[str]) -> None:
         self.root = root
         self._files = set(files)
+        self._depth = max((file.count("/") + 1 for file in files), default=1)
+        self._by_path: dict[str, list[str]] = defaultdict(list)
         self._by_ending: dict[str, list[str]] = defaultdict(list)
         for file in files:
-            for ending in _endings(composed(file)):
+            for cut, ending in enumerate(_endings(composed(file))):
                 for key in {_key(ending), _key(_stem(ending))}:
                     self._by_ending[key].append(file)
+                    if not cut:
+                        self._by_path[key].append(file)
+        # Thousands of files may share a name, and thousands of rows may ask for it.
+        self._best = functools.cache(self._narrowed)
 
     def __contains__(self, cell: str) -> bool:
         return bool(self._candidates(_path(cell)))
@@ -38,6 +45,10 @@ class FileIndex:
         if cell in self._files:
             return [cell]
         path = _path(cell)
+        choose = self._best if len(self._candidates(path)) > 1 else self._narrowed
+        return choose(path, split)
+
+    def _narrowed(self, path: str, split: str | None) -> list[str]:
         found = self._candidates(path)
         if _stem(posixpath.basename(path)).startswith("0"):
             # A spreadsheet turns 007 into 7, but never 7 into 007.
@@ -58,11 +69,9 @@ class FileIndex:
         """The files that end with `path`; for a path from elsewhere, those that it ends with."""
         if found := self._by_ending.get(_key(path)):
             return found
-        for ending in _endings(path)[1:]:
-            key = _key(ending)
-            whole = [f for f in self._by_ending.get(key, ()) if f.count("/") == key.count("/")]
-            if whole:
-                return whole
+        for ending in _endings("/".join(path.split("/")[-self._depth :])):
+            if found := self._by_path.get(_key(ending)):
+                return found
         return []
 
 
@@ -207,9 +216,9 @@ def _header_and_body(
     width = len(rows[first][1])
 
     def likeness(at: int) -> tuple[int, int, int]:
-        cells = rows[at][1]
+        cells = list(filter(None, rows[at][1]))
         known = sum(bool(tables.candidates(role, cells, given)) for role in tables.HEADERS)
-        return known, sum(map(bool, cells)), -at
+        return known, len(cells), -at
 
     above = [at for at in range(first) if sum(map(bool, rows[at][1])) > 1]
     if not above:
@@ -221,14 +230,15 @@ def _header_and_body(
 def _roles(
     header: list[str], rows: list[Row], index: FileIndex, given: Columns, table: str
 ) -> dict[str, int]:
-    sample = [cells + [""] * len(header) for _, cells in rows[:SAMPLE_ROWS]]
+    padded = (cells + [""] * (len(header) - len(cells)) for _, cells in rows[:SAMPLE_ROWS])
+    sample = [column[1:] for column in zip(header, *padded, strict=False)]
     roles = {"file": _file_column(header, sample, index, given, table)}
     for role in ("split", "group"):
         if (column := tables.find_column(role, header, given, table)) is not None:
             roles[role] = column
-    free = [c for c in range(len(header)) if c not in roles.values() and any(r[c] for r in sample)]
+    free = [c for c in range(len(header)) if c not in roles.values() and any(sample[c])]
     if "split" not in roles:  # whatever its header, a column of nothing but splits is one
-        splits = [c for c in free if all(split_named(r[c]) for r in sample if r[c])]
+        splits = [c for c in free if all(map(split_named, filter(None, sample[c])))]
         if len(splits) == 1 < len(free):
             roles["split"] = free.pop(free.index(splits[0]))
     roles["label"] = tables.label_column(header, given, free, table)
@@ -238,21 +248,23 @@ def _roles(
 
 
 def _file_column(
-    header: list[str], sample: list[list[str]], index: FileIndex, given: Columns, table: str
+    header: list[str], sample: list[tuple[str, ...]], index: FileIndex, given: Columns, table: str
 ) -> int:
-    """The column that names the most files; a fitting header comes first."""
+    """The column of `sample` that names the most files; a fitting header comes first."""
     if given.get("file") is not None:
         return tables.find_column("file", header, given, table) or 0
-    named = tables.candidates("file", header, given)
+    named = set(tables.candidates("file", header, given))
     scores = []
     for column in range(len(header)):
-        cells = {row[column] for row in sample if row[column] in index}
+        cells = {cell for cell in set(sample[column]) if cell in index}
         # Row numbers fit files called 1.jpg, 2.jpg... by chance; names with letters do not.
         words = sum(not cell.isdecimal() for cell in cells)
         scores.append(
             (words > 0 and 2 * words > len(cells), bool(cells) and column in named, len(cells))
         )
-    best = [column for column, score in enumerate(scores) if score == max(scores)]
-    if any(index.matches(r[c]) != index.matches(r[best[0]]) for c in best[1:] for r in sample):
+    top = max(scores)
+    best = [column for column, score in enumerate(scores) if score == top]
+    pairs = {pair for c in best[1:] for pair in zip(sample[best[0]], sample[c], strict=True)}
+    if any(index.matches(one) != index.matches(other) for one, other in pairs):
         raise tables.undecided("file", header, best, table)
     return best[0]

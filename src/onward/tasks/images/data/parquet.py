@@ -13,9 +13,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from onward.engine.errors import UserError, suggest
+from onward.engine.errors import OnwardError, UserError, refuse_pipe, suggest
 from onward.tasks.images.data import tables
-from onward.tasks.images.data.decode import Source
+from onward.tasks.images.data.decode import NamedBytes, Source
 from onward.tasks.images.data.listing import (
     SPLITS,
     Listing,
@@ -50,8 +50,12 @@ class ParquetRows:
             cells = _row_group(self.root / file, stamp, column, group)
         cell = cells[int(row) - starts[group]].as_py()
         if isinstance(cell, dict):  # the hub's form: the bytes, or else a path
-            return cell["bytes"] or (self.root / cell["path"] if cell.get("path") else b"")
-        return cell or b""
+            if not cell["bytes"] and cell.get("path"):
+                return self.root / cell["path"]
+            cell = cell["bytes"]
+        content = NamedBytes(cell or b"")
+        content.name = self.describe(name)
+        return content
 
     def stamp(self, name: str) -> str:
         return str(self.shards[name.rpartition("#")[0]][:2])
@@ -139,8 +143,14 @@ def _row_group(path: Path, stamp: str, column: str, group: int) -> pa.ChunkedArr
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
+        refuse_pipe(path)
         with pq.ParquetFile(path) as shard:
             yield shard
+    except MemoryError as error:
+        raise OnwardError(
+            f"There is not enough memory to read {path}.",
+            "Write it with smaller row groups, or give the command more memory.",
+        ) from error
     except (pa.ArrowException, OSError) as error:
         raise UserError(
             f"{path} is not a readable Parquet file ({error}).",

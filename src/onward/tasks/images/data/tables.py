@@ -4,16 +4,22 @@ import codecs
 import csv
 import io
 import re
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onward.engine.errors import UserError, suggest
+from onward.engine.errors import OnwardError, UserError, refuse_pipe, suggest
 from onward.engine.text import FORMULA_STARTS
 
 Row = tuple[int, list[str]]
 """A row's number as an editor shows it, and its cells."""
+StoredRow = tuple[int, int, dict[int, str]]
+"""A workbook row's number, its width, and the text in each column (from 1) that has any."""
 
+MAX_BYTES = 2_000_000_000
+MAX_CELLS = 50_000_000  # of a workbook, which stores its blank cells at no cost
+SMALLER = "Keep only the rows and columns that are needed. Class folders need no table."
 DELIMITERS = ",;\t|"
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 Columns = Mapping[str, str | int | None]
@@ -31,15 +37,24 @@ HEADERS = {
 def read_sheets(path: Path) -> dict[str, list[Row]]:
     """The rows that are not blank, as text, of each sheet. A text file is one sheet."""
     try:
+        refuse_pipe(path)
+        _require_at_most(MAX_BYTES, path.stat().st_size, "bytes", path)
         content = path.read_bytes()
+        if content.startswith(b"PK\x03\x04"):
+            return _workbook(content, path)
+        return {path.name: _delimited(_text(content, path), path)}
     except OSError as error:
         raise UserError(
             f"The table {path} cannot be read: {error.strerror}.",
             "Set data.labels to a CSV, TSV or xlsx file.",
         ) from error
-    if content.startswith(b"PK\x03\x04"):
-        return _workbook(content, path)
-    return {path.name: _delimited(_text(content, path), path)}
+    except MemoryError as error:
+        raise OnwardError(f"There is not enough memory to read {path}.", SMALLER) from error
+
+
+def _require_at_most(limit: int, count: int, unit: str, path: Path) -> None:
+    if count > limit:
+        raise UserError(f"{path} is over the limit for a table: {limit:,} {unit}.", SMALLER)
 
 
 def _text(content: bytes, path: Path) -> str:
@@ -74,7 +89,7 @@ def _delimited(text: str, path: Path) -> list[Row]:
     rows, number = [], 1
     try:
         for cells in reader:
-            rows.append((number, [_tidy(cell) for cell in cells]))
+            rows.append((number, [cell and _tidy(cell) for cell in cells]))
             number = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -95,9 +110,13 @@ def _workbook(content: bytes, path: Path) -> dict[str, list[Row]]:
     import openpyxl
 
     try:
+        unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist())
+        _require_at_most(MAX_BYTES, unpacked, "bytes unpacked", path)
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        return {sheet.title: list(_sheet_rows(sheet)) for sheet in visible}
+        return _filled_in({sheet.title: list(_stored_rows(sheet)) for sheet in visible}, path)
+    except (UserError, MemoryError):
+        raise
     except Exception as error:  # zip, XML and openpyxl's own errors share no base
         raise UserError(
             f"{path} is not a readable xlsx workbook ({error}).",
@@ -105,11 +124,34 @@ def _workbook(content: bytes, path: Path) -> dict[str, list[Row]]:
         ) from error
 
 
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # some writers record too small a size
-    for number, row in enumerate(sheet.iter_rows(), start=1):
-        if any(cells := [_shown(cell) for cell in row]):
-            yield number, cells
+def _stored_rows(sheet: Any) -> Iterator[StoredRow]:
+    """By openpyxl's private parser: `iter_rows` makes up every cell before a far, styled one."""
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book = sheet.parent
+    dates = book.epoch, book._date_formats, book._timedelta_formats
+    with sheet._get_source() as source:
+        for number, cells in WorkSheetParser(source, sheet._shared_strings, True, *dates).parse():
+            shown = {cell["column"]: _shown(ReadOnlyCell(sheet, **cell)) for cell in cells}
+            if texts := {column: text for column, text in shown.items() if text}:
+                yield number, max(shown), texts
+
+
+def _filled_in(sheets: dict[str, list[StoredRow]], path: Path) -> dict[str, list[Row]]:
+    """With their blank cells, except in the columns beyond a sheet's last value."""
+    filled: dict[str, list[Row]] = {title: [] for title in sheets}
+    count = 0
+    for title, rows in sheets.items():
+        widest = max((max(texts) for _, _, texts in rows), default=0)
+        count += sum(min(width, widest) for _, width, _ in rows)
+        _require_at_most(MAX_CELLS, count, "cells", path)
+        for number, width, texts in rows:
+            cells = [""] * min(width, widest)
+            for column, text in texts.items():
+                cells[column - 1] = text
+            filled[title].append((number, cells))
+    return filled
 
 
 def _shown(cell: Any) -> str:

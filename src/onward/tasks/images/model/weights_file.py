@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from onward.engine.checkpoint.store import open_checkpoint
-from onward.engine.errors import UserError, missing_path
+from onward.engine.errors import UserError, missing_path, refuse_pipe
 from onward.engine.text import some
 from onward.engine.torch_internals import WRAPPER_NAMES
 from onward.inference.exports import trained_network
@@ -46,6 +46,7 @@ class WeightsFile:
 def read_weights(path: Path) -> WeightsFile:
     if not path.exists():
         raise missing_path("model.weights", path)
+    refuse_pipe(path)
     if export := find_export(path):
         file, manifest = export
         read = FORMATS[manifest.format].read_tensors
