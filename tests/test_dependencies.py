@@ -1,0 +1,64 @@
+"""pyproject.toml against what the source imports."""
+
+import ast
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = [
+    line for extra, lines in PROJECT["optional-dependencies"].items() if extra != "dev"
+    for line in lines
+]  # fmt: skip
+
+
+def requirements(lines):
+    return {canonicalize_name(r.name): r.specifier for r in map(Requirement, lines)}
+
+
+def imports(nodes):
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "import_extra":
+            yield from (name.value for name in node.args[:1] if isinstance(name, ast.Constant))
+
+
+def test_every_imported_package_is_declared():
+    """One that a module imports at its top cannot be left to an extra."""
+    providers = packages_distributions()
+    always = set(requirements(PROJECT["dependencies"]))
+    anywhere = always | set(requirements(EXTRAS))
+    undeclared = []
+    for path in (ROOT / "src").rglob("*.py"):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        for nodes, declared in ((tree.body, always), (ast.walk(tree), anywhere)):
+            packages = {name.partition(".")[0] for name in imports(nodes)}
+            for package in packages - sys.stdlib_module_names - {"onward"}:
+                if declared.isdisjoint(map(canonicalize_name, providers.get(package, [package]))):
+                    undeclared.append(f"{package} in {path.relative_to(ROOT)}")
+    assert not undeclared
+
+
+def test_every_range_has_a_lower_bound_and_holds_the_tested_version():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = requirements(line for line in lines if line and not line.startswith("#"))
+    for name, versions in requirements(PROJECT["dependencies"] + EXTRAS).items():
+        assert any(bound.operator == ">=" for bound in versions), name
+        assert all(pin.version in versions for pin in pins[name]), name
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [("onnxscript", "0.5.7"), ("rich", "13.7.1"), ("lightning-utilities", "0.11.0")],
+)
+def test_versions_that_are_known_to_fail_are_left_out(name, version):
+    assert version not in requirements(PROJECT["dependencies"] + EXTRAS)[name]
