@@ -13,7 +13,8 @@ def test_a_typed_pipe_is_refused_before_anything_is_read(tmp_path, key):
         Request.parse(["train", f"{key}={tmp_path / 'pipe'}"])
 
 
-def test_so_is_one_among_the_configs(tmp_path):
+@pytest.mark.parametrize(("flag", "name"), [("--config-dir", ""), ("--program", "mine.yaml")])
+def test_so_is_one_behind_a_flag(tmp_path, flag, name):
     os.mkfifo(tmp_path / "mine.yaml")
     with pytest.raises(UserError, match=r"mine\.yaml is a pipe"):
-        Request.parse(["train", "--config-dir", str(tmp_path)])
+        Request.parse(["train", flag, str(tmp_path / name)])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from onward.engine.errors import UserError
-from onward.engine.walk import walk_names
+from onward.engine.walk import walk_folders, walk_names
 
 
 @contextmanager
@@ -26,16 +26,18 @@ def test_a_hundred_nested_folders_are_walked(tmp_path):
 
 
 @pytest.mark.parametrize("depth", [101, 1100])
-def test_more_are_refused(tmp_path, depth):
+@pytest.mark.parametrize("walk", [walk_names, walk_folders])
+def test_more_are_refused(tmp_path, depth, walk):
     with nested(tmp_path, depth), pytest.raises(UserError, match="d/d/d goes on to more than 100"):
-        list(walk_names(tmp_path))
+        list(walk(tmp_path))
 
 
 @pytest.mark.slow
-def test_predict_refuses_them_before_it_looks_for_a_model(onward, tmp_path):
+@pytest.mark.parametrize("command", ["predict input=deep", "runs input=deep", "train -cd deep"])
+def test_a_command_refuses_them(onward, tmp_path, command):
     (tmp_path / "deep").mkdir()
     with nested(tmp_path / "deep", 1100):
-        assert "100 nested folders" in onward("predict", "input=deep", status=2).output
+        assert "100 nested folders" in onward(*command.split(), status=2).output
 
 
 def test_a_path_too_long_for_the_system_is_named(tmp_path, monkeypatch):

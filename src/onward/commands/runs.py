@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from onward.engine.errors import UserError, missing_path
 from onward.engine.files import write_text, writing
 from onward.engine.run import RUNS, Run
 from onward.engine.text import as_text
+from onward.engine.walk import walk_folders
 from onward.sweep.comparison import RunRecord, describe, differing_settings, metric_names
 
 
@@ -38,7 +38,7 @@ def run(request: Request) -> None:
 
 
 def _find_runs(root: Path) -> Iterator[Run]:
-    for folder, subfolders, files in os.walk(root):
+    for folder, subfolders, files in walk_folders(root):
         if {"config.yaml", "summary.json"} <= set(files):
             subfolders.clear()
             yield Run(Path(folder))

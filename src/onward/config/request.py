@@ -1,5 +1,6 @@
 """A command line, taken apart, and the folders of configs that it can choose from."""
 
+import fnmatch
 import importlib
 import json
 import re
@@ -15,6 +16,7 @@ from onward.config.schema import CLASS_KEYS, PATH
 from onward.config.settings import Settings
 from onward.config.tree import is_under
 from onward.engine.errors import UserError, missing_path, refuse_pipe, suggest
+from onward.engine.walk import walk_folders
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ and src/train.py inside the package; a checkout has them at the top.
@@ -128,10 +130,12 @@ class Request:
         if flag == "--config-dir":
             if not Path(value).is_dir():
                 raise missing_path(flag, Path(value))
-            for file in Path(value).rglob("*.yaml"):
-                refuse_pipe(file)
+            for folder, _, files in walk_folders(Path(value)):
+                for name in fnmatch.filter(files, "*.yaml"):
+                    refuse_pipe(Path(folder, name))
             return replace(self, config_dirs=(*self.config_dirs, Path(value).absolute()))
         if flag == "--program":
+            refuse_pipe(Path(value))
             if not Path(value).is_file():
                 raise missing_path(flag, Path(value))
             is_usual = PROGRAM.is_file() and PROGRAM.samefile(value)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from onward.engine.errors import UserError
@@ -35,23 +35,30 @@ def walk_names(root: Path) -> Iterator[str]:
                 yield path
             elif (identity := _identity(root / path)) not in above:  # a link upwards is a loop
                 visits[identity] += 1
-                _require_within_limits(root, path, visits[identity])
+                _require_within_limits(root, path.split("/")[:-1], visits[identity])
                 yield from walk(path, above | {identity})
 
     return walk("", above)
 
 
-def _require_within_limits(root: Path, folder: str, visits: int) -> None:
-    if folder.count("/") > MAX_DEPTH:
+def walk_folders(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """`os.walk`, with a limit on depth in place of a RecursionError."""
+    for folder, subfolders, files in os.walk(root):
+        _require_within_limits(root, Path(folder).relative_to(root).parts)
+        yield folder, subfolders, files
+
+
+def _require_within_limits(root: Path, parts: Sequence[str], visits: int = 1) -> None:
+    if len(parts) > MAX_DEPTH:
         raise UserError(
-            f"{root.joinpath(*folder.split('/')[:3])} goes on to more than {MAX_DEPTH} nested "
+            f"{root.joinpath(*parts[:3])} goes on to more than {MAX_DEPTH} nested "
             f"folders below {root}, which is the limit.",
-            "Move the files nearer to the top, or move that folder out of the data.",
+            "Move the files nearer to the top, or move that folder elsewhere.",
         )
     if visits > MAX_VISITS:
         raise UserError(
-            f"Links under {root} lead to {(root / folder).resolve()} in more than {MAX_VISITS:,} "
-            "ways, which is the limit.",
+            f"Links under {root} lead to {root.joinpath(*parts).resolve()} in more than "
+            f"{MAX_VISITS:,} ways, which is the limit.",
             "Remove the links between its folders.",
         )
 

@@ -17,7 +17,6 @@ from onward.tasks.images.data import decode as decoding
 from onward.tasks.images.data import memory
 from onward.tasks.images.data.decode import decode
 from onward.tasks.images.data.sources import list_pictures
-from tests.runs import summary
 from tests.tasks.images.picture_folders import write_pictures
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces memory limits")
@@ -145,5 +144,5 @@ def test_train_and_predict_name_the_picture_and_later_use_it(onward, tmp_path):
     train = ("train", "data.root=photos", "model=small_cnn", "trainer.max_steps=1", "threads=1")
     short_of_memory(*train, "run_dir=short")
     onward(*train, "run_dir=run")
-    assert summary(tmp_path / "run")["data"]["skipped"] == 0
+    assert "cat/huge.png" in (tmp_path / "run/split.jsonl").read_text()
     short_of_memory("predict", "run_dir=run", "input=photos")
