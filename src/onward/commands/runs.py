@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from onward.engine.files import write_text
 from onward.engine.outputs import check_output, paths_in, writing_output
 from onward.engine.run import RUNS, Run
 from onward.engine.text import as_text
+from onward.engine.walk import walk_folders
 from onward.sweep.comparison import RunRecord, describe, differing_settings, metric_names
 
 
@@ -41,7 +41,7 @@ def run(request: Request) -> None:
 
 
 def _find_runs(root: Path) -> Iterator[Run]:
-    for folder, subfolders, files in os.walk(root):
+    for folder, subfolders, files in walk_folders(root):
         if {"config.yaml", "summary.json"} <= set(files):
             subfolders.clear()
             yield Run(Path(folder))

@@ -1,5 +1,6 @@
 """A command line, taken apart, and the folders of configs that it can choose from."""
 
+import fnmatch
 import importlib
 import json
 import re
@@ -14,7 +15,8 @@ from typing import Any
 from onward.config.schema import CLASS_KEYS, PATH
 from onward.config.settings import Settings
 from onward.config.tree import is_under
-from onward.engine.errors import UserError, missing_path, suggest
+from onward.engine.errors import UserError, missing_path, refuse_pipe, suggest
+from onward.engine.walk import walk_folders
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ and src/train.py inside the package; a checkout has them at the top.
@@ -128,8 +130,12 @@ class Request:
         if flag == "--config-dir":
             if not Path(value).is_dir():
                 raise missing_path(flag, Path(value))
+            for folder, _, files in walk_folders(Path(value)):
+                for name in fnmatch.filter(files, "*.yaml"):
+                    refuse_pipe(Path(folder, name))
             return replace(self, config_dirs=(*self.config_dirs, Path(value).absolute()))
         if flag == "--program":
+            refuse_pipe(Path(value))
             if not Path(value).is_file():
                 raise missing_path(flag, Path(value))
             is_usual = PROGRAM.is_file() and PROGRAM.samefile(value)
@@ -167,5 +173,7 @@ def _path(key: str, value: str) -> str | None:
     if not value:
         raise UserError(f"{key}= has no value.", "Give a path; is a shell variable unset?")
     if value.startswith("~/"):  # shells do not expand it after a key with a dot
-        return str(Path(value).expanduser())
+        value = str(Path(value).expanduser())
+    if key.lstrip("+") != "output":
+        refuse_pipe(Path(value))
     return None if value == "null" else value
