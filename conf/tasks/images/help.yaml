@@ -8,7 +8,7 @@ train:
 eval:
   examples: [ckpt_path=runs/mine data.root=new_photos output=scores.json]
 predict:
-  examples: [ckpt_path=best input=photo.jpg, ckpt_path=best input=photos output=labels.csv]
+  examples: [ckpt_path=best input=photo.jpg, ckpt_path=best input=photos output=predictions.csv]
 doctor:
   examples: [data.root=photos]
 drill:

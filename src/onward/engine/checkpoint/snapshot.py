@@ -31,6 +31,8 @@ class Snapshots:
         return snapshot
 
     def _copy(self, value: Any, where: str, spare: dict[str, torch.Tensor]) -> Any:
+        if type(value) in PLAIN:
+            return value
         if isinstance(value, torch.Tensor):
             return self._copy_tensor(value.detach(), where, spare.pop(where, None))
         if isinstance(value, dict):
@@ -41,8 +43,6 @@ class Snapshots:
             return dict(copied) if hasattr(copied, "default_factory") else copied
         if type(value) in (list, tuple, set):
             return type(value)(self._copy(v, f"{where}[{i}]", spare) for i, v in enumerate(value))
-        if type(value) in PLAIN:
-            return value
         if type(value).__module__ == "numpy" and value.ndim == 0:
             return value.item()
         raise UserError(
@@ -75,7 +75,8 @@ def tensors_in(value: Any, where: str = "") -> Iterator[tuple[str, torch.Tensor]
         yield where, value
     elif isinstance(value, dict | list | tuple):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from tensors_in(part, f"{where}.{key}" if where else str(key))
+            if type(part) not in PLAIN:
+                yield from tensors_in(part, f"{where}.{key}" if where else str(key))
 
 
 def map_tensors(value: Any, change: Callable[[str, torch.Tensor], Any], where: str = "") -> Any:

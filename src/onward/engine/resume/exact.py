@@ -142,8 +142,8 @@ class ExactResume(Callback):
         ranks = saved[KEY]["ranks"]
         own = ranks[self.team.rank]["metrics"] if self.team.rank < len(ranks) else {}
         restore(metrics_of(module), own)
-        for name, value in saved[KEY]["latest_metrics"].items():
-            trainer.callback_metrics[name] = torch.as_tensor(value)
+        latest = saved[KEY]["latest_metrics"]
+        trainer.callback_metrics.update({k: torch.as_tensor(v) for k, v in latest.items()})
         trainer.should_stop = saved[KEY]["should_stop"] and not self.settings_changed
         torch.cuda.empty_cache()
 

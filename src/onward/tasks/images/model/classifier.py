@@ -106,9 +106,10 @@ class ImageClassifier(LightningModule):
         return logits
 
     def _log_scores(self, split: str, scores: Scores) -> None:
+        unlogged = self.trainer.callback_metrics  # checkpoints and early stopping see these too
         for name, value in scores.compute().items():
             if "/" in name and len(self.classes) > MOST_LOGGED_CLASSES:
-                self.trainer.callback_metrics[f"{split}/{name}"] = value
+                unlogged[f"{split}/{name}"] = value
             else:
                 self.log(f"{split}/{name}", value, prog_bar=name in ("acc", "loss"))
         scores.reset()
