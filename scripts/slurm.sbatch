@@ -3,11 +3,11 @@
 #
 #   sbatch scripts/slurm.sbatch data.root=photos
 #   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 scripts/slurm.sbatch data.root=photos
+#   sbatch --nodes=2 --ntasks=6 --gpus-per-task=1 scripts/slurm.sbatch data.batch_size=96
 #
 # Options before the script's name override those below. A task is a rank: ask for one a GPU.
 #SBATCH --job-name=onward
 #SBATCH --nodes=1
-#SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
 #SBATCH --requeue

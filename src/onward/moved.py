@@ -41,7 +41,6 @@ MOVED = {
     "engine.diagnose.steps:some": "engine.text:some",
     "engine.diagnose.trace": "engine.diagnose.incident",
     "engine.diagnose.vitals": "engine.progress",
-    "engine.hardware.rendezvous": "engine.hardware.launch",
     "engine.hardware.shared_memory": "engine.hardware.memory",
     "engine.hardware.strategies:DataParallel": "ResumableDDP",
     "engine.hardware.strategies:FullySharded": "ResumableFSDP",

@@ -19,7 +19,12 @@ from onward.engine.console import track
 from onward.engine.errors import UserError, missing_path
 from onward.engine.files import replacing, writing
 from onward.engine.hardware.cores import available_cores
-from onward.engine.hardware.devices import choose_accelerator, device_count, require_devices
+from onward.engine.hardware.devices import (
+    choose_accelerator,
+    device_count,
+    rank_device,
+    require_devices,
+)
 from onward.engine.hardware.world import World
 from onward.engine.walk import walk_files
 from onward.inference.exports import load_predictor
@@ -63,7 +68,7 @@ def _predict(world: World, job: tuple[PredictOptions, str, set[str]]) -> None:
     options, accelerator, trusted = job
     cores = available_cores() // world.local_size
     torch.set_num_threads(max(1, min(torch.get_num_threads(), cores)))
-    device = f"cuda:{world.local_rank}" if accelerator == "cuda" else accelerator
+    device = str(rank_device(accelerator, world.local_rank))
     predictor = load_predictor(options.ckpt_path, options.run_dir, device, trusted)
     top_k = min(options.top_k, len(predictor.classes))
     if top_k < options.top_k:

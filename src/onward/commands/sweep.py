@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import shlex
 import signal
 from collections.abc import Iterator
@@ -64,6 +65,8 @@ def _run_job(sweep: Sweep, jobs: Jobs, number: int) -> int:
 def _stop_running_job() -> None:
     for process in multiprocessing.active_children():
         process.terminate()  # not SIGINT: after the terminal's own, that would mean "at once"
+        assert process.pid
+        os.kill(process.pid, signal.SIGCONT)  # a stopped job could not act on it
         process.join()
 
 

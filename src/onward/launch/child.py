@@ -24,12 +24,21 @@ def start_command(
 
     `fork` is for a caller that has made the imports itself, and has computed nothing.
     """
-    context: Any = multiprocessing.get_context("fork" if fork else "forkserver")
+    context: Any = multiprocessing.get_context(start_method(fork))
     context.set_forkserver_preload(PRELOADED)
     arguments = (list(words), output, cwd or Path.cwd(), {**os.environ, **(env or {})})
     process = context.Process(target=_run, args=arguments)
     process.start()
     return process
+
+
+def start_method(fork: bool) -> str:
+    """Where a fork is not safe, the command gets a new interpreter, and makes its own imports."""
+    if not fork:
+        return "forkserver" if sys.platform == "linux" else "spawn"
+    from onward.engine.hardware.devices import can_fork  # deferred: it imports torch
+
+    return "fork" if can_fork() else "spawn"  # a fork server would die of a signal to the group
 
 
 def _run(words: list[str], output: Path | None, cwd: Path, env: dict[str, str]) -> None:

@@ -8,7 +8,7 @@ import torch
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.errors import UserError
-from onward.engine.hardware import devices
+from onward.engine.hardware import devices, slurm
 from onward.engine.hardware.cores import cores_per_rank
 from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import allow_tf32, best_precision, is_native
@@ -27,6 +27,7 @@ def resolve_hardware(config: Settings, before: Settings | None = None) -> Settin
             f"amp.max_scale={config.amp.max_scale} is not possible.",
             f"It takes a number from amp.min_scale={config.amp.min_scale} up.",
         )
+    check_counts(config)
     accelerator = devices.choose_accelerator(config.trainer.accelerator)
     config = config.resolve(
         {"trainer.accelerator": accelerator, "trainer.precision": best_precision(accelerator)}
@@ -40,13 +41,23 @@ def resolve_hardware(config: Settings, before: Settings | None = None) -> Settin
         config = config.reopen("trainer.accumulate_grad_batches")
     if then.local_size != now.local_size:  # else it is kept: it changes the order of sums
         config = config.reopen("threads")
-    cores = cores_per_rank(now.local_size)
+    cores = cores_per_rank((World.from_launcher() or now).local_size)
     # On the CPU a worker would only take a core from the model.
     workers = 0 if accelerator == "cpu" else min(cores - 1, MOST_WORKERS)
     return config.resolve({"threads": cores, "data.num_workers": workers})
 
 
+def check_counts(config: Settings) -> None:
+    """Of processes and threads. This asks nothing of a GPU, so a sweep can call it."""
+    devices.require_few_ranks(config.trainer.local_size)
+    if config.threads != AUTO:
+        devices.require_at_most("threads", config.threads, devices.MOST_THREADS)
+    if (workers := config.data.num_workers) != AUTO:
+        devices.require_at_most("data.num_workers", workers, devices.MOST_LOADER_WORKERS)
+
+
 def check_batch(config: Settings) -> None:
+    check_counts(config)  # or the batch would be blamed for too many ranks
     if batch := config.data.batch_size:
         micro_batch_size(batch, config.trainer.world_size, config.trainer.micro_batches)
 
@@ -63,14 +74,19 @@ def claim_device(config: Settings, world: World) -> torch.device:
     reuse_freed_memory()
     # Skip filling new tensors: it costs one extra write each.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    accelerator, ids, rank = config.trainer.accelerator, config.trainer.devices, world.local_rank
-    if accelerator != "cuda":
-        return torch.device(accelerator)
-    # A rank that rehearses alone has a list of its own device only.
-    device = torch.device("cuda", ids[rank % len(ids)] if isinstance(ids, list) else rank)
-    torch.cuda.set_device(device)
-    allow_tf32(config.amp.tf32)
+    device = own_device(config, world)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        allow_tf32(config.amp.tf32)
     return device
+
+
+def own_device(config: Settings, world: World) -> torch.device:
+    accelerator, ids = config.trainer.accelerator, config.trainer.devices
+    if accelerator == "cuda" and isinstance(ids, list):
+        # A rank that rehearses alone has a list of its own device only.
+        return torch.device("cuda", ids[world.local_rank % len(ids)])
+    return devices.rank_device(accelerator, world.local_rank)
 
 
 def environment(config: Settings) -> dict[str, Any]:
@@ -105,21 +121,27 @@ def announce_hardware(config: Settings) -> None:
         log.info("Precision: %s%s.", used, ", with TF32 where the GPU has it" if tf32 else "")
 
 
+def _layout(world: World) -> tuple[int, int]:
+    """Devices and nodes, whose product is the ranks. On uneven nodes, each rank counts as one."""
+    count = 1 if world.size % world.local_size else world.local_size
+    return count, world.size // count
+
+
 def _resolve_processes(config: Settings) -> Settings:
     if config.trainer.devices == -1:
         config = config.updated({"trainer.devices": AUTO})
     accelerator, world = config.trainer.accelerator, World.from_launcher()
-    found = {
-        "trainer.devices": world.local_size if world else devices.device_count(accelerator),
-        "trainer.num_nodes": world.size // world.local_size if world else 1,
-    }
+    count, nodes = _layout(world) if world else (devices.device_count(accelerator), 1)
+    found = {"trainer.devices": count, "trainer.num_nodes": nodes}
     config = config.resolve(found)
     asked = config.trainer.local_size, config.trainer.world_size
-    if world and asked != (world.local_size, world.size):
+    if world and asked != (count, world.size):
         log.info(
             "The launcher started %d process(es), so trainer.devices follows that.", world.size
         )
         config = config.updated(found)
+    if not world and slurm.tasks_started() > slurm.step_size():
+        log.info("This is the shell of srun --pty, so no other task of srun takes part.")
     if not world and config.trainer.num_nodes > 1:
         raise UserError(
             "trainer.num_nodes is above 1, but no launcher started this process.",

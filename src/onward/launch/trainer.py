@@ -15,12 +15,13 @@ from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.console import quiet_libraries
 from onward.engine.errors import UserError, suggest
+from onward.engine.hardware.devices import device_count
 from onward.engine.hardware.memory import DeviceReport
 from onward.engine.hardware.precision import Scaling, precision_plugin
 from onward.engine.hardware.strategies import ResumableDDP, ResumableFSDP, ResumableSingleDevice
 from onward.engine.hardware.world import World
 from onward.engine.resume.metric_state import CountOnce
-from onward.launch.hardware import claim_device, precision_in_use
+from onward.launch.hardware import claim_device, own_device, precision_in_use
 from onward.task import Factory
 
 # Trainer arguments that Onward sets itself, and what to use in their place.
@@ -66,8 +67,12 @@ def trainer_arguments(config: Settings, world: World, folder: Path | None) -> di
             arguments[name] *= settings.accumulate_grad_batches
     if steps := int(settings.fast_dev_run):  # the stock one drops the loggers and our checkpoints
         arguments |= {"max_steps": steps, "limit_val_batches": steps, "limit_test_batches": steps}
+    if settings.accelerator == "cpu":
+        arguments["devices"] = settings.local_size
+    elif settings.accelerator == "cuda" and settings.local_size > device_count("cuda"):
+        # srun shows this rank only its own GPU, or its node has fewer than the first.
+        arguments |= {"devices": [own_device(config, world).index], "num_nodes": world.size}
     return arguments | {
-        "devices": settings.local_size if settings.accelerator == "cpu" else settings.devices,
         "plugins": [LightningEnvironment()] if world.size == 1 else [],  # or it would detect SLURM
         "default_root_dir": folder,
         "enable_progress_bar": False,
@@ -83,12 +88,13 @@ def build_strategy(
     device = claim_device(config, world)
     scaling = Scaling(**{name: getattr(config.amp, name) for name in parameters_of(Scaling)})
     options = seeking | {
+        "device": device,
         "seed": config.seed,
         "checkpoint_io": writer,
         "precision_plugin": precision_plugin(precision_in_use(config), device.type, scaling),
     }
     if world.size == 1:
-        return ResumableSingleDevice(world.local_rank, device=device, **options)
+        return ResumableSingleDevice(world.local_rank, **options)
     if config.trainer.strategy == "fsdp":
         return ResumableFSDP(world, config.checkpoint.sharded, **options)
     return ResumableDDP(world, **options)

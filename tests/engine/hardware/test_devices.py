@@ -3,8 +3,9 @@ import os
 import pytest
 import torch
 
+from onward.engine.errors import UserError
 from onward.engine.hardware import cores
-from onward.engine.hardware.devices import physical_id
+from onward.engine.hardware.devices import physical_id, require_devices
 from onward.engine.hardware.world import World
 from tests.engine.hardware.tasks import NOISY
 from tests.runs import TABULAR
@@ -52,10 +53,26 @@ def test_only_srun_s_tasks_are_ranks(monkeypatch):
         ("trainer.devices=5", "data.batch_size=10 or data.batch_size=15"),
         ("trainer.devices=[0,0]", "names a device twice"),
         ("trainer.num_nodes=2", "torchrun or srun"),
+        ("trainer.devices=5000", "trainer.devices=5000 is too many"),
+        ("threads=1000000", "threads=1000000 is too many"),
+        ("data.num_workers=5000", "data.num_workers=5000 is too many"),
     ],
 )
 def test_impossible_hardware_is_refused(onward, setting, words):
     assert words in onward(*NOISY, setting, status=2).output
+
+
+def test_a_large_machine_raises_the_limits(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    with pytest.raises(UserError, match="the limit here is 32"):
+        require_devices("cpu", 500)
+    monkeypatch.setattr(os, "cpu_count", lambda: 500)
+    require_devices("cpu", 500)
+
+
+def test_a_sweep_is_refused_before_its_first_job(onward, tmp_path):
+    assert "too many" in onward(*TABULAR, "-m", "threads=1,1000000", status=2).output
+    assert not list(tmp_path.glob("runs/sweeps/*/0"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")

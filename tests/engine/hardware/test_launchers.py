@@ -90,6 +90,26 @@ def test_torchrun_heals_a_killed_rank(torchrun, tmp_path, unbroken):
 
 
 @slow
+def test_sigusr1_gets_through_torchrun_and_saves(torchrun, tmp_path):
+    options = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    options += ("--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",)
+    agent = torchrun(*options, env=ENV | strike(1, 6, "pause"))
+    log, deadline = tmp_path / "agents.log", time.monotonic() + PATIENCE
+
+    def wait_until(condition):
+        while not condition():
+            assert agent.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+
+    wait_until((tmp_path / "run" / "struck-6").exists)
+    agent.send_signal(signal.SIGUSR1)
+    wait_until(lambda: log.read_text().count("closing signal SIGUSR1") == 2)
+    (tmp_path / "run" / "go").touch()
+    agent.wait(PATIENCE)
+    assert "Stopped by SIGUSR1, saved up to step 6" in log.read_text()
+
+
+@slow
 def test_two_nodes_finish_identically_after_one_is_killed(torchrun, tmp_path, unbroken):
     """The survivor has counted a restart by then, and the newcomer has not."""
     port = free_port()

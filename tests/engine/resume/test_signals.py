@@ -19,7 +19,7 @@ def unbroken(module_onward):
     return module_onward.cwd / "unbroken"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_saves_and_prints_a_command_that_continues(onward, tmp_path, unbroken, number):
     run = tmp_path / "my run"
     command = onward.start(*RARELY_SAVED, "run_dir=my run", "data.num_workers=1", env=PAUSE)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from onward.engine.hardware import slurm
+
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -21,7 +23,7 @@ def available_cores() -> int:
 def cores_per_rank(ranks_on_host: int) -> int:
     """srun gives each of its tasks cores of its own. Otherwise the ranks share them."""
     env = os.environ
-    if "SLURM_CPUS_PER_TASK" in env and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    if "SLURM_CPUS_PER_TASK" in env and slurm.step_size() > 1:
         ranks_on_host = 1 if "RANK" not in env else ranks_on_host  # unless the task is torchrun
         return max(1, min(available_cores(), int(env["SLURM_CPUS_PER_TASK"])) // ranks_on_host)
     return max(1, available_cores() // ranks_on_host)

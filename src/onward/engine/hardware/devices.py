@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import psutil
 import torch
 
 from onward.engine.errors import UserError
+from onward.engine.hardware import slurm
+from onward.engine.hardware.world import World
 
 LIBRARIES: tuple[str, ...] = (
     "onward",
@@ -19,6 +22,10 @@ LIBRARIES: tuple[str, ...] = (
     "numpy",
 )
 LIBRARIES += ("pillow", "timm", "transformers")
+# The most that may be asked for, unless the machine has more logical cores than that.
+MOST_RANKS = 32
+MOST_LOADER_WORKERS = 128
+MOST_THREADS = 512
 
 
 def available_accelerators() -> list[str]:
@@ -45,13 +52,47 @@ def device_count(accelerator: str) -> int:
 
 
 def require_devices(accelerator: str, devices: int | list[int]) -> None:
-    """A CPU takes any number of processes."""
     needed = max(devices) + 1 if isinstance(devices, list) else devices
-    if accelerator != "cpu" and needed > device_count(accelerator):
+    is_shared_out = slurm.binds_gpus() and not isinstance(devices, list)
+    if accelerator == "cpu":
+        require_few_ranks(len(devices) if isinstance(devices, list) else devices)
+    elif needed > device_count(accelerator) and not is_shared_out:
         raise UserError(
             f"trainer.devices={devices}, but torch sees {device_count(accelerator)} {accelerator}.",
             "Use trainer.devices=auto, or check CUDA_VISIBLE_DEVICES.",
         )
+
+
+def require_few_ranks(count: int) -> None:
+    if not World.from_launcher():  # whose ranks are there already
+        require_at_most("trainer.devices", count, MOST_RANKS)
+
+
+def require_at_most(key: str, count: int, most: int) -> None:
+    """Far more threads or processes than cores would bring the machine to a halt."""
+    cores = os.cpu_count() or 1
+    if count > (limit := max(most, cores)):
+        raise UserError(
+            f"{key}={count} is too many for {cores} logical core(s): the limit here is {limit}.",
+            f"Use {key}=auto, or a smaller number.",
+        )
+
+
+def rank_device(accelerator: str, local_rank: int) -> torch.device:
+    """The device of this rank of its node."""
+    if accelerator != "cuda":
+        return torch.device(accelerator)
+    if local_rank >= (seen := device_count(accelerator)) and not slurm.binds_gpus():
+        raise UserError(
+            f"{platform.node()} has over {local_rank} ranks, but torch sees {seen} cuda there.",
+            "Start one rank for each GPU, or check CUDA_VISIBLE_DEVICES.",
+        )
+    return torch.device("cuda", local_rank % seen)
+
+
+def can_fork() -> bool:
+    """macOS's libraries do not survive a fork. Nor does CUDA, once any import has asked for it."""
+    return sys.platform == "linux" and not torch.cuda.is_available()
 
 
 def device_name(accelerator: str) -> str:

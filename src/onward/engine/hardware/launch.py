@@ -6,9 +6,7 @@ import os
 import sys
 import tempfile
 import threading
-import time
 import traceback
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -16,13 +14,14 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
 from onward.engine.console import leave_talking_to_first_rank, start_console
 from onward.engine.errors import OnwardError
+from onward.engine.hardware.devices import can_fork
+from onward.engine.hardware.rendezvous import connect, launcher_store, name_attempt
+from onward.engine.hardware.watchdog import watching
 from onward.engine.hardware.world import World
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
@@ -31,9 +30,9 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 PATIENCE = timedelta(hours=12)  # the others wait while the first rank fills its caches
+ARRIVAL = timedelta(minutes=30)  # it may be fetching the run from a mirror
 GRACE_SECONDS = 20
 LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
-POLL_SECONDS = 0.02
 
 
 def run_together(work: Callable[[World, Job], Result], job: Job, size: int = 1) -> Result:
@@ -42,7 +41,8 @@ def run_together(work: Callable[[World, Job], Result], job: Job, size: int = 1) 
     Under torchrun or srun the ranks exist already. Otherwise this process is the first of `size`.
     """
     if world := World.from_launcher():
-        with _leaving_in_order(world), _process_group(world, launcher_store(world, PATIENCE)):
+        store = launcher_store(world, ARRIVAL)
+        with _explaining_lost_ranks(world), _process_group(world, store), _leaving_in_order(world):
             return work(world, world.broadcast(job))
     if size == 1:
         return work(World(), job)
@@ -52,9 +52,14 @@ def run_together(work: Callable[[World, Job], Result], job: Job, size: int = 1) 
         world = World(0, size, 0, size)
         with (
             _other_ranks(work, size, store_file),
-            _process_group(world, dist.FileStore(store_file, size)),
+            _process_group(world, _own_store(world, store_file)),
         ):
             return work(world, world.broadcast(job))
+
+
+def _own_store(world: World, store_file: str) -> dist.Store:
+    store = dist.FileStore(store_file, world.size)
+    return dist.PrefixStore(name_attempt(store, world, ARRIVAL), store)
 
 
 @contextmanager
@@ -63,11 +68,9 @@ def _process_group(world: World, store: dist.Store) -> Iterator[None]:
     if not world.is_rank_zero:
         leave_talking_to_first_rank()
         stop_request.waits_for_safe_point = True
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(
-        backend, store=store, rank=world.rank, world_size=world.size, timeout=PATIENCE
-    )
-    yield
+    connect(world, store, PATIENCE)
+    with watching(world, store):
+        yield
     dist.destroy_process_group()  # not after a failure: it would wait for ranks that are gone
 
 
@@ -77,10 +80,16 @@ def _leaving_in_order(world: World) -> Iterator[None]:
     try:
         yield
     except Stopped:
-        if not world.is_rank_zero and dist.is_initialized():
+        if not world.is_rank_zero:
             with suppress(RuntimeError):
                 world.barrier()  # fails once the first rank has closed the run and gone
         raise
+
+
+@contextmanager
+def _explaining_lost_ranks(world: World) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         if not _is_lost_connection(error):
             raise
@@ -93,8 +102,7 @@ def _leaving_in_order(world: World) -> Iterator[None]:
 @contextmanager
 def _other_ranks(work: Callable[[World, Any], Any], size: int, store_file: str) -> Iterator[None]:
     # Forking spares each rank the imports. It is safe here, as nothing has been computed yet.
-    forks = sys.platform == "linux" and not torch.cuda.is_available()
-    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    context: Any = multiprocessing.get_context("fork" if can_fork() else "spawn")
     failures, finished = context.SimpleQueue(), threading.Event()
     worlds = [World(rank, size, rank, size) for rank in range(1, size)]
     ranks = [
@@ -129,9 +137,11 @@ def _run_rank(
     if (parent := multiprocessing.parent_process()) and parent.pid != os.getppid():
         os._exit(1)  # it was killed while this process was starting
     start_console()
+    leave_talking_to_first_rank()
+    stop_request.waits_for_safe_point = True
     stop_request.listen()
     try:
-        with _process_group(world, dist.FileStore(store_file, world.size)):
+        with _process_group(world, _own_store(world, store_file)):
             work(world, world.broadcast(None))
     except Stopped:
         pass
@@ -171,38 +181,3 @@ def _watch(ranks: list[Any], failures: Any, finished: threading.Event) -> None:
         if any(process.exitcode for process in ranks) and not finished.wait(GRACE_SECONDS):
             log.error("%s", _failure(ranks, failures))
             os._exit(1)
-
-
-def launcher_store(team: World, patience: timedelta) -> dist.Store:
-    if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
-        slurm = SLURMEnvironment(auto_requeue=False)
-        os.environ.setdefault("MASTER_ADDR", slurm.main_address)
-        os.environ.setdefault("MASTER_PORT", str(slurm.main_port))
-    store, _, _ = next(dist.rendezvous("env://", team.rank, team.size))
-    return dist.PrefixStore(name_attempt(store, team, patience), store)
-
-
-def name_attempt(store: dist.Store, team: World, patience: timedelta) -> str:
-    """A key prefix that the live ranks agree on, and that no earlier attempt used.
-
-    torchrun keeps its store across restarts, with the addresses of dead ranks in it. Its restart
-    count differs between nodes. So every rank posts a random token, and the first rank replies to
-    each token that it sees, stale or not, until all ranks have confirmed.
-    """
-    token, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
-    calls = [f"call/{rank}" for rank in range(team.size)]
-    store.set(calls[team.rank], token)
-    awaited = [f"heard/{token}/{rank}" for rank in range(1, team.size)]
-    # Polling, because a blocking wait would ignore signals.
-    while not store.check(awaited if team.is_rank_zero else [f"reply/{token}"]):
-        for call in calls[1:] if team.is_rank_zero and store.check(calls) else []:
-            store.set(f"reply/{store.get(call).decode()}", token)
-        if time.monotonic() > deadline:
-            raise OnwardError(
-                f"Rank {team.rank} waited {patience} for the other ranks.",
-                "Check that every node was started, with the same address and port.",
-            )
-        time.sleep(POLL_SECONDS)
-    name = token if team.is_rank_zero else store.get(f"reply/{token}").decode()
-    store.set(f"heard/{name}/{team.rank}", "")
-    return name

@@ -67,12 +67,17 @@ class ResumableSingleDevice(WrapsLoaders, SingleDeviceStrategy):
 
 class ResumableDDP(WrapsLoaders, DDPStrategy):
     def __init__(self, team: World, **options: Any) -> None:
+        self.team, self.device = team, options.pop("device", None)
         # Looking for unused parameters lets layers unfreeze later. It also stops DDP from
         # regrouping its buckets after a launch's first step, which reorders sums of 3 or more.
         super().__init__(
             cluster_environment=WorldEnvironment(team), find_unused_parameters=True, **options
         )
-        self.team = team
+
+    @property
+    def root_device(self) -> torch.device:
+        """Lightning would look it up by local rank, but srun may show a rank only its own GPU."""
+        return self.device or super().root_device
 
     def on_validation_start(self) -> None:
         """Score the first rank's BatchNorm statistics everywhere: those are what gets saved."""
@@ -133,7 +138,7 @@ class ResumableFSDP(ResumableDDP):
 
 
 class WorldEnvironment(LightningEnvironment):
-    """Tells Lightning that the ranks are there already."""
+    """Tells Lightning that the ranks are there already. It would assume even blocks of them."""
 
     creates_processes_externally = True
 
@@ -141,8 +146,18 @@ class WorldEnvironment(LightningEnvironment):
         super().__init__()
         self.team = team
 
+    def world_size(self) -> int:
+        return self.team.size
+
+    def global_rank(self) -> int:
+        return self.team.rank
+
+    def set_global_rank(self, rank: int) -> None:
+        """The launcher has decided."""
+
     def local_rank(self) -> int:
         return self.team.local_rank
 
     def node_rank(self) -> int:
-        return self.team.rank // self.team.local_size
+        known = self.team.node_rank
+        return self.team.rank // self.team.local_size if known is None else known

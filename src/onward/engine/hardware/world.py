@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from onward.engine.hardware import slurm
+
 Value = TypeVar("Value")
 
 
@@ -15,6 +17,9 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    """The ranks on this node. Other nodes may have another number."""
+    node_rank: int | None = None
+    """Where the launcher says it. Ranks need not be dealt to the nodes in blocks."""
 
     @classmethod
     def from_launcher(cls) -> "World | None":
@@ -23,10 +28,10 @@ class World:
         if "RANK" in env and "WORLD_SIZE" in env:
             rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
             local = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
-            return cls(rank, size, *local)
-        if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
-            nodes = int(env["SLURM_STEP_NUM_NODES"])
-            return cls(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), size // nodes)
+            return cls(rank, size, *local, _number("GROUP_RANK"))
+        if (size := slurm.step_size()) > 1:
+            local = int(env["SLURM_LOCALID"]), slurm.tasks_on_node()
+            return cls(int(env["SLURM_PROCID"]), size, *local, _number("SLURM_NODEID"))
         return None
 
     @property
@@ -59,6 +64,10 @@ class World:
 
     def barrier(self) -> None:
         self.all_max(0)
+
+
+def _number(variable: str) -> int | None:
+    return int(os.environ[variable]) if variable in os.environ else None
 
 
 def _distributed() -> Any:

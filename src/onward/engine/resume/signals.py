@@ -2,14 +2,17 @@
 
 import math
 import os
+import re
+import select
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 ECHO_SECONDS = 0.1  # a launcher passes on the Ctrl-C that the terminal also sent to us
 
 
@@ -32,7 +35,8 @@ class StopRequest:
 
     def listen(self) -> None:
         for number in STOP_SIGNALS:
-            signal.signal(number, self._receive)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._receive)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -47,6 +51,7 @@ class StopRequest:
             if time.monotonic() - self._interrupted_at > ECHO_SECONDS:
                 os._exit(128 + number)  # safe: every file is written so as to survive a kill
             self._interrupted_at = min(self._interrupted_at, time.monotonic())
+        _drop_closed_outputs()
         first, self.signal_number = not self.signal_number, self.signal_number or number
         if first and not self.waits_for_safe_point:
             raise Stopped(number)
@@ -58,6 +63,48 @@ stop_request = StopRequest()  # one for the process, as signal handlers are
 def ignore_stop_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, lambda *_: _drop_closed_outputs())
+
+
+def _drop_closed_outputs() -> None:
+    """After a hang-up any `print` would fail, and end the run before its safe point."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLOUT)
+    for descriptor, events in outputs.poll(0):
+        if events & (select.POLLHUP | select.POLLERR):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+@contextmanager
+def overhearing_stop_signals() -> Iterator[Callable[[], int]]:
+    """Yields a way for a thread to ask for the stop signal so far, or 0.
+
+    Handlers run on the main thread only, and not while it waits inside a library.
+    """
+    reader, writer = os.pipe()
+    for descriptor in (reader, writer):
+        os.set_blocking(descriptor, False)
+    heard: list[int] = []
+
+    def stop_signal() -> int:
+        with suppress(BlockingIOError):
+            heard.extend(number for number in os.read(reader, 4096) if number in STOP_SIGNALS)
+        return heard[0] if heard else stop_request.signal_number
+
+    with os.fdopen(reader), os.fdopen(writer, "w"), ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+            undo.callback(signal.set_wakeup_fd, before)
+        yield stop_signal
+
+
+def pending_stop_signal(pid: int) -> int:
+    """One that a stopped process has yet to receive, or 0. Only Linux tells."""
+    with suppress(OSError):
+        for mask in re.findall(r"ShdPnd:\s*(\w+)", Path(f"/proc/{pid}/status").read_text()):
+            return next((n for n in STOP_SIGNALS if int(mask, 16) >> (n - 1) & 1), 0)
+    return 0
 
 
 def die_with_parent() -> None:

@@ -1,0 +1,55 @@
+"""What srun says about a task, in its environment variables."""
+
+import os
+import re
+
+GPU_BINDINGS = ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
+
+
+def tasks_started() -> int:
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def step_size() -> int:
+    """How many of them run this command."""
+    return 1 if _is_typed_at_a_prompt() else tasks_started()
+
+
+def _is_typed_at_a_prompt() -> bool:
+    """After `srun --pty bash` only the first task has a terminal, so only it runs what is typed."""
+    env = os.environ
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
+        return False
+    # A further srun hands that variable on to its own tasks. They stay in their task's process
+    # group, whereas a prompt gives each command a new one.
+    try:
+        return os.getpgid(int(env["SLURM_TASK_PID"])) != os.getpgrp()
+    except (KeyError, OSError):
+        return True
+
+
+def tasks_on_node() -> int:
+    """srun lists them by node: `3(x2),1` is three each on two nodes, and one on the third."""
+    env = os.environ
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    if counts := [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]:
+        return counts[int(env.get("SLURM_NODEID", 0))]
+    return -(-step_size() // int(env.get("SLURM_STEP_NUM_NODES", 1)))
+
+
+def binds_gpus() -> bool:
+    """Whether each task is shown only GPUs of its own, as by `--gpus-per-task`."""
+    env = os.environ
+    asked = "SLURM_GPUS_PER_TASK" in env or "SLURM_GPU_BIND" in env
+    asked = asked or any("gpu" in env.get(name, "") for name in GPU_BINDINGS)
+    return asked and step_size() > 1 and "RANK" not in env
+
+
+def meeting_place() -> tuple[str, int]:
+    """The step's first node, and a port that another job or step there is unlikely to use."""
+    from lightning.pytorch.plugins.environments import SLURMEnvironment  # deferred: it is slow
+
+    env = os.environ
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
+    job, step = (int(env.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return SLURMEnvironment.resolve_root_node_address(nodes), 15000 + (job + 101 * step) % 10000
