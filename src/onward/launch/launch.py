@@ -171,6 +171,7 @@ def lead(plan: RunPlan) -> None:
     if plan.is_closed():
         follow()  # under torchrun, the others are waiting for word
         outcome.say_nothing_to_do(plan)
+        building.catch_up_trackers(plan.config, plan.run)
         return
     with outcome.recording(plan):
         plan.config = resolve_hardware(plan.config, plan.before)

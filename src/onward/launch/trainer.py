@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import Strategy
 
-from onward.config.build import build, parameters_of
+from onward.config.build import build, locate, parameters_of
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.console import quiet_libraries
@@ -20,7 +20,9 @@ from onward.engine.hardware.memory import DeviceReport
 from onward.engine.hardware.precision import Scaling, precision_plugin
 from onward.engine.hardware.strategies import ResumableDDP, ResumableFSDP, ResumableSingleDevice
 from onward.engine.hardware.world import World
+from onward.engine.loggers.tracker import Tracker
 from onward.engine.resume.metric_state import CountOnce
+from onward.engine.run import Run
 from onward.launch.hardware import claim_device, own_device, precision_in_use
 from onward.task import Factory
 
@@ -122,6 +124,15 @@ def chosen_callbacks(config: Settings) -> list[Callback]:
     return [
         build(node, f"callbacks.{name}") for name, node in (config.callbacks or {}).items() if node
     ]
+
+
+def catch_up_trackers(config: Settings, run: Run) -> None:
+    """A finished run has no Trainer to send what an outage kept from its trackers."""
+    offer = {"folder": run.folder, "run_id": config.id, "settings": run.read_settings() or {}}
+    for name, node in (config.logger or {}).items():
+        kind = node and locate(node.get("_target_", ""), f"logger.{name}._target_")
+        if isinstance(kind, type) and issubclass(kind, Tracker):
+            build(node, f"logger.{name}", offer).finalize("success")
 
 
 def default_rate(config: Settings) -> float:

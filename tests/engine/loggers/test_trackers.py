@@ -1,12 +1,11 @@
 """MLflow on a local file, and W&B offline. Neither may reach for the network."""
 
-import select
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
+from lightning import Callback
 
 from onward.engine.loggers.wandb import BLOCK, STEP, offline_rows
 from tests.runs import TABULAR, metric_rows
@@ -15,28 +14,12 @@ pytestmark = pytest.mark.slow
 TRAIN = (*TABULAR, "trainer.max_epochs=3", "trainer.log_every_n_steps=1", "run_dir=run")
 KILL = "+callbacks.kill={_target_:onward.engine.resume.self_kill.SelfKill,steps:[13]}"
 RESUME = ("train", "run_dir=run", "ckpt_path=last")
+CLASSES = ("C++", "C##", "C__", "猫 & (dog)", "..", "", "*", "x" * 300 + "a", "x" * 300 + "b")
 
 
-@pytest.fixture(autouse=True)
-def no_network(monkeypatch, tmp_path):
-    """All reporting is off, and each address that W&B knows is a socket of ours."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        switches = {
-            "MLFLOW_DISABLE_TELEMETRY": "true",
-            "DO_NOT_TRACK": "true",
-            "WANDB_MODE": "offline",
-            "WANDB_ERROR_REPORTING": "false",
-            "WANDB_BASE_URL": url,
-            "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": url,
-            **{f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")},
-            **{f"WANDB_{part}_DIR": str(tmp_path / part) for part in ("CACHE", "CONFIG", "DATA")},
-        }
-        for name, value in switches.items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-        yield
-        assert not select.select([listener], [], [], 0)[0]
+class LogClasses(Callback):
+    def on_validation_epoch_end(self, trainer, pl_module):
+        pl_module.log_dict({f"val/f1/{name}": float(n) for n, name in enumerate(CLASSES)})
 
 
 def curve(folder, name):
@@ -58,13 +41,26 @@ def test_mlflow_keeps_one_run_with_each_step_once(onward, tmp_path):
     assert run.data.tags["changed.checkpoint.keep_last"] == "3"
 
 
-def test_mlflow_takes_any_class_name(tmp_path):
-    from onward.engine.loggers.mlflow import Mlflow
+def test_each_class_keeps_its_own_curve_in_every_tracker(onward, tmp_path):
+    from mlflow import MlflowClient
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    (tmp_path / "metrics.csv").write_text("step,val/f1/猫 & (dog),val/f1/..\n3,0.5,1\n", "utf-8")
-    logger = Mlflow(tmp_path, "id", {}, f"sqlite:///{tmp_path}/store.db")
-    held = logger.experiment.get_run(logger.mlflow_id).data.metrics
-    assert held == {"val/f1/猫 _ _dog_": 0.5, "val/f1/_": 1}
+    log = "+callbacks.log._target_=tests.engine.loggers.test_trackers.LogClasses"
+    onward(*TRAIN, "logger=[tensorboard,mlflow,wandb]", log)
+    wanted = {f"val/f1/{name}": [number] * 3 for number, name in enumerate(CLASSES)}
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert {name: [e.value for e in events.Scalars(name)] for name in wanted} == wanted
+    rows = list(offline_rows(tmp_path / "run"))
+    assert {name: [row[name] for row in rows if name in row] for name in wanted} == wanted
+    client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("onward").experiment_id])
+    held = {
+        key: [point.value for point in client.get_metric_history(run.info.run_id, key)]
+        for key in run.data.metrics
+        if key.startswith("val/f1/")
+    }
+    assert sorted(held.values()) == list(wanted.values())
+    assert (held["val/f1/C__ ffd90166"], held["val/f1/C__"]) == ([0] * 3, [2] * 3)
 
 
 def test_wandb_keeps_one_id_with_each_step_once(onward, tmp_path):

@@ -5,26 +5,36 @@ import os
 import re
 import sys
 import time
+import zlib
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from filelock import FileLock
 from lightning.pytorch.utilities import rank_zero_only
 
 from onward.engine.errors import UserError, import_extra
-from onward.engine.loggers.tracker import Tracker
+from onward.engine.loggers.tracker import Tracker, numbers_in
 from onward.engine.resume.signals import Stopped
 from onward.engine.run import RUNS
 from onward.engine.text import leaves
 
 log = logging.getLogger(__name__)
 ID_TAG = "onward.id"
+ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_CONFIGURE_LOGGING": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # its own seven take minutes, in silence
+    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",  # it would draw from `random`
+}
+OUTAGES = (408, 429)  # and the statuses from 500 up, which include a failed connection
 
 
 class Mlflow(Tracker):
     """On the first rank, `experiment` is the MlflowClient and `mlflow_id` its id for this run."""
 
-    name = "mlflow"
+    name, mlflow_id = "mlflow", ""
 
     def __init__(
         self,
@@ -36,15 +46,19 @@ class Mlflow(Tracker):
     ) -> None:
         self.uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self.experiment_name = experiment_name
+        self.is_local = urlsplit(self.uri or "sqlite:").scheme in ("sqlite", "file")
+        for variable, value in ENVIRONMENT.items():
+            os.environ.setdefault(variable, value)
+        self.mlflow = import_extra("mlflow", "mlflow", "logger=mlflow")
         super().__init__(folder, run_id, settings)
 
     def connect(self) -> dict[str, int]:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
-        self.mlflow = import_extra("mlflow", "mlflow", "logger=mlflow")
         try:
             run = self._open_run()
         except self.mlflow.MlflowException as error:
+            status = error.get_http_status_code()
+            if not self.is_local and (status >= 500 or status in OUTAGES):
+                raise
             raise UserError(
                 f"MLflow cannot be used: {error.message}",
                 "Check logger.mlflow.tracking_uri and logger.mlflow.experiment_name.",
@@ -58,19 +72,24 @@ class Mlflow(Tracker):
 
     def send(self, metrics: dict[str, float], step: int) -> None:
         now = int(time.time() * 1000)
-        points = [self.mlflow.entities.Metric(k, value, now, step) for k, value in metrics.items()]
+        point = self.mlflow.entities.Metric
+        points = [point(key, value, now, step) for key, value in numbers_in(metrics).items()]
         self.experiment.log_batch(self.mlflow_id, metrics=points)
 
     def label(self, metric: str) -> str:
         """A class name may hold anything; MLflow's names are paths of a few kinds of character."""
         parts = (re.sub(r"[^\w. -]|^\.+$", "_", part) or "_" for part in metric.split("/"))
-        return "/".join(parts)[:250]
+        if (label := "/".join(parts)[:250]) == metric:
+            return label
+        checksum = zlib.crc32(metric.encode(errors="backslashreplace"))  # keeps C++ and C## apart
+        return f"{label[:241]} {checksum:08x}"
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
         failure = "KILLED" if isinstance(sys.exception(), Stopped) else "FAILED"
         ending = "FINISHED" if status == "success" else failure
-        self.experiment.set_terminated(self.mlflow_id, ending)
+        self.outbox.put(lambda: self.experiment.set_terminated(self.mlflow_id, ending))
+        super().finalize(status)
 
     def _open_run(self) -> Any:
         if self.uri:
