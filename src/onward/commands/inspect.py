@@ -9,6 +9,7 @@ from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.renaming import renamed
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
@@ -100,7 +101,8 @@ def _misfit(checkpoint: Checkpoint, request: Request) -> UserError | None:
         else:
             from onward.launch.tasks import model_alone  # it imports Lightning
 
-            checkpoint.require_fit(model_alone(checkpoint, request).state_dict())
+            model = model_alone(checkpoint, request)
+            renamed(checkpoint, model).require_fit(model.state_dict())
     except UserError as error:
         return error
     return None

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from onward.config.settings import Settings
+from onward.engine.checkpoint.renaming import Renaming
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.diagnose import data_checks, incident, model_checks, preflight, step_checks
@@ -90,7 +91,8 @@ def _build(doctor: Doctor, config: Settings, start: dict[str, Any]) -> Parts:
         context = Context(device.type, origin=start.get("folder"), remembered=start.get("task"))
         parts = Parts.of(resolved_task(config, context))
         if start:
-            parts.model.load_state_dict(start["state_dict"])
+            stored = start["state_dict"]
+            parts.model.load_state_dict(Renaming.between(stored, parts.model).weights(stored))
     return parts
 
 

@@ -17,6 +17,7 @@ from onward.config.schema import AUTO
 from onward.config.stored import cannot_continue
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.renaming import renamed
 from onward.engine.checkpoint.store import Store
 from onward.engine.console import silenced
 from onward.engine.diagnose import step_checks
@@ -66,9 +67,17 @@ class Launch:
 
     def require_fit(self, model: LightningModule) -> None:
         """Refuse to resume with a model that cannot take the checkpoint's weights."""
-        if self.checkpoint and (misfits := self.checkpoint.misfits(model.state_dict())):
-            changed = "; ".join(self.changes.values()) or "the model code"
-            raise cannot_continue(f"{changed} ({misfits[0]})")
+        if (stored := self.checkpoint) is None:
+            return
+        checkpoint = self._plan.checkpoint = renamed(stored, model)
+        weights, has_other_versions = model.state_dict(), stored.ours["versions"] != versions()
+        if misfits := checkpoint.misfits(weights):
+            code = "the model code" + " or a library's version" * has_other_versions
+            raise cannot_continue(f"{'; '.join(self.changes.values()) or code} ({misfits[0]})")
+        is_reordered = has_other_versions and list(stored.contents["state_dict"]) != list(weights)
+        if checkpoint is not stored or is_reordered:
+            # After a change, the optimizer's moments are matched by name and not by place.
+            self.changes["weights"] = "the names or the order of the model's weights"
 
     def describe(self, data: LightningDataModule, model: LightningModule) -> dict[str, Any]:
         """What goes into every checkpoint beside the state."""

@@ -17,6 +17,7 @@ from onward.config.settings import Settings
 from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, upgrade
 from onward.config.tree import Tree
 from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.renaming import renamed
 from onward.engine.errors import UserError
 from onward.engine.hardware.devices import available_accelerators
 from onward.engine.hardware.world import World
@@ -142,6 +143,7 @@ class Parts:
         return self.task.describe(self.data, self.model)
 
     def load(self, checkpoint: Checkpoint) -> None:
+        checkpoint = renamed(checkpoint, self.model)
         checkpoint.require_fit(self.model.state_dict())
         self.model.on_load_checkpoint(checkpoint.contents)
         self.model.load_state_dict(checkpoint.contents["state_dict"])

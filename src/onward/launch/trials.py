@@ -14,6 +14,7 @@ from lightning import Callback, LightningModule, Trainer
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.checkpoint.format import training_weights
+from onward.engine.checkpoint.renaming import renamed
 from onward.engine.console import silenced
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.hardware.memory import is_out_of_memory, release_memory, short_of_memory
@@ -163,8 +164,9 @@ def _find_rate(world: World, plan: RunPlan, config: Settings) -> float:
 def _throwaway(world: World, plan: RunPlan, config: Settings, rehearsal: bool = False) -> Parts:
     release_memory()
     parts = Parts.of(_agreed_task(world, plan, config, rehearsal))
-    if plan.checkpoint and not plan.checkpoint.misfits(parts.model.state_dict()):
-        parts.model.load_state_dict(training_weights(plan.checkpoint.contents))
+    checkpoint = plan.checkpoint and renamed(plan.checkpoint, parts.model)
+    if checkpoint and not checkpoint.misfits(parts.model.state_dict()):
+        parts.model.load_state_dict(training_weights(checkpoint.contents))
     return parts
 
 

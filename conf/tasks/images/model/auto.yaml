@@ -3,6 +3,7 @@ _target_: onward.tasks.images.model.classifier.ImageClassifier # or a subclass
 _predictor_: onward.tasks.images.predictor.Classifier # for predict, export and onward.load
 
 name: auto # small_cnn, timm/..., torchvision/..., or another Hugging Face name or folder
+revision: auto # a hub model's branch, tag or commit; auto becomes the commit that is used
 backbone: null # instead of a name: a _target_ that builds your own nn.Module
 pretrained: auto # hub weights; auto is true unless `weights` is given or there are none
 weights: null # a file to start from; never a resume

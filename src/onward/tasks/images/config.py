@@ -9,9 +9,23 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from onward.config.build import keywords_of, locate
-from onward.config.schema import FIXED, HARMLESS, PATH, SOURCE, Auto, Decides, Null, Section
+from onward.config.schema import (
+    FIXED,
+    HARMLESS,
+    PATH,
+    PER_MACHINE,
+    SOURCE,
+    Auto,
+    Decides,
+    Null,
+    Section,
+)
 from onward.config.settings import DataSettings, ModelSettings, Settings, Share
 
+# Far above any real use. Beyond them a typo would fill the memory, or hang, before any message.
+Count = Annotated[int, Field(ge=1, le=1024)]
+Index = Annotated[int, Field(ge=0, le=1024)]
+Epochs = Annotated[int, Field(ge=0, le=100_000)]
 Column = str | PositiveInt | None
 Gigabytes = Annotated[float, Field(ge=0, le=10**6)]
 Rate = Annotated[float, Field(ge=0, le=0.99)]
@@ -53,27 +67,29 @@ class PictureSettings(DataSettings):
     max_skipped: Annotated[Share, HARMLESS]
     val_fraction: Annotated[float, Field(ge=0.001, le=0.9)] | Auto
     split_seed: NonNegativeInt | Auto
-    folds: Annotated[int, Field(ge=2)] | None
+    folds: Annotated[int, Field(ge=2, le=1000)] | None
     fold: NonNegativeInt
-    batch_size: PositiveInt
+    batch_size: Annotated[int, Field(ge=1, le=65_536)]
+    num_workers: Annotated[Index | Auto, HARMLESS, PER_MACHINE] = 0
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
     cache_gb: Annotated[Gigabytes, HARMLESS]
     augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto
     transform: Annotated[dict[str, Any] | None, Decides(("finetune.views",))]
     balanced: bool
-    grow_epochs: NonNegativeInt
+    grow_epochs: Epochs
 
 
 class ClassifierSettings(ModelSettings):
     is_open = False
     name: Annotated[str, FIXED]
+    revision: Annotated[str | None, FIXED] = None
     backbone: Annotated[dict[str, Any] | None, FIXED] = None
     pretrained: Annotated[bool | Auto, FIXED]
     weights: Annotated[str | None, PATH, FIXED]
     carry_over: Annotated[bool, FIXED]
     crop: Annotated[float, Field(ge=0.25, le=1)] | Auto
-    taps: NonNegativeInt | Auto
+    taps: Index | Auto
     dropout: Rate
     label_smoothing: Rate
     mixup: Alpha
@@ -95,17 +111,17 @@ class ClassifierSettings(ModelSettings):
 
 class FinetuneSettings(Section):
     strategy: Annotated[Strategy | Auto, Decides(RECIPE)]
-    blocks: PositiveInt | str | Annotated[list[Any], Field(min_length=1)] | Null
-    probe_epochs: NonNegativeInt
-    unfreeze_every: PositiveInt
-    lora_rank: PositiveInt
+    blocks: Count | str | Annotated[list[Any], Field(min_length=1)] | Null
+    probe_epochs: Epochs
+    unfreeze_every: Annotated[int, Field(ge=1, le=100_000)]
+    lora_rank: Count
     lora_alpha: Annotated[float, Field(ge=0.001, le=10**4)]
     backbone_lr: Annotated[float, Field(ge=1e-9, le=100)] | Auto
     layer_decay: Annotated[float, Field(ge=0.01, le=1)] | Auto
     freeze_batchnorm: Annotated[bool | Auto, Decides(BACKBONE_RATES)]
     fit_head: bool | Auto
     cache: bool | Auto
-    views: PositiveInt | Auto
+    views: Count | Auto
     cache_gb: Annotated[Gigabytes, HARMLESS]  # where it turns the cache off, `cache` says so
 
 

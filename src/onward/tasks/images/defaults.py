@@ -61,7 +61,9 @@ def image_size(situation: Situation, name: str, card: BackboneSpec, trained: boo
         wanted = _within(2 * situation.side, 64, native * 5 // 7)  # half the pixels
     else:
         wanted = _within(2 * situation.side, 128, native)
-    return native if wanted == native else math.ceil(wanted / card.stride) * card.stride
+    size = math.ceil(wanted / card.stride) * card.stride
+    # The usual backbone is known to take any size, which saves it the trial.
+    return size if wanted != native and (name == BACKBONE or card.takes_size(size)) else native
 
 
 def crop(situation: Situation, card: BackboneSpec, size: int) -> float:

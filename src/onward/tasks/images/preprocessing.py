@@ -56,8 +56,10 @@ class Preprocessing:
     def normalize(self, batch: torch.Tensor) -> torch.Tensor:
         """Values of 0 to 255, channels third from last, as the floats that the network expects."""
         numbers = torch.tensor([self.mean, self.std], dtype=torch.float32) * 255
+        # Only CUDA reads a temporary before it returns; MPS may find it freed.
+        numbers = numbers.to(batch.device, non_blocking=batch.is_cuda)
         # Repeated along a row, so that the arithmetic on a channels-last batch is vectorised.
-        rows = numbers.to(batch.device, non_blocking=True).repeat(1, batch.shape[-1])
+        rows = numbers.repeat(1, batch.shape[-1])
         mean, std = rows.view(2, 1, -1, len(self.mean)).movedim(-1, 1)
         return batch.to(torch.float32, copy=True).sub_(mean).div_(std)
 

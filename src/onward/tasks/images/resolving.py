@@ -70,6 +70,8 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
     """Weights from an earlier run bring their own."""
     name, spec, stored = config.model.name, builder.spec, builder.stored_architecture
     stored = stored if stored.get("name") == name else {}
+    if config.model.revision == AUTO:  # a run from before this key keeps its null
+        config = config.resolve({"model.revision": builder.commit})
     usual = defaults.image_size(situation, name, spec, config.starts_trained)
     config = config.resolve(
         {

@@ -11,13 +11,21 @@ from typing import Any, cast
 
 import torch
 
+from onward.config.schema import AUTO
 from onward.config.stored import cannot_continue
+from onward.engine.checkpoint.renaming import role
 from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.task import Task
 from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.model.backbones import BackboneSpec, library, library_name
+from onward.tasks.images.model.backbones import (
+    TRANSFORMERS,
+    BackboneSpec,
+    HubLibrary,
+    library,
+    library_name,
+)
 from onward.tasks.images.model.classifier import balancing_weights
 from onward.tasks.images.model.feature_cache import FeatureCache, bytes_needed
 from onward.tasks.images.model.freezing import FreezeSchedule, first_epochs
@@ -42,20 +50,58 @@ class NetworkBuilder:
         return cast(ImageData, self.task.build_data())
 
     @cached_property
+    def stored(self) -> dict[str, Any]:
+        """The checkpoint's description, or what `model.weights` says of itself."""
+        if self.remembered or not (weights := self.task.config.model.weights):
+            return self.remembered or {}
+        file = read_weights(Path(weights))
+        return {"architecture": file.architecture, "preprocessing": file.preprocessing}
+
+    @property
     def stored_architecture(self) -> dict[str, Any]:
-        """The checkpoint's, or what `model.weights` says of itself if Onward wrote it."""
-        if self.remembered:
-            return self.remembered["architecture"]
-        weights = self.task.config.model.weights
-        return (read_weights(Path(weights)).architecture if weights else None) or {}
+        return self.stored.get("architecture") or {}
+
+    @property
+    def is_known(self) -> bool:
+        """Whether what is stored says all that the hub would, so that no download is needed."""
+        model, stored = self.task.config.model, self.stored_architecture
+        return bool(self.remembered) or (
+            (stored.get("library"), stored.get("name")) == (TRANSFORMERS, model.name)
+            and model.revision in (AUTO, None, stored.get("revision"))
+            and not model.pretrained
+        )
+
+    @cached_property
+    def commit(self) -> str | None:
+        """That of the hub repository which the backbone comes from."""
+        model = self.task.config.model
+        if self.is_known:
+            return self.stored_architecture.get("revision")
+        if model.revision is None:
+            return None
+        source, asked = library(library_name(model.name, model.backbone)), model.revision != AUTO
+        if isinstance(source, HubLibrary) and (
+            commit := source.commit(model.name, model.revision if asked else None, model.pretrained)
+        ):
+            return commit
+        if asked:
+            raise UserError(
+                f"model.revision={model.revision} pins nothing: this run takes no part of "
+                f"{model.name} from the Hugging Face hub.",
+                "Leave model.revision out.",
+            )
+        return None
 
     @cached_property
     def spec(self) -> BackboneSpec:
-        model = self.task.config.model
-        if self.remembered:  # so a resume needs no download
-            preprocessing = Preprocessing.from_dict(self.remembered["preprocessing"])
-            return BackboneSpec(self.stored_architecture["config"], preprocessing, stride=1)
-        return library(library_name(model.name, model.backbone)).look_up(model.name)
+        model, stored = self.task.config.model, self.stored_architecture
+        if self.is_known:
+            preprocessing = Preprocessing.from_dict(self.stored["preprocessing"])
+            return BackboneSpec(stored["config"], preprocessing, 1, bgr=stored.get("bgr", False))
+        source = library(library_name(model.name, model.backbone))
+        if isinstance(source, HubLibrary):
+            return source.look_up(model.name, self.commit)
+        return source.look_up(model.name)
 
     def preprocessing(self) -> Preprocessing:
         size, crop = self.task.config.data.image_size, self.task.config.model.crop
@@ -75,6 +121,9 @@ class NetworkBuilder:
             "taps": model.taps,
             "lora": lora if finetune.strategy == "lora" else None,
         }
+        # Left out where they do not apply, so that an older run's description stays as it is.
+        extras = {"revision": self.commit, "bgr": self.spec.bgr}
+        architecture |= {key: value for key, value in extras.items() if value}
         if self.remembered:
             was = self.stored_architecture
             if changed := [k for k in ("name", "taps", "lora") if architecture[k] != was[k]]:
@@ -95,6 +144,8 @@ class NetworkBuilder:
         finetune, layers = config.finetune, [layer.name for layer in divide(self.network.backbone)]
         blocks = [finetune.blocks] if isinstance(finetune.blocks, str) else finetune.blocks
         blocks = blocks if isinstance(blocks, int) else [str(name) for name in blocks]
+        if isinstance(blocks, list) and self.stored_architecture.get("library") == TRANSFORMERS:
+            blocks = [now for name in blocks for now in _as_named_now(name, layers)]
         return first_epochs(
             finetune.strategy, layers, blocks, finetune.probe_epochs, finetune.unfreeze_every
         )
@@ -190,6 +241,13 @@ class NetworkBuilder:
                 last,
                 epochs,
             )
+
+
+def _as_named_now(block: str, layers: list[str]) -> list[str]:
+    """The layers that a stored `finetune.blocks` meant, if transformers has renamed them since."""
+    if any(f"{layer}.".startswith(f"{block}.") for layer in layers) or not (words := role(block)):
+        return [block]
+    return [layer for layer in layers if role(layer)[: len(words)] == words] or [block]
 
 
 def compiler() -> str | None:

@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from onward.engine.checkpoint.renaming import Renaming
 from onward.engine.errors import UserError
-from onward.tasks.images.model.backbones import OWN, library
+from onward.tasks.images.model.backbones import OWN, SIZE_ERRORS, HubLibrary, library
 from onward.tasks.images.model.layers import add_adapters, find_blocks, merge_adapters
 
 
@@ -18,8 +19,9 @@ class Network(nn.Module):
     """Normalised pictures in, logits out.
 
     `architecture` holds the plain values that rebuild it: `library`, `name`, `config`,
-    `image_size`, `taps` and `lora`. With taps, the head also reads the mean output of that many
-    earlier blocks, which suit unusual pictures better than the last one does.
+    `image_size`, `taps` and `lora`; also `revision` and `bgr` where they apply. With taps, the head
+    also reads the mean output of that many earlier blocks, which suit unusual pictures better than
+    the last one does.
     """
 
     def __init__(
@@ -33,7 +35,10 @@ class Network(nn.Module):
         self.architecture: dict[str, Any] = architecture | {"lora": None}
         source = library(architecture["library"])
         name, size = architecture["name"], architecture["image_size"]
-        self.backbone = source.build(name, architecture["config"], size, pretrained)
+        build = source.build
+        if isinstance(source, HubLibrary):
+            build = partial(source.build, revision=architecture.get("revision"))
+        self.backbone = build(name, architecture["config"], size, pretrained)
         if architecture["library"] != OWN:  # a user's `.view` would fail on channels-last
             self.backbone.to(memory_format=torch.channels_last)
         self.dropout = dropout
@@ -69,8 +74,10 @@ class Network(nn.Module):
 
     def feature_parts(self, pictures: Tensor) -> list[Tensor]:
         """Each tap's vector, then the backbone's own."""
+        if self.architecture.get("bgr"):
+            pictures = pictures.flip(1)
         last = self._extract(self.backbone, pictures)
-        return [*(self.tapped.pop(name) for name in self.taps), last]
+        return [*(_by_picture(self.tapped.pop(name), last.shape[0]) for name in self.taps), last]
 
     def blocks(self) -> dict[str, nn.Module]:
         """The backbone's repeated parts: the units of freezing, recomputing and sharding."""
@@ -106,7 +113,7 @@ class Network(nn.Module):
         try:
             with self.evaluating():
                 parts = self.feature_parts(torch.zeros(1, 3, size, size))
-        except (RuntimeError, ValueError, AssertionError, TypeError) as error:
+        except SIZE_ERRORS as error:
             name = self.architecture["name"]
             raise UserError(
                 f"{name} cannot take pictures of {size} pixels: {error}", fix
@@ -129,6 +136,11 @@ class Network(nn.Module):
         self.tapped[name] = hidden.flatten(1, -2).float().mean(1) if hidden.ndim > 2 else hidden
 
 
+def _by_picture(tap: Tensor, count: int) -> Tensor:
+    """A block may see each picture as several neighbouring rows of its batch, as in MobileViT."""
+    return tap if tap.shape[0] == count else tap.reshape(count, -1, tap.shape[1]).mean(1)
+
+
 def network_state(architecture: dict[str, Any], state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
     """The network's part of a checkpoint's weights, with LoRA merged."""
     prefix = "network."
@@ -140,8 +152,9 @@ def restore_network(description: dict[str, Any], state_dict: dict[str, Tensor]) 
     """Rebuild a checkpoint's network for inference, with no download and with LoRA merged."""
     architecture = description["architecture"]
     network = Network(architecture | {"lora": None}, len(description["classes"]))
+    state = network_state(architecture, state_dict)
     try:
-        network.load_state_dict(network_state(architecture, state_dict))
+        network.load_state_dict(Renaming.between(state, network).weights(state))
     except RuntimeError as error:
         raise UserError(
             f"The stored weights do not fit {architecture['name']}: {str(error)[:600]}",
@@ -229,4 +242,4 @@ def _run_until(network: Network, block: str, pictures: Tensor) -> tuple[Tensor, 
     with network.backbone.get_submodule(block).register_forward_pre_hook(stop), suppress(_AtCut):
         network.features(pictures)
     reached = [tap for tap in network.taps if tap in network.tapped]
-    return inputs[0], {tap: network.tapped.pop(tap) for tap in reached}
+    return inputs[0], {tap: _by_picture(network.tapped.pop(tap), len(pictures)) for tap in reached}

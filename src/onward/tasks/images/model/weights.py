@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from onward.engine.checkpoint.renaming import Renaming, is_from_transformers, role
 from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.tasks.images.model.network import Network
@@ -31,13 +33,18 @@ class Match:
 
 def match_weights(network: Network, file: WeightsFile, classes: list[str]) -> Match:
     wanted = network.backbone.state_dict()
-    prefix = _backbone_prefix(file.tensors, wanted)
+    prefix = _backbone_prefix(file.tensors, wanted, str)
+    if prefix is None and is_from_transformers(network.backbone):
+        prefix = _backbone_prefix(file.tensors, wanted, role)
+    prefix = prefix or ""
     offered = {k.removeprefix(prefix): v for k, v in file.tensors.items() if k.startswith(prefix)}
     match = Match()
-    used: set[str] = set()
-    if hasattr(network.backbone, "from_pretrained") and not wanted.keys() <= offered.keys():
-        renamed, used = _in_transformers_layout(network.backbone, offered)
-        offered = renamed | offered
+    renaming = Renaming.between(offered, network.backbone)
+    offered, used = renaming.weights(offered), {key for old, _ in renaming.pairs for key in old}
+    was = {new[0]: old[0] for old, new in renaming.pairs if len(old) == len(new)}
+    if is_from_transformers(network.backbone) and not wanted.keys() <= offered.keys():
+        converted, sources = _in_transformers_layout(network.backbone, offered)
+        offered, used = converted | offered, used | sources
     for key, ours in wanted.items():
         if key not in offered:
             if not key.endswith("num_batches_tracked"):  # older files have no such counter
@@ -46,7 +53,7 @@ def match_weights(network: Network, file: WeightsFile, classes: list[str]) -> Ma
             match.misshapen.append(f"{key} {tuple(offered[key].shape)}, not {tuple(ours.shape)}")
         else:
             match.tensors[f"backbone.{key}"] = offered[key]
-            match.sources[prefix + key] = f"backbone.{key}"
+            match.sources[prefix + was.get(key, key)] = f"backbone.{key}"
     backbone_keys = {prefix + key for key in used | wanted.keys()}
     rest = {key: value for key, value in file.tensors.items() if key not in backbone_keys}
     layer = _head_layer(rest, prefix)
@@ -55,19 +62,22 @@ def match_weights(network: Network, file: WeightsFile, classes: list[str]) -> Ma
     return match
 
 
-def _backbone_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor]) -> str:
+def _backbone_prefix(
+    tensors: dict[str, Tensor], wanted: dict[str, Tensor], meaning: Callable[[str], Hashable]
+) -> str | None:
     """The prefix (`model.`, `net.encoder.`, none) under which most of the backbone's keys lie."""
     votes: Counter[str] = Counter()
+    known = set(map(meaning, wanted))
     for key in tensors:
         starts = [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]
-        votes.update(key[:start] for start in starts if key[start:] in wanted)
-    return votes.most_common(1)[0][0] if votes else ""
+        votes.update(key[:start] for start in starts if meaning(key[start:]) in known)
+    return votes.most_common(1)[0][0] if votes else None
 
 
 def _in_transformers_layout(
     backbone: Any, offered: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], set[str]]:
-    """Transformers names layers differently on disk and in memory; its own loader translates.
+    """For conversions beyond a renaming, which only the library's own loader knows.
 
     Returns the translated tensors, and the offered keys that they account for.
     """

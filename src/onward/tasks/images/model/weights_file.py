@@ -20,7 +20,7 @@ from onward.engine.text import some
 from onward.engine.torch_internals import WRAPPER_NAMES
 from onward.inference.exports import trained_network
 from onward.inference.formats import FORMATS, find_export
-from onward.tasks.images.model.backbones import OWN
+from onward.tasks.images.model.backbones import OWN, TRANSFORMERS
 from onward.tasks.images.model.network import network_state
 
 _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "net", "network", "module")
@@ -41,6 +41,8 @@ class WeightsFile:
     """Known for Onward's own files only."""
     entries: dict[str, Any] = field(default_factory=dict)
     """The whole saved dictionary, where an optimizer, a scaler and an epoch may be."""
+    preprocessing: dict[str, Any] | None = None
+    """Known for Onward's own files only."""
 
 
 def read_weights(path: Path) -> WeightsFile:
@@ -54,7 +56,8 @@ def read_weights(path: Path) -> WeightsFile:
                 f"{file} is a program ({manifest.format}), and weights are read from data only.",
                 "Give its checkpoint instead, or an export with format=safetensors.",
             )
-        return WeightsFile(read(file), manifest.classes, manifest.architecture)
+        about = manifest.classes, manifest.architecture
+        return WeightsFile(read(file), *about, preprocessing=manifest.preprocessing)
     if (path / "model.safetensors").is_file():  # as Hugging Face saves a model
         path = path / "model.safetensors"
     if path.is_dir():
@@ -69,12 +72,13 @@ def without_wrappers(key: str) -> str:
 def _read_ours(path: Path) -> WeightsFile:
     checkpoint = open_checkpoint(str(path))
     architecture = checkpoint.task.get("architecture", {})
-    if architecture.get("library") == OWN:  # which the file does not get to build
+    # The file does not get to build the first. The second keeps the names that its optimizer has.
+    if architecture.get("library") in (OWN, TRANSFORMERS):
         state = network_state(architecture, checkpoint.contents["state_dict"])
     else:
         state = trained_network(checkpoint).state_dict()
-    classes = checkpoint.task["classes"]
-    return WeightsFile(state, classes, architecture | {"lora": None}, checkpoint.contents)
+    about = checkpoint.task["classes"], architecture | {"lora": None}
+    return WeightsFile(state, *about, checkpoint.contents, checkpoint.task["preprocessing"])
 
 
 def _is_safetensors(path: Path) -> bool:

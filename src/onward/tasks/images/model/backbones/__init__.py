@@ -1,17 +1,17 @@
 """Backbones by name. Each library has one module, imported only when it is asked for."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from dataclasses import dataclass, field
+from typing import Any, Protocol, cast, runtime_checkable
 
 from torch import Tensor, nn
 
 from onward.engine.errors import OnwardError, UserError, require_choice
 from onward.tasks.images.preprocessing import Preprocessing
 
-SMALL_CNN, OWN = "small_cnn", "own"
+SMALL_CNN, OWN, TRANSFORMERS = "small_cnn", "own", "transformers"
 BUILT_IN = {SMALL_CNN: "onward", "lean_cnn": "lean_cnn"}  # each is its own library
 LIBRARY_MODULES = {
     "onward": "small_cnn",
@@ -19,8 +19,10 @@ LIBRARY_MODULES = {
     OWN: "own",
     "timm": "from_timm",
     "torchvision": "from_torchvision",
-    "transformers": "from_transformers",
+    TRANSFORMERS: "from_transformers",
 }
+SIZE_ERRORS = (RuntimeError, ValueError, AssertionError, TypeError)
+"""What backbones raise on pictures of a size that they cannot take."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class BackboneSpec:
     """Picture sizes are best a multiple of this."""
     fixed_size: bool = False
     """Whether it keeps its own picture size unless another is asked for."""
+    bgr: bool = False
+    """Whether it takes blue first. The Network reorders, so that every input stays RGB."""
+    takes_size: Callable[[int], bool] = field(default=lambda size: True, compare=False)
+    """A trial, for a library that does not say which sizes its models take."""
 
 
 class Library(Protocol):
@@ -47,13 +53,32 @@ class Library(Protocol):
         """One vector a picture."""
 
 
+@runtime_checkable
+class HubLibrary(Library, Protocol):
+    """One whose models may come from the Hugging Face hub, at a chosen commit."""
+
+    def commit(self, name: str, revision: str | None, pretrained: bool) -> str | None:
+        """What `revision` stands for, or None if nothing is taken from the hub."""
+
+    def look_up(self, name: str, revision: str | None = None) -> BackboneSpec: ...
+
+    def build(
+        self,
+        name: str,
+        config: dict[str, Any],
+        size: int,
+        pretrained: bool,
+        revision: str | None = None,
+    ) -> nn.Module: ...
+
+
 def library_name(model_name: str, own: object = None) -> str:
     if own:
         return OWN
     if model_name in BUILT_IN:
         return BUILT_IN[model_name]
     owner = model_name.partition("/")[0]
-    return owner if owner in ("timm", "torchvision") else "transformers"
+    return owner if owner in ("timm", "torchvision") else TRANSFORMERS
 
 
 def library(name: str) -> Library:
@@ -72,8 +97,8 @@ def fetching(name: str, cache_variable: str) -> Iterator[None]:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"Could not load the pretrained model {name}: {reason}",
-            "Check the name, the connection (HTTPS_PROXY, HF_HUB_OFFLINE) and, for a private "
-            f"model, HF_TOKEN. Without a connection, copy the cache that {cache_variable} names "
-            "from a machine that has the model, start from a file with model.weights=FILE, or "
-            "train from scratch with model=small_cnn.",
+            "Check the name, model.revision, the connection (HTTPS_PROXY, HF_HUB_OFFLINE) and, for "
+            f"a private model, HF_TOKEN. Without a connection, copy the cache that "
+            f"{cache_variable} names from a machine that has the model, start from a file with "
+            "model.weights=FILE, or train from scratch with model=small_cnn.",
         ) from error
