@@ -1,6 +1,9 @@
 import pytest
 import yaml
 
+from onward.config.stored import upgrade
+from onward.engine.errors import UserError
+from onward.tasks.images.config import ImageConfig
 from tests.config.typed import AWKWARD_PATHS, assert_refused, composed
 
 
@@ -14,6 +17,7 @@ def test_a_path_is_taken_as_the_shell_gave_it(path):
     [
         ("data.batchsize=3", "Did you mean data.batch_size?"),
         ("data.batch_size=0", "a whole number from 1 up"),
+        ("data.batch_size=1000000000", "from 1 up to 65536"),
         ("trainer.devices=5", "data.batch_size=45 or data.batch_size=50"),
         ("model=resnet19", "Did you mean resnet18?"),
         ("data.root=", "no value"),
@@ -23,6 +27,23 @@ def test_a_path_is_taken_as_the_shell_gave_it(path):
 def test_wrong_input_gets_one_message_and_leaves_no_run(onward, tmp_path, word, said):
     (tmp_path / "photos").mkdir()
     assert_refused(onward, [word], said)
+
+
+@pytest.mark.parametrize(
+    ("key", "most"),
+    [
+        *[("data.batch_size", 65_536), ("data.folds", 1000), ("data.image_size", 4096)],
+        *[("data.num_workers", 1024), ("model.taps", 1024), ("finetune.blocks", 1024)],
+        *[("finetune.lora_rank", 1024), ("finetune.views", 1024), ("data.grow_epochs", 100_000)],
+        *[("finetune.probe_epochs", 100_000), ("finetune.unfreeze_every", 100_000)],
+    ],
+)
+def test_a_whole_number_has_a_stated_limit(key, most):
+    tree = upgrade(composed(f"{key}={most}").values)
+    assert ImageConfig.parse(tree).to_tree()[key] == most
+    tree[key] += 1
+    with pytest.raises(UserError, match=rf"(?s){key}={most + 1} is not possible.*up to {most}\b"):
+        ImageConfig.parse(tree)
 
 
 def test_cfg_prints_the_chosen_model_and_makes_nothing(onward, tmp_path):
