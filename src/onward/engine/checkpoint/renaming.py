@@ -91,14 +91,14 @@ def renamed(stored: Checkpoint, module: nn.Module) -> Checkpoint:
     renaming = Renaming.between(stored.contents["state_dict"], module)
     if not (renaming.pairs or renaming.computed):
         return stored
-    contents = stored.contents | {"optimizer_states": [], KEY: stored.ours | {"optimizers": []}}
+    contents, states, described = dict(stored.contents), [], []
     for key in contents.keys() & {"state_dict", "current_model_state"}:
         contents[key] = renaming.weights(contents[key])
-    optimizers = zip(stored.contents["optimizer_states"], stored.ours["optimizers"], strict=True)
-    for saved, about in optimizers:
+    for saved, about in zip(contents["optimizer_states"], stored.ours["optimizers"], strict=True):
         moments = renaming.values({about["parameters"][n]: m for n, m in saved["state"].items()})
-        contents["optimizer_states"].append(saved | {"state": dict(enumerate(moments.values()))})
-        contents[KEY]["optimizers"].append(about | {"parameters": list(moments)})
+        states.append(saved | {"state": dict(enumerate(moments.values()))})
+        described.append(about | {"parameters": list(moments)})
+    contents |= {"optimizer_states": states, KEY: stored.ours | {"optimizers": described}}
     return Checkpoint(stored.path, contents)
 
 

@@ -86,6 +86,16 @@ def test_a_resume_keeps_the_weights_their_average_and_the_moments(onward, run, t
     assert "the names or the order of the model's weights" in output
 
 
+@pytest.mark.slow
+def test_a_name_that_finds_no_partner_stops_a_resume(onward, run, tmp_path):
+    def unheard_of(name):
+        return name.replace("fc1", "widen")
+
+    file = as_another_version(run / MIDWAY, tmp_path / "midway.ckpt", unheard_of)
+    output = onward("train", f"ckpt_path={file}", "run_dir=resumed", status=2).output
+    assert "a library's version" in output and "fc1.weight is absent" in output
+
+
 def test_it_predicts_the_same(run, foreign, pictures):
     files = sorted(pictures.glob("val/*/000.png"))
     models = (library.load(str(path), "cpu") for path in (run / "checkpoints/last.ckpt", foreign))
@@ -116,6 +126,13 @@ def test_adapters_follow_their_layer_and_a_stranger_keeps_its_name():
     assert any("lora_A" in name for name in stored.keys() - wanted.keys())
     found = Renaming.between(stored, network).weights(stored)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+def test_words_of_a_later_version_are_translated_by_the_library(tmp_path, monkeypatch):
+    monkeypatch.setattr("onward.engine.checkpoint.renaming.SYNONYMS", {})
+    model, stored = save_model(tmp_path), load_file(tmp_path / "model.safetensors")
+    found = Renaming.between(stored, model).weights(stored)
+    torch.testing.assert_close(found, model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_layer_that_was_cut_in_two_computes_the_same(tmp_path):

@@ -52,7 +52,9 @@ def test_features_are_those_of_the_librarys_own_pipeline(tmp_path, pictures, nam
         output = model(**processor(images=picture, return_tensors="pt"))
         return output.last_hidden_state[:, 0] if name == "ViT-MAE" else output.pooler_output
 
-    builder = new_task(pictures, f"model.name={tmp_path}", "data.image_size=64").builder
+    words = (f"model.name={tmp_path}", "data.image_size=64", "finetune=partial")
+    builder = new_task(pictures, *words).builder
+    assert (builder.prefix is None) == (name == "MobileViT")  # whose blocks see several rows
     network, preprocessing = builder.network.eval(), builder.spec.preprocessing
     batch = preprocessing.normalize(torch.stack([preprocessing.fit(PHOTO)] * 3))
     *taps, ours = network.feature_parts(batch)

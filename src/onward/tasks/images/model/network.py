@@ -220,7 +220,7 @@ def cut_before(network: Network, block: str | None) -> FrozenPrefix | None:
         whole, halves = network.features(pictures), prefix.finish(network, rows)
         same = whole.shape == halves.shape and (whole - halves).norm() <= 1e-4 * whole.norm()
         return prefix if same and not rows.requires_grad else None
-    except (RuntimeError, LookupError, AttributeError, TypeError, ValueError):
+    except (*SIZE_ERRORS, LookupError, AttributeError):
         return None  # such a block takes something else than one batch-first tensor
     finally:
         network.tapped.clear()

@@ -98,7 +98,7 @@ def fetching(name: str, cache_variable: str) -> Iterator[None]:
         raise UserError(
             f"Could not load the pretrained model {name}: {reason}",
             "Check the name, model.revision, the connection (HTTPS_PROXY, HF_HUB_OFFLINE) and, for "
-            f"a private model, HF_TOKEN. Without a connection, copy the cache that "
+            "a private model, HF_TOKEN. Without a connection, copy the cache that "
             f"{cache_variable} names from a machine that has the model, start from a file with "
             "model.weights=FILE, or train from scratch with model=small_cnn.",
         ) from error

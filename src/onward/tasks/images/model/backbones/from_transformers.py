@@ -122,13 +122,13 @@ def _settings(name: str, config: dict[str, Any]) -> Any:
             f"{config.get('model_type')}: {str(error).partition('. ')[0]}.",
             "Upgrade transformers, or choose another model.name.",
         ) from error
-    if isinstance(kind, type) and "pixel_values" not in _parameters(kind):
+    if hasattr(kind, "forward") and "pixel_values" not in _parameters(kind.forward):
         raise UserError(f"{name} does not take pictures as pixels.", "Choose another model.name.")
     return settings
 
 
 def _arguments(backbone: Any, pictures: Tensor) -> dict[str, Any]:
-    taken, patch = _parameters(type(backbone)), getattr(backbone.config, "patch_size", None)
+    taken, patch = _parameters(type(backbone).forward), getattr(backbone.config, "patch_size", None)
     arguments: dict[str, Any] = {"pixel_values": pictures}
     if "interpolate_pos_encoding" in taken:
         arguments["interpolate_pos_encoding"] = True
@@ -146,8 +146,8 @@ def _masked_share(model: Any) -> float:
 
 
 @functools.cache
-def _parameters(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _parameters(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def _fetch(load: Callable[..., Any], name: str, revision: str | None, **options: Any) -> Any:

@@ -49,14 +49,13 @@ def imitate(name: str, processor: Any, own_size: int) -> tuple[Preprocessing, bo
     return ours, is_bgr
 
 
-def to_patches(pictures: Tensor, patch: int) -> dict[str, Tensor]:
+def to_patches(pictures: Tensor, patch: int) -> dict[str, Tensor | None]:
     """The arguments of a model that takes a list of patches, as SigLIP 2 NaFlex does."""
     count, across = pictures.shape[0], pictures.shape[-1] // patch
     grid = pictures.reshape(count, 3, across, patch, across, patch)
     patches = grid.permute(0, 2, 4, 3, 5, 1).reshape(count, across * across, -1)
-    mask = torch.ones_like(patches[..., 0], dtype=torch.long)
     shapes = torch.ones_like(patches[:, 0, :2], dtype=torch.long) * across
-    return {"pixel_values": patches, "pixel_attention_mask": mask, "spatial_shapes": shapes}
+    return {"pixel_values": patches, "pixel_attention_mask": None, "spatial_shapes": shapes}
 
 
 def _pictures_from(output: Any) -> Tensor:
@@ -80,11 +79,11 @@ def _ramps(side: int) -> Image.Image:
 
 def _statistics(processor: Any, *measured: Tensor) -> tuple[tuple[float, ...], ...]:
     """Where the processor's own numbers hold they are kept, since they have no rounding error."""
-    stated = [getattr(processor, key, None) for key in ("image_mean", "image_std")]
+    stated = [getattr(processor, key, None) or () for key in ("image_mean", "image_std")]
     if all(
         np.shape(s) == (3,) and np.allclose(s, m) for s, m in zip(stated, measured, strict=True)
     ):
-        return tuple(tuple(numbers or ()) for numbers in stated)
+        return tuple(map(tuple, stated))
     return tuple(tuple(float(f"{n:.6g}") + 0.0 for n in numbers) for numbers in measured)
 
 
