@@ -33,7 +33,7 @@ def test_groups_values_and_interpolations_compose():
         ("trainer.precision=16-mixd", "Did you mean 16-mixed?"),
         ("data.batch_size=0", "a whole number from 1 up"),
         ("data.batch_size=1000000000", "a whole number from 1 up to "),
-        ("data.num_workers=1000000", "from 0 up to "),
+        ("trainer.accumulate_grad_batches=1000000000", "from 1 up to "),
         ("trainer.max_time={days: 1e30}", "under 100000 days"),
         ("trainer.max_time={weeks: 20000}", "under 100000 days"),
         ("trainer.max_time={hours: -1}", "under 100000 days"),

@@ -53,6 +53,16 @@ def test_a_repeat_is_quiet_and_any_other_file_is_kept_and_named(onward, run, tmp
     assert [path.read_text() for path in tmp_path.glob("*.old*")] == ["my notes"]
 
 
+def test_a_table_corrected_by_hand_is_kept(onward, run, tmp_path):
+    command = ("runs", f"input={run}", "output=runs.csv")
+    onward(*command)
+    assert "Replacing" not in onward(*command).output
+    corrected = (tmp_path / "runs.csv").read_bytes() + b"my own row\n"
+    (tmp_path / "runs.csv").write_bytes(corrected)
+    assert "kept as runs.csv.old" in onward(*command).output
+    assert (tmp_path / "runs.csv.old").read_bytes() == corrected
+
+
 def test_a_name_that_ends_in_a_slash_is_not_made_a_file(onward, run, tmp_path):
     assert "is not a file" in onward("runs", f"input={run}", "output=sorted/", status=2).output
     assert not (tmp_path / "sorted").exists()

@@ -87,3 +87,20 @@ def test_a_new_run_does_not_write_over_the_users_files(onward, tmp_path, name):
     (tmp_path / "mine" / name).write_text("mine")
     assert "which no run made" in onward(*NOISY, "run_dir=mine", status=2).output
     assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("ckpt_path", ["last", "mine"])
+def test_another_programs_config_is_not_taken_for_a_run(onward, tmp_path, ckpt_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/config.yaml").write_text("trainer: {max_epochs: 3}\nid: 1\n")
+    output = onward(*NOISY, "run_dir=mine", f"ckpt_path={ckpt_path}", status=2).output
+    assert "does not hold a run's settings" in output
+    assert [path.name for path in (tmp_path / "mine").iterdir()] == ["config.yaml"]
+
+
+def test_a_flipped_key_and_a_lost_line_end_cost_nothing(onward, runs, run):
+    config, metrics = run / "config.yaml", run / "metrics.csv"
+    config.write_text(config.read_text().replace("\ncheckpoint:", "\ncheckpoinu:"))
+    metrics.write_bytes(metrics.read_bytes().rstrip())
+    assert "lacks" not in onward(*RESUME).output
+    assert_same_runs(runs / "unbroken", run)

@@ -1,6 +1,7 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a part."""
 
 import errno
+import hashlib
 import json
 import os
 import re
@@ -85,6 +86,11 @@ def checksum(file: BinaryIO, length: int) -> int:
     for start in range(0, length, CHUNK):
         value = zlib.crc32(file.read(min(CHUNK, length - start)), value)
     return value
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def remove(path: Path) -> None:

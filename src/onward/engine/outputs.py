@@ -1,7 +1,8 @@
 """The one rule for what a command writes where the user says.
 
 An output is never an input of the command or of its run, nor a run's own file. An earlier output is
-replaced, and that is said. Any other file is first renamed, and that is said too.
+replaced, and that is said. Any other file is first renamed, and that is said too. So is a table,
+which the user may have corrected by hand.
 """
 
 import filecmp
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
-from onward.engine.files import replacing, set_aside, write_json, writing
+from onward.engine.files import digest, replacing, set_aside, write_json, writing
 from onward.engine.run import Run
 from onward.engine.text import leaves
 
@@ -67,25 +68,35 @@ def write_output(path: Path, value: Any) -> None:
         write_json(temporary, value)
 
 
-def make_way(path: Path, new: Path, described_by: Path | None = None) -> None:
-    """Before `new` is renamed to `path`. An export is known by the manifest that describes it."""
+def make_way(path: Path, new: Path) -> None:
+    """Before `new` is renamed to `path`."""
     if not path.is_file() or filecmp.cmp(new, path, shallow=False):
         return
-    if is_output(described_by or path):
+    if _report_in(path) or _is_export(path):
         log.warning("Replacing an earlier, different output: %s.", path)
     elif path.stat().st_size:
         log.warning("Replacing %s. What it held is kept as %s.", path, set_aside(path, "old").name)
 
 
 def is_output(path: Path) -> bool:
-    """Whether a command wrote `path`, going by what it holds."""
-    start = b""
+    """Whether a command wrote `path` as a table or a report, going by what it holds."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(64).startswith(CSV_HEADERS) or bool(_report_in(path))
+    return False
+
+
+def _report_in(path: Path) -> dict[str, Any]:
+    """Empty unless this is a JSON file that a command wrote."""
     with suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
-        start = file.read(64)
-        if start.startswith(b"{"):
-            keys = json.loads(start + file.read(LARGEST_JSON)).keys()
-            return any(wanted <= keys for wanted in JSON_KEYS)
-    return start.startswith(CSV_HEADERS)
+        if (start := file.read(1)) == b"{":
+            report = json.loads(start + file.read(LARGEST_JSON))
+            return report if any(wanted <= report.keys() for wanted in JSON_KEYS) else {}
+    return {}
+
+
+def _is_export(path: Path) -> bool:
+    manifest = _report_in(path.with_name(f"{path.name}.json"))
+    return "sha256" in manifest and manifest["sha256"] == digest(path)
 
 
 def _belongs_to_a_run(path: Path) -> bool:
@@ -95,7 +106,8 @@ def _belongs_to_a_run(path: Path) -> bool:
     if (run := next(runs, None)) is None:
         return False
     # A task keeps files of its own there too, such as its split.
-    is_taken = path.exists() and path.parent == run.folder and not is_output(path)
+    is_there = path.exists() and path.parent == run.folder
+    is_taken = is_there and not (is_output(path) or _is_export(path))
     return is_taken or path.relative_to(run.folder).parts[0] in Run.NAMES
 
 

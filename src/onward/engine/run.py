@@ -140,10 +140,25 @@ class Run:
             "Wait for it or stop it, or give this run another run_dir.",
         )
 
+    def require_no_users_files(self) -> None:
+        """Before a run moves into this folder."""
+        taken = [path for name in self.REWRITTEN if (path := self.folder / name).is_file()]
+        if taken and not (self.parsed_settings() or self.lock_file.exists()):
+            raise UserError(
+                f"A run would write over {taken[0]}, which no run made.", "Choose another run_dir."
+            )
+
+    def parsed_settings(self) -> dict[str, Any] | None:
+        """None if config.yaml is missing, damaged, or not a run's."""
+        return parse_settings(self.config_file.read_bytes()) if self.config_file.is_file() else None
+
+    def saved_id(self) -> str | None:
+        with suppress(OSError):  # it may be another user's folder
+            return (self.parsed_settings() or {}).get("id")
+        return None
+
     def read_settings(self) -> dict[str, Any] | None:
-        if not self.config_file.is_file():
-            return None
-        if (settings := parse_settings(self.config_file.read_bytes())) is None:
+        if (settings := self.parsed_settings()) is None and self.config_file.is_file():
             raise UserError(
                 f"{self.config_file} does not hold a run's settings.",
                 "If it is a file of your own, choose another run_dir. Else repair it.",
@@ -186,8 +201,9 @@ def note_event(trainer: "Trainer", kind: str, text: str) -> None:
 
 def parse_settings(text: bytes) -> dict[str, Any] | None:
     """None if this is not a run's config.yaml."""
-    with suppress(yaml.YAMLError, ValueError, RecursionError):
-        if isinstance(settings := yaml.safe_load(text), dict) and "trainer" in settings:
+    with suppress(yaml.YAMLError, ValueError, RecursionError, TypeError, KeyError):
+        settings = yaml.safe_load(text)
+        if isinstance(settings["trainer"], dict) and "mirror" in settings["checkpoint"]:
             return settings
     return None
 
@@ -196,20 +212,24 @@ def dump_settings(settings: dict[str, Any]) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
-def read_metrics(path: Path) -> Iterator[dict[str, str]]:
-    """The rows of a metrics.csv up to any damage, without their empty cells.
+def read_metrics(path: Path, is_finished: bool = False) -> Iterator[dict[str, str]]:
+    """The rows of a metrics.csv up to any cut or zeros, without their empty cells.
 
-    A spreadsheet may have saved it, with its own delimiter and decimal commas.
+    A spreadsheet may have saved it, with its own delimiter and decimal commas. A last row
+    without a line end may still be being written, and counts only if `is_finished`.
     """
     if not path.is_file():
         return
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file, suppress(csv.Error):
         if not (start := re.match(r'"?step"?([,;\t])', header := file.readline())):
             return
-        # A live or killed run may be half way through its last row. A power cut leaves zeros.
-        lines = takewhile(
-            lambda line: line[-1] in "\r\n" and "\0" not in line, chain([header], file)
-        )
+        delimiters = len(next(csv.reader([header], delimiter=start[1]))) - 1
+
+        def is_whole(line: str) -> bool:
+            has_every_cell = is_finished and line.count(start[1]) == delimiters
+            return (line[-1] in "\r\n" or has_every_cell) and "\0" not in line
+
+        lines = takewhile(is_whole, chain([header], file))
         for row in csv.DictReader(lines, delimiter=start[1]):
             if cells := {
                 name: cell.replace(",", ".") for name, cell in row.items() if name and cell

@@ -14,10 +14,10 @@ from onward.config.stored import FORMAT_1, refuse_unknown_targets, upgrade
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import OnwardError, UserError
-from onward.engine.files import TEMPORARY_SUFFIX, commit
+from onward.engine.files import TEMPORARY_SUFFIX, commit, digest
 from onward.engine.hardware.devices import available_accelerators
 from onward.engine.outputs import is_output, make_way
-from onward.inference.formats import FORMATS, ExportManifest, digest, find_export, manifest_of
+from onward.inference.formats import FORMATS, ExportManifest, find_export, manifest_of
 from onward.inference.predictor import Predictor
 
 TOLERANCE = 1e-3
@@ -121,15 +121,21 @@ def export(
             raise OnwardError(
                 f"This model cannot be written as {format}: {reason}", _OTHER_FORMAT
             ) from error
-        described = task["classes"], task["preprocessing"], network.architecture
+        described = task["classes"], task["preprocessing"], _portable(network.architecture)
         ExportManifest(format, *described, source, digest(model), name).write_beside(model)
         difference = _compare(original, load_predictor(str(model), None, "cpu", trusted), format)
-        make_way(folder / model.name, model, described_by=manifest_of(folder / model.name))
+        make_way(folder / model.name, model)
         if not is_output(manifest := manifest_of(folder / model.name)):
             make_way(manifest, manifest_of(model))
         for file in sorted(Path(staging).iterdir()):
             commit(file, folder / file.name)
     return folder / model.name, difference
+
+
+def _portable(architecture: dict[str, Any]) -> dict[str, Any]:
+    """A model that came from a folder is rebuilt from its description, so the path can go."""
+    name = Path(architecture.get("name", ""))
+    return architecture | {"name": f"local/{name.name}"} if name.is_absolute() else architecture
 
 
 @torch.inference_mode()

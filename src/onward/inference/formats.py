@@ -1,6 +1,5 @@
 """The export formats, and the JSON file that describes each export."""
 
-import hashlib
 import io
 import json
 import logging
@@ -20,7 +19,7 @@ from onward.config.build import locate
 from onward.config.stored import FORMAT_1
 from onward.engine.console import silenced
 from onward.engine.errors import UserError, import_extra, require_choice
-from onward.engine.files import write_json
+from onward.engine.files import digest, write_json
 from onward.inference.predictor import Forward
 
 INPUT = "images"  # what an ONNX export calls its input
@@ -157,11 +156,6 @@ class ExportManifest:
 
 def manifest_of(model: Path) -> Path:
     return model.with_name(f"{model.name}.json")
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def find_export(path: Path) -> tuple[Path, ExportManifest] | None:

@@ -3,24 +3,33 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, partial
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onward.config.compose import overlay
+from onward.config.request import Request
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
-from onward.config.stored import course_changes, upgrade
-from onward.engine.checkpoint.claim import Claimant, forget_claim, original_of
+from onward.config.stored import course_changes, keep_resolved, reopened, upgrade
+from onward.config.tree import Tree
+from onward.engine.checkpoint.claim import Claimant, Intent, forget_claim
 from onward.engine.checkpoint.mirror import Mirror, MirrorTaken
 from onward.engine.checkpoint.store import Store
 from onward.engine.checkpoint.uploader import Uploader
 from onward.engine.errors import UserError
-from onward.engine.run import RUNS, Run, parse_settings
+from onward.engine.run import RUNS, Run
+from onward.launch.tasks import opened, task_class
 
 if TYPE_CHECKING:
     from onward.launch.planning import RunPlan
 
 log = logging.getLogger(__name__)
-mirror_at = cache(Mirror)  # one for a URL: it remembers what need not be sent again
+_shared = cache(Mirror)  # one for a URL: it remembers what was fetched and sent
+
+
+def mirror_at(url: str) -> Mirror:
+    return _shared(url if "://" in url else str(Path(url).absolute()))
 
 
 def mirrored_run(url: str, named: Run | None, is_named: bool) -> tuple[Run | None, bool]:
@@ -30,35 +39,31 @@ def mirrored_run(url: str, named: Run | None, is_named: bool) -> tuple[Run | Non
         settings = mirror_at(url).settings()
     if settings is None or is_named:
         return named, settings is not None
-    twins = [
-        Run(file.parent)
-        for file in RUNS.glob("*/config.yaml")
-        if (parse_settings(file.read_bytes()) or {}).get("id") == settings["id"]
-    ]
-    newest = max(twins, key=lambda run: run.launched, default=None)
-    return newest or Run.create(settings.get("name") or "mirrored"), True
+    runs = (Run(file.parent) for file in RUNS.glob("*/config.yaml"))
+    twins = [run for run in runs if run.saved_id() == settings["id"]]
+    # A copy keeps its original's time, but the saved run_dir tells them apart.
+    holder = Path(settings.get("run_dir") or "").resolve()
+    found = max(twins, key=lambda run: (run.folder.resolve() == holder, run.launched), default=None)
+    return found or Run.create(settings.get("name") or "mirrored"), True
 
 
-def fetch(url: str, run: Run, ours: dict[str, Any] | None) -> None:
+def fetch(url: str, run: Run, ours: dict[str, Any] | None, request: Request) -> None:
     """Only what continues the run's own history. `mirroring` speaks of any other."""
-    if original_of(run):
-        return
+    mirror, intent = mirror_at(url), _intent(ours, request)
     with _reaching(url, run), suppress(MirrorTaken) if ours else nullcontext():
-        if settings := ours or mirror_at(url).settings():
-            Claimant(
-                mirror_at(url), run, settings.get("id", ""), partial(_changes, settings)
-            ).fetch()
+        if theirs := mirror.settings():
+            Claimant(mirror, run, (ours or theirs).get("id", ""), intent).fetch()
 
 
 @contextmanager
 def mirroring(plan: "RunPlan") -> Iterator[None]:
     """A mirror that is not this run's is refused if it was typed now, and else let go."""
-    uploader, is_typed = None, "checkpoint.mirror" in plan.request.paths
+    uploader = None
     try:
         if url := plan.config.checkpoint.mirror:
-            uploader = _claimed(url, plan, is_typed)
+            uploader = _claimed(url, plan)
     except MirrorTaken as taken:
-        if is_typed or plan.checkpoint is None:
+        if "checkpoint.mirror" in plan.request.paths or plan.checkpoint is None:
             raise
         fix = "Give it a URL of its own to have one."
         log.warning("%s This run goes on without a mirror. %s", taken.cause, fix)
@@ -68,31 +73,41 @@ def mirroring(plan: "RunPlan") -> Iterator[None]:
         yield
 
 
-def _claimed(url: str, plan: "RunPlan", is_typed: bool) -> Uploader:
+def _claimed(url: str, plan: "RunPlan") -> Uploader:
     mirror, run, run_id = mirror_at(url), plan.run, str(plan.config.id)
-    if (original := original_of(run)) and plan.before:
-        has_parted = _changes(plan.before.to_dict(), plan.config.to_dict())
-        if url != plan.before.checkpoint.mirror:
-            forget_claim(run)
-        elif has_parted or plan.config.allow_data_change or not is_typed:
-            raise MirrorTaken(url, f"belongs to {original.folder}, of which this is a copy")
-    resuming = bool(plan.request.paths.get("ckpt_path"))
-    changes = partial(_changes, run.read_settings() or {})
-    uploader = Uploader(mirror, run, run_id, Claimant(mirror, run, run_id, changes, resuming))
+    intent = _intent(run.read_settings() if plan.checkpoint else None, plan.request)
+    uploader = Uploader(mirror, run, run_id, Claimant(mirror, run, run_id, intent))
     with _reaching(url, run):
         uploader.claim()
     return uploader
 
 
-def _changes(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+def _intent(ours: dict[str, Any] | None, request: Request) -> Intent:
+    is_typed = "checkpoint.mirror" in request.paths
+    if ours is None:
+        return Intent(bool(request.paths.get("ckpt_path")), replaces_original=is_typed)
+    saved = opened(ours, request)
+    schema, asked = task_class(saved).Config, overlay(reopened(saved), request)
+    keep_resolved(asked, saved, schema)
+
+    def changes(theirs: dict[str, Any]) -> list[str]:
+        """What is typed again here, as it was there, does not count."""
+        tree = upgrade(theirs, schema)
+        differing = _differences(asked, tree, schema)
+        return [text for key, text in _differences(saved, tree, schema).items() if key in differing]
+
+    is_altered = _differences(saved, asked, schema) or asked.get("allow_data_change")
+    return Intent(True, replaces_original=is_typed and not is_altered, changes=changes)
+
+
+def _differences(ours: Tree, theirs: Tree, schema: type[Settings]) -> dict[str, str]:
     """An `auto` that two machines resolved differently does not count."""
-    trees = upgrade(ours), upgrade(theirs)
-    automatic = set(trees[0].get("resolved") or ()) & set(trees[1].get("resolved") or ())
-    return [
-        change
-        for key, change in course_changes(*trees, Settings).items()
-        if key not in automatic and trees[1].get(key) != AUTO
-    ]
+    automatic = set(ours.get("resolved") or ()) & set(theirs.get("resolved") or ())
+    return {
+        key: change
+        for key, change in course_changes(ours, theirs, schema).items()
+        if key not in automatic and AUTO not in (ours.get(key), theirs.get(key))
+    }
 
 
 @contextmanager

@@ -20,8 +20,9 @@ from onward.config.settings import Settings
 from onward.config.tree import Tree
 from onward.engine.errors import Explained, UserError
 from onward.engine.files import remove
+from onward.engine.outputs import writing_output
 from onward.engine.resume.signals import Stopped
-from onward.engine.run import RUNS, Run, parse_settings
+from onward.engine.run import RUNS, Run
 
 log = logging.getLogger(__name__)
 if TYPE_CHECKING:
@@ -164,7 +165,7 @@ def _new_run(held: ExitStack, request: Request, config: Settings, **summary: Any
         raise UserError(
             f"{run.folder} holds a sweep.", "Add -m to continue it, or choose another run_dir."
         )
-    _refuse_users_files(run)
+    run.require_no_users_files()
     owning = held.enter_context(ExitStack())
     owning.enter_context(run.owned())
     if run.exists():
@@ -179,15 +180,6 @@ def _new_run(held: ExitStack, request: Request, config: Settings, **summary: Any
     run.update(status="running", global_step=0, launched=datetime.now(UTC).isoformat(), **summary)
     run.write_settings(plan.stored_settings())
     return plan
-
-
-def _refuse_users_files(run: Run) -> None:
-    taken = [path for name in Run.REWRITTEN if (path := run.folder / name).is_file()]
-    is_run = run.config_file in taken and parse_settings(run.config_file.read_bytes())
-    if taken and not (is_run or run.lock_file.exists()):
-        raise UserError(
-            f"A run would write over {taken[0]}, which no run made.", "Choose another run_dir."
-        )
 
 
 @contextmanager
@@ -260,7 +252,8 @@ def _fork(held: ExitStack, request: Request, config: Settings, start: "Checkpoin
     log.info("Forking a new run from %s; the old run stays as it is.", start.path)
     for file in filter(Path.is_file, old.iterdir() if old else []):
         if file.name not in Run.OWN_FILES:
-            shutil.copyfile(file, plan.run.folder / file.name)
+            with writing_output(plan.run.folder / file.name) as temporary:
+                shutil.copyfile(file, temporary)
     plan.checkpoint = copy_checkpoints(start, plan.run)
     return plan
 

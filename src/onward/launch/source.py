@@ -33,7 +33,7 @@ def find_resume_point(held: ExitStack, request: Request) -> ResumePoint | None:
     if ckpt_path == "last":
         return _last(held, request, run, is_named=run_dir is not None)
     if run and ckpt_path not in ALIASES and _is_same(run_dir, run):
-        return _newest_of(held, run)
+        return _newest_of(held, request, run, _mirror_url(request, run))
     named = open_checkpoint(ckpt_path, run_dir, prefer="last")
     run = Run(named.run_folder) if named.run_folder else None
     if run and run.config_file.is_file():
@@ -43,7 +43,7 @@ def find_resume_point(held: ExitStack, request: Request) -> ResumePoint | None:
                 store.pin(named.step)
         newest = store.newest()
         if newest and newest.step == named.step and _is_same(run_dir, run):
-            return _newest_of(held, run)
+            return _newest_of(held, request, run)
     return ResumePoint(named.settings, named, run=None)
 
 
@@ -76,36 +76,40 @@ def saved_settings(run: Run, checkpoint: Checkpoint | None) -> dict[str, Any] | 
 
 def _last(held: ExitStack, request: Request, run: Run | None, is_named: bool) -> ResumePoint | None:
     """`ckpt_path=last`, which also looks in the mirror."""
-    if "checkpoint.mirror" in request.paths:
-        url = request.paths["checkpoint.mirror"]
-    else:
-        url = (_settings_with_mirror(run) or compose(request).values)["checkpoint"]["mirror"]
     has_copy = False
-    if url:
+    if url := _mirror_url(request, run):
         run, has_copy = mirrored_run(url, run, is_named)
     if run is None or not (has_copy or run.exists()):
         return None
-    return _newest_of(held, run, url if has_copy else None)
+    return _newest_of(held, request, run, url if has_copy else None)
+
+
+def _mirror_url(request: Request, run: Run | None) -> str | None:
+    if "checkpoint.mirror" in request.paths:
+        return request.paths["checkpoint.mirror"]
+    return (_settings_with_mirror(run) or compose(request).values)["checkpoint"]["mirror"]
 
 
 def _settings_with_mirror(run: Run | None) -> dict[str, Any] | None:
     """A checkpoint is large, so it is read only if config.yaml is not whole up to its `id`."""
     if run is None or not run.exists():
         return None
-    settings = parse_settings(run.config_file.read_bytes()) if run.config_file.is_file() else None
-    if settings and "id" in settings:
-        return settings
+    if run.saved_id():
+        return run.read_settings()
     return saved_settings(run, Store(run.checkpoints).newest())
 
 
-def _newest_of(held: ExitStack, run: Run, mirror_url: str | None = None) -> ResumePoint:
-    held.enter_context(run.owned())
+def _newest_of(held: ExitStack, request: Request, run: Run, url: str | None = None) -> ResumePoint:
+    """After fetching from the mirror at `url`."""
     store = Store(run.checkpoints)
-    if mirror_url:
-        fetch(mirror_url, run, _settings_with_mirror(run))
+    if not any(run.checkpoints.glob("*.ckpt*")):
+        run.require_no_users_files()
+    held.enter_context(run.owned())
+    if url:
+        fetch(url, run, _settings_with_mirror(run), request)
     settings = saved_settings(run, checkpoint := store.newest())
     if checkpoint and settings:
-        if settings is checkpoint.settings:
+        if settings != run.parsed_settings():
             _restore_settings(run, settings)
         store.repair(checkpoint)
         checkpoint = Checkpoint(store.path(checkpoint.step), checkpoint.contents)

@@ -128,11 +128,14 @@ def read(path):
     return path.read_text() if path.exists() else ""
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.csv"])
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.csv", "notes.txt"])
 def test_a_strangers_file_is_not_overwritten(onward, tmp_path, name):
     (tmp_path / "mirror").mkdir()
     (tmp_path / "mirror" / name).write_text("id: mine")
-    assert f"holds a {name}" in onward(*NOISY, MIRROR, "ckpt_path=last", status=2).output
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/notes.txt").touch()
+    command = (*NOISY, MIRROR, "run_dir=run", "ckpt_path=last")
+    assert f"holds a {name}" in onward(*command, status=2).output
     assert contents(tmp_path / "mirror") == {tmp_path / "mirror" / name: b"id: mine"}
 
 
@@ -140,3 +143,65 @@ def test_a_refused_run_leaves_no_claim(onward, tmp_path):
     onward(*NOISY, MIRROR, "+model.no_such_argument=1", status=2)
     assert (tmp_path / "mirror").is_dir()
     assert not contents(tmp_path / "mirror")
+
+
+@pytest.mark.parametrize("lost", ["copy/.claim", "*/.claim"])
+def test_a_copy_is_known_without_its_claim(onward, tmp_path, original, lost):
+    shutil.copytree(original, tmp_path / "copy")
+    for claim in tmp_path.glob(lost):
+        claim.unlink()
+    before, other = contents(tmp_path / "mirror"), (*RESUME, "run_dir=copy", "optimizer.lr=0.1")
+    assert "this is a copy" in onward(*other, f"{MIRROR}/", status=2).output
+    assert contents(tmp_path / "mirror") == before
+
+
+def test_a_refused_launch_does_not_turn_a_copy_into_the_original(onward, tmp_path, original):
+    shutil.copytree(original, tmp_path / "copy")
+    before = contents(tmp_path / "mirror")
+    onward(*RESUME, "run_dir=copy", "+model.no_such_argument=1", status=2)
+    assert "without a mirror" in onward(*RESUME, "run_dir=copy", "optimizer.lr=0.1").output
+    assert contents(tmp_path / "mirror") == before
+
+
+def test_a_copy_that_is_asked_to_fetches_and_carries_on(onward, tmp_path, original, unbroken):
+    copy = shutil.copytree(original, tmp_path / "copy")
+    onward(*RESUME, "run_dir=original", env=sabotage("on_train_batch_end 10 SIGTERM"), status=143)
+    assert "at step 10" in onward(*RESUME, "run_dir=copy", MIRROR).output
+    assert_same_runs(unbroken, copy)
+
+
+def test_the_mirror_names_which_of_two_twins_continues(onward, tmp_path):
+    onward(*NOISY, "run_dir=runs/b", MIRROR, env=STOP, status=143)
+    for name in "ac":
+        shutil.copytree(tmp_path / "runs/b", tmp_path / "runs" / name)
+    assert "Resuming runs/b" in onward(*RESUME, MIRROR).output
+
+
+def test_a_run_extended_elsewhere_goes_on_under_the_same_command(onward, tmp_path, original):
+    longer = (*RESUME, MIRROR, "trainer.max_epochs=4")
+    stop = sabotage("on_train_batch_end 14 SIGTERM")
+    onward(*longer, "run_dir=elsewhere", env=stop, status=143)
+    assert "at step 14" in onward(*longer, "run_dir=original").output
+    assert saved_steps(tmp_path / "mirror") == saved_steps(original)
+
+
+def test_a_folder_that_lost_checkpoints_is_first_brought_up_to_its_mirror(onward, original):
+    for name in ("last.ckpt", "best.ckpt", "step-00000007.ckpt"):
+        (original / "checkpoints" / name).unlink()
+    sixth = f"ckpt_path={original}/checkpoints/step-00000006.ckpt"
+    assert "is ahead of this folder" in onward(*RESUME[:-1], sixth, MIRROR, status=2).output
+    assert "at step 7" in onward(*RESUME[:-1], "ckpt_path=original").output
+
+
+def test_a_fetch_and_a_fork_keep_the_users_files(onward, tmp_path, original):
+    for folder in ("original", "mirror", "fetched", "forked", "mirror/photos"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "notes.txt").write_text(folder)
+    (tmp_path / "fetched/metrics.csv").write_text("mine")
+    assert "which no run made" in onward(*RESUME, MIRROR, "run_dir=fetched", status=2).output
+    (tmp_path / "fetched/metrics.csv").unlink()
+    onward(*RESUME, MIRROR, "run_dir=fetched")
+    onward(*RESUME[:-1], "ckpt_path=original", "run_dir=forked")
+    for folder in ("fetched", "forked"):
+        assert (tmp_path / folder / "notes.txt.old").read_text() == folder
+    assert not (tmp_path / "fetched/photos").exists()

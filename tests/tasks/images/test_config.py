@@ -33,7 +33,7 @@ def test_wrong_input_gets_one_message_and_leaves_no_run(onward, tmp_path, word, 
     ("key", "most"),
     [
         *[("data.batch_size", 65_536), ("data.folds", 1000), ("data.image_size", 4096)],
-        *[("data.num_workers", 1024), ("model.taps", 1024), ("finetune.blocks", 1024)],
+        *[("model.taps", 1024), ("finetune.blocks", 1024)],
         *[("finetune.lora_rank", 1024), ("finetune.views", 1024), ("data.grow_epochs", 100_000)],
         *[("finetune.probe_epochs", 100_000), ("finetune.unfreeze_every", 100_000)],
     ],

@@ -22,8 +22,18 @@ from onward.engine.run import Run, read_metrics
 
 FILE_NAME = ".claim"
 SETTLE_SECONDS = 0.5  # of runs that claim an empty mirror within this time, the last one has it
-Changes = Callable[[dict[str, Any]], Collection[str]]
-"""How the mirror's settings differ from the run's, in ways that alter the result."""
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What a launch was asked to do, as far as that bears on its mirror."""
+
+    resumes: bool = True
+    """Only then may it take over the claim of a launch that never uploaded."""
+    replaces_original: bool = False
+    """If its folder is a copy, it is meant to carry on in place of the original."""
+    changes: Callable[[dict[str, Any]], Collection[str]] = lambda theirs: ()
+    """How the mirror's settings differ from its own, in ways that alter the result."""
 
 
 @dataclass(frozen=True)
@@ -56,42 +66,28 @@ class Claim:
         return run if self.is_known_to(run) and not run.folder.samefile(other_than.folder) else None
 
 
-def original_of(run: Run) -> Run | None:
-    """The mirrored run that `run` is a copy of. None if that is gone, as after a move."""
-    claim = Claim.of(run)
-    return claim.maker(other_than=run) if claim else None
-
-
 def forget_claim(run: Run) -> None:
     (run.folder / FILE_NAME).unlink(missing_ok=True)
 
 
 class Claimant:
-    """One launch's dealings with the claim. `resuming` lets it take over from a lost launch."""
+    """One launch's dealings with the claim. `_check` alone decides what it may do."""
 
-    def __init__(
-        self,
-        mirror: Mirror,
-        run: Run,
-        run_id: str,
-        changes: Changes = lambda theirs: (),
-        resuming: bool = True,
-    ) -> None:
-        self.mirror, self.run, self.run_id = mirror, run, run_id
-        self.changes, self.resuming = changes, resuming
+    def __init__(self, mirror: Mirror, run: Run, run_id: str, intent: Intent | None = None) -> None:
+        self.mirror, self.run, self.run_id, self.intent = mirror, run, run_id, intent or Intent()
         self.token = uuid.uuid4().hex
         self.is_holder = False
 
     def fetch(self) -> None:
         """Bring the run up to its mirror."""
-        theirs = self._check(may_be_ahead=True)
+        theirs = self._check(fetching=True)
+        self._record(theirs.tokens if theirs else [self.token])
         self.mirror.download(self.run)
-        self._record(theirs.tokens[-1] if theirs else self.token)
 
     def take(self) -> None:
-        self._check(may_be_ahead=False)
-        claim = json.dumps(asdict(self._record(self.token))).encode()
-        self.mirror.put(FILE_NAME, claim, writer=f".{self.token}")
+        theirs = self._check(fetching=False)
+        claim = self._record([*(theirs.tokens if theirs else []), self.token])
+        self.mirror.put(FILE_NAME, json.dumps(asdict(claim)).encode(), writer=f".{self.token}")
         if not self.mirror.steps():
             time.sleep(SETTLE_SECONDS)
         self._require_token(self._theirs())
@@ -113,10 +109,14 @@ class Claimant:
     def _theirs(self) -> Claim | None:
         return Claim.parse(self.mirror.read(FILE_NAME))
 
-    def _record(self, token: str) -> Claim:
+    def _own_tokens(self) -> list[str]:
+        """A copy's claim is its original's. After a move, that folder is gone."""
         own = Claim.of(self.run)
-        earlier = [other for other in own.tokens if other != token] if own else []
-        claim = Claim(self.run_id, str(self.run.folder.resolve()), [*earlier, token])
+        return own.tokens if own and not own.maker(other_than=self.run) else []
+
+    def _record(self, tokens: list[str]) -> Claim:
+        earlier = [token for token in self._own_tokens() if token not in tokens]
+        claim = Claim(self.run_id, str(self.run.folder.resolve()), earlier + tokens)
         write_json(self.run.folder / FILE_NAME, asdict(claim))
         return claim
 
@@ -125,39 +125,46 @@ class Claimant:
             where = f", in {theirs.folder}" if theirs else ""
             raise MirrorTaken(self.mirror.url, f"has been claimed by another run{where}")
 
-    def _check(self, may_be_ahead: bool) -> Claim | None:
+    def _check(self, fetching: bool) -> Claim | None:
         """The mirror's claim, unless that, or what the mirror holds, stands in the way."""
-        url, theirs = self.mirror.url, self._theirs()
-        maker = theirs and theirs.maker(other_than=self.run)
-        if maker and maker.is_locked():
-            raise MirrorTaken(url, f"is in use by another run, in {maker.folder}")
-        self.mirror.claim(self.run_id)
-        if theirs and theirs.run != self.run_id and not (maker or self.resuming):
-            raise MirrorTaken(
-                url,
-                f"has been claimed by another run, in {theirs.folder}",
-                "If that one is gone, add ckpt_path=last.",
-            )
-        self._require_same_history(theirs, may_be_ahead)
-        return theirs
+        url, theirs, ours = self.mirror.url, self._theirs(), set(self._own_tokens())
+        holder = theirs.maker(other_than=self.run) if theirs else self._unclaimed_holder()
+        if holder and holder.is_locked():
+            raise MirrorTaken(url, f"is in use by another run, in {holder.folder}")
+        self.mirror.claim(self.run_id, [path.name for path in self.run.folder.iterdir()])
+        if theirs and theirs.run != self.run_id:
+            if not (holder or self.intent.resumes):
+                problem = f"has been claimed by another run, in {theirs.folder}"
+                raise MirrorTaken(url, problem, "If that one is gone, add ckpt_path=last.")
+            theirs = holder = None  # that launch is over, and uploaded nothing
 
-    def _require_same_history(self, theirs: Claim | None, may_be_ahead: bool) -> None:
-        url, stores = self.mirror.url, (Store(self.run.checkpoints), self.mirror)
-        local, remote = (max(store.steps(), default=0) for store in stores)
-        # The first release wrote no claim. Its mirror is the run's own unless it is ahead.
-        is_own = theirs.is_known_to(self.run) if theirs else remote <= local
-        if is_own and remote <= local:
-            return
+        has_held = bool(ours & set(theirs.tokens) if theirs else ours)
+        if holder and self.run.exists() and not (has_held or self.intent.replaces_original):
+            raise MirrorTaken(url, f"belongs to {holder.folder}, of which this is a copy")
+
+        local = max(Store(self.run.checkpoints).steps(), default=0)
+        remote = max(self.mirror.steps(), default=0)
+        is_ahead = remote > max(local, self.mirror.fetched_step)  # which may have been damaged
+        is_ours = theirs.tokens[-1] in ours if theirs else not holder
+        if is_ours and not is_ahead:
+            return theirs
         if local and remote and (parting := self._parting(min(local, remote))):
             problem = f"holds another history of this run ({parting})"
             raise MirrorTaken(url, problem, Mirror.TO_CONTINUE)
-        if remote > local and not (is_own or may_be_ahead):
+        if is_ahead and not fetching:
             problem = f"is ahead of this folder, at step {remote}"
             raise MirrorTaken(url, problem, "To go on from there, give ckpt_path=last.")
+        return theirs
+
+    def _unclaimed_holder(self) -> Run | None:
+        """The first release wrote no claim, but the mirrored settings name their folder."""
+        run = Run(Path((self.mirror.settings() or {}).get("run_dir") or self.run.folder))
+        is_other = run.saved_id() == self.run_id and not run.folder.samefile(self.run.folder)
+        return run if is_other else None
 
     def _parting(self, step: int) -> str | None:
         """How the two histories differ: in their settings, or in what they logged up to `step`."""
-        if changes := self.changes(self.mirror.settings() or {}):
+        if changes := self.intent.changes(self.mirror.settings() or {}):
             return "; ".join(changes)
         with tempfile.NamedTemporaryFile(buffering=0) as file:
             file.write(self.mirror.read(self.run.metrics_file.name))

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from onward.engine.checkpoint.format import DamagedCheckpoint
 from onward.engine.checkpoint.store import STEP_NAME, Store
 from onward.engine.errors import UserError, import_extra
 from onward.engine.files import TEMPORARY_SUFFIX, copy, remove, replacing
+from onward.engine.outputs import writing_output
 from onward.engine.run import Run, parse_settings
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Mirror:
 
     def __init__(self, url: str) -> None:
         self.url = url
+        self.fetched_step = 0
         self._sent: dict[str, tuple[int, int]] = {}
 
     @property
@@ -90,12 +92,12 @@ class Mirror:
             )
         return None
 
-    def claim(self, run_id: str) -> None:
+    def claim(self, run_id: str, own_files: Collection[str] = ()) -> None:
         """Refuse another run's mirror, and a stranger's files. `Claimant` does the rest."""
         if settings := self.settings():
             if settings["id"] != run_id:
                 raise MirrorTaken(self.url, "holds another run", self.TO_CONTINUE)
-        elif names := sorted(self._listing().keys() & Run.NAMES):
+        elif names := sorted(self._listing().keys() & {*Run.NAMES, *own_files}):
             raise MirrorTaken(self.url, f"holds a {names[0]} that is not a run's")
 
     def download(self, run: Run) -> None:
@@ -104,13 +106,17 @@ class Mirror:
         local = store.steps()
         if not run.exists() or max(steps, default=0) > max(local, default=0):
             # Before the checkpoints, so that a kill in between leaves the mirror still ahead.
-            for name in remote:
-                if _step_of(name) is None and name != run.log_file.name:
+            for name in sorted(remote.keys() - {run.log_file.name}):
+                if name.partition("/")[0] in Run.NAMES - {run.checkpoints.name}:
                     self._get(name, run.folder / name)
+                elif "/" not in name:  # a task's file, or the user's
+                    with writing_output(run.folder / name) as temporary:
+                        self.fs.get_file(f"{self.root}/{name}", str(temporary))
         for step in reversed(steps):
             if step not in local or not _is_sound(store.path(step)):
                 log.info("Fetching step %d from %s.", step, self.url)
                 self._get(store.path(step).relative_to(run.folder).as_posix(), store.path(step))
+        self.fetched_step = max(steps, default=0)
         fetched = [name for name in remote if _step_of(name) is not None]
         self._sent = {n: _signature(run.folder / n) for n in fetched if (run.folder / n).exists()}
 

@@ -31,7 +31,7 @@ class MetricsCsv(Logger):
 
     @rank_zero_only
     def _rewind(self, rows: int) -> None:
-        kept = list(islice(read_metrics(self.path), rows))
+        kept = list(islice(read_metrics(self.path, is_finished=True), rows))
         if missing := rows - len(kept):
             log.warning("%s lacks %d of the rows up to the checkpoint.", self.path, missing)
             if self.path.is_file() and self.path.stat().st_size:
@@ -44,7 +44,7 @@ class MetricsCsv(Logger):
         # A spreadsheet that saves the file meanwhile may change its delimiter.
         is_as_left = self.path.is_file() and self.path.stat().st_size == self._size
         if not (self._rows and is_as_left and row.keys() <= set(self._columns)):
-            self._rewrite([*islice(read_metrics(self.path), self._rows), row])
+            self._rewrite([*islice(read_metrics(self.path, is_finished=True), self._rows), row])
             return
         with self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)

@@ -70,7 +70,7 @@ class PictureSettings(DataSettings):
     folds: Annotated[int, Field(ge=2, le=1000)] | None
     fold: NonNegativeInt
     batch_size: Annotated[int, Field(ge=1, le=65_536)]
-    num_workers: Annotated[Index | Auto, HARMLESS, PER_MACHINE] = 0
+    num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
     cache_gb: Annotated[Gigabytes, HARMLESS]
     augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 from onward import load
+from tests.tasks.images.model.hugging_face import save_model
 
 MANUAL = Path(__file__).parents[4] / "docs/export.md"
 
@@ -70,3 +72,23 @@ def test_only_replacing_another_model_is_said(onward, trained, tmp_path):
     assert "Replacing" not in said[1]
     assert "Replacing an earlier, different output" in said[2]
     assert [path.read_text() for path in tmp_path.glob("*.old*")] == ["a stranger's"]
+    (tmp_path / "model.safetensors").write_text("retrained by hand")
+    onward("export", f"ckpt_path={second}", "output=.")
+    assert (tmp_path / "model.safetensors.old1").read_text() == "retrained by hand"
+
+
+def test_an_export_into_its_run_folder_can_be_repeated(onward, trained, tmp_path):
+    shutil.copytree(trained, tmp_path / "run")
+    for _ in range(2):
+        assert "Replacing" not in onward("export", "ckpt_path=run", "output=run").output
+
+
+@pytest.mark.slow
+def test_an_export_does_not_name_the_folder_of_its_backbone(onward, pictures, tmp_path):
+    save_model(folder := tmp_path / "private/tiny")
+    train = ("train", f"data.root={pictures}", "trainer.max_epochs=1", "data.batch_size=8")
+    onward(*train, f"model.name={folder}")
+    onward("export", "output=out")
+    shutil.rmtree(folder)
+    assert not any(b"private" in file.read_bytes() for file in (tmp_path / "out").iterdir())
+    assert "0 missing" in onward(*train, "model.weights=out", env={"HF_HUB_OFFLINE": "1"}).output
