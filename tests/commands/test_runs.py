@@ -83,7 +83,7 @@ def test_a_score_to_raise_is_a_negative_loss(tmp_path):
     ("word", "said"),
     [
         ("input=rnus", "Did you mean runs?"),
-        ("output=runs", "Cannot write"),
+        ("output=runs", "is not a file"),
         ("input=runs/sweeps/s/2/config.yaml", "no run"),
     ],
 )

@@ -49,11 +49,12 @@ def private_uses(code):
     }
 
 
-def test_private_names_are_used_in_two_files_only():
+def test_private_names_are_used_in_one_place_for_each_library():
     uses = {path: private_uses(path.read_text()) for path in SOURCE.rglob("*.py")}
     found = {path.relative_to(SOURCE).as_posix(): names for path, names in uses.items() if names}
     assert found.pop("onward/engine/torch_internals.py")
     assert found.pop("onward/engine/resume/lightning_internals.py")
+    found.pop("onward/tasks/images/data/tables.py", None)  # openpyxl's; the task may be removed
     assert found == {}
 
 

@@ -32,7 +32,7 @@ Units = Annotated[
     Field(description="a group such as {hours: 2}"),
 ]
 DeviceIds = Annotated[list[NonNegativeInt], Field(min_length=1, description="a list of devices")]
-BatchSize = Annotated[int, Field(ge=1, le=1_000_000)]
+LARGEST_BATCH = 1_000_000
 LossScale = Annotated[float, Field(ge=2**-64, le=2**64)]
 Precision = Literal["32-true", "16-mixed", "bf16-mixed", 32, 16, "bf16"]
 Mode = Literal["min", "max"]
@@ -53,7 +53,7 @@ class DataSettings(Section):
     # Harmless, as what counts is the content, which a task can check.
     root: Annotated[Any, PATH, HARMLESS] = None
     labels: Annotated[Any, PATH, HARMLESS, SOURCE] = None
-    batch_size: BatchSize | None = None
+    batch_size: PositiveInt | None = None
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
 
 
@@ -96,7 +96,7 @@ class TrainerSettings(Section):
     max_epochs: PositiveInt | Literal[-1] | Auto | None
     max_steps: PositiveInt | Literal[-1]
     max_time: Annotated[Clock | Units | None, HARMLESS] = None
-    accumulate_grad_batches: BatchSize | Auto
+    accumulate_grad_batches: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Auto
     gradient_clip_val: NonNegativeFloat | None = None
     gradient_clip_algorithm: Literal["norm", "value"] | None = None
     check_val_every_n_epoch: PositiveInt | None = 1

@@ -29,6 +29,14 @@ _UNWRITABLE = "Set run_dir to a folder that you can write to and that has free s
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
 
 
+class NotSettings(UserError):
+    def __init__(self, file: Path) -> None:
+        super().__init__(
+            f"{file} does not hold a run's settings.",
+            "If it is a file of your own, choose another run_dir. Else repair it.",
+        )
+
+
 class _Event(BaseModel, strict=True, defer_build=True):
     step: int
     kind: str
@@ -143,26 +151,26 @@ class Run:
     def require_no_users_files(self) -> None:
         """Before a run moves into this folder."""
         taken = [path for name in self.REWRITTEN if (path := self.folder / name).is_file()]
-        if taken and not (self.parsed_settings() or self.lock_file.exists()):
+        if taken and not (self.resumable_settings() or self.lock_file.exists()):
             raise UserError(
                 f"A run would write over {taken[0]}, which no run made.", "Choose another run_dir."
             )
 
-    def parsed_settings(self) -> dict[str, Any] | None:
-        """None if config.yaml is missing, damaged, or not a run's."""
-        return parse_settings(self.config_file.read_bytes()) if self.config_file.is_file() else None
-
-    def saved_id(self) -> str | None:
-        with suppress(OSError):  # it may be another user's folder
-            return (self.parsed_settings() or {}).get("id")
+    def resumable_settings(self) -> dict[str, Any] | None:
+        """None if config.yaml is missing, damaged, or another program's, such as LightningCLI's."""
+        with suppress(OSError, TypeError, KeyError):
+            settings = parse_settings(self.config_file.read_bytes())
+            return settings if settings and "mirror" in settings["checkpoint"] else None
         return None
 
+    def saved_id(self) -> str | None:
+        return (self.resumable_settings() or {}).get("id")
+
     def read_settings(self) -> dict[str, Any] | None:
-        if (settings := self.parsed_settings()) is None and self.config_file.is_file():
-            raise UserError(
-                f"{self.config_file} does not hold a run's settings.",
-                "If it is a file of your own, choose another run_dir. Else repair it.",
-            )
+        if not self.config_file.is_file():
+            return None
+        if (settings := parse_settings(self.config_file.read_bytes())) is None:
+            raise NotSettings(self.config_file)
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
@@ -201,9 +209,8 @@ def note_event(trainer: "Trainer", kind: str, text: str) -> None:
 
 def parse_settings(text: bytes) -> dict[str, Any] | None:
     """None if this is not a run's config.yaml."""
-    with suppress(yaml.YAMLError, ValueError, RecursionError, TypeError, KeyError):
-        settings = yaml.safe_load(text)
-        if isinstance(settings["trainer"], dict) and "mirror" in settings["checkpoint"]:
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        if isinstance(settings := yaml.safe_load(text), dict) and "trainer" in settings:
             return settings
     return None
 

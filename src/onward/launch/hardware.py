@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from onward.config.schema import AUTO
-from onward.config.settings import Settings
+from onward.config.settings import LARGEST_BATCH, Settings
 from onward.engine.errors import UserError
 from onward.engine.hardware import devices, slurm
 from onward.engine.hardware.cores import cores_per_rank
@@ -59,6 +59,11 @@ def check_counts(config: Settings) -> None:
 def check_batch(config: Settings) -> None:
     check_counts(config)  # or the batch would be blamed for too many ranks
     if batch := config.data.batch_size:
+        if batch > LARGEST_BATCH:  # not in the schema, so that a task's lower limit is named first
+            raise UserError(
+                f"data.batch_size={batch} is not possible.",
+                f"It takes a whole number from 1 up to {LARGEST_BATCH}.",
+            )
         micro_batch_size(batch, config.trainer.world_size, config.trainer.micro_batches)
 
 

@@ -12,7 +12,7 @@ from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import ALIASES, Store, named_run, open_checkpoint
 from onward.engine.errors import UserError
 from onward.engine.files import copy, replacing, set_aside
-from onward.engine.run import Run, dump_settings, parse_settings
+from onward.engine.run import NotSettings, Run, dump_settings
 from onward.launch.mirroring import fetch, mirrored_run
 
 log = logging.getLogger(__name__)
@@ -63,10 +63,13 @@ def copy_checkpoints(start: Checkpoint, run: Run) -> Checkpoint:
 
 def saved_settings(run: Run, checkpoint: Checkpoint | None) -> dict[str, Any] | None:
     """Those in config.yaml, unless it is cut or damaged. Then the checkpoint knows better."""
+    settings = run.resumable_settings()
     if checkpoint is None:
-        return run.read_settings()
+        if settings is None and run.config_file.is_file():
+            raise NotSettings(run.config_file)
+        return settings
     text = run.config_file.read_bytes() if run.config_file.is_file() else b""
-    settings, whole = parse_settings(text), dump_settings(checkpoint.settings).encode()
+    whole = dump_settings(checkpoint.settings).encode()
     # What is left of a cut file is often valid YAML.
     is_cut = len(text) < len(whole.rstrip()) and whole.startswith(text)
     if settings and not is_cut and settings.keys() >= checkpoint.settings.keys():
@@ -109,7 +112,7 @@ def _newest_of(held: ExitStack, request: Request, run: Run, url: str | None = No
         fetch(url, run, _settings_with_mirror(run), request)
     settings = saved_settings(run, checkpoint := store.newest())
     if checkpoint and settings:
-        if settings != run.parsed_settings():
+        if settings != run.resumable_settings():
             _restore_settings(run, settings)
         store.repair(checkpoint)
         checkpoint = Checkpoint(store.path(checkpoint.step), checkpoint.contents)

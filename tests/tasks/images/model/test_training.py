@@ -102,10 +102,10 @@ def test_a_cold_a_warm_and_a_deleted_cache_give_the_same_bits(train, onward, tmp
     monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
     features = tmp_path / "cache" / "features"
     train("cold", "finetune=partial")
-    parts = {part: part.stat().st_ino for part in features.rglob("*.npy")}
+    parts = {part: part.stat().st_ino for part in features.rglob("*.f32")}
     train("warm", "finetune=partial")
     assert len(parts) == 4  # three views, and the validation set
-    assert parts == {part: part.stat().st_ino for part in features.rglob("*.npy")}
+    assert parts == {part: part.stat().st_ino for part in features.rglob("*.f32")}
     shutil.rmtree(features)
     middle = tmp_path / "cold/checkpoints/step-00000003.ckpt"
     onward("train", f"ckpt_path={middle}", f"run_dir={tmp_path / 'deleted'}")
