@@ -15,7 +15,17 @@ from pydantic import (
     field_validator,
 )
 
-from onward.config.schema import AUTO, FIXED, HARMLESS, PATH, PER_MACHINE, SOURCE, Auto, Section
+from onward.config.schema import (
+    AUTO,
+    FIXED,
+    HARMLESS,
+    PATH,
+    PER_MACHINE,
+    SOURCE,
+    Auto,
+    Decides,
+    Section,
+)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, le=1, description="a fraction above 0.0, up to 1.0")]
@@ -151,7 +161,7 @@ class CheckpointSettings(Section):
     every_n_minutes: NonNegativeFloat | None
     keep_last: PositiveInt | Literal[-1]
     keep_best: NonNegativeInt | Literal[-1]
-    monitor: str
+    monitor: Annotated[str, Decides(("checkpoint.mode",))]
     mode: Mode | Auto
     mirror: Annotated[str | None, PATH]
     sharded: bool = False

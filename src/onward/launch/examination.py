@@ -25,7 +25,8 @@ from onward.engine.hardware.world import World
 from onward.engine.run import RUNS
 from onward.engine.text import some
 from onward.launch.hardware import check_batch, claim_device, resolve_hardware
-from onward.launch.tasks import Parts, resolved_task
+from onward.launch.parts import Parts
+from onward.launch.tasks import resolved_task
 from onward.launch.trainer import build_trainer, chosen_callbacks
 from onward.task import Context
 

@@ -35,8 +35,9 @@ from onward.engine.resume.signals import Stopped, stop_request
 from onward.launch import outcome
 from onward.launch import trainer as building
 from onward.launch.hardware import check_batch, environment, resolve_hardware
+from onward.launch.parts import Parts
 from onward.launch.planning import RunPlan
-from onward.launch.tasks import Parts, scoring_parts
+from onward.launch.tasks import scoring_parts
 from onward.launch.trials import advising_on_memory, task_after_trials
 from onward.task import Task
 

@@ -21,9 +21,9 @@ from onward.engine.hardware.world import World
 from onward.engine.resume.signals import Stopped
 from onward.engine.text import duration, figures
 from onward.launch.hardware import announce_hardware, environment
+from onward.launch.parts import Parts
 from onward.launch.planning import RunPlan
 from onward.launch.report import write_report
-from onward.launch.tasks import Parts
 
 log = logging.getLogger(__name__)
 

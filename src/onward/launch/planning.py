@@ -75,7 +75,9 @@ class RunPlan:
             "max_epochs": (trainer.max_epochs, saved["position"]["epoch"]),
         }
         for key, (limit, done) in limits.items():
-            if isinstance(limit, int) and 0 < limit <= done:
+            # A callback may add to the length that was asked for, as stochastic averaging does.
+            is_over = saved["finished"] or limit != getattr(self.before.trainer, key)
+            if is_over and isinstance(limit, int) and 0 < limit <= done:
                 return f"To train on, raise trainer.{key} above {done}."
         return None
 

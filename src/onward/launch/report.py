@@ -12,7 +12,7 @@ from onward.engine.report.page import write_page
 from onward.engine.run import Run
 
 if TYPE_CHECKING:
-    from onward.launch.tasks import Parts
+    from onward.launch.parts import Parts
 
 log = logging.getLogger(__name__)
 LEFT_OUT = "The sections that need the model and the data are left out."

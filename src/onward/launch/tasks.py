@@ -2,12 +2,9 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from lightning import LightningDataModule, LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning import LightningModule
 
 from onward.config.build import locate
 from onward.config.compose import is_read, overlay
@@ -17,19 +14,17 @@ from onward.config.settings import Settings
 from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, upgrade
 from onward.config.tree import Tree
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.renaming import renamed
 from onward.engine.errors import UserError
 from onward.engine.hardware.devices import available_accelerators
-from onward.engine.hardware.world import World
 from onward.engine.resume.seeding import seed_all
 from onward.launch import trainer as building
 from onward.launch.hardware import resolve_hardware
+from onward.launch.parts import Parts, builds_late
 from onward.task import Context, PlainTask, Task
 
 log = logging.getLogger(__name__)
 DEFAULT_EPOCHS = 10
 LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|perplexity", re.IGNORECASE)
-STEP_HOOKS = {"val": "validation_step", "test": "test_step"}
 
 
 def task_class(tree: Tree) -> type[Task[Any]]:
@@ -119,57 +114,6 @@ def _with_monitor(config: Settings, key: str) -> Settings:
     return config.resolve({f"{key}.mode": mode})
 
 
-@dataclass(frozen=True)
-class Parts:
-    """A task with its data and model built, as src/train.py builds them."""
-
-    task: Task[Any]
-    data: LightningDataModule
-    model: LightningModule
-
-    @classmethod
-    def of(cls, task: Task[Any]) -> "Parts":
-        data, config = task.build_data(), task.config
-        return cls(
-            task,
-            data,
-            task.build_model(
-                data, building.optimizer_factory(config), building.scheduler_factory(config)
-            ),
-        )
-
-    @property
-    def description(self) -> dict[str, Any]:
-        return self.task.describe(self.data, self.model)
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        checkpoint = renamed(checkpoint, self.model)
-        checkpoint.require_fit(self.model.state_dict())
-        self.model.on_load_checkpoint(checkpoint.contents)
-        self.model.load_state_dict(checkpoint.contents["state_dict"])
-
-    def score(
-        self, world: World, checkpoint: Checkpoint, splits: Sequence[str]
-    ) -> dict[str, float]:
-        """Splits that the task does not have are passed over. The model keeps the weights."""
-        self.load(checkpoint)
-        scores: dict[str, float] = {}
-        for split in filter(self._has, splits):
-            trainer = building.build_trainer(self.task.config, world, folder=checkpoint.run_folder)
-            evaluate = trainer.validate if split == "val" else trainer.test
-            for results in evaluate(self.model, datamodule=self.data, verbose=False):
-                scores |= results
-            scores |= {name: float(value) for name, value in trainer.callback_metrics.items()}
-        return dict(sorted(scores.items()))
-
-    def _has(self, split: str) -> bool:
-        return (
-            is_overridden(STEP_HOOKS[split], self.model)
-            and is_overridden(f"{split}_dataloader", self.data)
-            and self.description.get("counts", {}).get(split) != 0
-        )
-
-
 def scoring_settings(checkpoint: Checkpoint, request: Request) -> Settings:
     return resolve_hardware(restored(checkpoint.settings, request))
 
@@ -181,12 +125,14 @@ def scoring_parts(config: Settings, checkpoint: Checkpoint) -> Parts:
 
 
 def model_alone(checkpoint: Checkpoint, request: Request) -> LightningModule:
-    """The checkpoint's model, untrained. Its data is read only if the task needs that."""
+    """The checkpoint's model, built and untrained. Its data is read only if that needs it."""
     config = scoring_settings(checkpoint, request.with_classes_only("eval"))
     kind = task_class(config.to_tree())
-    if kind.model_needs_data:
-        return scoring_parts(config, checkpoint).model
-    task = kind(config, Context(training=False, remembered=checkpoint.task))
-    return task.build_model(
-        None, building.optimizer_factory(config), building.scheduler_factory(config)
-    )
+    if not kind.model_needs_data:
+        task = kind(config, Context(training=False, remembered=checkpoint.task))
+        factories = building.optimizer_factory(config), building.scheduler_factory(config)
+        if not builds_late(model := task.build_model(None, *factories)):
+            return model
+    parts = scoring_parts(config, checkpoint)
+    parts.set_up()
+    return parts.model

@@ -1,14 +1,15 @@
 """From settings to what a Trainer is given: arguments, strategy, callbacks and optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import Strategy
 
 from onward.config.build import build, locate, parameters_of
 from onward.config.schema import AUTO
@@ -18,7 +19,12 @@ from onward.engine.errors import UserError, suggest
 from onward.engine.hardware.devices import device_count
 from onward.engine.hardware.memory import DeviceReport
 from onward.engine.hardware.precision import Scaling, precision_plugin
-from onward.engine.hardware.strategies import ResumableDDP, ResumableFSDP, ResumableSingleDevice
+from onward.engine.hardware.strategies import (
+    ResumableDDP,
+    ResumableFSDP,
+    ResumableSingleDevice,
+    WrapsLoaders,
+)
 from onward.engine.hardware.world import World
 from onward.engine.loggers.tracker import Tracker
 from onward.engine.resume.metric_state import CountOnce
@@ -85,7 +91,7 @@ def trainer_arguments(config: Settings, world: World, folder: Path | None) -> di
 
 def build_strategy(
     config: Settings, world: World, writer: CheckpointIO | None, **seeking: Any
-) -> Strategy:
+) -> WrapsLoaders:
     """`seeking` says where the training loader starts; see `WrapsLoaders`."""
     device = claim_device(config, world)
     scaling = Scaling(**{name: getattr(config.amp, name) for name in parameters_of(Scaling)})
@@ -108,13 +114,17 @@ def build_trainer(
     callbacks: Sequence[Callback] = (),
     writer: CheckpointIO | None = None,
     folder: Path | None = None,
+    when_built: Callable[[], None] = lambda: None,
 ) -> Trainer:
     """One that leaves nothing behind: for scoring, trials and the doctor."""
+    quiet = [one for one in callbacks if not isinstance(one, Checkpoint | ProgressBar)]
+    strategy = build_strategy(config, world, writer)
+    strategy.when_built = when_built
     return Trainer(
         **trainer_arguments(config, world, folder),
-        strategy=build_strategy(config, world, writer),
-        callbacks=[*callbacks, CountOnce(), DeviceReport(world)],
-        logger=False,
+        strategy=strategy,
+        callbacks=[*quiet, CountOnce(), DeviceReport(world)],
+        logger=DummyLogger(),  # which takes any call to its `experiment`
         enable_checkpointing=False,
     )
 

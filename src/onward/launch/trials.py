@@ -23,8 +23,9 @@ from onward.engine.recipe.lr_finder import RATES, LrFinder, choose_rate, plot
 from onward.engine.resume.lightning_internals import set_max_epochs
 from onward.engine.resume.metric_state import metrics_of
 from onward.launch.hardware import claim_device
+from onward.launch.parts import Parts
 from onward.launch.planning import RunPlan
-from onward.launch.tasks import Parts, resolved_task
+from onward.launch.tasks import resolved_task
 from onward.launch.trainer import build_trainer
 from onward.task import Context, Task
 

@@ -4,7 +4,7 @@ import torch
 from lightning import Callback, Trainer
 
 from onward.config.settings import Settings
-from onward.launch.tasks import Parts
+from onward.launch.parts import Parts
 from onward.task import Context, PlainTask
 from tests.runs import TABULAR, load, summary
 

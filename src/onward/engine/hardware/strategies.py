@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import LightningModule
+from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
@@ -37,6 +37,12 @@ class WrapsLoaders(Strategy):
         super().__init__(**options)
         self.seed, self.start, self.stream_state = seed, start, stream_state
         self._wrapped: list[SeekableLoader] = []
+        self.when_built: Callable[[], None] = lambda: None
+        """Called after `setup` and `configure_model`, and before any loader is asked for."""
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        self.when_built()
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
@@ -70,9 +76,8 @@ class ResumableDDP(WrapsLoaders, DDPStrategy):
         self.team, self.device = team, options.pop("device", None)
         # Looking for unused parameters lets layers unfreeze later. It also stops DDP from
         # regrouping its buckets after a launch's first step, which reorders sums of 3 or more.
-        super().__init__(
-            cluster_environment=WorldEnvironment(team), find_unused_parameters=True, **options
-        )
+        options["find_unused_parameters"] = True
+        super().__init__(cluster_environment=WorldEnvironment(team), **options)
 
     @property
     def root_device(self) -> torch.device:

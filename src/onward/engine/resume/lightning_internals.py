@@ -6,10 +6,11 @@ runs an ordinary epoch that happens to begin at a later batch.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.utilities.combined_loader import _shutdown_workers_and_reset_iterator
 from torch.utils.data import DataLoader
@@ -113,6 +114,12 @@ def average_over_ranks(trainer: Trainer) -> None:
             asked, sync.should = sync.should, True
             average.compute()  # kept until the next update
             sync.should = asked
+
+
+def lend_loggers(trainer: Trainer, loggers: Sequence[Logger]) -> None:
+    """The module finds them as `self.loggers`, and what it gives `self.log` does not go there."""
+    trainer.loggers = list(loggers) or trainer.loggers
+    trainer._logger_connector.log_metrics = lambda *_, **__: None  # type: ignore[method-assign]
 
 
 def stop_workers(loader: DataLoader) -> None:
