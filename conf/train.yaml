@@ -16,6 +16,8 @@ name: null # of the run folder; null names it after the data
 run_dir: null # null is runs/<time>_<name>
 ckpt_path: null # last, best, a file or a run folder
 allow_data_change: false # go on although the data is not what the run began with
+tags: null # labels of your own, kept in config.yaml
+test: true # score the test split at the end, with the best checkpoint
 seed: 0
 threads: auto # torch's CPU threads in each process
 

@@ -3,7 +3,7 @@ accelerator: auto # cuda, else mps, else cpu
 devices: auto
 num_nodes: auto
 strategy: auto # ddp with several processes; or fsdp
-precision: auto # 32-true, 16-mixed or bf16-mixed
+precision: auto # 32-true, 16-mixed, bf16-mixed, 16-true, bf16-true or 64-true
 deterministic: warn
 
 max_epochs: auto

@@ -13,6 +13,7 @@ from onward.commands import usage
 from onward.config.request import Request
 from onward.engine.console import show, start_console
 from onward.engine.errors import OnwardError, UserError, suggest
+from onward.engine.lightning_alias import alias_pytorch_lightning
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ def _prepare_process() -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks would outlive a killed agent
         die_with_parent()
     sys.path.append(str(Path.cwd()))  # as `python -m` does: for `_target_`s
+    alias_pytorch_lightning()
     # These libraries read their verbosity once, when they are imported.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -13,11 +13,14 @@ from onward.config.build import build, locate, parameters_of
 from onward.config.settings import Settings
 from onward.config.stored import course_changes
 from onward.engine.diagnose.doctor import Checks
+from onward.engine.module_data import ModuleData
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=Settings)
 Factory = Callable[..., Any]
 """`optimizer(parameters)`, or `scheduler(optimizer, trainer)`."""
+Unread = dict[str, tuple[str, str]]
+"""For a key or a section that nothing reads: why not, and the fix."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,21 @@ class Task(ABC, Generic[C]):
     """If not, `onward inspect` builds the model alone, with None for the data."""
 
     def __init__(self, config: C, context: Context) -> None:
-        self.config, self.context = config, context
+        self.config, self.context = config.in_folder(context.origin), context
 
     @classmethod
     def for_model(cls, target: str) -> type["Task[Any]"]:
         """The task to use, where that depends on `model._target_`."""
         return cls
+
+    @classmethod
+    def unread(cls, config: C) -> Unread:
+        """The settings that have no effect beside these. Typing one is an error."""
+        return {}
+
+    @classmethod
+    def check_new_run(cls, config: C, typed: Collection[str]) -> None:  # noqa: B027
+        """Refuse what the user cannot have meant, given the keys that they typed."""
 
     def resolve(self) -> C:
         """The settings, with none of the task's own `auto`s left. The first rank goes first."""
@@ -66,7 +78,7 @@ class Task(ABC, Generic[C]):
 
     def uses_optimizer(self) -> bool:
         """Whether the `optimizer` and `scheduler` settings reach the model."""
-        return True
+        return not self.unread(self.config).keys() >= {"optimizer", "scheduler"}
 
     def callbacks(self, data: Any, model: Any) -> list[Callback]:
         """For training."""
@@ -94,9 +106,14 @@ class PlainTask(Task[C]):
 
     model_needs_data = False
 
+    @classmethod
+    def unread(cls, config: C) -> Unread:
+        return factories_not_taken(config)
+
     def resolve(self) -> C:
-        if "optimizer" not in self._model_arguments() and self.config.optimizer.lr is not None:
-            log.warning("optimizer.* is ignored: the model has no `optimizer` argument.")
+        is_set = self.config.optimizer.lr and "optimizer.lr" not in self.config.resolved
+        if is_set and (unread := self.unread(self.config).get("optimizer")):
+            log.warning("optimizer.* is ignored: %s.", unread[0])
         return self.config
 
     def build_data(self) -> LightningDataModule:
@@ -104,10 +121,19 @@ class PlainTask(Task[C]):
 
     def build_model(self, data: Any, optimizer: Factory, scheduler: Factory) -> LightningModule:
         offer = {"optimizer": optimizer, "scheduler": scheduler}  # to a model that takes them
-        return build(self.config.model.to_dict(), "model", offer)
+        model = build(self.config.model.to_dict(), "model", offer)
+        if isinstance(data, ModuleData):  # data=null
+            data.serve(model)
+        return model
 
-    def uses_optimizer(self) -> bool:
-        return bool({"optimizer", "scheduler"} & self._model_arguments())
 
-    def _model_arguments(self) -> set[str]:
-        return set(parameters_of(locate(self.config.model.target, "model._target_")))
+def factories_not_taken(config: Settings) -> Unread:
+    """`optimizer` and `scheduler` reach a model that has the argument, and is given no other."""
+    arguments, unread = parameters_of(locate(config.model.target, "model._target_")), {}
+    for name in ("optimizer", "scheduler"):
+        if name in config.model.extra_arguments():
+            unread[name] = f"the model has its own, model.{name}", f"Set it under model.{name}."
+        elif name not in arguments:
+            reason = f"the model has no `{name}` argument, so it makes its own {name} or has none"
+            unread[name] = reason, f"Leave it out, or give the model an argument `{name}`."
+    return unread

@@ -1,15 +1,24 @@
 """`--cfg job`: print the settings that a command would start from."""
 
+from pathlib import Path
+
 from onward.config.compose import compose, overlay
 from onward.config.request import Request
+from onward.config.run_paths import with_folders
 from onward.config.stored import upgrade
 from onward.config.tree import Tree
-from onward.engine.console import show
-from onward.engine.run import dump_settings
+from onward.engine.console import show, silenced
+from onward.engine.run import RUNS, dump_settings
+from onward.launch.planning import compose_if_possible, with_configured_places
 
 
 def run(request: Request) -> None:
-    show(dump_settings(_settings(request).values).rstrip())
+    with silenced():  # what is printed is YAML and nothing else
+        settings = _settings(request)
+    folder = settings.get("run_dir") or RUNS / "<time>_<name>"
+    settings = with_folders(settings, Path(str(folder)))
+    settings.pop("run_paths")
+    show(dump_settings(settings.values).rstrip())
 
 
 def _settings(request: Request) -> Tree:
@@ -18,6 +27,8 @@ def _settings(request: Request) -> Tree:
     from onward.engine.checkpoint.store import Store, named_run, open_checkpoint
     from onward.launch.source import saved_settings
 
+    if composed := compose_if_possible(request):
+        request = with_configured_places(request, composed)
     named = named_run(ckpt_path, request.paths.get("run_dir"))
     if ckpt_path == "last" and not (named and named.exists()):
         return compose(request)

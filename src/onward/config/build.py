@@ -9,7 +9,25 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import yaml
+
 from onward.engine.errors import UserError, suggest
+
+
+class AttributeDict(dict[Any, Any]):
+    """A dict argument. Code that was written for Hydra reads `cfg.lr` from it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"{name} is not among these settings: {', '.join(map(str, self))}")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+for _dumper in (yaml.SafeDumper, yaml.Dumper):  # or a logger's hparams.yaml would name the class
+    _dumper.add_representer(AttributeDict, _dumper.represent_dict)
 
 
 def build(
@@ -25,7 +43,7 @@ def build(
     parameters = parameters_of(target)
     arguments = {name: value for name, value in (offer or {}).items() if name in parameters}
     arguments |= {
-        name: _built(value, f"{key}.{name}") if node.get("_recursive_", True) else value
+        name: _built(value, f"{key}.{name}", node.get("_recursive_", True))
         for name, value in node.items()
         if not (name.startswith("_") and name.endswith("_"))
     }
@@ -47,12 +65,20 @@ def locate(target: str, key: str) -> Any:
     from hydra.utils import get_object  # deferred: `onward --help` does without Hydra
 
     try:
-        return get_object(target)
+        found = get_object(target)
     except (ImportError, ValueError) as error:
         raise UserError(
             f"{key}={target} cannot be imported: {error.__cause__ or error}",
             "Check its spelling, and that its module is installed or lies in the current folder.",
         ) from error
+    if any(
+        kind.__module__.startswith("pytorch_lightning.") for kind in getattr(found, "__mro__", ())
+    ):
+        raise UserError(  # outside a command's own process, where the package is an alias
+            f"{key}={target} is built on pytorch_lightning, and Onward on lightning.pytorch.",
+            "In its file, replace `pytorch_lightning` by `lightning.pytorch`.",
+        )
+    return found
 
 
 def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
@@ -73,14 +99,14 @@ def keywords_of(kind: type) -> set[str]:
     return names
 
 
-def _built(value: Any, key: str) -> Any:
+def _built(value: Any, key: str, recursive: bool = True) -> Any:
     if isinstance(value, list):
-        return [_built(item, key) for item in value]
+        return [_built(item, key, recursive) for item in value]
     if not isinstance(value, dict):
         return value
-    if "_target_" in value:
+    if recursive and "_target_" in value:
         return build(value, key)
-    return {name: _built(item, f"{key}.{name}") for name, item in value.items()}
+    return AttributeDict({k: _built(item, f"{key}.{k}", recursive) for k, item in value.items()})
 
 
 def _check_arguments(call: partial, key: str, complete: bool) -> None:

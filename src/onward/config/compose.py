@@ -1,57 +1,74 @@
 """Hydra composes; what comes out is plain values, and its errors come out as ours."""
 
+import glob
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from pathlib import Path
+from typing import TypeVar
 
-from hydra import compose as hydra_compose
-from hydra import initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException, OverrideParseException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from hydra.errors import OverrideParseException
 
-from onward.config.request import CONF, NAMED_CLASS, Request, group_options
+from onward.config.groups import TRAINING_VERBS, choose, own_primary
+from onward.config.hydra_keys import apply_hydra_keys
+from onward.config.interpolation import inert, note_references, resolved
+from onward.config.request import HYDRA_WORD, NAMED_CLASS, Request, group_options
+from onward.config.run_paths import with_folders
 from onward.config.schema import Section
-from onward.config.tree import Tree, is_under
+from onward.config.spellings import respell
+from onward.config.tree import Tree, is_under, map_text
+from onward.engine.console import silenced
 from onward.engine.errors import UserError, suggest
+from onward.engine.run import Run
 
 Options = TypeVar("Options", bound=Section)
 OVERLAYS = ("experiment", "debug")  # groups that may set any key
-REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|dict\.\w+):\s*)?(\.*)([\w.-]+)\s*[},\[$]")
+NOW, ANY_TIME = re.compile(r"(?<!\\)\$\{now:[^}]*\}"), "<any time>"
 
 
 def compose(request: Request) -> Tree:
     """The verb's defaults with everything typed on top, and interpolations resolved."""
-    groups, values = split_overrides(request)
-    tree = _choose(request, groups)
-    _note_references(tree, tree)  # also those that a typed value replaces
-    _set_values(tree, values)
-    _set_paths(tree, {key: _inert(path) for key, path in request.paths.items()})
-    _note_references(tree, tree)
-    return _resolved(tree)
+    tree = resolved(_unresolved(request))
+    if request.verb in TRAINING_VERBS:
+        respell(tree, typed_keys(request))
+    return with_folders(tree)
+
+
+def configured_runs(request: Request) -> list[Run] | None:
+    """If the configs name the run folder by the time, the runs so named, oldest first."""
+    tree = _unresolved(request)
+    if not NOW.search(str(tree.values)):
+        return None
+    with silenced():
+        folder = resolved(Tree(map_text(tree.values, lambda t: NOW.sub(ANY_TIME, t))))["run_dir"]
+    if ANY_TIME not in str(folder):
+        return None
+    folders = glob.glob(glob.escape(folder).replace(ANY_TIME, "*"))  # noqa: PTH207
+    runs = filter(Run.exists, map(Run, map(Path, folders)))
+    return sorted(runs, key=lambda run: (run.launched, run.folder))
 
 
 def compose_options(schema: type[Options], request: Request) -> Options:
     """For a verb that does not train. A typed `_target_` only vouches for a stored one."""
     typed = [word for word in request.overrides if not NAMED_CLASS.search(word)]
-    return parse_options(schema, compose(replace(request, overrides=tuple(typed))))
+    request = _at_configured_run(schema, replace(request, overrides=tuple(typed)))
+    return parse_options(schema, compose(request))
 
 
 def split_options(schema: type[Options], request: Request) -> tuple[Options, Request]:
     """For a verb that also takes train's keys: its own options, and a request for the rest."""
     own = list(schema.model_fields)
-    ours, rest = request.split(own)
-    tree = compose(ours)
+    ours, rest = _at_configured_run(schema, request).split(own)
+    # The user's configs are for the training, which is composed from the rest.
+    tree = compose(replace(ours, config_dirs=()) if request.verb in TRAINING_VERBS else ours)
     options = parse_options(schema, Tree({key: tree.pop(key) for key in own}))
     tree.pop("interpolated")
     # What the verb's file sets beyond train.yaml counts as typed, before the command's own words.
     includes_train = "model._target_" in tree
-    usual = compose(Request("train", config_dirs=rest.config_dirs)) if includes_train else Tree({})
+    usual = compose(Request("train")) if includes_train else Tree({})
     set_there = {k: v for k, v in tree.flat().items() if v not in (None, usual.get(k))}
     return options, replace(rest, verb="train").after(set_there)
 
@@ -74,14 +91,23 @@ def overlay(saved: Tree, request: Request) -> Tree:
     groups, values = split_overrides(request)
     if groups:
         _overlay_groups(settings, request, groups)
-    if typed := next((value for value in values if "${" in str(value.value())), None):
-        raise UserError(
-            f"{typed.input_line} holds an interpolation; a resume does not resolve those.",
-            "Type the value itself.",
-        )
-    _set_values(settings, values)
+    live = Tree(inert(settings.values))  # in which only what is typed now can be resolved
+    _set_hydra_keys(live, request)
+    for tree in (settings, live):
+        _set_values(tree, values)
+    for key in [value.key_or_group for value in values if "${" in str(value.value())]:
+        note_references(settings, Tree({key: live.get(key)}))
+        settings[key] = resolved(live).get(key)
     _set_paths(settings, request.paths)
+    respell(settings, typed_keys(request))
     return settings
+
+
+def typed_keys(request: Request) -> list[str]:
+    """Each key that the command sets. A group counts as the key that it fills."""
+    groups, values = split_overrides(request)
+    keys = [_package(group) for group in groups if not group.is_delete()]
+    return [*keys, *(value.key_or_group for value in values), *request.paths]
 
 
 def parse_overrides(words: Sequence[str]) -> list[Override]:
@@ -99,7 +125,7 @@ def split_overrides(request: Request) -> tuple[list[Override], list[Override]]:
     """Those that choose from a config group, and those that set a value."""
     options = group_options(request.config_folders)
     groups, values = [], []
-    for override in parse_overrides(request.overrides):
+    for override in parse_overrides([w for w in request.overrides if not HYDRA_WORD.match(w)]):
         if override.is_sweep_override():
             raise UserError(
                 f"{override.input_line} has several values.",
@@ -110,29 +136,77 @@ def split_overrides(request: Request) -> tuple[list[Override], list[Override]]:
             values.append(override)
             continue
         for choice in value if isinstance(value, list) else [value]:
-            if choice is not None and choice not in options[key]:
+            if choice is not None and str(choice).removesuffix(".yaml") not in options[key]:
                 raise UserError(f"{key}={choice} is not a config.", suggest(choice, options[key]))
         is_off = value is None or override.is_delete()
-        word = f"~{key}" if is_off else f"{key}={override.get_value_element_as_str()}"
+        group = ("~" if is_off else "+" * override.is_add()) + override.get_key_element()
+        word = group if is_off else f"{group}={override.get_value_element_as_str()}"
         groups += [] if is_off and key in OVERLAYS else parse_overrides([word])
     return groups, values
 
 
+def _unresolved(request: Request) -> Tree:
+    groups, values = split_overrides(request)
+    tree = _chosen(request, groups)
+    note_references(tree, tree)  # also those that a typed value replaces
+    _set_hydra_keys(tree, request)
+    _set_values(tree, values)
+    _set_paths(tree, inert(request.paths))
+    note_references(tree, tree)
+    return tree
+
+
+def _chosen(request: Request, groups: list[Override], adding_all: bool = False) -> Tree:
+    """A `+` is allowed on a group that the defaults list has already."""
+    added = [group.get_key_element() for group in groups if adding_all or group.is_add()]
+    return choose(request, [(group.input_line or "").lstrip("+") for group in groups], added)
+
+
+def _at_configured_run(schema: type[Section], request: Request) -> Request:
+    """`last` and `best` are looked for where the user's train.yaml puts its runs."""
+    words = tuple(filter(HYDRA_WORD.match, request.overrides))
+    training = Request("train", words, config_dirs=request.config_dirs)
+    opens_run = "ckpt_path" in request.paths or (
+        "run_dir" in schema.model_fields and request.verb not in TRAINING_VERBS
+    )
+    is_named = "run_dir" in request.paths or request.paths.get("ckpt_path", "last") not in (
+        "last",
+        "best",
+    )
+    if opens_run and not is_named and own_primary(training):
+        with suppress(UserError), silenced():  # the configs may need what the run was given
+            runs = configured_runs(training)
+            if folder := runs[-1].folder if runs else runs is None and compose(training)["run_dir"]:
+                return request.plus(f"run_dir={folder}")
+    return request
+
+
+def _package(group: Override) -> str:
+    return group.package or group.key_or_group.replace("/", ".")
+
+
 def _overlay_groups(settings: Tree, request: Request, groups: list[Override]) -> None:
-    """An experiment or a debug preset sets the keys in which it differs from the defaults."""
-    request = Request("train", config_dirs=request.config_dirs)
-    plain = [group for group in groups if group.key_or_group not in OVERLAYS]
-    chosen = _choose(request, groups)
-    before = chosen if plain == groups else _choose(request, plain)
+    """A config such as an experiment sets the keys in which it differs from the defaults."""
+    request = replace(request, verb="train")
+    # The config that listed a nested group need not be typed again.
+    chosen = _chosen(request, groups, adding_all=True)
+    plain = [
+        group
+        for group in groups
+        if group.key_or_group not in OVERLAYS
+        and (_package(group) in chosen or _package(group) in settings)
+    ]
+    before = chosen if plain == groups else _chosen(request, plain, adding_all=True)
     for key in before.flat().keys() - chosen.flat().keys():
         settings.pop(key)
-    _note_references(settings, chosen)
+    note_references(settings, chosen)
     changed = [key for key, value in chosen.flat().items() if before.get(key, ...) != value]
-    for key in (*changed, *(group.key_or_group for group in plain)):
+    for key in (*changed, *map(_package, plain)):
         value = chosen.get(key, {})
         if "${" in str(value):  # in a config that was just chosen, so it is not stored text
-            value = _resolved(_with_saved(chosen, settings, key))[key]
+            value = resolved(_with_saved(chosen, settings, key)).get(key)
         settings[key] = value
+    settings.pop("hydra")
 
 
 def _with_saved(chosen: Tree, saved: Tree, key: str) -> Tree:
@@ -140,15 +214,24 @@ def _with_saved(chosen: Tree, saved: Tree, key: str) -> Tree:
     merged = Tree(chosen.values)
     for other, value in saved.flat().items():
         if not is_under(other, key):
-            merged[other] = _inert(value)
+            merged[other] = inert(value)
     return merged
+
+
+def _set_hydra_keys(settings: Tree, request: Request) -> None:
+    words = [word for word in request.overrides if not HYDRA_WORD.match(word)]
+    settings["hydra.job.override_dirname"] = inert(",".join(sorted(words)))
+    typed = parse_overrides(list(filter(HYDRA_WORD.match, request.overrides)))
+    apply_hydra_keys(settings, {override.key_or_group: override.value() for override in typed})
 
 
 def _set_values(settings: Tree, values: list[Override]) -> None:
     for override in values:
         key, value = override.key_or_group, override.value()
-        # `trainer.*` is checked later, against the Trainer itself.
-        if not (override.is_add() or override.is_force_add() or key.startswith("trainer.")):
+        if isinstance(settings.get("trainer.strategy"), str):  # an option keeps the name
+            key = re.sub(r"^trainer\.strategy\.(?!_target_)", "trainer.strategy_options.", key)
+        # These are checked later: `trainer.*` against the Trainer itself.
+        if not (override.is_add() or override.is_force_add() or is_under(key, "trainer", "train")):
             _require_key(key, settings)
         if override.is_delete():
             _require_key(key, settings)
@@ -168,55 +251,3 @@ def _set_paths(settings: Tree, paths: dict[str, str | None]) -> None:
 def _require_key(key: str, settings: Tree) -> None:
     if key.removesuffix("._target_") not in settings:  # a null may be given a class
         raise settings.not_a_setting(key)
-
-
-def _note_references(settings: Tree, unresolved: Tree) -> None:
-    """List the keys that interpolations read, while that can still be seen."""
-    keys = set(settings.get("interpolated", []))
-    for key, value in unresolved.flat().items():
-        for dots, name in REFERENCE.findall(str(value)):
-            keys.add(".".join([*key.split(".")[: -len(dots)], name.rstrip(".")]))
-    if keys:
-        settings["interpolated"] = sorted(keys)
-
-
-def _choose(request: Request, groups: list[Override]) -> Tree:
-    folders = ",".join(_quoted(f"file://{folder}") for folder in request.config_folders[1:])
-    words = [*(group.input_line or "" for group in groups), f"hydra.searchpath=[{folders}]"]
-    with _hydra_errors_as_ours(), initialize_config_dir(str(CONF), version_base="1.3"):
-        tree = OmegaConf.to_container(hydra_compose(request.verb, words))
-    return Tree(cast(dict[str, Any], tree))
-
-
-def _resolved(settings: Tree) -> Tree:
-    with _hydra_errors_as_ours():
-        config = OmegaConf.create(settings.values)
-        tree = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return Tree(cast(dict[str, Any], tree))
-
-
-@contextmanager
-def _hydra_errors_as_ours() -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        cause = str(error).split("\n\n")[0].strip()
-        raise UserError(
-            f"The settings do not compose: {cause}",
-            "Correct that setting or config file; --cfg job prints the result.",
-        ) from None
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("'", r"\'") + "'"
-
-
-def _inert(value: Any) -> Any:
-    """Escaped, so that resolving gives the same text back."""
-    if isinstance(value, dict):
-        return {key: _inert(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_inert(part) for part in value]
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", value)
-    return value

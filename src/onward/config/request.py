@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from onward.config.run_paths import PLACES
 from onward.config.schema import CLASS_KEYS, PATH
 from onward.config.settings import Settings
 from onward.config.tree import is_under
@@ -24,10 +25,20 @@ PROJECT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent.parent
 CONF, PROGRAM = PROJECT / "conf", PROJECT / "src" / "train.py"
 TASK_CONFS = tuple(sorted(CONF.glob("tasks/*/")))
 
-PLACES = ("run_dir", "ckpt_path", "input", "output", "replay")
 NAMED_CLASS = re.compile(rf"""(?:{"|".join(CLASS_KEYS)})['"]?\s*[:=]\s*['"]?([\w.]+)""")
-FLAGS = ("--multirun", "--cfg", "--config-dir", "--program", "--resolve", "--help")
-SHORT_FLAGS = {"-m": "--multirun", "-c": "--cfg", "-cd": "--config-dir"}
+HYDRA_WORD = re.compile(r"[+~]*hydra[./]")
+PLAIN_RUN_DIR = re.compile(r"""\+*hydra\.run\.dir=(['"]?)((?!.*\$\{).*)\1""")
+CONFIG_NAME = "hydra.job.config_name="  # as a setting, it reaches a sweep's jobs and its record
+FLAG_VALUES = {
+    "--cfg": "job",
+    "--config-dir": "FOLDER",
+    "--config-path": "FOLDER",
+    "--config-name": "NAME",
+    "--program": "FILE",
+}
+FLAGS = ("--multirun", *FLAG_VALUES, "--resolve", "--help")
+SHORT_FLAGS = {"-m": "--multirun", "-c": "--cfg"}
+SHORT_FLAGS |= {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-name"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,8 @@ class Request:
         """This request with more `key=value` words."""
         overrides, paths = list(self.overrides), dict(self.paths)
         for word in settings:
+            if found := PLAIN_RUN_DIR.fullmatch(word):
+                word = f"run_dir={found[2]}"
             key, equals, value = word.partition("=")
             if not equals and not key.startswith("~"):
                 raise UserError(
@@ -88,8 +101,18 @@ class Request:
         return replace(self, overrides=(*words, *self.overrides), paths=paths | self.paths)
 
     @property
+    def own_folders(self) -> tuple[Path, ...]:
+        return tuple(folder for folder in self.config_dirs if folder.resolve() != CONF.resolve())
+
+    @property
     def config_folders(self) -> tuple[Path, ...]:
-        return (CONF, *TASK_CONFS, *self.config_dirs)
+        """In the order in which they are searched."""
+        return (*self.own_folders, CONF, *TASK_CONFS)
+
+    @property
+    def config_name(self) -> str | None:
+        words = [word for word in self.overrides if word.startswith(CONFIG_NAME)]
+        return words[-1].removeprefix(CONFIG_NAME).strip("'") if words else None
 
     @property
     def trusted(self) -> set[str]:
@@ -120,14 +143,18 @@ class Request:
         if flag not in FLAGS:
             as_key = f"Settings are written as key=value, without dashes. {suggest(flag, FLAGS)}"
             raise UserError(f"{flag} is not an option of Onward.", as_key)
-        if flag in ("--cfg", "--config-dir", "--program") and not value:
+        if flag in FLAG_VALUES and not value:
             if not rest or ("=" in rest[0] and flag == "--cfg"):
-                raise UserError(
-                    f"{flag} needs a value.",
-                    "Write --cfg job, --config-dir FOLDER or --program FILE.",
-                )
+                raise UserError(f"{flag} needs a value.", f"Write {flag} {FLAG_VALUES[flag]}.")
             value = rest.pop(0)
-        if flag == "--config-dir":
+        if flag == "--config-name":
+            return self.plus(f"{CONFIG_NAME}'{value.removesuffix('.yaml')}'")
+        if (
+            flag == "--config-path"
+            and (beside := (self.program or PROGRAM).parent / value).is_dir()
+        ):
+            value = value if Path(value).is_dir() else str(beside)  # Hydra looks beside the script
+        if flag in ("--config-dir", "--config-path"):
             if not Path(value).is_dir():
                 raise missing_path(flag, Path(value))
             for folder, _, files in walk_folders(Path(value)):
@@ -146,12 +173,13 @@ class Request:
 
 
 def group_options(folders: Iterable[Path]) -> dict[str, list[str]]:
+    """model/net/wide.yaml is `wide` in the group `model/net`, and `net/wide` in `model`."""
     groups: dict[str, set[str]] = {}
     for folder in folders:
         for file in folder.glob("*/**/*.yaml"):
-            group, *option = file.relative_to(folder).with_suffix("").parts
-            if folder / group != CONF / "tasks":
-                groups.setdefault(group, set()).add("/".join(option))
+            parts = file.relative_to(folder).with_suffix("").parts
+            for depth in range(1, len(parts)) if folder / parts[0] != CONF / "tasks" else ():
+                groups.setdefault("/".join(parts[:depth]), set()).add("/".join(parts[depth:]))
     return {group: sorted(options) for group, options in sorted(groups.items())}
 
 
@@ -172,6 +200,9 @@ def path_keys() -> set[str]:
 def _path(key: str, value: str) -> str | None:
     if not value:
         raise UserError(f"{key}= has no value.", "Give a path; is a shell variable unset?")
+    value = value.replace("${hydra:runtime.cwd}", str(Path.cwd()))
+    if "${run_dir}" in value or "${hydra:" in value:
+        raise UserError(f"{key} is taken as typed, so {value} is not resolved.", "Type the path.")
     if value.startswith("~/"):  # shells do not expand it after a key with a dot
         value = str(Path(value).expanduser())
     if key.lstrip("+") != "output":

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
     field_validator,
 )
 
+from onward.config.run_paths import RUN_DIR, scratch_folder, with_folders, with_stand_ins
 from onward.config.schema import (
     AUTO,
     FIXED,
@@ -42,9 +44,11 @@ Units = Annotated[
     Field(description="a group such as {hours: 2}"),
 ]
 DeviceIds = Annotated[list[NonNegativeInt], Field(min_length=1, description="a list of devices")]
+MODULE_DATA = "onward.engine.module_data.ModuleData"
 LARGEST_BATCH = 1_000_000
 LossScale = Annotated[float, Field(ge=2**-64, le=2**64)]
-Precision = Literal["32-true", "16-mixed", "bf16-mixed", 32, 16, "bf16"]
+Precision = Literal["32-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true", "64-true"]
+ShortPrecision = Literal[32, 16, 64, "bf16", "32", "16", "64"]
 Mode = Literal["min", "max"]
 
 
@@ -101,7 +105,8 @@ class TrainerSettings(Section):
     devices: Annotated[PositiveInt | DeviceIds | Literal[-1] | Auto, PER_MACHINE]
     num_nodes: Annotated[PositiveInt | Auto, PER_MACHINE]
     strategy: Literal["auto", "ddp", "dp", "fsdp"]
-    precision: Annotated[Precision | Auto, PER_MACHINE]
+    strategy_options: dict[str, Any] | None = None
+    precision: Annotated[Precision | ShortPrecision | Auto, PER_MACHINE]
     deterministic: bool | Literal["warn"] = False
     max_epochs: PositiveInt | Literal[-1] | Auto | None
     max_steps: PositiveInt | Literal[-1]
@@ -203,6 +208,8 @@ class Settings(Section):
     run_dir: Annotated[str | None, HARMLESS]
     ckpt_path: Annotated[str | None, HARMLESS]
     allow_data_change: Annotated[bool, HARMLESS]
+    tags: Annotated[Any, HARMLESS] = None
+    test: Annotated[bool, HARMLESS] = True
     seed: NonNegativeInt
     threads: PositiveInt | Auto
     checkpoint: Annotated[CheckpointSettings, HARMLESS]
@@ -222,12 +229,24 @@ class Settings(Section):
     """The keys that were left open, so that `auto` typed again on a resume changes nothing."""
     interpolated: Annotated[list[str], HARMLESS] = Field(default_factory=list)
     """The keys that an interpolation read. Among them, the user may have keys of their own."""
+    run_paths: Annotated[dict[str, Any] | None, HARMLESS] = None
+    """How the settings that name the run folder or the working folder were made."""
 
     @property
     def run_name(self) -> str:
         data = self.data
-        unnamed = data.run_name or str(data.target or data.task).rpartition(".")[2]
-        return str(self.name or str(data.root or unnamed).rstrip("/").rpartition("/")[2])
+        kind = self.model.target if data.target == MODULE_DATA else data.target
+        unnamed = (kind or data.run_name or str(data.task)).rpartition(".")[2]
+        dataset = name if isinstance(name := getattr(data, "dataset", None), str) else None
+        return str(self.name or str(data.root or dataset or unnamed).rstrip("/").rpartition("/")[2])
+
+    def in_folder(self, run: Path | None) -> Self:
+        """A copy whose `${run_dir}`s name this folder; if None, the run's own or a scratch one."""
+        tree = with_stand_ins(self.to_tree())
+        if run is None and RUN_DIR in str(tree.values):
+            is_there = self.run_dir and Path(self.run_dir).is_dir()
+            run = Path(str(self.run_dir) if is_there else scratch_folder().name)
+        return self.parse(with_folders(tree, run))
 
     def resolve(self, values: Mapping[str, Any]) -> Self:
         """A copy in which each of these keys that is open (`auto` or null) has its value."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.build import locate
+from onward.config.run_paths import with_stand_ins
 from onward.config.schema import AUTO, CLASS_KEYS, Decides, Mark, Section
 from onward.config.settings import Settings
 from onward.config.tree import Tree, is_under
@@ -25,7 +26,7 @@ FORMAT_1 = {
 
 def upgrade(settings: Mapping[str, Any], schema: type[Section] = Settings) -> Tree:
     """With each key that they lack, at the value that means the behaviour of their release."""
-    tree = Tree(settings)
+    tree = with_stand_ins(Tree(settings))
     if tree.get("data") and tree.get("data._task_") in (None, FORMAT_1["data._task_"]):
         if "data._target_" in tree:
             tree.pop("data._task_")

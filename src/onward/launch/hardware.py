@@ -1,6 +1,7 @@
 """Resolving the `auto`s that depend on the machine, and setting a process up to compute."""
 
 import logging
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -11,28 +12,28 @@ from onward.engine.errors import UserError
 from onward.engine.hardware import devices, slurm
 from onward.engine.hardware.cores import cores_per_rank
 from onward.engine.hardware.memory import reuse_freed_memory
-from onward.engine.hardware.precision import allow_tf32, best_precision, is_native
+from onward.engine.hardware.precision import Scaling, allow_tf32, best_precision, is_native
 from onward.engine.hardware.world import World
 from onward.engine.resume.position import micro_batch_size
 
 log = logging.getLogger(__name__)
-PRECISION_NAMES: dict[object, str] = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
+PRECISION_NAMES: dict[object, str] = {32: "32-true", 16: "16-mixed", 64: "64-true"}
+PRECISION_NAMES |= {str(bits): name for bits, name in PRECISION_NAMES.items()}
+PRECISION_NAMES["bf16"] = "bf16-mixed"
 MOST_WORKERS = 8
 
 
 def resolve_hardware(config: Settings, before: Settings | None = None) -> Settings:
     """`before` is what a resumed checkpoint ran with."""
-    if config.amp.max_scale < config.amp.min_scale:
-        raise UserError(
-            f"amp.max_scale={config.amp.max_scale} is not possible.",
-            f"It takes a number from amp.min_scale={config.amp.min_scale} up.",
-        )
+    loss_scaling(config)  # which checks its bounds
     check_counts(config)
     accelerator = devices.choose_accelerator(config.trainer.accelerator)
     config = config.resolve(
         {"trainer.accelerator": accelerator, "trainer.precision": best_precision(accelerator)}
     )
     precision = PRECISION_NAMES.get(config.trainer.precision, config.trainer.precision)
+    if (accelerator, precision) == ("mps", "64-true"):
+        raise UserError("MPS has no float64.", "Add trainer.accelerator=cpu.")
     config = _resolve_processes(
         config.updated({"trainer.accelerator": accelerator, "trainer.precision": precision})
     )
@@ -71,6 +72,15 @@ def precision_in_use(config: Settings) -> str:
     wanted = str(config.trainer.precision)
     usable = config.amp.force or is_native(wanted, config.trainer.accelerator)
     return wanted if usable else "32-true"
+
+
+def loss_scaling(config: Settings) -> Scaling:
+    if config.amp.max_scale < config.amp.min_scale:
+        raise UserError(
+            f"amp.max_scale={config.amp.max_scale} is not possible.",
+            f"It takes a number from amp.min_scale={config.amp.min_scale} up.",
+        )
+    return Scaling(**{field.name: getattr(config.amp, field.name) for field in fields(Scaling)})
 
 
 def claim_device(config: Settings, world: World) -> torch.device:
@@ -115,7 +125,12 @@ def announce_hardware(config: Settings) -> None:
         log.info("Strategy: one process, so FSDP has nothing to shard.")
     elif config.checkpoint.sharded:
         log.warning("checkpoint.sharded is ignored: it needs trainer.strategy=fsdp.")
-    if (used := precision_in_use(config)) != trainer.precision:
+    if trainer.strategy_options and trainer.world_size == 1:
+        log.info("Strategy: one process, so DDP's options have no effect.")
+    used = precision_in_use(config)
+    if used != "16-mixed" and loss_scaling(config) != Scaling():
+        log.info("The loss scaler's settings under amp have no effect: it is for 16-mixed.")
+    if used != trainer.precision:
         log.info(
             "Precision: %s, because this device would only emulate %s (amp.force=true insists).",
             used,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.config import stored
-from onward.config.compose import compose, overlay
+from onward.config.compose import compose, configured_runs, overlay
 from onward.config.request import Request, path_keys
 from onward.config.schema import AUTO, PATH
 from onward.config.settings import Settings
@@ -93,16 +93,18 @@ def open_plan(request: Request) -> Iterator[RunPlan]:
     plan = None
     with ExitStack() as held:
         try:
-            tree = _compose_if_possible(request)
-            request = _with_configured_places(request, tree) if tree else request
-            plan = _continue(held, request) if request.paths.get("ckpt_path") else None
+            tree = compose_if_possible(request)
+            if tree:
+                request = with_configured_places(request, tree)
+            plan = _continue(held, request, tree) if request.paths.get("ckpt_path") else None
             if plan is None:
                 tree = _for_storing(tree or compose(request), request)
                 plan = _new_run(held, request, Settings.parse(tree))
                 from onward.launch.tasks import checked, task_class  # slow, so after the saving
 
                 tree = plan.config.to_tree()
-                plan.config = checked(_for_storing(tree, request, task_class(tree).Config), request)
+                config = checked(_for_storing(tree, request, task_class(tree).Config), request)
+                plan.config = config.in_folder(plan.run.folder)
             yield plan
         except Stopped as stop:
             if not (plan and plan.has_begun):
@@ -120,7 +122,7 @@ def _record_early_stop(stop: Stopped, request: Request, plan: RunPlan | None) ->
     log.info("Stopped by %s before training. To continue:\n  %s", stop.reason, command)
 
 
-def _compose_if_possible(request: Request) -> Tree | None:
+def compose_if_possible(request: Request) -> Tree | None:
     try:
         return compose(request)
     except UserError:
@@ -129,7 +131,7 @@ def _compose_if_possible(request: Request) -> Tree | None:
         return None  # its keys may be those of the run's own task, and are checked against it
 
 
-def _with_configured_places(request: Request, tree: Tree) -> Request:
+def with_configured_places(request: Request, tree: Tree) -> Request:
     """`run_dir` and `ckpt_path` count the same from a config file as from the command line."""
     places = {key: str(tree[key]) for key in ("ckpt_path", "run_dir") if tree.get(key) is not None}
     tree.values |= places
@@ -140,6 +142,12 @@ def _with_configured_places(request: Request, tree: Tree) -> Request:
         )
     if _is_debugging(request):  # a preset's folder is only for a new run
         places.pop("run_dir", None)
+    elif len(places) == 2 and (runs := configured_runs(request)) is not None:
+        # So is one that is named by the time: `last` and `best` mean the newest of its kind.
+        if places["ckpt_path"] not in ("last", "best"):
+            del places["run_dir"]
+        elif runs:
+            places["run_dir"] = str(runs[-1].folder)
     return replace(request, paths=places | request.paths)
 
 
@@ -175,9 +183,8 @@ def _new_run(held: ExitStack, request: Request, config: Settings, **summary: Any
             f"{run.folder} already holds a run.",
             "Add ckpt_path=last to continue it, or choose another run_dir.",
         )
-    plan = RunPlan(
-        request, run, config.updated({"run_dir": str(run.folder), "id": uuid.uuid4().hex})
-    )
+    config = config.updated({"run_dir": str(run.folder), "id": uuid.uuid4().hex})
+    plan = RunPlan(request, run, config.in_folder(run.folder))
     held.enter_context(_undone_if_refused(plan, was_there, owning))
     run.update(status="running", global_step=0, launched=datetime.now(UTC).isoformat(), **summary)
     run.write_settings(plan.stored_settings())
@@ -209,7 +216,7 @@ def _undone_if_refused(
         raise
 
 
-def _continue(held: ExitStack, request: Request) -> RunPlan | None:
+def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPlan | None:
     from onward.launch.source import find_resume_point
 
     point = find_resume_point(held, request)
@@ -230,13 +237,17 @@ def _continue(held: ExitStack, request: Request) -> RunPlan | None:
     config = checked(tree, request, saved)
     changed = [key for key in stored.course_changes(saved, tree, schema) if tree.get(key) != AUTO]
     if point.checkpoint and (point.run is None or (_is_debugging(request) and changed)):
+        if composed and composed.get("run_dir") and not _is_debugging(request):
+            request = replace(request, paths={"run_dir": composed["run_dir"]} | request.paths)
         plan = _fork(held, request, config, point.checkpoint)
     else:
         assert point.run
         held.enter_context(_settings_kept_only_if_they_work(point.run, point.settings))
-        config = config.updated({"run_dir": str(point.run.folder)})
+        config = config.updated({"run_dir": str(point.run.folder)}).in_folder(point.run.folder)
         plan = RunPlan(request, point.run, config, point.checkpoint)
-    plan.before = before
+    plan.before = before and before.in_folder(plan.run.folder)
+    if (cwd := saved.get("run_paths.cwd")) and not Path(cwd).is_dir():
+        log.info("%s is gone, so the settings that named it now name %s.", cwd, Path.cwd())
     return plan
 
 

@@ -9,6 +9,7 @@ from lightning import LightningModule
 from onward.config.build import locate
 from onward.config.compose import is_read, overlay
 from onward.config.request import Request, group_options
+from onward.config.run_paths import with_folders
 from onward.config.schema import AUTO, SOURCE
 from onward.config.settings import Settings
 from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, upgrade
@@ -20,6 +21,7 @@ from onward.engine.resume.seeding import seed_all
 from onward.launch import trainer as building
 from onward.launch.hardware import resolve_hardware
 from onward.launch.parts import Parts, builds_late
+from onward.launch.unread import refuse_unread
 from onward.task import Context, PlainTask, Task
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,8 @@ def checked(tree: Tree, request: Request, stored: Tree | None = None) -> Setting
     """As the task's own `Config`. An unknown key is an error, unless the run had stored it."""
     tree = upgrade(tree.values)
     Settings.parse(tree)  # so that the task's name is sound
-    config = task_class(tree).Config.parse(tree)
+    task = task_class(tree)
+    config = task.Config.parse(tree)
     groups = group_options(request.config_folders)  # some are there for another task
     for key in config.unknown_keys():
         if key in groups or is_read(key, config.interpolated):
@@ -49,7 +52,8 @@ def checked(tree: Tree, request: Request, stored: Tree | None = None) -> Setting
             raise config.to_tree().not_a_setting(key)
         log.warning("The saved setting %s is not known, and is ignored.", key)
     building.check_trainer_keys(config)
-    return config
+    refuse_unread(task, config, request, stored)
+    return config.parse(with_folders(tree))
 
 
 def opened(stored: dict[str, Any], request: Request) -> Tree:

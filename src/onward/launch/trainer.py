@@ -18,7 +18,7 @@ from onward.engine.console import quiet_libraries
 from onward.engine.errors import UserError, suggest
 from onward.engine.hardware.devices import device_count
 from onward.engine.hardware.memory import DeviceReport
-from onward.engine.hardware.precision import Scaling, precision_plugin
+from onward.engine.hardware.precision import converting_early, precision_plugin
 from onward.engine.hardware.strategies import (
     ResumableDDP,
     ResumableFSDP,
@@ -29,7 +29,7 @@ from onward.engine.hardware.world import World
 from onward.engine.loggers.tracker import Tracker
 from onward.engine.resume.metric_state import CountOnce
 from onward.engine.run import Run
-from onward.launch.hardware import claim_device, own_device, precision_in_use
+from onward.launch.hardware import claim_device, loss_scaling, own_device, precision_in_use
 from onward.task import Factory
 
 # Trainer arguments that Onward sets itself, and what to use in their place.
@@ -44,6 +44,7 @@ TAKEN = {
 }
 # Under Lightning's names, but counted in optimizer steps, whatever the accumulation.
 COUNTED_IN_STEPS = ("val_check_interval", "limit_train_batches", "overfit_batches")
+DDP_OPTIONS = ("gradient_as_bucket_view", "bucket_cap_mb", "broadcast_buffers", "init_sync")
 FUSED = ("torch.optim.Adam", "torch.optim.AdamW")  # fused SGD cannot take on layers part way
 
 
@@ -57,6 +58,17 @@ def check_trainer_keys(config: Settings) -> None:
                 f"trainer.{name} is not a setting.",
                 suggest(f"trainer.{name}", (f"trainer.{other}" for other in known)),
             )
+    for name in config.trainer.strategy_options or ():
+        if config.trainer.strategy == "fsdp":
+            raise UserError(
+                f"Nothing reads trainer.strategy.{name}: FSDP takes no options here.",
+                "Leave it out. The blocks of each ModuleList and Sequential are sharded.",
+            )
+        if name not in DDP_OPTIONS:
+            raise UserError(
+                f"trainer.strategy.{name} is not an option of DDP that Onward passes on.",
+                suggest(name, DDP_OPTIONS),
+            )
 
 
 def trainer_arguments(config: Settings, world: World, folder: Path | None) -> dict[str, Any]:
@@ -68,7 +80,7 @@ def trainer_arguments(config: Settings, world: World, folder: Path | None) -> di
         if isinstance(value, dict) and "_target_" in value
         else value
         for name, value in settings.to_dict().items()
-        if name not in ("strategy", "precision", "max_time", "fast_dev_run")
+        if name not in ("strategy", "strategy_options", "precision", "max_time", "fast_dev_run")
     }
     for name in COUNTED_IN_STEPS:
         if type(arguments.get(name)) is int:
@@ -94,18 +106,20 @@ def build_strategy(
 ) -> WrapsLoaders:
     """`seeking` says where the training loader starts; see `WrapsLoaders`."""
     device = claim_device(config, world)
-    scaling = Scaling(**{name: getattr(config.amp, name) for name in parameters_of(Scaling)})
+    precision = precision_in_use(config)
     options = seeking | {
         "device": device,
         "seed": config.seed,
         "checkpoint_io": writer,
-        "precision_plugin": precision_plugin(precision_in_use(config), device.type, scaling),
+        "precision_plugin": precision_plugin(precision, device.type, loss_scaling(config)),
     }
     if world.size == 1:
-        return ResumableSingleDevice(world.local_rank, **options)
+        return converting_early(ResumableSingleDevice, precision)(world.local_rank, **options)
     if config.trainer.strategy == "fsdp":
-        return ResumableFSDP(world, config.checkpoint.sharded, **options)
-    return ResumableDDP(world, **options)
+        sharded = config.checkpoint.sharded
+        return converting_early(ResumableFSDP, precision)(world, sharded, **options)
+    options |= config.trainer.strategy_options or {}
+    return converting_early(ResumableDDP, precision)(world, **options)
 
 
 def build_trainer(

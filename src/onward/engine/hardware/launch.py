@@ -23,6 +23,7 @@ from onward.engine.hardware.devices import can_fork
 from onward.engine.hardware.rendezvous import connect, launcher_store, name_attempt
 from onward.engine.hardware.watchdog import watching
 from onward.engine.hardware.world import World
+from onward.engine.lightning_alias import alias_pytorch_lightning
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
 log = logging.getLogger(__name__)
@@ -137,6 +138,7 @@ def _run_rank(
     if (parent := multiprocessing.parent_process()) and parent.pid != os.getppid():
         os._exit(1)  # it was killed while this process was starting
     start_console()
+    alias_pytorch_lightning()  # a spawned rank has not been through the command line
     leave_talking_to_first_rank()
     stop_request.waits_for_safe_point = True
     stop_request.listen()

@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from lightning.pytorch import plugins
+from lightning.pytorch.strategies import Strategy
 
 from onward.engine.torch_internals import GROWTH_TRACKER, cpu_has_bfloat16
 
-PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
+PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true", "64-true")
+S = TypeVar("S", bound=Strategy)
 
 
 def is_native(precision: str, accelerator: str) -> bool:
-    if precision == "32-true":
+    if precision.endswith("-true"):  # the module sees that type, so none may stand in for it
         return True
     if accelerator == "cuda":
         return precision == "16-mixed" or torch.cuda.is_bf16_supported(including_emulation=False)
@@ -119,4 +121,25 @@ def precision_plugin(precision: str, device: str, scaling: Scaling) -> plugins.P
         return MixedPrecision(device, scaling)
     if precision == "bf16-mixed":
         return Bfloat16("bf16-mixed", device)
-    return plugins.Precision()
+    if precision == "16-true" or precision == "bf16-true":
+        return plugins.HalfPrecision(cast(Any, precision))
+    return plugins.DoublePrecision() if precision == "64-true" else plugins.Precision()
+
+
+class ConvertsEarly(Strategy):
+    """Lightning converts the weights after it has loaded them, which rounds float64 ones, and
+    after a callback has copied them."""
+
+    def connect(self, model: Any) -> None:
+        super().connect(self.precision_plugin.convert_module(model))  # type: ignore[arg-type]
+
+    def load_model_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        assert self.lightning_module
+        self.precision_plugin.convert_module(self.lightning_module)  # `setup` may have added layers
+        super().load_model_state_dict(*args, **kwargs)
+
+
+def converting_early(strategy: type[S], precision: str) -> type[S]:
+    if precision == "32-true" or precision.endswith("-mixed"):
+        return strategy
+    return type(strategy.__name__, (ConvertsEarly, strategy), {})

@@ -1,6 +1,7 @@
 """Classifying pictures: how the settings become a data module, a model and callbacks."""
 
 import logging
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
@@ -11,7 +12,7 @@ from onward.config.build import build, keywords_of, locate
 from onward.config.settings import Settings
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
-from onward.task import Factory, Task
+from onward.task import Factory, Task, Unread, factories_not_taken
 from onward.tasks.images import checks, resolving
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
@@ -38,6 +39,21 @@ class PictureTask(Task[C]):
 
     Config: ClassVar[type[Settings]] = PictureConfig
     model_needs_data = False
+
+    @classmethod
+    def unread(cls, config: C) -> Unread:
+        return factories_not_taken(config)
+
+    @classmethod
+    def check_new_run(cls, config: C, typed: Collection[str]) -> None:
+        data, model = config.data, locate(config.model.target, "model._target_")
+        loader = getattr(model, "train_dataloader", LightningModule.train_dataloader)
+        is_chosen = data.root or data.labels or data.dataset or "data" in typed
+        if loader is not LightningModule.train_dataloader and not is_chosen:
+            raise UserError(
+                f"{model.__name__} has loaders of its own, and the built-in digits would replace them.",
+                "Add data=null to train on its own, or data=pictures to train on the digits.",
+            )
 
     @cached_property
     def stats(self) -> DataStats:
@@ -103,6 +119,13 @@ class ImageTask(PictureTask[ImageConfig]):
                 "For a LightningModule of your own, subclass PictureTask.",
             )
         return PictureTask
+
+    @classmethod
+    def unread(cls, config: ImageConfig) -> Unread:
+        if config.finetune.strategy == "lora":
+            return {}
+        why = "there are no adapters to train", "Add finetune=lora, or leave it out."
+        return {"finetune.lora_rank": why, "finetune.lora_alpha": why}
 
     @cached_property
     def builder(self) -> NetworkBuilder:

@@ -1,0 +1,90 @@
+"""A typed setting that nothing reads is an error."""
+
+from typing import Any
+
+import torch
+
+from onward.config.build import locate, parameters_of
+from onward.config.compose import typed_keys
+from onward.config.request import Request
+from onward.config.schema import AUTO
+from onward.config.settings import Settings
+from onward.config.tree import Tree, is_under
+from onward.engine.errors import UserError
+from onward.launch.hardware import PRECISION_NAMES, loss_scaling
+from onward.task import Task, Unread
+
+RATE_NAMES = ("lr", "learning_rate")
+
+
+def refuse_unread(
+    task: type[Task[Any]], config: Settings, request: Request, stored: Tree | None
+) -> None:
+    """On a resume, a value that the run has already may be typed again."""
+    tree, typed = config.to_tree(), typed_keys(request)
+    if stored is None:
+        task.check_new_run(config, typed)
+    if config.optimizer.lr == AUTO:  # the range test would vary it, wherever it was asked for
+        typed.append("optimizer.lr")
+    unread = task.unread(config) | _switched_off(config)
+    for key in typed:
+        if stored is not None and _is_repeated(key, tree, stored):
+            continue
+        if any(is_under(key, read) or is_under(read, key) for read in config.interpolated):
+            if stored is not None and is_under(key, *config.unknown_keys()):
+                _require_read_again(key, request)
+        elif section := next((section for section in unread if is_under(key, section)), None):
+            reason, fix = unread[section]
+            if is_under(key, "optimizer", "scheduler") and (instead := _in_its_place(key, config)):
+                fix = f"Use {instead}."
+            raise UserError(f"Nothing reads {key}: {reason}.", fix)
+        elif is_under(key, *config.unknown_keys()) and key in tree:
+            raise UserError(
+                f"Nothing reads {key}: it is no setting of this task, and in no interpolation.",
+                "Leave it out. A setting of your model is under model, and of your data under data.",
+            )
+
+
+def _switched_off(config: Settings) -> Unread:
+    trainer, unread = config.trainer, {}
+    precision = PRECISION_NAMES.get(trainer.precision, trainer.precision)
+    # Counting GPUs does not start CUDA, which the jobs of a sweep could then not use.
+    may_choose_it = precision == AUTO and trainer.accelerator != "cpu" and torch.cuda.device_count()
+    if precision != "16-mixed" and not may_choose_it:
+        scaler = "only 16-mixed scales the loss", "Add trainer.precision=16-mixed, or leave it out."
+        unread |= {f"amp.{name}": scaler for name in vars(loss_scaling(config))}
+    if not config.guard.enabled:
+        unread["guard.every_n_steps"] = "the guard is off", "Add guard.enabled=true."
+    if trainer.gradient_clip_val is None:
+        fix = "Add trainer.gradient_clip_val, or leave it out."
+        unread["trainer.gradient_clip_algorithm"] = "gradients are not clipped", fix
+    return unread
+
+
+def _is_repeated(key: str, tree: Tree, stored: Tree) -> bool:
+    now, then = (
+        {k: v for k, v in one.flat().items() if is_under(k, key) and k not in stored["resolved"]}
+        for one in (tree, stored)
+    )
+    return now == then and (key not in stored["resolved"] or key in tree["resolved"])
+
+
+def _require_read_again(key: str, request: Request) -> None:
+    if not any(f"${{{key}" in word for word in request.overrides):
+        raise UserError(
+            f"Nothing reads {key} now: the interpolations that did were resolved as the run began.",
+            "Type the settings that took their values from it; the run's config.yaml has them.",
+        )
+
+
+def _in_its_place(key: str, config: Settings) -> str | None:
+    """The model's own setting of that name."""
+    tree, name = config.to_tree(), key.rpartition(".")[2]
+    if f"model.{key}" in tree:
+        return f"model.{key}" + ("._target_" if f"model.{key}._target_" in tree else "")
+    names = RATE_NAMES if name in RATE_NAMES else (name,)
+    own = [k for k in tree.flat() if is_under(k, "model") and k.rpartition(".")[2] in names]
+    if f"model.{key.partition('.')[0]}._target_" in tree:
+        own.append(f"+model.{key}")
+    arguments = parameters_of(locate(config.model.target, "model._target_"))
+    return next(iter([*own, *(f"+model.{name}" for name in names if name in arguments)]), None)
