@@ -63,7 +63,7 @@ class Task(ABC, Generic[C]):
         return {}
 
     @classmethod
-    def check_new_run(cls, config: C, typed: Collection[str]) -> None:  # noqa: B027
+    def check_new_run(cls, config: C, typed: Collection[str]) -> None:
         """Refuse what the user cannot have meant, given the keys that they typed."""
 
     def resolve(self) -> C:

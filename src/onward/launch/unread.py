@@ -41,7 +41,7 @@ def refuse_unread(
         elif is_under(key, *config.unknown_keys()) and key in tree:
             raise UserError(
                 f"Nothing reads {key}: it is no setting of this task, and in no interpolation.",
-                "Leave it out. A setting of your model is under model, and of your data under data.",
+                "Leave it out. Your model's settings are under model, and your data's under data.",
             )
 
 

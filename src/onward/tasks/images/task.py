@@ -51,7 +51,7 @@ class PictureTask(Task[C]):
         is_chosen = data.root or data.labels or data.dataset or "data" in typed
         if loader is not LightningModule.train_dataloader and not is_chosen:
             raise UserError(
-                f"{model.__name__} has loaders of its own, and the built-in digits would replace them.",
+                f"{model.__name__} has its own loaders, and the built-in digits would replace them.",
                 "Add data=null to train on its own, or data=pictures to train on the digits.",
             )
 
