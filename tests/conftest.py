@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,7 @@ from tests.processes import Onward
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run side by side
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does, before torch loads
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the commands would ignore it too
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from onward.engine.console import SECONDS_BETWEEN_LINES, terminal
 from onward.engine.hardware.precision import MixedPrecision
 from onward.engine.hardware.sharding import whole
-from onward.engine.resume.lightning_internals import is_due_for_logging
+from onward.engine.resume.lightning_internals import is_due_for_logging, is_logged_by_module
 from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.text import duration, figures
 
@@ -38,6 +38,8 @@ class Progress(Callback):
         self._started = self._logged_at = time.monotonic()
         self._first_share: float | None = None
         self._share = 0.0
+        if trainer.progress_bar_callback:  # the user's own takes its place
+            self._bar.disable, self.show_bar = True, False
         self._task = self._bar.add_task("", total=1)
         if trainer.is_global_zero and not self._bar.disable:
             self._bar.start()
@@ -96,8 +98,13 @@ class Vitals(Callback):
         if optimizer is not trainer.optimizers[0] or not is_due_for_logging(trainer):
             return
         gradients = [p.grad for p in parameters_in(optimizer) if p.grad is not None]
-        pl_module.log("lr", max(float(group["lr"]) for group in optimizer.param_groups))
-        pl_module.log("grad_norm", whole(torch.nn.utils.get_total_norm(gradients)))
+        vitals: dict[str, Any] = {
+            "lr": max(float(group["lr"]) for group in optimizer.param_groups),
+            "grad_norm": whole(torch.nn.utils.get_total_norm(gradients)),
+        }
+        for name, value in vitals.items():
+            if not is_logged_by_module(trainer, name):
+                pl_module.log(name, value)
         if isinstance(plugin := trainer.precision_plugin, MixedPrecision):
             pl_module.log("loss_scale", plugin.scaler.get_scale())
             pl_module.log("skipped_steps", float(plugin.skipped_steps))  # before this one

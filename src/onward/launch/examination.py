@@ -25,7 +25,7 @@ from onward.engine.hardware.world import World
 from onward.engine.run import RUNS
 from onward.engine.text import some
 from onward.launch.hardware import check_batch, claim_device, resolve_hardware
-from onward.launch.parts import Parts
+from onward.launch.parts import Parts, builds_late
 from onward.launch.tasks import resolved_task
 from onward.launch.trainer import build_trainer, chosen_callbacks
 from onward.task import Context
@@ -44,7 +44,7 @@ def examine(
         doctor.run(data_checks.CHECKS, reading)
         doctor.run(parts.task.checks(), parts.data)
 
-    _on_bench(doctor, parts, _bench_checks(parts, reading, steps), read_data)
+    _on_bench(doctor, parts, start, _bench_checks(parts, reading, steps), read_data)
 
 
 def replay(doctor: Doctor, config: Settings, kept: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ def replay(doctor: Doctor, config: Settings, kept: dict[str, Any]) -> None:
             return [error(cause, FIXES[verdict.stage])]
         return [ok(f"Step {kept['step']} now has a finite loss and finite gradients.")]
 
-    _on_bench(doctor, _build(doctor, config, kept), {"replay": run_again})
+    _on_bench(doctor, _build(doctor, config, kept), kept, {"replay": run_again})
 
 
 def _bench_checks(parts: Parts, reading: data_checks.Reading, steps: int) -> Checks[Bench]:
@@ -91,23 +91,35 @@ def _build(doctor: Doctor, config: Settings, start: dict[str, Any]) -> Parts:
     with doctor.checking("data and model"):
         context = Context(device.type, origin=start.get("folder"), remembered=start.get("task"))
         parts = Parts.of(resolved_task(config, context))
-        if start:
-            stored = start["state_dict"]
-            parts.model.load_state_dict(Renaming.between(stored, parts.model).weights(stored))
+        if not builds_late(parts.model):
+            _load(parts, start)
     return parts
 
 
+def _load(parts: Parts, start: dict[str, Any]) -> None:
+    if stored := start.get("state_dict"):
+        weights = Renaming.between(stored, parts.model).weights(stored)
+        parts.model.load_state_dict(weights, parts.model.strict_loading)
+
+
 def _on_bench(
-    doctor: Doctor, parts: Parts, checks: Checks[Bench], first: Callable[[], None] = lambda: None
+    doctor: Doctor,
+    parts: Parts,
+    start: dict[str, Any],
+    checks: Checks[Bench],
+    first: Callable[[], None] = lambda: None,
 ) -> None:
     """Let a real Trainer set everything up, and run `checks` in place of its first step."""
     at_first_batch, config = AtFirstBatch(partial(doctor.run, checks)), parts.task.config
     with TemporaryDirectory(prefix="onward-") as folder, doctor.checking("setup"):
         own = parts.task.callbacks(parts.data, parts.model)
         callbacks = [*own, *chosen_callbacks(config), at_first_batch]
-        writer = DurableWriter()
+        writer, late = (
+            DurableWriter(),
+            partial(_load, parts, start if builds_late(parts.model) else {}),
+        )
         writer.infinite_by_design = {name for name, _ in parts.model.named_buffers()}
-        trainer = build_trainer(config, World(), callbacks, writer, Path(folder))
+        trainer = build_trainer(config, World(), callbacks, writer, Path(folder), late)
         parts.data.trainer = trainer
         first()
         at_first_batch.fit(trainer, parts.model, parts.data)

@@ -3,15 +3,17 @@
 import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import Strategy
 
-from onward.config.build import build
+from onward.config.build import build, locate
 from onward.config.request import PROGRAM
 from onward.config.schema import AUTO
 from onward.config.stored import cannot_continue
@@ -30,12 +32,15 @@ from onward.engine.hardware.launch import run_together
 from onward.engine.hardware.memory import release_memory
 from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
+from onward.engine.resume.differences import StockDifferences
 from onward.engine.resume.exact import ExactResume
+from onward.engine.resume.seeding import RandomState
 from onward.engine.resume.signals import Stopped, stop_request
+from onward.engine.resume.stock_callbacks import with_escorts
 from onward.launch import outcome
 from onward.launch import trainer as building
 from onward.launch.hardware import check_batch, environment, resolve_hardware
-from onward.launch.parts import Parts
+from onward.launch.parts import Parts, builds_late, is_onwards
 from onward.launch.planning import RunPlan
 from onward.launch.tasks import scoring_parts
 from onward.launch.trials import advising_on_memory, task_after_trials
@@ -43,6 +48,7 @@ from onward.task import Task
 
 CHEAP_CHECKS = {"value ranges": step_checks.value_ranges, "parameters": step_checks.optimized}
 STEPS_BETWEEN_SYNCS = 50
+ALL_RANKS = "averages_over_ranks"
 
 
 class Launch:
@@ -59,6 +65,9 @@ class Launch:
         self.allows_other_data = self.config.allow_data_change or any(
             key.startswith("data.") for key in self.changes
         )
+        saved = plan.checkpoint.ours if plan.checkpoint else {}
+        self._as_first_released = len(saved.get("ranks", ())) > 1 and ALL_RANKS not in saved
+        self._random_state: RandomState | None = None
         self.deadline = plan.request.started + self.config.trainer.max_seconds
 
     @property
@@ -70,9 +79,11 @@ class Launch:
         """Refuse to resume with a model that cannot take the checkpoint's weights."""
         if (stored := self.checkpoint) is None:
             return
-        checkpoint = self._plan.checkpoint = renamed(stored, model)
         weights, has_other_versions = model.state_dict(), stored.ours["versions"] != versions()
-        if misfits := checkpoint.misfits(weights):
+        if builds_late(model) and not has_other_versions:
+            return  # the strategy checks, once the model is whole
+        checkpoint = self._plan.checkpoint = renamed(stored, model)
+        if (misfits := checkpoint.misfits(weights)) and not builds_late(model):
             code = "the model code" + " or a library's version" * has_other_versions
             raise cannot_continue(f"{'; '.join(self.changes.values()) or code} ({misfits[0]})")
         is_reordered = has_other_versions and list(stored.contents["state_dict"]) != list(weights)
@@ -82,7 +93,8 @@ class Launch:
 
     def describe(self, data: LightningDataModule, model: LightningModule) -> dict[str, Any]:
         """What goes into every checkpoint beside the state."""
-        return {
+        is_marked = self.world.size > 1 and not self._as_first_released
+        return ({ALL_RANKS: True} if is_marked else {}) | {
             "settings": self._plan.stored_settings(),
             "seed": self.config.seed,
             "task": self.task.describe(data, model),
@@ -95,15 +107,25 @@ class Launch:
         if "checkpoint.monitor" not in self.config.resolved:
             # One validation batch up front shows whether a typed monitor is ever logged.
             arguments["num_sanity_val_steps"] = self.config.trainer.num_sanity_val_steps or 1
-        return arguments
+        has_bar = any(isinstance(callback, ProgressBar) for callback in self._callbacks)
+        return arguments | {"enable_progress_bar": has_bar}
 
     def strategy(self, resume: ExactResume, writer: CheckpointIO) -> Strategy:
         """It wraps the loaders, so that they start where `resume` says."""
         seeking = {"start": resume.position, "stream_state": resume.stream_state}
-        return building.build_strategy(self.config, self.world, writer, **seeking)
+        strategy = building.build_strategy(self.config, self.world, writer, **seeking)
+        strategy.batch_size = self.config.data.batch_size
+        strategy.as_first_released = self._as_first_released
+        return strategy
 
     def callbacks(self) -> list[Callback]:
-        return building.chosen_callbacks(self.config)
+        """Those under `callbacks`, and for a module of the user's, the line on what differs."""
+        is_own = not is_onwards(locate(self.config.model.target, "model._target_"))
+        return [*self._callbacks, *([StockDifferences()] if is_own else [])]
+
+    @cached_property
+    def _callbacks(self) -> list[Callback]:
+        return with_escorts(building.chosen_callbacks(self.config), self.run, self.config.id)
 
     def guards(self, data: LightningDataModule, model: LightningModule) -> list[Callback]:
         """The doctor's cheap checks and the non-finite guard, unless `guard.*` turns them off."""
@@ -125,7 +147,7 @@ class Launch:
         return guards
 
     def loggers(self) -> list[Logger]:
-        """metrics.csv, and those under `logger`, each set to carry on from the checkpoint."""
+        """Those under `logger`, then metrics.csv, each set to carry on from the checkpoint."""
         saved = self.checkpoint.ours if self.checkpoint else {}
         csv = MetricsCsv(self.run.metrics_file, rows=saved.get("metric_rows", 0))
         offer = {
@@ -135,10 +157,11 @@ class Launch:
             "settings": self._plan.stored_settings(),
         }
         nodes = (self.config.logger or {}).items()
-        return [csv, *(build(node, f"logger.{name}", offer) for name, node in nodes if node)]
+        return [*(build(node, f"logger.{name}", offer) for name, node in nodes if node), csv]
 
     def begin(self, data: LightningDataModule, model: LightningModule) -> None:
         """Every setting has been accepted by now, so they become the run's own."""
+        self._random_state = RandomState.now()
         if self.world.is_rank_zero:
             description = self.task.describe(data, model)
             outcome.announce_start(self._plan, description, list(self.changes.values()))
@@ -164,11 +187,12 @@ class Launch:
                 "Keep trainer.fit and the Checkpointer in train.py.",
             )
         best, parts = best or read_checkpoint(path), Parts(self.task, data, model)
+        parts.random_state = self._random_state
         if self.config.trainer.is_sharded:  # FSDP cannot be undone, so the model is built anew
             release_memory()
             with silenced():
                 parts = scoring_parts(self.config, best)
-        scores = parts.score(self.world, best, ["test"])
+        scores = parts.score(self.world, best, ["test"], after=trainer)
         if self.world.is_rank_zero:
             for logger in trainer.loggers if scores else []:
                 logger.log_metrics(scores, step=step)

@@ -2,18 +2,20 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
 
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.renaming import renamed
 from onward.engine.hardware.world import World
 from onward.engine.resume import lightning_internals
+from onward.engine.resume.seeding import RandomState
 from onward.launch import trainer as building
 from onward.task import Task
 
@@ -23,16 +25,25 @@ STEP_HOOKS = {"val": "validation_step", "test": "test_step"}
 def builds_late(model: LightningModule) -> bool:
     """Whether its layers may still change before a Trainer loads weights into it."""
     hooks = ("setup", "configure_model", "on_load_checkpoint")
-    return any(is_overridden(hook, model) for hook in hooks)
+    is_open = not model.strict_loading or any(map(is_lazy, model.parameters()))
+    return is_open or any(is_overridden(hook, model) for hook in hooks)
 
 
-@dataclass(frozen=True)
+def is_onwards(model_class: Any) -> bool:
+    """Or a subclass: such a module is written for this engine, and logs the usual names."""
+    kinds = getattr(model_class, "__mro__", ())
+    return any(kind.__module__.startswith("onward.") for kind in kinds)
+
+
+@dataclass
 class Parts:
     """A task with its data and model built, as src/train.py builds them."""
 
     task: Task[Any]
     data: LightningDataModule
     model: LightningModule
+    random_state: RandomState | None = None
+    """As `setup("fit")` found it. Later stages get the same, so an unseeded split repeats."""
 
     @classmethod
     def of(cls, task: Task[Any]) -> "Parts":
@@ -55,6 +66,8 @@ class Parts:
         trainer.strategy.connect(self.model)
         self.data.trainer = self.model.trainer = trainer
         trainer.datamodule = self.data  # type: ignore[attr-defined]
+        self.random_state = self.random_state or RandomState.now()
+        self.random_state.restore()
         for part in (self.data, self.model) if world.local_rank == 0 else ():
             part.prepare_data()
         world.barrier()
@@ -88,6 +101,8 @@ class Parts:
         position = checkpoint.ours["position"]
         epoch = max(0, position["epoch"] - (position["samples"] == 0))  # that of its validation
         lightning_internals.set_counters(trainer, epoch, checkpoint.step, checkpoint.step)
+        if self.random_state:
+            self.random_state.restore()
         return trainer
 
     def score(
@@ -95,23 +110,33 @@ class Parts:
         world: World,
         checkpoint: Checkpoint,
         splits: Sequence[str],
-        loggers: Sequence[Logger] = (),
+        after: Trainer | None = None,
     ) -> dict[str, float]:
         """Splits that the task does not have are passed over. The model keeps the weights.
 
-        The model can reach `loggers`, but the scores are not sent to them.
+        The model can reach the loggers of `after`, its fit, but the scores are not sent there.
         """
         scores: dict[str, float] = {}
         if not (splits := list(filter(self._has, splits))):
             self.load(checkpoint, world)
         for split in splits:
             trainer = self.trainer_at(world, checkpoint)
-            lightning_internals.lend_loggers(trainer, loggers)
-            evaluate = trainer.validate if split == "val" else trainer.test
-            for results in evaluate(self.model, datamodule=self.data, verbose=False):
+            if after:
+                lightning_internals.lend_loggers(trainer, after.loggers)
+                trainer.strategy.as_first_released = after.strategy.as_first_released  # type: ignore[attr-defined]
+            for results in self._evaluate(trainer, split):
                 scores |= results
             scores |= {name: float(value) for name, value in trainer.callback_metrics.items()}
         return dict(sorted(scores.items()))
+
+    def _evaluate(self, trainer: Trainer, split: str) -> list[Any]:
+        if split == "test":
+            return trainer.test(self.model, datamodule=self.data, verbose=False)
+        with ExitStack() as undo:  # a fit validates with no `setup` but its own
+            for part in (self.data, self.model):
+                vars(part)["setup"] = lambda stage: None
+                undo.callback(vars(part).pop, "setup")
+            return trainer.validate(self.model, datamodule=self.data, verbose=False)
 
     def _has(self, split: str) -> bool:
         return (

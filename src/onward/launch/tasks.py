@@ -1,7 +1,6 @@
 """From settings to the task that they name: for training, or to score a checkpoint."""
 
 import logging
-import re
 from typing import Any
 
 from lightning import LightningModule
@@ -14,6 +13,7 @@ from onward.config.settings import Settings
 from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, upgrade
 from onward.config.tree import Tree
 from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.monitor import direction
 from onward.engine.errors import UserError
 from onward.engine.hardware.devices import available_accelerators
 from onward.engine.resume.seeding import seed_all
@@ -24,7 +24,6 @@ from onward.task import Context, PlainTask, Task
 
 log = logging.getLogger(__name__)
 DEFAULT_EPOCHS = 10
-LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|perplexity", re.IGNORECASE)
 
 
 def task_class(tree: Tree) -> type[Task[Any]]:
@@ -108,7 +107,15 @@ def _with_monitor(config: Settings, key: str) -> Settings:
     tree = config.to_tree()
     if f"{key}.monitor" not in tree:
         return config
-    mode = "min" if LOWER_IS_BETTER.search(str(tree[f"{key}.monitor"])) else "max"
+    monitor, saving = tree[f"{key}.monitor"], config.checkpoint
+    is_inherited = key != "checkpoint" and monitor == saving.monitor
+    if (mode := saving.mode if is_inherited else direction(str(monitor))) is None:
+        if tree.get(f"{key}.mode") == AUTO:
+            raise UserError(
+                f"The name {monitor} does not tell whether lower or higher is better.",
+                f"Add {key}.mode=min or {key}.mode=max.",
+            )
+        return config
     if f"{key}.mode" in tree:
         config = config.reopen(f"{key}.mode")  # a resume may have changed the monitor
     return config.resolve({f"{key}.mode": mode})

@@ -1,29 +1,32 @@
-"""The two `auto`s that only training can settle. Both train a model that is then thrown away."""
+"""The `auto`s that only running the model can settle. That model is then thrown away."""
 
+import inspect
 import logging
 import math
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from onward.config.build import locate
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.checkpoint.format import training_weights
+from onward.engine.checkpoint.monitor import choose_monitor
 from onward.engine.checkpoint.renaming import renamed
 from onward.engine.console import silenced
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.hardware.memory import is_out_of_memory, release_memory, short_of_memory
 from onward.engine.hardware.world import World
 from onward.engine.recipe.lr_finder import RATES, LrFinder, choose_rate, plot
-from onward.engine.resume.lightning_internals import set_max_epochs
+from onward.engine.resume.lightning_internals import logged_names, set_max_epochs
 from onward.engine.resume.metric_state import metrics_of
 from onward.launch.hardware import claim_device
-from onward.launch.parts import Parts
+from onward.launch.parts import Parts, is_onwards
 from onward.launch.planning import RunPlan
 from onward.launch.tasks import resolved_task
 from onward.launch.trainer import build_trainer
@@ -56,9 +59,12 @@ def task_after_trials(world: World, plan: RunPlan) -> Task[Any]:
     """It is seeded and built afresh after them, as if the values found had been typed."""
     task = _agreed_task(world, plan, plan.config)
     config = task.config
-    if AUTO not in (config.trainer.accumulate_grad_batches, config.optimizer.lr):
+    seeks_monitor = plan.config.checkpoint.monitor == AUTO and _may_log_another_name(config)
+    if not (seeks_monitor or AUTO in (config.trainer.accumulate_grad_batches, config.optimizer.lr)):
         return task
     del task
+    if seeks_monitor:
+        config = _with_found_monitor(world, plan, config)
     if config.trainer.accumulate_grad_batches == AUTO:
         config = config.resolve({ACCUMULATION: _find_accumulation(world, plan, config)})
     if config.optimizer.lr == AUTO:
@@ -104,6 +110,34 @@ def _agreed_task(
     task = resolved_task(config, replace(context, folder=plan.run.folder))
     world.broadcast(task.config)
     return task
+
+
+def _may_log_another_name(config: Settings) -> bool:
+    """Only a user's own module may. One that spells the usual name out needs no trial."""
+    kind = locate(config.model.target, "model._target_")
+    if config.trainer.limit_val_batches == 0 or is_onwards(kind):
+        return False
+    if (step := getattr(kind, "validation_step", None)) is LightningModule.validation_step:
+        return False
+    with suppress(OSError, TypeError):  # its source cannot be read
+        source = inspect.getsource(step)  # type: ignore[arg-type]
+        return f'"{config.checkpoint.monitor}"' not in source or "dataloader_idx" in source
+    return True
+
+
+def _with_found_monitor(world: World, plan: RunPlan, config: Settings) -> Settings:
+    """From a sanity check: one batch of each validation loader, before any training."""
+    usual, check = config.checkpoint.monitor, SanityCheck()
+    sane = {"trainer.num_sanity_val_steps": 1, ACCUMULATION: config.trainer.micro_batches}
+    with silenced(), suppress(SanityCheck.Over):
+        _fit(config, world, _throwaway(world, plan, config), check, sane)
+    logged = world.broadcast(check.logged)
+    if (monitor := usual if usual in logged else choose_monitor(logged)) is None:
+        return config
+    # Everything that watches `auto` follows it.
+    for key in filter(lambda key: key.endswith((".monitor", ".mode")), config.resolved):
+        config = config.reopen(key)
+    return config.resolve({"checkpoint.monitor": monitor})
 
 
 def _accumulations(config: Settings) -> list[int]:
@@ -171,11 +205,30 @@ def _throwaway(world: World, plan: RunPlan, config: Settings, rehearsal: bool = 
     return parts
 
 
-def _fit(config: Settings, world: World, parts: Parts, trial: Callback) -> None:
+def _fit(
+    config: Settings, world: World, parts: Parts, trial: Callback, also: Mapping[str, Any] = {}
+) -> None:
+    config = config.updated({**ANY_TRIAL, **also})
     callbacks = [*parts.task.callbacks(parts.data, parts.model), trial]
     with tempfile.TemporaryDirectory(prefix="onward-") as folder:
-        trainer = build_trainer(config.updated(ANY_TRIAL), world, callbacks, folder=Path(folder))
+        trainer = build_trainer(config, world, callbacks, folder=Path(folder))
         trainer.fit(parts.model, datamodule=parts.data)
+
+
+class SanityCheck(Callback):
+    """Notes what validation logs, and ends the fit before it trains."""
+
+    class Over(BaseException):
+        pass
+
+    def __init__(self) -> None:
+        self.logged: list[str] = []
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.logged = logged_names(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        raise self.Over
 
 
 class Rehearsal(Callback):

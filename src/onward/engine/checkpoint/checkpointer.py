@@ -1,5 +1,6 @@
 """When to save, and what goes with the weights."""
 
+import logging
 import math
 import time
 from dataclasses import dataclass
@@ -16,8 +17,12 @@ from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.errors import require_logged
 from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
+from onward.engine.resume.lightning_internals import logged_names
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.engine.run import Run
+from onward.engine.text import some
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Checkpointer(ModelCheckpoint):
         self.description = description
         self.validations: dict[int, dict[str, float]] = {}
         self._saved_step, self._saved_at, self._finished = 0, time.monotonic(), False
+        self._lacks_monitor = False
 
     # The stock class saves in these hooks, where a step's work is not yet complete.
     setup = Callback.setup
@@ -98,7 +104,7 @@ class Checkpointer(ModelCheckpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logged = trainer.callback_metrics
         if self.monitor.startswith("val") or not trainer.sanity_checking:
-            require_logged("checkpoint.monitor", self.monitor, logged)
+            self._require_monitor([*logged, *logged_names(trainer)])
         if not trainer.sanity_checking:
             self.validations = {step: self._brief(m) for step, m in self.validations.items()}
             self.validations[trainer.global_step] = {
@@ -131,6 +137,18 @@ class Checkpointer(ModelCheckpoint):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self.validations = dict(checkpoint[KEY]["validations"])
+
+    def _require_monitor(self, logged: list[str]) -> None:
+        """A stock Trainer needs none, so a run that was given none goes on without."""
+        if "checkpoint.monitor" not in self.description.get("settings", {}).get("resolved", ()):
+            require_logged("checkpoint.monitor", self.monitor, set(logged))
+        elif self.monitor not in logged and not self._lacks_monitor:
+            self._lacks_monitor = True
+            log.warning(
+                "No logged metric is plainly the validation loss, so the best checkpoint is simply "
+                "the last. To choose by one, set checkpoint.monitor. Logged: %s.",
+                some(sorted(set(logged)), 20) or "nothing",
+            )
 
     def _brief(self, metrics: dict[str, float]) -> dict[str, float]:
         """Of an earlier validation. Its own checkpoint has the scores of each class."""

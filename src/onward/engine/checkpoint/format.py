@@ -58,8 +58,9 @@ class Checkpoint:
 
     def misfits(self, state_dict: dict[str, Any]) -> list[str]:
         """How the saved weights fail to fit a model with this `state_dict`."""
+        lazy = {name for name, value in state_dict.items() if hasattr(value, "materialize")}
         saved, wanted = (
-            {name: tuple(getattr(value, "shape", ())) for name, value in weights.items()}
+            {k: () if k in lazy else tuple(getattr(v, "shape", ())) for k, v in weights.items()}
             for weights in (self.contents["state_dict"], state_dict)
         )
         return [

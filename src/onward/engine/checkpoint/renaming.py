@@ -34,6 +34,7 @@ HOLDERS = {
     *("model", "vision_model", "text_model", "encoder", "layer", "layers"),
     *("attention", "self", "mlp", "relative_position_bias", "shared_position_bias"),
 }
+COMPILED = "_orig_mod."
 Pair = tuple[list[str], list[str]]
 
 
@@ -56,11 +57,11 @@ class Renaming:
 
     @classmethod
     def between(cls, stored: Mapping[str, Any], module: nn.Module) -> Self:
-        renaming = cls()
+        renaming = cls(_across_compiling(stored, module))
         for prefix, model in _transformers_in(module):
             wanted = model.state_dict(prefix=prefix)
             old = [name for name in stored if name.startswith(prefix) and name not in wanted]
-            new = [name for name in wanted if name not in stored]
+            old, new = _unpaired(renaming.pairs, old, [n for n in wanted if n not in stored])
             pairs = _paired(old, {name: name for name in new})
             old, new = _unpaired(pairs, old, new)
             if old and new:  # a later version's words, which the library can put as they were
@@ -104,6 +105,14 @@ def renamed(stored: Checkpoint, module: nn.Module) -> Checkpoint:
 
 def is_from_transformers(module: nn.Module) -> bool:
     return hasattr(module, "from_pretrained") and hasattr(module, "base_model_prefix")
+
+
+def _across_compiling(stored: Mapping[str, Any], module: nn.Module) -> list[Pair]:
+    """`torch.compile` adds a word to the names of what it wraps."""
+    wanted = module.state_dict()
+    new = {name.replace(COMPILED, ""): name for name in wanted if name not in stored}
+    old = {name.replace(COMPILED, ""): name for name in stored if name not in wanted}
+    return [([name], [new[plain]]) for plain, name in old.items() if plain in new]
 
 
 def _transformers_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
 
 from onward.engine.checkpoint.snapshot import tensors_in
+from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.resume.loader import is_seekable
+from onward.engine.resume.own_iter import has_own_iter
 from onward.engine.resume.seeding import seed_all
 
 LOSSES = {
@@ -50,7 +54,7 @@ def layer_names(module: nn.Module) -> dict[nn.Module, str]:
     return {
         layer: f"{name} ({type(layer).__name__})" if name else type(layer).__name__
         for name, layer in module.named_modules()
-        if not isinstance(layer, torch.jit.ScriptModule)  # which takes no hooks
+        if not isinstance(layer, torch.jit.ScriptModule | Metric)  # no hooks; no steady hash
     }
 
 
@@ -82,12 +86,16 @@ class Bench:
     def fetch(self, split: str, size: int) -> Any:
         """A small batch on the device, from all over a split. None without such a split."""
         data: LightningDataModule = self.trainer.datamodule  # type: ignore[attr-defined]
+        if split == "train" and len(training_loaders(self.trainer)) > 1:
+            return self.batch
         loader = first_loader(data, split)
-        if is_seekable(loader) and loader.batch_size and (length := len(loader.dataset)):
+        is_plain = is_seekable(loader) and not has_own_iter(loader)
+        if is_plain and loader.batch_size and (length := len(loader.dataset)):
             indices = random.Random(0).sample(range(length), min(size, length, loader.batch_size))
             batch = loader.collate_fn([loader.dataset[index] for index in indices])
         elif loader is None or (batch := next(iter(loader), None)) is None:
             return None
+        batch = self.trainer.precision_plugin.convert_input(batch)
         for owner in (data, self.module):
             batch = owner.on_before_batch_transfer(batch, 0)
         return self.trainer.strategy.batch_to_device(batch)
@@ -154,8 +162,8 @@ def first_loader(data: LightningDataModule, split: str) -> Any:
     if not is_overridden(f"{split}_dataloader", data):
         return None
     loaders = getattr(data, f"{split}_dataloader")()
-    loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
-    return next(iter(loaders), None) if isinstance(loaders, list | tuple) else loaders
+    combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
+    return next(iter(combined.flattened), None)
 
 
 class _Reached(BaseException):

@@ -124,7 +124,7 @@ def checkpoint(bench: Bench) -> Iterator[Finding]:
 def _validate(bench: Bench, batch: Any, seed: int) -> list[tuple[str, Tensor]]:
     """A sample of what each layer puts out, in the order in which they run."""
     module, outputs = bench.module, []
-    names, modes = layer_names(module), {layer: layer.training for layer in module.modules()}
+    names, modes = layer_names(module), [(layer, layer.training) for layer in module.modules()]
 
     def note(name: str, output: Any) -> None:
         for _, tensor in floats_in(output):
@@ -138,7 +138,7 @@ def _validate(bench: Bench, batch: Any, seed: int) -> list[tuple[str, Tensor]]:
         for layer in names:
             hooks.enter_context(layer.register_forward_hook(lambda m, _, out: note(names[m], out)))
         note("validation_step", [run_step(module, "validation_step", batch), spy.call])
-    for layer, training in modes.items():
+    for layer, training in modes:
         layer.training = training
     return outputs
 

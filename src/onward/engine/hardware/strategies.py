@@ -1,6 +1,7 @@
 """Lightning's strategies, with every DataLoader passed through the engine's wrappers."""
 
 import copy
+import gc
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,23 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from torch import Tensor
+from torch.utils.data import DataLoader
 
 from onward.engine.checkpoint.archive import save_shards
+from onward.engine.checkpoint.format import KEY
 from onward.engine.checkpoint.writer import DurableWriter
-from onward.engine.errors import write_failure
+from onward.engine.errors import UserError, write_failure
 from onward.engine.hardware import sharding
 from onward.engine.hardware.world import World
 from onward.engine.resume.lightning_internals import stop_workers
-from onward.engine.resume.loader import ScoringLoader, SeekableLoader, TrainingLoader, is_seekable
+from onward.engine.resume.loader import (
+    ScoringLoader,
+    SeekableLoader,
+    TrainingLoader,
+    is_seekable,
+    with_batch_size,
+)
 from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.resume.position import Position
 from onward.engine.resume.stream import StreamLoader
@@ -37,6 +47,11 @@ class WrapsLoaders(Strategy):
         super().__init__(**options)
         self.seed, self.start, self.stream_state = seed, start, stream_state
         self._wrapped: list[SeekableLoader] = []
+        self.batch_size: int | None = None
+        """`data.batch_size`, if the settings have it."""
+        self.found_batch_divided = False
+        self.as_first_released = False
+        """A run begun on several ranks by the first release keeps its batches and its scores."""
         self.when_built: Callable[[], None] = lambda: None
         """Called after `setup` and `configure_model`, and before any loader is asked for."""
 
@@ -46,6 +61,11 @@ class WrapsLoaders(Strategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
+        if isinstance(dataloader, SeekableLoader | StreamLoader):  # from a CombinedLoader used again
+            dataloader = dataloader.source
+        if self._is_divided(dataloader, trainer):
+            dataloader = with_batch_size(dataloader, dataloader.batch_size * trainer.world_size)
+            self.found_batch_divided |= trainer.training
         if is_seekable(dataloader):
             self._wrapped.append(
                 TrainingLoader(dataloader, trainer, self.seed, self.start)
@@ -59,10 +79,45 @@ class WrapsLoaders(Strategy):
         stream.start_state = self.stream_state()
         return stream
 
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        try:
+            super().load_model_state_dict(checkpoint, strict)
+        except RuntimeError as error:  # layers that `setup` makes cannot be compared any earlier
+            reason = " ".join(str(error).split())[:400]
+            raise UserError(
+                f"The checkpoint's weights do not fit the model: {reason}",
+                "Use the settings and the code that wrote it, or start a new run from it with "
+                "model.weights=CHECKPOINT.",
+            ) from None
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """ExactResume loads it again, once it has made the groups that training added."""
+        if not self.awaits_groups(checkpoint):
+            super().load_optimizer_state_dict(checkpoint)
+
+    def awaits_groups(self, checkpoint: Mapping[str, Any]) -> bool:
+        if "groups" not in checkpoint.get(KEY, {}).get("training", {}):
+            return False
+        saved = (state["param_groups"] for state in checkpoint["optimizer_states"])
+        now = (optimizer.param_groups for optimizer in self.optimizers)
+        sizes = ([[len(g["params"]) for g in groups] for groups in side] for side in (saved, now))
+        return next(sizes) != next(sizes)
+
     def teardown(self) -> None:
         while self._wrapped:
             stop_workers(self._wrapped.pop().fetcher.loader)
         super().teardown()
+
+    def _is_divided(self, loader: Any, trainer: Any) -> bool:
+        """Whether the user's code has already divided its `batch_size` among the ranks."""
+        if trainer.world_size == 1 or self.as_first_released or not isinstance(loader, DataLoader):
+            return False
+        sizes = [self.batch_size]
+        for holder in (trainer.datamodule, self.lightning_module):
+            sizes += [getattr(holder, "hparams", {}).get("batch_size")]
+            sizes += [getattr(holder, "batch_size", None)]
+        declared = next((size for size in sizes if isinstance(size, int)), 0)
+        return loader.batch_size == declared // trainer.world_size
 
 
 class ResumableSingleDevice(WrapsLoaders, SingleDeviceStrategy):
@@ -83,6 +138,25 @@ class ResumableDDP(WrapsLoaders, DDPStrategy):
     def root_device(self) -> torch.device:
         """Lightning would look it up by local rank, but srun may show a rank only its own GPU."""
         return self.device or super().root_device
+
+    def configure_ddp(self) -> None:
+        self._unwatched = [p for p in self.lightning_module.parameters() if not p.requires_grad]
+        super().configure_ddp()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """DDP averages only what trained when it was set up. The ranks would drift apart."""
+        if any(parameter.requires_grad for parameter in self._unwatched):
+            self.model = self.lightning_module
+            gc.collect()  # which takes the old wrapper's hooks off the parameters
+            self.configure_ddp()
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """A stock sampler repeats samples until the ranks have equally many. So does this."""
+        if tensor.ndim and not self.lightning_module.trainer.training:
+            (rows,) = self.team.all_max(len(tensor))
+            if 0 < len(tensor) < rows:
+                tensor = tensor[torch.arange(rows) % len(tensor)]
+        return super().all_gather(tensor, group, sync_grads)
 
     def on_validation_start(self) -> None:
         """Score the first rank's BatchNorm statistics everywhere: those are what gets saved."""
@@ -118,7 +192,8 @@ class ResumableFSDP(ResumableDDP):
         super().load_model_state_dict({"state_dict": weights}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+        states = [] if self.awaits_groups(checkpoint) else checkpoint["optimizer_states"]
+        for optimizer, saved in zip(self.optimizers, states, strict=False):
             parameters = parameters_in(optimizer)
             state = {
                 number: {k: sharding.placed_like(parameters[number], v) for k, v in moments.items()}

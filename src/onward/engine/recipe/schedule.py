@@ -48,7 +48,13 @@ class Schedule(LRScheduler):
         return self.shape(min(1.0, (step - self.warmup_steps) / length))
 
     def get_lr(self) -> list[float | Tensor]:
-        return [rate * self.factor(self.last_epoch) for rate in self.base_lrs]
+        factor, added = (
+            self.factor(self.last_epoch),
+            self.optimizer.param_groups[len(self.base_lrs) :],
+        )
+        # A group that a callback adds later follows the schedule from the rate that it was given.
+        rates = [group.setdefault("initial_lr", group["lr"] / (factor or 1)) for group in added]
+        return [rate * factor for rate in (*self.base_lrs, *rates)]
 
     def get_last_lr(self) -> list[float | Tensor]:
         return self.get_lr()

@@ -3,7 +3,9 @@
 import copy
 import logging
 from collections.abc import Sized
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +15,14 @@ from lightning.fabric.utilities.apply_func import move_data_to_device
 from onward.engine.checkpoint.format import KEY, MANY_METRICS, Checkpoint, training_weights
 from onward.engine.errors import UserError
 from onward.engine.hardware.world import World
+from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.resume import lightning_internals, optimizer_state
 from onward.engine.resume.loader import TrainingLoader
 from onward.engine.resume.metric_state import capture, metrics_of, restore
+from onward.engine.resume.module_state import ModuleState
 from onward.engine.resume.position import Position
 from onward.engine.resume.seeding import seed_all
+from onward.engine.resume.several import SeveralLoaders
 from onward.engine.resume.stream import StreamLoader
 
 log = logging.getLogger(__name__)
@@ -28,7 +33,7 @@ class ExactResume(Callback):
 
     A resume runs the start-of-training and start-of-epoch hooks again, so that whatever they derive
     (frozen layers, eval modes) is there. Then it loads the saved state over them, so that whatever
-    they count or reset is not counted or reset twice.
+    they count or reset is not counted or reset twice. What they log is not logged twice either.
     """
 
     def __init__(
@@ -45,26 +50,35 @@ class ExactResume(Callback):
         self._to_restore = checkpoint.contents if checkpoint else None
         self._optimizers: list[dict[str, Any]] = []
         self._next_batch = 0
-        self._checked_averages = False
+        self._extras = checkpoint.ours.get("training", {}) if checkpoint else {}
+        self._validation_counters = self._extras.get("validation_counters", {})
+        self._muted = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        lightning_internals.take_over_loop(trainer)
+        lightning_internals.take_over_loop(trainer, partial(seed_all, self.seed, "reload"))
         seed_all(self.seed, "setup")
         if saved := self._to_restore:
             saved.pop("loops", None)
             step, logger_step = saved["global_step"], saved[KEY]["logger_step"]
             lightning_internals.set_counters(trainer, self.position.epoch, step, logger_step)
+            self._mute_loggers(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._optimizers = optimizer_state.describe(trainer)
+        self._module = ModuleState(trainer)
         if self._to_restore and self.settings_changed:
-            optimizer_state.adapt(self._to_restore, trainer, self._to_restore[KEY]["optimizers"])
+            added = self._extras.get("groups")
+            optimizer_state.adapt(
+                self._to_restore, trainer, self._to_restore[KEY]["optimizers"], added
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader = training_loader(trainer)
         lightning_internals.validate_on_whole_steps(trainer)
         if self._to_restore:
-            self._refuse_other_length(self._to_restore[KEY]["samples_per_epoch"], _length(loader))
+            saved = self._to_restore[KEY]
+            if not (saved["finished"] and lightning_internals.reload_interval(trainer)):
+                self._refuse_other_length(saved["samples_per_epoch"], _length(loader))
             last_step = trainer.num_training_batches - trainer.accumulate_grad_batches
             done = min(loader.batches_done_at_start(), max(0, last_step))
             lightning_internals.skip_batches(trainer, int(done))
@@ -73,6 +87,7 @@ class ExactResume(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._to_restore and self._to_restore[KEY]["finished"]:
             self._restore(trainer, pl_module)  # it was saved before this epoch's hooks, not after
+        self._module.begin_epoch(self._extras if self._to_restore else None)
         seed_all(self.seed, "epoch", trainer.current_epoch)
 
     def on_train_batch_start(
@@ -90,9 +105,16 @@ class ExactResume(Callback):
             self.position = Position(trainer.current_epoch + 1)
         if self.position.epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps:
             lightning_internals.validate_after_this_batch(trainer)  # always validate at the end
-        if not self._checked_averages:
-            self._checked_averages = True
-            _warn_of_plain_averages(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            # A reload starts the count again, and the first one here may stand for that.
+            if self.position.samples or not lightning_internals.reload_interval(trainer):
+                lightning_internals.validation_counters(trainer).update(self._validation_counters)
+            self._validation_counters = {}
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._muted.close()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -100,6 +122,8 @@ class ExactResume(Callback):
         loader, logger_step = training_loader(trainer), lightning_internals.logger_step(trainer)
         stream = loader.states.get(self._next_batch) if isinstance(loader, StreamLoader) else None
         own = {"metrics": capture(metrics_of(pl_module)), "stream": stream}
+        averages, lists = lightning_internals.saved_averages(trainer), self._module.lists()
+        own |= {key: part for key, part in (("averages", averages), ("lists", lists)) if part}
         checkpoint["epoch"] = self.position.epoch
         counters = self.position.epoch, trainer.global_step, logger_step
         fit_loop = lightning_internals.loop_state(*counters, trainer.accumulate_grad_batches)
@@ -113,11 +137,24 @@ class ExactResume(Callback):
             latest_metrics=_latest_metrics(trainer),
             should_stop=trainer.should_stop,
         )
+        extras = self._module.shared(is_finished=trainer.fit_loop.done)
+        if self._validation_counters or lightning_internals.logs_validation_steps(trainer):
+            counted = lightning_internals.validation_counters(trainer)
+            extras["validation_counters"] = dict(self._validation_counters or counted)
+        if extras:
+            checkpoint[KEY]["training"] = extras
 
     def stream_state(self) -> Any:
         """This rank's saved place in an iterable data set, if that is being resumed."""
         ranks = self._to_restore[KEY]["ranks"] if self._to_restore else []
         return ranks[self.team.rank]["stream"] if len(ranks) == self.team.size else None
+
+    def _mute_loggers(self, trainer: Trainer) -> None:
+        """TensorBoard and its like forget the checkpoint's own step, where an epoch may start."""
+        for logger in trainer.loggers:
+            if self.position.samples or isinstance(logger, MetricsCsv):
+                vars(logger)["log_metrics"] = lambda *_, **__: None
+                self._muted.callback(vars(logger).pop, "log_metrics")
 
     def _move_to(self, trainer: Trainer, batch_idx: int) -> None:
         self._next_batch = batch_idx
@@ -128,6 +165,11 @@ class ExactResume(Callback):
         saved, self._to_restore = self._to_restore, None
         if saved is None:
             return
+        self._muted.close()
+        ranks = saved[KEY]["ranks"]
+        own = ranks[self.team.rank] if self.team.rank < len(ranks) else {}
+        self._module.restore(self._extras, own.get("lists", {}))
+        self._extras = {}  # it may hold gradients
         weights, schedulers = {"state_dict": training_weights(saved)}, trainer.lr_scheduler_configs
         trainer.strategy.load_model_state_dict(weights, strict=False)
         trainer.strategy.load_optimizer_state_dict(saved)
@@ -139,9 +181,10 @@ class ExactResume(Callback):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(state))
-        ranks = saved[KEY]["ranks"]
-        own = ranks[self.team.rank]["metrics"] if self.team.rank < len(ranks) else {}
-        restore(metrics_of(module), own)
+        restore(metrics_of(module), own.get("metrics", {}))
+        if not saved[KEY]["finished"]:
+            averages = own.get("averages", [])
+            lightning_internals.restore_averages(trainer, averages, self.position.samples > 0)
         latest = saved[KEY]["latest_metrics"]
         trainer.callback_metrics.update({k: torch.as_tensor(v) for k, v in latest.items()})
         trainer.should_stop = saved[KEY]["should_stop"] and not self.settings_changed
@@ -157,13 +200,13 @@ class ExactResume(Callback):
             )
 
 
-def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader:
-    if not isinstance(trainer.train_dataloader, TrainingLoader | StreamLoader):
+def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader | SeveralLoaders:
+    loaders = lightning_internals.training_loaders(trainer)
+    if not loaders:
         raise UserError(
-            "train_dataloader() returned several loaders, but a run has one position.",
-            "Return one DataLoader; torch's ConcatDataset or StackDataset joins data sets.",
+            "There is nothing to train on.", "Define train_dataloader and training_step."
         )
-    return trainer.train_dataloader
+    return loaders[0] if len(loaders) == 1 else SeveralLoaders(trainer)
 
 
 def _latest_metrics(trainer: Trainer) -> dict[str, Any]:
@@ -174,16 +217,8 @@ def _latest_metrics(trainer: Trainer) -> dict[str, Any]:
     return {k: v.item() if v.dtype == torch.float32 else v for k, v in metrics.items()}
 
 
-def _length(loader: TrainingLoader | StreamLoader) -> int | None:
+def _length(loader: TrainingLoader | StreamLoader | SeveralLoaders) -> int | None:
+    if isinstance(loader, SeveralLoaders):
+        return sum(_length(part) or 0 for part in loader.parts)
     dataset = getattr(loader.source, "dataset", None)
     return len(dataset) if isinstance(dataset, Sized) else None
-
-
-def _warn_of_plain_averages(trainer: Trainer) -> None:
-    if names := [name for name, _ in lightning_internals.logged_averages(trainer)]:
-        log.warning(
-            "The epoch average of %s is of a plain tensor, so after a resume it covers only the "
-            "rest of that epoch. The weights are not affected. To keep it exact, log a "
-            "torchmetrics.MeanMetric.",
-            ", ".join(names),
-        )

@@ -6,14 +6,21 @@ runs an ordinary epoch that happens to begin at a later batch.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning import Trainer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.utilities.combined_loader import _shutdown_workers_and_reset_iterator
 from torch.utils.data import DataLoader
+
+LOG_ARGUMENTS = (
+    *("fx", "name", "prog_bar", "logger", "on_step", "on_epoch"),
+    *("enable_graph", "add_dataloader_idx"),
+)
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -28,8 +35,24 @@ class EpochLoop(_TrainingEpochLoop):
         """Skip it: it syncs the GPU on every batch, and SafePoints handles signals."""
 
 
-def take_over_loop(trainer: Trainer) -> None:
+class FitLoop(_FitLoop):
+    before_reload: Callable[[int], None]
+
+    def setup_data(self) -> None:
+        """Reload in the epochs in which an unbroken run does, wherever this launch began."""
+        every, epoch = reload_interval(self.trainer), self.trainer.current_epoch
+        if every and self._should_reload_train_dl:
+            with as_if_in_epoch(self.trainer, epoch - epoch % every):
+                self.before_reload(self.trainer.current_epoch)
+                super().setup_data()
+        else:
+            super().setup_data()
+
+
+def take_over_loop(trainer: Trainer, before_reload: Callable[[int], None] = lambda _: None) -> None:
     """Make the epoch loop seekable, and keep Lightning's SIGTERM handler from replacing ours."""
+    trainer.fit_loop.__class__ = FitLoop
+    vars(trainer.fit_loop)["before_reload"] = before_reload
     trainer.fit_loop.epoch_loop.__class__ = EpochLoop
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
@@ -56,6 +79,37 @@ def set_counters(trainer: Trainer, epoch: int, global_step: int, logger_step: in
     epochs._load_from_state_dict(state, "epoch_loop.")
     for name in ("automatic_optimization", "manual_optimization"):
         getattr(epochs, name)._load_from_state_dict(state, f"epoch_loop.{name}.")
+
+
+@contextmanager
+def as_if_in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    progress: Any = trainer.fit_loop.epoch_progress.current
+    real, progress.processed = progress.processed, epoch
+    try:
+        yield
+    finally:
+        progress.processed = real
+
+
+def reload_interval(trainer: Trainer) -> int:
+    return trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    """However `train_dataloader` nested or combined them."""
+    combined = trainer.fit_loop._combined_loader
+    return getattr(combined, "flattened", [])
+
+
+def val_loaders(trainer: Trainer) -> list[Any]:
+    """Those of a fit. There are none until it first needs them."""
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return getattr(combined, "flattened", [])
+
+
+def scoring_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer._evaluation_loop._combined_loader
+    return getattr(combined, "flattened", [])
 
 
 def steps_per_epoch(trainer: Trainer) -> float:
@@ -99,6 +153,65 @@ def validate_after_this_batch(trainer: Trainer) -> None:
     trainer.check_val_every_n_epoch = trainer.val_check_batch = 1
 
 
+def validate_now(trainer: Trainer) -> None:
+    """Within a fit, between two of its hooks."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+
+
+def validation_counters(trainer: Trainer) -> dict[int, int]:
+    """For each loader, the step under which `on_step=True` logs next. Changing it has effect."""
+    return trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader
+
+
+def logs_validation_steps(trainer: Trainer) -> bool:
+    results = trainer.fit_loop.epoch_loop.val_loop._results
+    return any(result.meta.on_step for result in results.values())
+
+
+def logged_names(trainer: Trainer) -> list[str]:
+    """The current loop's epoch scores, also in a sanity check of several loaders."""
+    results: Any = trainer._results or {}
+    named = (results._forked_name(r, False) for r in results.values() if r.meta.on_epoch)
+    return sorted({name for pair in named for name in pair})
+
+
+def is_logged_by_module(trainer: Trainer, name: str) -> bool:
+    results = (trainer._results or {}).values()
+    return any(r.meta.name == name and r.meta.fx != "on_before_optimizer_step" for r in results)
+
+
+def saved_averages(trainer: Trainer) -> list[dict[str, Any]]:
+    """This epoch's running averages for `self.log(name, tensor, on_epoch=True)` in training."""
+    return [
+        {
+            "arguments": {name: getattr(meta, name) for name in LOG_ARGUMENTS}
+            | {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": meta.sync.should}
+            | {"rank_zero_only": meta.sync.rank_zero_only},
+            "state": dict(result.metric_state),
+        }
+        for _, result in sorted(trainer.fit_loop._results.items())
+        if result.is_tensor and (meta := result.meta).on_epoch and not result.has_reset
+    ]
+
+
+def restore_averages(trainer: Trainer, saved: list[dict[str, Any]], is_mid_epoch: bool) -> None:
+    results, device = trainer.fit_loop._results, trainer.strategy.root_device
+    for average in saved:
+        given, state = average["arguments"], average["state"]
+        # Without syncing, as another rank may not have logged it.
+        value, key = state["value"].to(device), f"{given['fx']}.{given['name']}"
+        results.pop(key, None)
+        results.log(value=value, batch_size=1, **given | {"sync_dist": False})
+        sync = results[key].meta.sync
+        sync.fn, sync.should = trainer.strategy.reduce, given["sync_dist"]
+        vars(results[key]).update({name: part.to(device) for name, part in state.items()})
+        results[key]._forward_cache = None
+    if is_mid_epoch:  # or the next `self.log` would take this for the epoch's first batch
+        trainer._logger_connector._first_loop_iter = False
+
+
 def logged_averages(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     """The current loop's running averages for `self.log(name, tensor, on_epoch=True)`."""
     for result in (trainer._results or {}).values():
@@ -107,18 +220,40 @@ def logged_averages(trainer: Trainer) -> Iterator[tuple[str, Any]]:
 
 
 def average_over_ranks(trainer: Trainer) -> None:
-    """As if every such average had been logged with `sync_dist=True`."""
-    for _, average in logged_averages(trainer):
-        if not average.has_reset:
-            sync = average.meta.sync
-            asked, sync.should = sync.should, True
-            average.compute()  # kept until the next update
-            sync.should = asked
+    """As if every such average had been logged with `sync_dist=True`. All ranks must call it.
+
+    They are matched by name, so one that only some ranks logged holds nobody up.
+    """
+    results = {
+        key: result
+        for key, result in (trainer._results or {}).items()
+        if result.is_tensor and result.meta.on_epoch
+        if not (result.has_reset or result.meta.sync.rank_zero_only)
+    }
+    own = {key: [part.cpu() for part in r.metric_state.values()] for key, r in results.items()}
+    ranks = [own] * trainer.world_size
+    torch.distributed.all_gather_object(ranks, own)
+    for key, result in results.items():
+        values, *counts = map(torch.stack, zip(*(r[key] for r in ranks if key in r), strict=True))
+        pooled = values.sum() / counts[0].sum() if counts else result.meta.reduce_fx(values)
+        result._computed = torch.as_tensor(pooled).to(result.value.device)
+
+
+def at_epoch_ends(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Before Lightning reads epoch averages: after the steps, and after the epoch-end hooks."""
+    connector = trainer._logger_connector
+    for name in ("epoch_end_reached", "on_epoch_end"):
+
+        def hooked(name: str = name) -> None:
+            action()
+            getattr(type(connector), name)(connector)
+
+        setattr(connector, name, hooked)
 
 
 def lend_loggers(trainer: Trainer, loggers: Sequence[Logger]) -> None:
     """The module finds them as `self.loggers`, and what it gives `self.log` does not go there."""
-    trainer.loggers = list(loggers) or trainer.loggers
+    trainer.loggers = list(loggers)
     trainer._logger_connector.log_metrics = lambda *_, **__: None  # type: ignore[method-assign]
 
 

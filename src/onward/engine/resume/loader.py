@@ -1,9 +1,10 @@
 """Wrappers that make an ordinary DataLoader seekable and share it out over ranks."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from onward.engine import console
 from onward.engine.errors import UserError
+from onward.engine.resume.lightning_internals import training_loaders
+from onward.engine.resume.own_iter import can_be_fed, has_own_iter, through_own_iter
 from onward.engine.resume.position import Position, draw, global_batches, micro_batch_size
 from onward.engine.resume.seeding import reseed_generators, seed_all, seed_host
+from onward.engine.resume.several import Laps
 from onward.engine.resume.signals import die_with_parent, ignore_stop_signals
 
 
@@ -85,11 +89,19 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+def with_batch_size(loader: DataLoader, size: int) -> DataLoader:
+    """For these wrappers only: they read `batch_size`, and not the batch sampler."""
+    twin = copy.copy(loader)
+    vars(twin)["batch_size"] = size
+    return twin
+
+
 def is_seekable(loader: object) -> bool:
     return (
         isinstance(loader, DataLoader)
         and not isinstance(loader.dataset, IterableDataset)
         and loader.batch_sampler is not None
+        and can_be_fed(loader)
     )
 
 
@@ -122,27 +134,22 @@ class TrainingLoader(SeekableLoader):
             )
         self.ticket: BatchIndices | None = None
         """The micro-batch that was yielded last."""
+        self.samples_per_step = source.batch_size or 1
         self._step_starts: list[int] = []
+        self._laps = Laps()
 
     def __len__(self) -> int:
         return self.steps * self.accumulation  # the whole epoch, wherever we start in it
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning may call iter() early and twice, and only the used one runs.
-        epoch = self.trainer.current_epoch
-        rank, ranks = self.trainer.global_rank, self.trainer.world_size
-        done = self.start.samples_done_in(epoch)
-        batches = self._batches(epoch, done)
-        starts = list(accumulate(map(len, batches), initial=done))
-        self._step_starts = [0] * (self.steps - len(batches)) + starts
-        own = []
-        for indices, slot in zip(batches, starts, strict=False):
-            parts = _split(BatchIndices(epoch, slot, indices), ranks * self.accumulation)
-            own += parts[rank::ranks]
-        for part, batch in zip(own, self.fetcher.fetch(own), strict=True):
-            self.ticket = part
-            seed_all(self.seed, "transfer", epoch, part.first_slot)  # for the batch hooks
-            yield batch
+        done = self.start.samples_done_in(self.trainer.current_epoch)
+        if len(training_loaders(self.trainer)) > 1:
+            yield from self._laps.following(self, self._lap)
+        elif has_own_iter(self.source):
+            yield from self._read(self._tickets(0), self.batches_done_at_start() if done else 0)
+        else:
+            yield from self._fetch(self._tickets(done))
 
     def batches_done_at_start(self) -> int:
         remaining = self._batches(self.start.epoch, self.start.samples)
@@ -156,11 +163,44 @@ class TrainingLoader(SeekableLoader):
         describe = getattr(self.source.dataset, "describe", "sample {}".format)
         return [str(describe(index)) for index in self.ticket.indices] if self.ticket else []
 
-    def _batches(self, epoch: int, done: int) -> list[list[Any]]:
+    def _batches(self, epoch: int, done: int, seed: int | None = None) -> list[list[Any]]:
+        seed = self.seed if seed is None else seed
         mix = bool(self.trainer.overfit_batches)  # type: ignore[attr-defined]
-        remaining = global_batches(self.source, self.seed, epoch, done, mix)
+        remaining = global_batches(self.source, seed, epoch, done, mix)
         # The data may have shrunk, or the batch grown, since the position was saved.
-        return remaining or global_batches(self.source, self.seed, epoch)[-1:]
+        return remaining or global_batches(self.source, seed, epoch)[-1:]
+
+    def _tickets(self, done: int, seed: int | None = None) -> list[BatchIndices]:
+        """This rank's micro-batches of the current epoch, from `done` samples on."""
+        epoch = self.trainer.current_epoch
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        batches = self._batches(epoch, done, seed)
+        starts = list(accumulate(map(len, batches), initial=done))
+        self._step_starts = [0] * (self.steps - len(batches)) + starts
+        own = []
+        for indices, slot in zip(batches, starts, strict=False):
+            parts = _split(BatchIndices(epoch, slot, indices), ranks * self.accumulation)
+            own += parts[rank::ranks]
+        return own
+
+    def _lap(self, seed: int, skip: int) -> Generator[Any, None, int]:
+        # A sample's randomness follows from its slot, so each lap gets slots of its own.
+        tickets = [replace(t, first_slot=t.first_slot + seed) for t in self._tickets(0, seed)]
+        yield from self._read(tickets, skip)
+        return len(tickets)
+
+    def _read(self, tickets: list[BatchIndices], skip: int) -> Iterator[Any]:
+        if not has_own_iter(self.source):
+            return self._fetch(tickets[skip:])
+        # What it does to a batch may depend on those before, so it sees them all again.
+        seed_all(self.seed, "own iter", tickets[0].epoch, tickets[0].first_slot)
+        return islice(through_own_iter(self.source, partial(self._fetch, tickets)), skip, None)
+
+    def _fetch(self, tickets: list[BatchIndices]) -> Iterator[Any]:
+        for ticket, batch in zip(tickets, self.fetcher.fetch(tickets), strict=True):
+            self.ticket = ticket
+            seed_all(self.seed, "transfer", ticket.epoch, ticket.first_slot)  # for the batch hooks
+            yield batch
 
 
 class ScoringLoader(SeekableLoader):
@@ -191,9 +231,10 @@ class ScoringLoader(SeekableLoader):
         everyone = list(map(partial(BatchIndices, epoch), slots, self.batches))
         own = everyone[rank::ranks]
         padded = own + everyone[: len(self) - len(own)]
-        for number, batch in enumerate(self.fetcher.fetch(padded)):
+        batches = through_own_iter(self.source, partial(self.fetcher.fetch, padded))
+        for number, (ticket, batch) in enumerate(zip(padded, batches, strict=False)):
             self.is_filler = number >= len(own)
-            seed_all(self.seed, "scoring step", padded[number].first_slot)
+            seed_all(self.seed, "scoring step", ticket.first_slot)
             yield batch
 
 

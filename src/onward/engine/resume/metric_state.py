@@ -1,6 +1,7 @@
 """What torchmetrics have accumulated. Each rank has its own, and no `state_dict` holds it."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,11 @@ class CountOnce(Callback):
     def __init__(self) -> None:
         self._before_filler: States | None = None
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.world_size > 1 and not getattr(trainer.strategy, "as_first_released", False):
+            average = partial(lightning_internals.average_over_ranks, trainer)
+            lightning_internals.at_epoch_ends(trainer, average)
+
     def on_validation_batch_start(
         self,
         trainer: Trainer,
@@ -48,26 +54,25 @@ class CountOnce(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        if isinstance(loaders, dict):
-            loaders = list(loaders.values())
-        loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) else loaders
+        loader = lightning_internals.scoring_loaders(trainer)[dataloader_idx]
         if isinstance(loader, ScoringLoader) and loader.is_filler:
             self._before_filler = capture(_accumulators(trainer, pl_module))
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
-        if self._before_filler is not None:
-            restore(_accumulators(trainer, pl_module), self._before_filler)
-            self._before_filler = None
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        lightning_internals.average_over_ranks(trainer)
+        before, self._before_filler = self._before_filler, None
+        if before is not None:
+            # One that the filler left alone keeps its cached result, as it does on the other ranks.
+            updated = {
+                name: metric
+                for name, metric in _accumulators(trainer, pl_module).items()
+                if metric.update_count != before.get(name, {}).get(UPDATE_COUNT, 0)
+            }
+            restore(updated, before)
 
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
-    on_test_epoch_end = on_validation_epoch_end
 
 
 def _accumulators(trainer: Trainer, module: LightningModule) -> dict[str, Metric]:

@@ -12,6 +12,7 @@ from lightning import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from onward.engine.errors import UserError
 from onward.engine.recipe.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,20 @@ def describe(trainer: Trainer) -> list[dict[str, Any]]:
     ]
 
 
-def adapt(checkpoint: dict[str, Any], trainer: Trainer, before: list[dict[str, Any]]) -> None:
-    """Rewrite `checkpoint` for the trainer's new optimizers and schedulers."""
+def adapt(
+    checkpoint: dict[str, Any],
+    trainer: Trainer,
+    before: list[dict[str, Any]],
+    groups: list[list[list[str]]] | None = None,
+) -> None:
+    """Rewrite `checkpoint` for the trainer's new optimizers and schedulers.
+
+    `groups` names each optimizer's parameters, if training has changed them. Such optimizers cannot
+    be built from the settings, so they go on as they were.
+    """
+    if groups:
+        _refuse_other_optimizers(describe(trainer), before)
+        return
     now, saved = describe(trainer), checkpoint["optimizer_states"]
     states = checkpoint["lr_schedulers"]
     for config, state in zip(trainer.lr_scheduler_configs, states, strict=False):
@@ -54,6 +67,18 @@ def adapt(checkpoint: dict[str, Any], trainer: Trainer, before: list[dict[str, A
         optimizer.state_dict() | {"state": _moments(optimizer, state["state"], old, new)}
         for optimizer, state, old, new in zip(trainer.optimizers, saved, before, now, strict=False)
     ]
+
+
+def _refuse_other_optimizers(now: list[dict[str, Any]], before: list[dict[str, Any]]) -> None:
+    if [one["kind"] for one in now] != [one["kind"] for one in before]:
+        raise UserError(
+            "Training has added parameters to the optimizer, so it cannot become another kind.",
+            "Leave optimizer= out, or start a new run with model.weights=CHECKPOINT.",
+        )
+    log.warning(
+        "Training has added parameters to the optimizer, so its rates and options, and the "
+        "scheduler's, stay as they were saved."
+    )
 
 
 def _moments(

@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,14 +43,29 @@ def reseed_generators(holder: object, *keys: int | str) -> None:
             value.bit_generator.state = type(value.bit_generator)(seed).state
 
 
+class RandomState(NamedTuple):
+    """Of the host's generators."""
+
+    python: Any
+    numpy: Any
+    tensors: torch.Tensor
+
+    @classmethod
+    def now(cls) -> "RandomState":
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state())
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.tensors)
+
+
 @contextmanager
 def seeded(*keys: int | str) -> Iterator[None]:
     """Seed the host's generators for a while, then put them back as they were."""
-    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    before = RandomState.now()
     seed_host(*keys)
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
+        before.restore()

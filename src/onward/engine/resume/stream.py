@@ -2,16 +2,18 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import count
 from typing import Any
 
 from lightning import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
+from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.resume.loader import worker_options
 from onward.engine.resume.position import Position, micro_batch_size
 from onward.engine.resume.seeding import derive_seed, seed_all
+from onward.engine.resume.several import Laps
 
 log = logging.getLogger(__name__)
 END = object()
@@ -25,6 +27,9 @@ class StreamLoader:
         self.source: Any = _with_micro_batches(source, trainer)
         batch_size = getattr(self.source, "batch_size", None) or 1
         self.samples_per_batch = batch_size * trainer.world_size
+        self.accumulation = trainer.accumulate_grad_batches
+        self.samples_per_step = self.samples_per_batch * self.accumulation
+        self._laps = Laps()
         self.keeper = _stateful_part(self.source)
         """The loader or data set that has a `state_dict`, if either does."""
         self.start_state: Any = None
@@ -43,27 +48,16 @@ class StreamLoader:
         return len(self.source)  # a TypeError tells Lightning that the length is unknown
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, rank = self.trainer.current_epoch, self.trainer.global_rank
-        is_first = epoch == self.start.epoch
+        if len(training_loaders(self.trainer)) > 1:
+            yield from self._laps.following(self, self._lap)
+            return
+        is_first = self.trainer.current_epoch == self.start.epoch
         done = self.batches_done_at_start() if is_first else 0
         # Also between epochs: a stream may go on where the epoch before left it.
         seeks = is_first and self.keeper is not None and self.start_state is not None
         if seeks:
             self.keeper.load_state_dict(copy.deepcopy(self.start_state))
-        if generator := getattr(self.source, "generator", None):
-            generator.manual_seed(derive_seed(self.seed, "stream", epoch))
-        seed_all(self.seed, "stream", epoch)
-        batches = iter(self.source)
-        first = done if seeks else 0
-        self._keep_state(before=first)
-        for number in count(first):
-            seed_all(self.seed, "stream", epoch, number, rank)
-            if (batch := next(batches, END)) is END:
-                self._keep_state(before=number)  # it may have rewound itself for the next epoch
-                return
-            self._keep_state(before=number + 1)
-            if number >= done:
-                yield batch
+        yield from self._lap(self.seed, done, first=done if seeks else 0)
 
     def batches_done_at_start(self) -> int:
         return self.start.samples // self.samples_per_batch
@@ -73,6 +67,24 @@ class StreamLoader:
 
     def describe_batch(self) -> list[str]:
         return []
+
+    def _lap(self, seed: int, skip: int, first: int = 0) -> Generator[Any, None, int]:
+        """`first` is the number of the batch that the source gives next."""
+        epoch, rank = self.trainer.current_epoch, self.trainer.global_rank
+        if generator := getattr(self.source, "generator", None):
+            generator.manual_seed(derive_seed(seed, "stream", epoch))
+        seed_all(seed, "stream", epoch)
+        batches = iter(self.source)
+        self._keep_state(before=first)
+        for number in count(first):
+            seed_all(seed, "stream", epoch, number, rank)
+            if (batch := next(batches, END)) is END:
+                break
+            self._keep_state(before=number + 1)
+            if number >= skip:
+                yield batch
+        self._keep_state(before=number)  # it may have rewound itself for the next epoch
+        return number
 
     def _keep_state(self, before: int) -> None:
         if self.keeper is not None:

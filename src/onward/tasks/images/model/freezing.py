@@ -145,6 +145,8 @@ def _takes_decay(name: str, parameter: nn.Parameter) -> bool:
 
 
 class Freezing(Callback):
+    derives_freezing = True  # so a checkpoint need not say what is frozen
+
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         # DDP averages only the gradients of what is trainable at the moment it wraps the model.
         pl_module.plan.apply(pl_module.network, math.inf)

@@ -1,0 +1,103 @@
+"""What training changes in a module and its optimizers, and a stock checkpoint forgets."""
+
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from torch import nn
+
+from onward.engine.checkpoint.snapshot import plain_copy, tensors_in
+from onward.engine.hardware.sharding import placed_like
+
+Groups = list[list[list[str]]]
+"""For each optimizer, the names of the parameters in each of its groups."""
+
+
+class ModuleState:
+    """Only what differs from the start of the fit is saved: a resume builds that start again."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.module = trainer, trainer.lightning_module
+        # A callback that sets these from the position also obeys settings that a resume changed.
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        self._keeps_flags = not any(getattr(one, "derives_freezing", False) for one in callbacks)
+        self._start = self._flags() | {"lists": self._lengths()}
+        self._first_groups = self._groups_before_epoch = self._groups()
+
+    def begin_epoch(self, saved: dict[str, Any] | None) -> None:
+        """Before the hooks that start an epoch. If they run again, they add their groups again."""
+        if saved and "groups" in saved:
+            self._regroup(saved["groups_before_epoch"])
+        self._groups_before_epoch = self._groups()
+
+    def shared(self, is_finished: bool) -> dict[str, Any]:
+        """What all ranks have alike."""
+        state: dict[str, Any] = {
+            kind: {name: on for name, on in flags.items() if on != self._start[kind].get(name)}
+            for kind, flags in self._flags().items()
+        }
+        if (groups := self._groups()) != self._first_groups:
+            before = groups if is_finished else self._groups_before_epoch
+            state |= {"groups": groups, "groups_before_epoch": before}
+        if not self.module.automatic_optimization:  # which may carry gradients into the next step
+            named = self.module.named_parameters()
+            state["gradients"] = {name: p.grad for name, p in named if p.grad is not None}
+        return {kind: part for kind, part in state.items() if part}
+
+    def lists(self) -> dict[str, Any]:
+        """Such as the outputs that `on_train_epoch_end` will average. Each rank has its own."""
+        grown = (name for name, n in self._lengths().items() if n != self._start["lists"].get(name))
+        values = {name: getattr(self.module, name) for name in grown}
+        return {
+            name: copied | {"on_device": any(not t.is_cpu for _, t in tensors_in(value))}
+            for name, value in values.items()
+            if (copied := plain_copy({"items": value}))
+        }
+
+    def restore(self, shared: dict[str, Any], lists: dict[str, Any]) -> None:
+        parameters, layers = dict(self.module.named_parameters()), dict(self.module.named_modules())
+        for kind, holders in (("requires_grad", parameters), ("training", layers)):
+            for name in shared.get(kind, {}).keys() & holders.keys():
+                setattr(holders[name], kind, shared[kind][name])
+        if "groups" in shared:
+            self._regroup(shared["groups"])
+        for name, gradient in shared.get("gradients", {}).items():
+            parameter = parameters[name]
+            parameter.grad = parameter.detach().clone().copy_(placed_like(parameter, gradient))
+        for name, kept in lists.items():
+            device = self.module.device if kept["on_device"] else "cpu"
+            setattr(self.module, name, move_data_to_device(kept["items"], device))
+
+    def _flags(self) -> dict[str, dict[str, Any]]:
+        # During a validation, as when a stock ModelCheckpoint saves, every layer is in eval mode.
+        module = self.module if self._keeps_flags else nn.Module()
+        layers = () if self.trainer.validating else module.named_modules()
+        return {
+            "requires_grad": {name: p.requires_grad for name, p in module.named_parameters()},
+            "training": {name: layer.training for name, layer in layers},
+        }
+
+    def _lengths(self) -> dict[str, int]:
+        stock = vars(LightningModule())
+        attributes = sorted(vars(self.module).items())
+        return {k: len(value) for k, value in attributes if type(value) is list and k not in stock}
+
+    def _groups(self) -> Groups:
+        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        return [
+            [[names.get(p, "") for p in group["params"]] for group in optimizer.param_groups]
+            for optimizer in self.trainer.optimizers
+        ]
+
+    def _regroup(self, saved: Groups) -> None:
+        """A new group has no options of its own until the optimizer's state is loaded."""
+        parameters = dict(self.module.named_parameters())
+        for optimizer, wanted, now in zip(
+            self.trainer.optimizers, saved, self._groups(), strict=False
+        ):
+            del optimizer.param_groups[len(wanted) :]
+            for group, names, held in zip(optimizer.param_groups, wanted, now, strict=False):
+                if names != held:
+                    group["params"] = [parameters[name] for name in names]
+            for names in wanted[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [parameters[name] for name in names]})

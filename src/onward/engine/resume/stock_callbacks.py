@@ -1,0 +1,65 @@
+"""What two of Lightning's own callbacks need to be true and to resume exactly."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+
+from onward.engine.checkpoint.archive import read_archive
+from onward.engine.checkpoint.format import KEY
+from onward.engine.errors import UserError
+from onward.engine.resume import lightning_internals
+from onward.engine.run import Run
+
+log = logging.getLogger(__name__)
+FOLDER = "lightning_checkpoints"
+
+
+def with_escorts(callbacks: list[Callback], run: Run, run_id: str | None) -> list[Callback]:
+    """`callbacks`, each followed by what it needs."""
+    escorted: list[Callback] = []
+    for callback in callbacks:
+        escorted.append(callback)
+        if isinstance(callback, StochasticWeightAveraging):
+            escorted.append(SwaEscort(callback))
+        elif isinstance(callback, ModelCheckpoint):
+            escorted.append(CheckpointEscort(callback, run, run_id))
+    return escorted
+
+
+class SwaEscort(Callback):
+    def __init__(self, swa: StochasticWeightAveraging) -> None:
+        self.swa = swa
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """It sets itself up in its averaging epochs, which a resume may already have passed."""
+        if trainer.current_epoch > self.swa.swa_end:
+            with lightning_internals.as_if_in_epoch(trainer, int(self.swa.swa_end)):
+                self.swa.on_train_epoch_start(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Without BatchNorm the average takes the weights' place only now, and has no score."""
+        if trainer.enable_validation and not self.swa.pl_module_contains_batch_norm(pl_module):
+            with lightning_internals.as_if_in_epoch(trainer, trainer.current_epoch - 1):
+                lightning_internals.validate_now(trainer)
+
+
+class CheckpointEscort(Callback):
+    """Keeps a ModelCheckpoint's files apart from the run's own, and a resume from doubling them."""
+
+    def __init__(self, saver: ModelCheckpoint, run: Run, run_id: str | None) -> None:
+        self.saver, self.run_id = saver, run_id
+        if saver.dirpath is None or Path(saver.dirpath).resolve() == run.checkpoints.resolve():
+            saver.dirpath = str(run.folder.resolve() / FOLDER)
+            log.info("%s writes to %s.", type(saver).__name__, run.folder / FOLDER)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """What a killed launch wrote after the run's checkpoint is about to be written again."""
+        for path in Path(str(self.saver.dirpath)).glob("*.ckpt") if trainer.is_global_zero else ():
+            with suppress(UserError, LookupError, TypeError):  # a file that is not ours
+                saved = read_archive(path, mmap=True)
+                is_ours = saved[KEY]["settings"]["id"] == self.run_id
+                if is_ours and saved["global_step"] > trainer.global_step:
+                    path.unlink()

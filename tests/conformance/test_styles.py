@@ -1,0 +1,213 @@
+"""Ordinary Lightning code means what it means under a stock Trainer, and resumes exactly.
+
+On 2 processes the reference is still a stock Trainer on one, with the same batch in all.
+"""
+
+import json
+import signal
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+import yaml
+from lightning import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+
+from onward.config.build import build
+from tests.runs import assert_same_runs, load, metric_rows, summary
+
+HERE, STOCK = "tests.conformance.styles", "lightning.pytorch.callbacks"
+KILLS = ["1 0", "1 3", "2 2", "3 1"]  # of 4 epochs of 4 batches
+
+
+def stock(name, **arguments):
+    return {"_target_": f"{STOCK}.{name}", **arguments}
+
+
+@dataclass
+class Style:
+    data: str | None = "Data"
+    model: str = "Net"
+    callbacks: list = field(default_factory=list)
+    trainer: dict = field(default_factory=dict)
+    kills: list = field(default_factory=lambda: KILLS)
+    has_batch_norm: bool = False
+    """Whose statistics are each rank's own, so the numbers depend on the count of ranks."""
+
+    def nodes(self):
+        callbacks = [*self.callbacks, {"_target_": f"{HERE}.Witness"}]
+        return {
+            "data": self.data and {"_target_": f"{HERE}.{self.data}", "batch_size": 8},
+            "model": {"_target_": f"{HERE}.{self.model}"},
+            "callbacks": {f"c{number}": node for number, node in enumerate(callbacks)},
+            "trainer": {"max_epochs": 4, "log_every_n_steps": 1, **self.trainer},
+        }
+
+
+SWA = stock("StochasticWeightAveraging", swa_lrs=0.01, swa_epoch_start=2, annealing_epochs=2)
+STYLES = {
+    "metrics, per-device batches and stock callbacks": Style(
+        "PerDevice",
+        "WithMetrics",
+        [
+            stock("ModelCheckpoint", monitor="val/loss", save_top_k=2, save_last=True),
+            stock("EarlyStopping", monitor="val/loss", patience=9),
+            stock("RichProgressBar"),
+        ],
+    ),
+    "plain averages": Style(
+        "Standardised", "PlainAverages", [stock("LearningRateMonitor", logging_interval="epoch")]
+    ),
+    "early stopping": Style(
+        "Shifted",
+        callbacks=[stock("EarlyStopping", monitor="val/loss", patience=2, min_delta=9.0)],
+        kills=KILLS[:3],
+    ),
+    "a dict of loaders, built late": Style("TwoTrain", "BuiltLate"),
+    "a list of loaders, thawed by hand": Style("ThreeTrain", "ThawsItself"),
+    "a CombinedLoader, two optimizers": Style("Combined", "Adversarial"),
+    "two validation loaders, fine-tuning": Style(
+        "TwoVal", "PerLoader", [{"_target_": f"{HERE}.Unfreeze"}, stock("LearningRateMonitor")]
+    ),
+    "reloading and averaging": Style(
+        "Reloaded", callbacks=[SWA], trainer={"reload_dataloaders_every_n_epochs": 2}
+    ),
+    "averaging with BatchNorm": Style(
+        model="Normalised", callbacks=[SWA], kills=["1 2", "2 2", "4 2"], has_batch_norm=True
+    ),
+}
+QUICK = ["plain averages", "two validation loaders, fine-tuning"]
+each_style = pytest.mark.parametrize(
+    "style",
+    [
+        pytest.param(style, id=name, marks=() if name in QUICK else pytest.mark.slow)
+        for name, style in STYLES.items()
+    ],
+)
+each_world = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+
+
+@pytest.fixture
+def command(tmp_path, style):
+    """The words of a verb that takes the style's settings."""
+    nodes = style.nodes()
+    for group in ("data", "model"):
+        (tmp_path / "conf" / group).mkdir(parents=True)
+        (tmp_path / "conf" / group / "style.yaml").write_text(
+            yaml.safe_dump(nodes.pop(group) or {})
+        )
+    (tmp_path / "conf/experiment").mkdir()
+    rest = nodes | {"threads": 1, "checkpoint": {"every_n_steps": 1}}
+    (tmp_path / "conf/experiment/style.yaml").write_text(f"# @package _global_\n{yaml.dump(rest)}")
+    data = "data=style" if style.data else "data=null"
+    return lambda verb: (verb, "--config-dir=conf", data, "model=style", "experiment=style")
+
+
+class Rows(DummyLogger):
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    save_dir = None
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append({"step": step, **metrics})
+
+
+def fit_with_stock_trainer(style, folder):
+    nodes, logger = style.nodes(), Rows()
+    model, callbacks = build(nodes["model"], "model"), nodes["callbacks"].values()
+    trainer = Trainer(
+        **nodes["trainer"],
+        accelerator="cpu",
+        callbacks=[build(node, "callback") for node in callbacks],
+        logger=logger,
+        default_root_dir=folder,
+        num_sanity_val_steps=0,
+    )
+    trainer.fit(model, datamodule=nodes["data"] and build(nodes["data"], "data"))
+    return model.state_dict(), logger.rows
+
+
+def curves(rows, names):
+    return {
+        name: [(int(row["step"]), float(row[name])) for row in rows if row.get(name, "") != ""]
+        for name in names
+    }
+
+
+def seen_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@each_style
+@each_world
+@pytest.mark.filterwarnings("ignore")
+def test_it_sees_logs_and_learns_what_it_does_under_stock(
+    onward, command, tmp_path, monkeypatch, style, ranks
+):
+    monkeypatch.setenv("SEEN", str(tmp_path / "stock"))
+    weights, rows = fit_with_stock_trainer(style, tmp_path)
+    words = (*command("train"), "run_dir=run", f"trainer.devices={ranks}")
+    output = onward(*words, env={"SEEN": "ours"}).output
+    assert "Warning" not in output
+    is_divided = ranks == 2 and style.data != "PerDevice"
+    assert ("a batch of 8 is shared by 2 processes" in output) == is_divided
+    for ours, theirs in zip(*(seen_in(tmp_path / n) for n in ("ours", "stock")), strict=True):
+        assert ours == {key: pytest.approx(value, abs=1e-4) for key, value in theirs.items()}
+
+    # What is logged for a single validation batch is the first rank's.
+    names = {name for row in rows for name in row if ranks == 1 or not name.endswith("_step")}
+    names -= {"step", "epoch"}
+    logged, expected = curves(metric_rows(tmp_path / "run"), names), curves(rows, names)
+    if SWA in style.callbacks and not style.has_batch_norm:
+        logged["val/loss"].pop()  # the average is validated too
+    for name in names:
+        assert [step for step, _ in logged[name]] == [step for step, _ in expected[name]], name
+    if ranks == 1 or not style.has_batch_norm:
+        torch.testing.assert_close(logged, expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(load(tmp_path / "run")["state_dict"], weights)
+
+
+@each_style
+@each_world
+def test_killed_anywhere_it_ends_the_same_and_eval_repeats_its_score(
+    onward, command, tmp_path, monkeypatch, style, ranks
+):
+    monkeypatch.setenv("NOISY", "1")
+    words = (*command("train"), "ckpt_path=last", f"trainer.devices={ranks}")
+    onward(*words, "run_dir=run")
+    unbroken = (tmp_path / "run").rename(tmp_path / "unbroken")  # callbacks may store their paths
+    for place in style.kills:
+        assert onward(*words, "run_dir=run", env={"KILL": place}, status=None).status in (
+            -signal.SIGKILL,
+            1,
+        )
+    assert "Resuming" in onward(*words, "run_dir=run").output
+    assert_same_runs(unbroken, run := tmp_path / "run")
+    assert {path.name for path in run.glob("lightning_checkpoints/*")} == {
+        path.name for path in unbroken.glob("lightning_checkpoints/*")
+    }
+
+    for which in ("best", "last")[: 3 - ranks]:
+        evaluate = ("eval", "--config-dir=conf", "run_dir=run", f"trainer.devices={3 - ranks}")
+        onward(*evaluate, f"ckpt_path={which}", f"output={which}.json")
+        scores = json.loads((tmp_path / f"{which}.json").read_text())["metrics"]
+        trained = summary(run)["metrics"] if which == "best" else load(run)["onward"]["metrics"]
+        names = [name for name in trained if name != "val/acc_best"]  # which spans the epochs
+        assert names
+        assert {n: scores[n] for n in names} == pytest.approx({n: trained[n] for n in names}, 1e-5)
+
+
+@each_style
+def test_doctor_is_quiet_and_inspect_content(onward, command, style):
+    assert "nothing to warn of" in onward(*command("doctor"), env={"NOISY": "1"}).output
+    onward(*command("train"), "run_dir=run")
+    onward("inspect", "--config-dir=conf", "ckpt_path=run")
+    assert "nothing to warn of" in onward("doctor", "--config-dir=conf", "ckpt_path=run").output
+
+
+@pytest.mark.slow
+@each_style
+def test_drill_finds_it_identical(onward, command, style):
+    assert "identical" in onward(*command("drill"), env={"NOISY": "1"}).output
