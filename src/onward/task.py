@@ -19,8 +19,16 @@ log = logging.getLogger(__name__)
 C = TypeVar("C", bound=Settings)
 Factory = Callable[..., Any]
 """`optimizer(parameters)`, or `scheduler(optimizer, trainer)`."""
-Unread = dict[str, tuple[str, str]]
-"""For a key or a section that nothing reads: why not, and the fix."""
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Why nothing reads a setting."""
+
+    reason: str
+    fix: str
+    decided_by: str
+    """The key whose value makes it so."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +66,8 @@ class Task(ABC, Generic[C]):
         return cls
 
     @classmethod
-    def unread(cls, config: C) -> Unread:
-        """The settings that have no effect beside these. Typing one is an error."""
+    def unread(cls, config: C) -> dict[str, Unread]:
+        """The keys or sections that have no effect here. Typing one is an error."""
         return {}
 
     @classmethod
@@ -107,13 +115,13 @@ class PlainTask(Task[C]):
     model_needs_data = False
 
     @classmethod
-    def unread(cls, config: C) -> Unread:
+    def unread(cls, config: C) -> dict[str, Unread]:
         return factories_not_taken(config)
 
     def resolve(self) -> C:
         is_set = self.config.optimizer.lr and "optimizer.lr" not in self.config.resolved
         if is_set and (unread := self.unread(self.config).get("optimizer")):
-            log.warning("optimizer.* is ignored: %s.", unread[0])
+            log.warning("optimizer.* is ignored: %s.", unread.reason)
         return self.config
 
     def build_data(self) -> LightningDataModule:
@@ -127,13 +135,15 @@ class PlainTask(Task[C]):
         return model
 
 
-def factories_not_taken(config: Settings) -> Unread:
+def factories_not_taken(config: Settings) -> dict[str, Unread]:
     """`optimizer` and `scheduler` reach a model that has the argument, and is given no other."""
     arguments, unread = parameters_of(locate(config.model.target, "model._target_")), {}
     for name in ("optimizer", "scheduler"):
         if name in config.model.extra_arguments():
-            unread[name] = f"the model has its own, model.{name}", f"Set it under model.{name}."
+            reason = f"the model has its own, model.{name}"
+            unread[name] = Unread(reason, f"Set it under model.{name}.", f"model.{name}")
         elif name not in arguments:
             reason = f"the model has no `{name}` argument, so it makes its own {name} or has none"
-            unread[name] = reason, f"Leave it out, or give the model an argument `{name}`."
+            fix = f"Leave it out, or give the model an argument `{name}`."
+            unread[name] = Unread(reason, fix, "model._target_")
     return unread

@@ -42,7 +42,13 @@ def test_values_come_back_as_they_were_typed():
     tree = compose(Request("train", ("experiment=tabular", "optimizer.weight_decay=0")))
     before, after = tree.flat(), Settings.parse(tree).to_tree().flat()
     assert {key: repr(after[key]) for key in before} == {k: repr(v) for k, v in before.items()}
-    assert after.keys() - before.keys() == {"id", "program", "resolved", "interpolated"}
+    assert after.keys() - before.keys() == {
+        "id",
+        "program",
+        "resolved",
+        "interpolated",
+        "run_paths",
+    }
 
 
 def test_a_field_says_what_it_is():

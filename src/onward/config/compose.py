@@ -139,7 +139,7 @@ def split_overrides(request: Request) -> tuple[list[Override], list[Override]]:
             if choice is not None and str(choice).removesuffix(".yaml") not in options[key]:
                 raise UserError(f"{key}={choice} is not a config.", suggest(choice, options[key]))
         is_off = value is None or override.is_delete()
-        group = ("~" if is_off else "+" * override.is_add()) + override.get_key_element()
+        group = ("~" if is_off else "+" * override.is_add()) + _listed_as(override)
         word = group if is_off else f"{group}={override.get_value_element_as_str()}"
         groups += [] if is_off and key in OVERLAYS else parse_overrides([word])
     return groups, values
@@ -158,27 +158,30 @@ def _unresolved(request: Request) -> Tree:
 
 def _chosen(request: Request, groups: list[Override], adding_all: bool = False) -> Tree:
     """A `+` is allowed on a group that the defaults list has already."""
-    added = [group.get_key_element() for group in groups if adding_all or group.is_add()]
+    added = [_listed_as(group) for group in groups if adding_all or group.is_add()]
     return choose(request, [(group.input_line or "").lstrip("+") for group in groups], added)
 
 
 def _at_configured_run(schema: type[Section], request: Request) -> Request:
     """`last` and `best` are looked for where the user's train.yaml puts its runs."""
-    words = tuple(filter(HYDRA_WORD.match, request.overrides))
-    training = Request("train", words, config_dirs=request.config_dirs)
-    opens_run = "ckpt_path" in request.paths or (
-        "run_dir" in schema.model_fields and request.verb not in TRAINING_VERBS
+    opens_run = "run_dir" in schema.model_fields
+    ckpt_path = request.paths.get("ckpt_path", "last" if opens_run else None)
+    if ckpt_path not in ("last", "best") or "run_dir" in request.paths or not own_primary(request):
+        return request
+    words = (
+        () if request.config_name == request.verb else filter(HYDRA_WORD.match, request.overrides)
     )
-    is_named = "run_dir" in request.paths or request.paths.get("ckpt_path", "last") not in (
-        "last",
-        "best",
-    )
-    if opens_run and not is_named and own_primary(training):
-        with suppress(UserError), silenced():  # the configs may need what the run was given
-            runs = configured_runs(training)
-            if folder := runs[-1].folder if runs else runs is None and compose(training)["run_dir"]:
-                return request.plus(f"run_dir={folder}")
+    training = Request("train", tuple(words), config_dirs=request.config_dirs)
+    with suppress(UserError), silenced():  # the configs may need what the run was given
+        runs = configured_runs(training)
+        folder = compose(training)["run_dir"] if runs is None else runs and runs[-1].folder
+        return request.plus(f"run_dir={folder}") if folder else request
     return request
+
+
+def _listed_as(group: Override) -> str:
+    """As a defaults list names it: `optimizer`, or `optimizer@model.optimizer`."""
+    return group.get_key_element().lstrip("+~")
 
 
 def _package(group: Override) -> str:

@@ -21,9 +21,16 @@ from onward.engine.errors import UserError, suggest
 
 OURS = (CONF, *TASK_CONFS)
 TRAINING_VERBS = ("train", "doctor", "drill")
+PRIMARY = "onward_primary"
 CHOICES = "hydra.runtime.choices"
 NOT_IN_DEFAULTS = re.compile(r"Could not (?:override|delete) '([^'=]+)")
-FILLED_BY_HYDRA = ("runtime.", "overrides.", "searchpath", "job.override_dirname")
+FILLED_BY_HYDRA = (
+    "runtime.",
+    "overrides.",
+    "searchpath",
+    "job.override_dirname",
+    "job.config_name",
+)
 
 
 def choose(request: Request, words: Sequence[str], may_add: Collection[str] = ()) -> Tree:
@@ -35,7 +42,7 @@ def choose(request: Request, words: Sequence[str], may_add: Collection[str] = ()
         tree = _on_top(ours, theirs)
     elif shadowing := _find(request.verb, request.own_folders):
         if request.verb == "eval":
-            say_once(f"Not used: {shadowing}; eval takes its settings from the checkpoint.")
+            say_once(f"Not used: {_short(shadowing)}; eval takes its settings from the checkpoint.")
         return _composed(request.verb, (*OURS, *request.own_folders), words, may_add)
     else:
         tree = _composed(name := request.verb, folders, words, may_add)
@@ -64,6 +71,8 @@ def hydra_errors_as_ours() -> Iterator[None]:
         fix = "Correct that setting or config file; --cfg job prints the result."
         if "key 'hydra." in cause:
             fix = "Onward has hydra:runtime.output_dir, .cwd and .choices, and hydra:job.name."
+        if "hydra.searchpath" in cause:
+            cause, fix = "a config sets hydra.searchpath.", "Give each folder with --config-dir."
         raise UserError(f"The settings do not compose: {cause}", fix) from None
 
 
@@ -73,9 +82,11 @@ def _composed(
     """Of Hydra's own node, only what an interpolation may read is left."""
     with hydra_errors_as_ours(), initialize_config_dir(str(folders[0]), version_base="1.3"):
         places = ",".join("'file://" + str(f).replace("'", r"\'") + "'" for f in folders[1:])
-        tree = _with_hydra_node(name, [*words, f"hydra.searchpath=[{places}]"], may_add)
+        # Hydra would look for a primary config in the first folder only.
+        ConfigStore.instance().store(PRIMARY, {"defaults": [name, "_self_"]})
+        tree = _with_hydra_node(PRIMARY, [*words, f"hydra.searchpath=[{places}]"], may_add)
         hydra = Tree(tree.pop("hydra"))
-        settings = _set_in_files(hydra, name, folders)
+        settings = _set_in_files(hydra, folders)
     deleted = {word[1:]: None for word in words if word.startswith("~")}
     tree[CHOICES] = hydra["runtime.choices"] | deleted
     tree["hydra.job"] = {"name": name, "config_name": name}
@@ -106,22 +117,17 @@ def _with_hydra_node(name: str | None, words: list[str], may_add: Collection[str
     return _with_hydra_node(name, words, may_add)
 
 
-def _set_in_files(hydra: Tree, name: str, folders: Sequence[Path]) -> dict[str, Any]:
+def _set_in_files(hydra: Tree, folders: Sequence[Path]) -> dict[str, Any]:
     """The keys and groups of Hydra's own that differ from its defaults."""
     files = (file for folder in folders for file in folder.rglob("*.yaml") if file.stem != "help")
     if not any(b"hydra" in file.read_bytes() for file in files):  # which spares a composition
         return {}
     stock = Tree(_with_hydra_node(None, [])["hydra"])
-    stock["job.config_name"] = name
     groups, stock_groups = hydra["runtime.choices"], stock["runtime.choices"]
     settings = {g: o for g, o in groups.items() if g[:6] == "hydra/" and o != stock_groups.get(g)}
     for key, value in hydra.flat().items():
         if value != stock.flat().get(key, ...) and not key.startswith(FILLED_BY_HYDRA):
             settings[f"hydra.{key}"] = value
-    if (primary := _find(name, folders)) and OmegaConf.select(
-        OmegaConf.load(primary), "hydra.searchpath"
-    ):
-        settings["hydra.searchpath"] = primary
     return settings
 
 

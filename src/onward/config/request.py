@@ -28,6 +28,7 @@ TASK_CONFS = tuple(sorted(CONF.glob("tasks/*/")))
 NAMED_CLASS = re.compile(rf"""(?:{"|".join(CLASS_KEYS)})['"]?\s*[:=]\s*['"]?([\w.]+)""")
 HYDRA_WORD = re.compile(r"[+~]*hydra[./]")
 PLAIN_RUN_DIR = re.compile(r"""\+*hydra\.run\.dir=(['"]?)((?!.*\$\{).*)\1""")
+SWEPT_KEY = re.compile(r"""\+*([^=]+)=(\w+\(|[^\[{'"]*,)""")
 CONFIG_NAME = "hydra.job.config_name="  # as a setting, it reaches a sweep's jobs and its record
 FLAG_VALUES = {
     "--cfg": "job",
@@ -35,6 +36,7 @@ FLAG_VALUES = {
     "--config-path": "FOLDER",
     "--config-name": "NAME",
     "--program": "FILE",
+    "--swept": "KEY",
 }
 FLAGS = ("--multirun", *FLAG_VALUES, "--resolve", "--help")
 SHORT_FLAGS = {"-m": "--multirun", "-c": "--cfg"}
@@ -51,6 +53,8 @@ class Request:
     program: Path | None = None
     """A copy of src/train.py to run in its place."""
     multirun: bool = False
+    swept: frozenset[str] = frozenset()
+    """The keys that a sweep varies. Its jobs are told them with `--swept`."""
     show_config: bool = False
     started: float = field(default_factory=time.time)
 
@@ -80,7 +84,10 @@ class Request:
             else:
                 overrides.append(word)
         multirun = self.multirun or any(word.startswith("search=") for word in overrides)
-        return replace(self, overrides=tuple(overrides), paths=paths, multirun=multirun)
+        swept = self.swept | {found[1] for found in map(SWEPT_KEY.match, overrides) if found}
+        return replace(
+            self, overrides=tuple(overrides), paths=paths, multirun=multirun, swept=swept
+        )
 
     def split(self, sections: list[str]) -> tuple["Request", "Request"]:
         """With only the settings under `sections`, and with only the others."""
@@ -126,6 +133,7 @@ class Request:
         paths = [f"{key}={'null' if path is None else path}" for key, path in self.paths.items()]
         flags = [word for folder in self.config_dirs for word in ("--config-dir", str(folder))]
         flags += ["--program", str(self.program)] if self.program else []
+        flags += [f"--swept={key}" for key in sorted(self.swept)]
         return [self.verb, *flags, *self.overrides, *paths]
 
     def command(self, verb: str, *settings: str) -> str:
@@ -167,6 +175,8 @@ class Request:
                 raise missing_path(flag, Path(value))
             is_usual = PROGRAM.is_file() and PROGRAM.samefile(value)
             return replace(self, program=None if is_usual else Path(value).absolute())
+        if flag == "--swept":
+            return replace(self, swept=self.swept | {value})
         if flag == "--multirun":
             return replace(self, multirun=True)
         return replace(self, show_config=self.show_config or flag == "--cfg")

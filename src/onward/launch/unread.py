@@ -1,5 +1,6 @@
 """A typed setting that nothing reads is an error."""
 
+import logging
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from onward.engine.errors import UserError
 from onward.launch.hardware import PRECISION_NAMES, loss_scaling
 from onward.task import Task, Unread
 
+log = logging.getLogger(__name__)
 RATE_NAMES = ("lr", "learning_rate")
 
 
@@ -33,11 +35,8 @@ def refuse_unread(
         if any(is_under(key, read) or is_under(read, key) for read in config.interpolated):
             if stored is not None and is_under(key, *config.unknown_keys()):
                 _require_read_again(key, request)
-        elif section := next((section for section in unread if is_under(key, section)), None):
-            reason, fix = unread[section]
-            if is_under(key, "optimizer", "scheduler") and (instead := _in_its_place(key, config)):
-                fix = f"Use {instead}."
-            raise UserError(f"Nothing reads {key}: {reason}.", fix)
+        elif why := next((why for part, why in unread.items() if is_under(key, part)), None):
+            _refuse(key, why, config, request.swept)
         elif is_under(key, *config.unknown_keys()) and key in tree:
             raise UserError(
                 f"Nothing reads {key}: it is no setting of this task, and in no interpolation.",
@@ -45,19 +44,30 @@ def refuse_unread(
             )
 
 
-def _switched_off(config: Settings) -> Unread:
-    trainer, unread = config.trainer, {}
+def _refuse(key: str, why: Unread, config: Settings, swept: frozenset[str]) -> None:
+    if key not in swept and (is_under(why.decided_by, *swept) or "experiment" in swept):
+        log.warning("In a job of this sweep, nothing reads %s: %s.", key, why.reason)  # others may
+        return
+    instead = is_under(key, "optimizer", "scheduler") and _in_its_place(key, config)
+    raise UserError(
+        f"Nothing reads {key}: {why.reason}.", f"Use {instead}." if instead else why.fix
+    )
+
+
+def _switched_off(config: Settings) -> dict[str, Unread]:
+    def needs(key: str, value: str) -> Unread:
+        return Unread(f"it needs {key}={value}", "Add that, or leave it out.", key)
+
+    trainer, scaler, unread = config.trainer, loss_scaling(config), {}
     precision = PRECISION_NAMES.get(trainer.precision, trainer.precision)
     # Counting GPUs does not start CUDA, which the jobs of a sweep could then not use.
     may_choose_it = precision == AUTO and trainer.accelerator != "cpu" and torch.cuda.device_count()
     if precision != "16-mixed" and not may_choose_it:
-        scaler = "only 16-mixed scales the loss", "Add trainer.precision=16-mixed, or leave it out."
-        unread |= {f"amp.{name}": scaler for name in vars(loss_scaling(config))}
+        unread |= {f"amp.{name}": needs("trainer.precision", "16-mixed") for name in vars(scaler)}
     if not config.guard.enabled:
-        unread["guard.every_n_steps"] = "the guard is off", "Add guard.enabled=true."
+        unread["guard.every_n_steps"] = needs("guard.enabled", "true")
     if trainer.gradient_clip_val is None:
-        fix = "Add trainer.gradient_clip_val, or leave it out."
-        unread["trainer.gradient_clip_algorithm"] = "gradients are not clipped", fix
+        unread["trainer.gradient_clip_algorithm"] = needs("trainer.gradient_clip_val", "NUMBER")
     return unread
 
 

@@ -50,3 +50,16 @@ def test_cfg_prints_the_chosen_model_and_makes_nothing(onward, tmp_path):
     printed = yaml.safe_load(onward("train", "--cfg", "job", "model=resnet18").output)
     assert printed["model"]["name"] == "timm/resnet18.a1_in1k"
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (("experiment=tabular", "finetune=lora"), "Nothing reads finetune:"),
+        (("experiment=tabular", "finetune.blocks=2"), "Nothing reads finetune.blocks:"),
+        (("finetune.lora_rank=4",), "Add finetune=lora"),
+        (("model=null", "+model._target_=tests.config.own.OwnLoaders"), "Add data=null"),
+    ],
+)
+def test_settings_that_would_not_mean_what_they_say_are_refused(onward, words, said):
+    assert_refused(onward, words, said)

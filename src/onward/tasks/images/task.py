@@ -41,7 +41,7 @@ class PictureTask(Task[C]):
     model_needs_data = False
 
     @classmethod
-    def unread(cls, config: C) -> Unread:
+    def unread(cls, config: C) -> dict[str, Unread]:
         return factories_not_taken(config)
 
     @classmethod
@@ -121,10 +121,12 @@ class ImageTask(PictureTask[ImageConfig]):
         return PictureTask
 
     @classmethod
-    def unread(cls, config: ImageConfig) -> Unread:
+    def unread(cls, config: ImageConfig) -> dict[str, Unread]:
         if config.finetune.strategy == "lora":
             return {}
-        why = "there are no adapters to train", "Add finetune=lora, or leave it out."
+        why = Unread(
+            "there are no adapters", "Add finetune=lora, or leave it out.", "finetune.strategy"
+        )
         return {"finetune.lora_rank": why, "finetune.lora_alpha": why}
 
     @cached_property
