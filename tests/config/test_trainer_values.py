@@ -20,7 +20,7 @@ slow = pytest.mark.slow
     [
         ("64", torch.float64, ["callbacks=ema"]),
         pytest.param("bf16-true", torch.bfloat16, ["callbacks=ema"], marks=slow),
-        pytest.param("16-true", torch.float16, [], marks=slow),
+        pytest.param("16-true", torch.float16, ["+model._target_=own.OwnOptimizer"], marks=slow),
         pytest.param("64-true", torch.float64, ["trainer.devices=2"], marks=slow),
     ],
 )
@@ -31,7 +31,12 @@ def test_a_true_precision_resumes_exactly_and_is_scored(onward, project, precisi
     assert "Changed" not in onward(*command, "run_dir=cut", "ckpt_path=last").output
     assert_same_runs(project / "whole", project / "cut")
     assert load(project / "cut")["state_dict"]["net.0.weight"].dtype == dtype
-    onward("eval", *command[3:5], "run_dir=cut", "output=scores.json")
+    onward(
+        "eval",
+        *(word for word in command if "_target_" in word),
+        "run_dir=cut",
+        "output=scores.json",
+    )
     scores = json.loads((project / "scores.json").read_text())["metrics"]
     assert scores == pytest.approx(summary(project / "cut")["metrics"], rel=1e-6)
 

@@ -21,6 +21,7 @@ PRECISION_NAMES: dict[object, str] = {32: "32-true", 16: "16-mixed", 64: "64-tru
 PRECISION_NAMES |= {str(bits): name for bits, name in PRECISION_NAMES.items()}
 PRECISION_NAMES["bf16"] = "bf16-mixed"
 MOST_WORKERS = 8
+FLOAT16_EPS = 1e-4
 
 
 def resolve_hardware(config: Settings, before: Settings | None = None) -> Settings:
@@ -83,6 +84,12 @@ def loss_scaling(config: Settings) -> Scaling:
     return Scaling(**{field.name: getattr(config.amp, field.name) for field in fields(Scaling)})
 
 
+def raised_eps(config: Settings) -> float | None:
+    """Adam's second moment underflows in float16, and its usual `eps` would not bound the step."""
+    is_small = isinstance(eps := config.optimizer.to_dict().get("eps"), float) and eps < FLOAT16_EPS
+    return FLOAT16_EPS if config.trainer.precision == "16-true" and is_small else None
+
+
 def claim_device(config: Settings, world: World) -> torch.device:
     """Set this process up to compute, and return its device."""
     torch.set_num_threads(config.threads)
@@ -130,6 +137,8 @@ def announce_hardware(config: Settings) -> None:
     used = precision_in_use(config)
     if used != "16-mixed" and loss_scaling(config) != Scaling():
         log.info("The loss scaler's settings under amp have no effect: it is for 16-mixed.")
+    if (eps := raised_eps(config)) and config.optimizer.lr:  # else the model has its own optimizer
+        log.info("optimizer.eps is raised to %g: with less, float16 weights would overflow.", eps)
     if used != trainer.precision:
         log.info(
             "Precision: %s, because this device would only emulate %s (amp.force=true insists).",

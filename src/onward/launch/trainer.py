@@ -29,7 +29,13 @@ from onward.engine.hardware.world import World
 from onward.engine.loggers.tracker import Tracker
 from onward.engine.resume.metric_state import CountOnce
 from onward.engine.run import Run
-from onward.launch.hardware import claim_device, loss_scaling, own_device, precision_in_use
+from onward.launch.hardware import (
+    claim_device,
+    loss_scaling,
+    own_device,
+    precision_in_use,
+    raised_eps,
+)
 from onward.task import Factory
 
 # Trainer arguments that Onward sets itself, and what to use in their place.
@@ -167,6 +173,8 @@ def optimizer_factory(config: Settings) -> Factory:
     node = config.optimizer.to_dict() | {"_partial_": True}
     if config.optimizer.lr in (AUTO, None):  # no step will be taken with it
         node["lr"] = default_rate(config)
+    if eps := raised_eps(config):
+        node["eps"] = eps
     # A fused optimizer unscales gradients itself, which is too late for clipping and logging.
     can_fuse = precision_in_use(config) != "16-mixed" and not config.trainer.is_sharded
     if can_fuse and config.optimizer.target in FUSED and config.trainer.accelerator != "mps":

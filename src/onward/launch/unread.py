@@ -58,7 +58,8 @@ def _switched_off(config: Settings) -> dict[str, Unread]:
     def needs(key: str, value: str) -> Unread:
         return Unread(f"it needs {key}={value}", "Add that, or leave it out.", key)
 
-    trainer, scaler, unread = config.trainer, loss_scaling(config), {}
+    trainer, scaler = config.trainer, loss_scaling(config)
+    unread: dict[str, Unread] = {}
     precision = PRECISION_NAMES.get(trainer.precision, trainer.precision)
     # Counting GPUs does not start CUDA, which the jobs of a sweep could then not use.
     may_choose_it = precision == AUTO and trainer.accelerator != "cpu" and torch.cuda.device_count()

@@ -8,10 +8,13 @@ from typing import Any, TypeVar, cast
 import torch
 from lightning.pytorch import plugins
 from lightning.pytorch.strategies import Strategy
+from torchmetrics import Metric
 
 from onward.engine.torch_internals import GROWTH_TRACKER, cpu_has_bfloat16
 
-PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true", "64-true")
+WEIGHT_TYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+"""Under any other precision, the weights are float32."""
+PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
 S = TypeVar("S", bound=Strategy)
 
 
@@ -116,13 +119,30 @@ class Bfloat16(plugins.MixedPrecision):
     clip_gradients = plugins.Precision.clip_gradients
 
 
+class HalfPrecision(plugins.HalfPrecision):
+    def convert_module(self, module: torch.nn.Module) -> torch.nn.Module:
+        """All but the metrics: a sum in half precision stops growing after a few hundred terms."""
+        metrics = [
+            (parent, name, child)
+            for parent in module.modules()
+            for name, child in parent.named_children()
+            if isinstance(child, Metric) and not list(child.children())
+        ]
+        for parent, name, _ in metrics:
+            parent.register_module(name, None)
+        super().convert_module(module)
+        for parent, name, metric in metrics:
+            parent.register_module(name, metric)
+        return module
+
+
 def precision_plugin(precision: str, device: str, scaling: Scaling) -> plugins.Precision:
     if precision == "16-mixed":
         return MixedPrecision(device, scaling)
     if precision == "bf16-mixed":
         return Bfloat16("bf16-mixed", device)
-    if precision == "16-true" or precision == "bf16-true":
-        return plugins.HalfPrecision(cast(Any, precision))
+    if precision in ("16-true", "bf16-true"):
+        return HalfPrecision(cast(Any, precision))
     return plugins.DoublePrecision() if precision == "64-true" else plugins.Precision()
 
 
@@ -140,6 +160,6 @@ class ConvertsEarly(Strategy):
 
 
 def converting_early(strategy: type[S], precision: str) -> type[S]:
-    if precision == "32-true" or precision.endswith("-mixed"):
+    if precision not in WEIGHT_TYPES:
         return strategy
     return type(strategy.__name__, (ConvertsEarly, strategy), {})

@@ -13,7 +13,7 @@ from onward.config.settings import Settings
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
 from onward.task import Factory, Task, Unread, factories_not_taken
-from onward.tasks.images import checks, resolving
+from onward.tasks.images import checks, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.preparing import DataStats, prepare_data
@@ -51,7 +51,7 @@ class PictureTask(Task[C]):
         is_chosen = data.root or data.labels or data.dataset or "data" in typed
         if loader is not LightningModule.train_dataloader and not is_chosen:
             raise UserError(
-                f"{model.__name__} has its own loaders, and the built-in digits would replace them.",
+                f"{model.__name__} has its own loaders, but the built-in digits are the data.",
                 "Add data=null to train on its own, or data=pictures to train on the digits.",
             )
 
@@ -61,7 +61,8 @@ class PictureTask(Task[C]):
 
     @cached_property
     def data(self) -> ImageData:
-        return prepare_data(self.config, self.context, self.stats, self.preprocessing())
+        data = prepare_data(self.config, self.context, self.stats, self.preprocessing())
+        return true_precision.with_converted_batches(data, self.config)
 
     @cached_property
     def predictions(self) -> ValidationPredictions:
@@ -143,6 +144,7 @@ class ImageTask(PictureTask[ImageConfig]):
         situation = Situation(stats.train_count(self.config.data), stats.typical.short_side, device)
         self.config = resolving.backbone(self.config, situation, self.builder, stats.built_in)
         self.config = resolving.size(self.config, situation, self.builder)
+        self.config = true_precision.without_shortcuts(self.config, self.context)
         self.config = resolving.recipe(self.config, situation, self.builder)
         if self.context.training:
             self.config = resolving.shortcuts(self.config, situation, self.builder)
