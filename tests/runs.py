@@ -40,7 +40,7 @@ def assert_same_runs(left, right):
     assert summary(left)["status"] == summary(right)["status"] == "finished"
     for name in ("last.ckpt", "best.ckpt"):
         a, b = (read_checkpoint(run / "checkpoints" / name).contents for run in (left, right))
-        assert checkpoint_differences(a, b) == [], name
+        assert not (different := checkpoint_differences(a, b)), f"{name}: {different}"
     assert metric_difference(left / "metrics.csv", right / "metrics.csv") is None
     assert summary(left)["metrics"] == summary(right)["metrics"]
 

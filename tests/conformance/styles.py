@@ -275,7 +275,7 @@ class Normalised(Net):
 
 class Unfreeze(BaseFinetuning):
     def freeze_before_training(self, module):
-        self.freeze(module.body)
+        self.freeze(module.body, train_bn=False)
 
     def finetune_function(self, module, epoch, optimizer):
         if epoch == 1:

@@ -69,6 +69,9 @@ STYLES = {
     "two validation loaders, fine-tuning": Style(
         "TwoVal", "PerLoader", [{"_target_": f"{HERE}.Unfreeze"}, stock("LearningRateMonitor")]
     ),
+    "fine-tuning with BatchNorm": Style(
+        model="Normalised", callbacks=[{"_target_": f"{HERE}.Unfreeze"}], has_batch_norm=True
+    ),
     "reloading and averaging": Style(
         "Reloaded", callbacks=[SWA], trainer={"reload_dataloaders_every_n_epochs": 2}
     ),

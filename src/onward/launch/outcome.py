@@ -45,9 +45,6 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
         environment=now,
     )
     announce_hardware(plan.config)
-    saving = plan.config.checkpoint
-    extreme = "lowest" if saving.mode == "min" else "highest"
-    log.info("Best: the checkpoint with the %s %s (mode %s).", extreme, saving.monitor, saving.mode)
     if checkpoint is None:
         log.info("Run folder: %s", run.folder)
         return

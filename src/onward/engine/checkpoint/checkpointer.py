@@ -97,6 +97,10 @@ class Checkpointer(ModelCheckpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        extreme = "lowest" if self.mode == "min" else "highest"
+        rule = f"the one with the {extreme} {self.monitor} (mode {self.mode})"
+        last = "the last, as there is no validation"
+        log.info("The best checkpoint will be %s.", rule if trainer.enable_validation else last)
         self.writer.infinite_by_design = {
             name for name, buffer in pl_module.named_buffers() if not buffer.isfinite().all()
         }

@@ -61,7 +61,9 @@ class WrapsLoaders(Strategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
-        if isinstance(dataloader, SeekableLoader | StreamLoader):  # from a CombinedLoader used again
+        if isinstance(
+            dataloader, SeekableLoader | StreamLoader
+        ):  # from a CombinedLoader used again
             dataloader = dataloader.source
         if self._is_divided(dataloader, trainer):
             dataloader = with_batch_size(dataloader, dataloader.batch_size * trainer.world_size)

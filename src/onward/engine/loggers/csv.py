@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from onward.engine.files import set_aside, sync, write_text
@@ -25,6 +26,7 @@ class MetricsCsv(Logger):
     def __init__(self, path: Path, rows: int = 0) -> None:
         super().__init__()
         self.path = path
+        self.experiment = DummyLogger().experiment  # for code that sends a picture to every logger
         self._columns = ["step", "epoch"]
         self._rows = self._size = 0
         self._rewind(rows)

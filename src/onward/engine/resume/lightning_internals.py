@@ -83,12 +83,13 @@ def set_counters(trainer: Trainer, epoch: int, global_step: int, logger_step: in
 
 @contextmanager
 def as_if_in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
-    progress: Any = trainer.fit_loop.epoch_progress.current
-    real, progress.processed = progress.processed, epoch
+    progress = trainer.fit_loop.epoch_progress.current
+    real = progress.state_dict()
+    progress.load_state_dict(_tally(epoch))
     try:
         yield
     finally:
-        progress.processed = real
+        progress.load_state_dict(real)
 
 
 def reload_interval(trainer: Trainer) -> int:

@@ -13,6 +13,14 @@ Groups = list[list[list[str]]]
 """For each optimizer, the names of the parameters in each of its groups."""
 
 
+def _options(layer: nn.Module) -> dict[str, Any]:
+    """Its mode, and for torch's own layers the likes of `track_running_stats` or dropout's `p`."""
+    if not type(layer).__module__.startswith("torch.nn."):
+        return {"training": layer.training}
+    plain = (bool, int, float, type(None))
+    return {k: v for k, v in vars(layer).items() if type(v) in plain and not k.startswith("_")}
+
+
 class ModuleState:
     """Only what differs from the start of the fit is saved: a resume builds that start again."""
 
@@ -56,9 +64,11 @@ class ModuleState:
 
     def restore(self, shared: dict[str, Any], lists: dict[str, Any]) -> None:
         parameters, layers = dict(self.module.named_parameters()), dict(self.module.named_modules())
-        for kind, holders in (("requires_grad", parameters), ("training", layers)):
-            for name in shared.get(kind, {}).keys() & holders.keys():
-                setattr(holders[name], kind, shared[kind][name])
+        for name in shared.get("requires_grad", {}).keys() & parameters.keys():
+            parameters[name].requires_grad_(shared["requires_grad"][name])
+        for name, value in shared.get("options", {}).items():
+            if (place := name.rpartition("."))[0] in layers:
+                setattr(layers[place[0]], place[2], value)
         if "groups" in shared:
             self._regroup(shared["groups"])
         for name, gradient in shared.get("gradients", {}).items():
@@ -74,7 +84,11 @@ class ModuleState:
         layers = () if self.trainer.validating else module.named_modules()
         return {
             "requires_grad": {name: p.requires_grad for name, p in module.named_parameters()},
-            "training": {name: layer.training for name, layer in layers},
+            "options": {
+                f"{name}.{key}": value
+                for name, layer in layers
+                for key, value in _options(layer).items()
+            },
         }
 
     def _lengths(self) -> dict[str, int]:

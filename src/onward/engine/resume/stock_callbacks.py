@@ -8,6 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 
 from onward.engine.checkpoint.archive import read_archive
+from onward.engine.checkpoint.checkpointer import Checkpointer
 from onward.engine.checkpoint.format import KEY
 from onward.engine.errors import UserError
 from onward.engine.resume import lightning_internals
@@ -38,6 +39,12 @@ class SwaEscort(Callback):
         if trainer.current_epoch > self.swa.swa_end:
             with lightning_internals.as_if_in_epoch(trainer, int(self.swa.swa_end)):
                 self.swa.on_train_epoch_start(trainer, pl_module)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """In its extra epoch for BatchNorm it replaces the weights that were just validated."""
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, Checkpointer) and trainer.current_epoch > self.swa.swa_end:
+                saver.validations.pop(trainer.global_step, None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Without BatchNorm the average takes the weights' place only now, and has no score."""
