@@ -125,8 +125,9 @@ def _set_in_files(hydra: Tree, folders: Sequence[Path]) -> dict[str, Any]:
     stock = Tree(_with_hydra_node(None, [])["hydra"])
     groups, stock_groups = hydra["runtime.choices"], stock["runtime.choices"]
     settings = {g: o for g, o in groups.items() if g[:6] == "hydra/" and o != stock_groups.get(g)}
+    usual = stock.flat()
     for key, value in hydra.flat().items():
-        if value != stock.flat().get(key, ...) and not key.startswith(FILLED_BY_HYDRA):
+        if value != usual.get(key, ...) and not key.startswith(FILLED_BY_HYDRA):
             settings[f"hydra.{key}"] = value
     return settings
 
