@@ -32,7 +32,7 @@ from onward.engine.hardware.launch import run_together
 from onward.engine.hardware.memory import release_memory
 from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
-from onward.engine.resume.differences import StockDifferences
+from onward.engine.resume.differences import StockDifferences, is_onwards
 from onward.engine.resume.exact import ExactResume
 from onward.engine.resume.seeding import RandomState
 from onward.engine.resume.signals import Stopped, stop_request
@@ -40,7 +40,7 @@ from onward.engine.resume.stock_callbacks import with_escorts
 from onward.launch import outcome
 from onward.launch import trainer as building
 from onward.launch.hardware import check_batch, environment, resolve_hardware
-from onward.launch.parts import Parts, builds_late, is_onwards
+from onward.launch.parts import Parts, builds_late
 from onward.launch.planning import RunPlan
 from onward.launch.tasks import scoring_parts
 from onward.launch.trials import advising_on_memory, task_after_trials

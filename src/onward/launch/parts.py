@@ -29,12 +29,6 @@ def builds_late(model: LightningModule) -> bool:
     return is_open or any(is_overridden(hook, model) for hook in hooks)
 
 
-def is_onwards(model_class: Any) -> bool:
-    """Or a subclass: such a module is written for this engine, and logs the usual names."""
-    kinds = getattr(model_class, "__mro__", ())
-    return any(kind.__module__.startswith("onward.") for kind in kinds)
-
-
 @dataclass
 class Parts:
     """A task with its data and model built, as src/train.py builds them."""

@@ -23,10 +23,11 @@ from onward.engine.errors import OnwardError, UserError
 from onward.engine.hardware.memory import is_out_of_memory, release_memory, short_of_memory
 from onward.engine.hardware.world import World
 from onward.engine.recipe.lr_finder import RATES, LrFinder, choose_rate, plot
+from onward.engine.resume.differences import is_onwards
 from onward.engine.resume.lightning_internals import logged_names, set_max_epochs
 from onward.engine.resume.metric_state import metrics_of
 from onward.launch.hardware import claim_device
-from onward.launch.parts import Parts, is_onwards
+from onward.launch.parts import Parts
 from onward.launch.planning import RunPlan
 from onward.launch.tasks import resolved_task
 from onward.launch.trainer import build_trainer

@@ -5,9 +5,8 @@ import signal
 from pathlib import Path
 
 import pytest
-import torch
 
-from tests.runs import assert_same_runs, load, metric_rows
+from tests.runs import assert_same_runs, metric_rows
 
 EXPERIMENT = """\
 # @package _global_
@@ -89,16 +88,14 @@ def test_a_stream_goes_on_where_a_finished_run_left_it(onward, task, tmp_path):
     assert metric_rows(tmp_path / "whole") == metric_rows(tmp_path / "broken")
 
 
-def test_what_cannot_be_exact_is_said_at_the_start_and_spares_the_weights(onward, task, tmp_path):
+def test_a_stream_that_is_read_again_says_so_and_keeps_its_plain_average(onward, task, tmp_path):
     task("PlainAverage", "Streamed")
     said = cut(onward, "0,1", *START).output
     assert "iterable without state_dict()" in said
-    assert "The epoch average of train/loss" in said
     cut(onward, MID_EPOCH, *TRAIN, "ckpt_path=last")
     resume(onward)
     onward(*START, "run_dir=whole")
-    whole, broken = (load(tmp_path / name)["state_dict"] for name in ("whole", "broken"))
-    torch.testing.assert_close(whole, broken, rtol=0, atol=0)
+    assert_same_runs(tmp_path / "whole", tmp_path / "broken")
 
 
 @pytest.mark.slow

@@ -102,20 +102,27 @@ def test_validation_can_be_moved(fit):
     assert fit(hooks, check_val_every_n_epoch=5).validated == [1, 2, 3, 4]
 
 
-CACHED = pytest.mark.xfail(strict=True, reason="Lightning has cached this rank's own average")
+def test_logged_averages_and_their_names_are_found(fit):
+    found = []
+
+    def look(trainer):
+        found.append([name for name, _ in internals.logged_averages(trainer)])
+        found.append(internals.logged_names(trainer))
+
+    fit({"on_validation_epoch_end": look})
+    assert found == [["mean"], ["mean"]]
 
 
-@pytest.mark.parametrize("cached", [False, pytest.param(True, marks=CACHED)])
-def test_logged_averages_are_found_and_reduced_over_the_ranks(fit, cached):
-    def reduce(trainer):
-        ((name, average),) = internals.logged_averages(trainer)
-        average.meta.sync.fn = lambda value, **_: value + 1  # another rank has one sample of 1
-        if not cached:
-            average._computed = None
-        internals.average_over_ranks(trainer)
-        assert name == "mean" and not average.meta.sync.should
+def test_another_epoch_can_be_assumed_for_a_while(fit):
+    epochs = []
 
-    assert fit({"on_validation_epoch_end": reduce}).trainer.callback_metrics["mean"] == 1.5
+    def look(trainer):
+        with internals.as_if_in_epoch(trainer, 7):
+            epochs.append(trainer.current_epoch)
+        epochs.append(trainer.current_epoch)
+
+    fit({"on_train_epoch_start": look}, max_epochs=2)
+    assert epochs == [7, 0, 7, 1]
 
 
 def test_persistent_workers_are_stopped():

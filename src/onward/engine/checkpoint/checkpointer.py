@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.nn.parameter import is_lazy
 
 from onward.engine.checkpoint.format import FORMAT_VERSION, KEY, MANY_METRICS, rank_steps
 from onward.engine.checkpoint.store import Retention, Store
@@ -102,7 +103,9 @@ class Checkpointer(ModelCheckpoint):
         last = "the last, as there is no validation"
         log.info("The best checkpoint will be %s.", rule if trainer.enable_validation else last)
         self.writer.infinite_by_design = {
-            name for name, buffer in pl_module.named_buffers() if not buffer.isfinite().all()
+            name
+            for name, buffer in pl_module.named_buffers()
+            if not (is_lazy(buffer) or buffer.isfinite().all())
         }
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

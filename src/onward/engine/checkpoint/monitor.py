@@ -19,7 +19,8 @@ VALIDATION_LOSS = re.compile(r"((val|valid|validation|dev|eval)[/_ -]loss|loss[/
 def direction(name: str) -> Literal["min", "max"] | None:
     """By the first part of the name that tells: what follows may be the name of a class."""
     for part in name.split("/"):
-        words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower())
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part)  # for MulticlassAccuracy, and not mIoU
+        words = re.findall(r"[a-z]+\d*", f"{part} {spaced}".lower())
         if any(map(LOWER.fullmatch, words)):
             return "min"
         if any(map(HIGHER.fullmatch, words)):

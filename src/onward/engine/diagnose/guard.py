@@ -9,6 +9,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from onward.engine.diagnose.bench import floats_in
@@ -67,6 +68,8 @@ class NonFiniteGuard(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if not self._layers:  # only now has a resumed run all its state
+            if trainer.global_step == 0 and any(map(is_lazy, pl_module.parameters())):
+                return  # the first step gives such layers their weights
             self._start(trainer, pl_module)
         if self._open is None:
             modes = [layer.training for layer in self._layers]
@@ -119,7 +122,7 @@ class NonFiniteGuard(Callback):
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
         self._layers = list(module.modules())
-        optimized = set(parameters_in(*trainer.optimizers))
+        optimized = {p for p in parameters_in(*trainer.optimizers) if not is_lazy(p)}
         self._names = {p: name for name, p in module.named_parameters() if p in optimized}
         buffers = {  # a buffer that starts out infinite is a mask
             name: buffer

@@ -19,6 +19,7 @@ from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.errors import UserError, write_failure
 from onward.engine.hardware import sharding
 from onward.engine.hardware.world import World
+from onward.engine.resume.differences import is_onwards
 from onward.engine.resume.lightning_internals import stop_workers
 from onward.engine.resume.loader import (
     ScoringLoader,
@@ -72,7 +73,7 @@ class WrapsLoaders(Strategy):
             self._wrapped.append(
                 TrainingLoader(dataloader, trainer, self.seed, self.start)
                 if trainer.training
-                else ScoringLoader(dataloader, trainer, self.seed)
+                else self._for_scoring(dataloader, trainer)
             )
             return self._wrapped[-1]
         if not trainer.training:
@@ -109,6 +110,13 @@ class WrapsLoaders(Strategy):
         while self._wrapped:
             stop_workers(self._wrapped.pop().fetcher.loader)
         super().teardown()
+
+    def _for_scoring(self, source: DataLoader, trainer: Trainer) -> ScoringLoader:
+        loader = ScoringLoader(source, trainer, self.seed)
+        is_users = not is_onwards(type(self.lightning_module))
+        if is_users and not (trainer.predicting or self.as_first_released):
+            loader.even_out()
+        return loader
 
     def _is_divided(self, loader: Any, trainer: Any) -> bool:
         """Whether the user's code has already divided its `batch_size` among the ranks."""

@@ -48,13 +48,17 @@ class Schedule(LRScheduler):
         return self.shape(min(1.0, (step - self.warmup_steps) / length))
 
     def get_lr(self) -> list[float | Tensor]:
-        factor, added = (
-            self.factor(self.last_epoch),
-            self.optimizer.param_groups[len(self.base_lrs) :],
-        )
-        # A group that a callback adds later follows the schedule from the rate that it was given.
-        rates = [group.setdefault("initial_lr", group["lr"] / (factor or 1)) for group in added]
-        return [rate * factor for rate in (*self.base_lrs, *rates)]
+        factor = self.factor(self.last_epoch)
+        return [rate * factor for rate in self.base_lrs] + [
+            group["initial_lr"] * factor if "initial_lr" in group else group["lr"]
+            for group in self._added_groups()
+        ]
+
+    def step(self, epoch: int | None = None) -> None:
+        """A group that a callback has added follows the schedule from the rate that it has."""
+        for group in self._added_groups():
+            group.setdefault("initial_lr", group["lr"] / (self.factor(self.last_epoch) or 1))
+        super().step(epoch)
 
     def get_last_lr(self) -> list[float | Tensor]:
         return self.get_lr()
@@ -73,6 +77,9 @@ class Schedule(LRScheduler):
             # With another batch size, the same point of the run has another step number.
             self.last_epoch = round(self.last_epoch * stretch)
         self.apply()
+
+    def _added_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups[len(self.base_lrs) :]
 
 
 class Cosine(Schedule):

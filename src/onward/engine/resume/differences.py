@@ -13,6 +13,12 @@ from onward.engine.resume.loader import TrainingLoader
 log = logging.getLogger(__name__)
 
 
+def is_onwards(model_class: Any) -> bool:
+    """Or a subclass: such a module is written for this engine, and logs the usual names."""
+    kinds = getattr(model_class, "__mro__", ())
+    return any(kind.__module__.startswith("onward.") for kind in kinds)
+
+
 class StockDifferences(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if found := list(dict.fromkeys(_differences(trainer))):

@@ -221,6 +221,15 @@ class ScoringLoader(SeekableLoader):
             size = max(1, source.batch_size // shares)
             self.batches = [order[start : start + size] for start in range(0, len(order), size)]
 
+    def even_out(self) -> None:
+        """Share the last round's samples equally, for code that averages each rank's by hand."""
+        ranks = self.trainer.world_size
+        if self.source.batch_size and self.batches:
+            last_round = len(self.batches) % ranks or ranks
+            rest = [index for batch in self.batches[-last_round:] for index in batch]
+            cuts = pairwise(-(-len(rest) * rank // ranks) for rank in range(ranks + 1))
+            self.batches[-last_round:] = [rest[a:b] for a, b in cuts if a < b]
+
     def __len__(self) -> int:
         return -(-len(self.batches) // self.trainer.world_size)
 

@@ -1,0 +1,71 @@
+"""Where Onward has more to do than a stock Trainer: choosing the best, and changed resumes."""
+
+import pytest
+import torch
+
+from tests.conformance.test_styles import HERE, Style, command  # noqa: F401
+from tests.runs import assert_same_runs, load, summary
+
+UNFREEZE = {"_target_": f"{HERE}.Unfreeze"}
+
+
+def styled(*styles):
+    return pytest.mark.parametrize("style", styles, ids=[style.model for style in styles])
+
+
+@pytest.fixture
+def train(onward, command):  # noqa: F811
+    def run(*words, folder="run", **options):
+        return onward(*command("train"), f"run_dir={folder}", *words, **options).output
+
+    return run
+
+
+@styled(Style(model="Named", trainer={"max_epochs": 2}))
+def test_the_monitor_and_its_direction_are_found_said_or_asked_for(train, tmp_path):
+    assert "lowest val_wer (mode min)" in train("+model.names=[val_wer,val_other]")
+    assert summary(tmp_path / "run")["best_step"] == 8
+    two = "+model.names=[val_a,val_b]"
+    assert "simply the last" in train(two, folder="none")
+    unknown = (two, "checkpoint.monitor=val_a")
+    assert "Add checkpoint.mode=min or" in train(*unknown, folder="max", status=2)
+    assert "highest val_a" in train(*unknown, "checkpoint.mode=max", folder="max")
+    assert summary(tmp_path / "max")["best_step"] == 4
+
+
+@styled(Style("TwoVal", "PerLoader", trainer={"max_epochs": 1}))
+def test_a_monitor_may_name_one_of_several_loaders(train):
+    assert "from: val/loss/dataloader_idx_0" in train("checkpoint.monitor=val/loss/0", status=2)
+    assert "Finished" in train("checkpoint.monitor=val/loss/dataloader_idx_1")
+
+
+@pytest.mark.slow
+@styled(Style(model="Gathers", trainer={"max_epochs": 1}))
+def test_ranks_may_gather_and_log_unevenly(train, tmp_path):
+    train("trainer.devices=2")
+    scores = summary(tmp_path / "run")["metrics"]
+    # As under a stock sampler, one of the 19 samples is gathered twice.
+    assert (scores["val/gathered"], scores["val/rank"], scores["val/alone"]) == (20, 0.5, 1)
+
+
+@pytest.mark.slow
+@styled(Style(callbacks=[UNFREEZE]), Style(model="ThawsItself"))
+def test_a_longer_run_keeps_what_was_unfrozen(train, tmp_path):
+    train(folder="whole")
+    train("trainer.max_epochs=2")
+    assert "stay as they were saved" in train("ckpt_path=last", "trainer.max_epochs=4")
+    whole, extended = (load(tmp_path / name)["state_dict"] for name in ("whole", "run"))
+    torch.testing.assert_close(extended, whole, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@styled(
+    Style(model="Scheduled", callbacks=[UNFREEZE]), Style("StreamAndTable"), Style(model="Lazy")
+)
+def test_rarer_styles_resume_exactly(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("NOISY", "1")
+    train(folder="unbroken")
+    for place in ("1 1", "2 3"):
+        train("ckpt_path=last", env={"KILL": place}, status=-9)
+    assert "Resuming" in train("ckpt_path=last")
+    assert_same_runs(tmp_path / "unbroken", tmp_path / "run")
