@@ -4,6 +4,8 @@ import json
 
 import pytest
 import yaml
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
 
 from onward.config.build import build
 from onward.engine.errors import UserError
@@ -18,6 +20,15 @@ def test_a_dict_argument_has_attributes_and_is_a_dict(option):
     cfg = build({"_target_": "builtins.dict", "cfg": CFG} | option, "model")["cfg"]
     assert (cfg.optim.lr, cfg.layers[0].width, getattr(cfg, "absent", None)) == (0.1, 3, None)
     assert isinstance(cfg, dict) and cfg == CFG == yaml.safe_load(yaml.safe_dump(cfg))
+
+
+@pytest.mark.filterwarnings("ignore:.*subclasses `Dict`")
+def test_omegaconf_and_hydra_take_a_dict_argument():
+    node = CFG | {"act": {"_target_": "fractions.Fraction", "numerator": 3}}
+    cfg = build({"_target_": "builtins.dict", "_recursive_": False, "cfg": node}, "model")["cfg"]
+    merged = OmegaConf.merge(OmegaConf.create(cfg), {"more": 1})
+    assert OmegaConf.to_container(merged) == node | {"more": 1}
+    assert instantiate(cfg.act) == 3
 
 
 def test_code_for_pytorch_lightning_trains_with_a_dict_argument(onward, project):

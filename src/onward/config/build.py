@@ -17,6 +17,8 @@ from onward.engine.errors import UserError, suggest
 class AttributeDict(dict[Any, Any]):
     """A dict argument. Code that was written for Hydra reads `cfg.lr` from it."""
 
+    __attrs_attrs__ = ()  # OmegaConf.create takes a subclass of dict only if it is an attrs class
+
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(f"{name} is not among these settings: {', '.join(map(str, self))}")
