@@ -1,6 +1,7 @@
 """A copy of a checkpoint that training cannot change while it is being written."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -19,8 +20,8 @@ class Snapshots:
         self._buffers: dict[str, torch.Tensor] = {}
 
     def take(self, contents: dict[str, Any]) -> dict[str, Any]:
-        contents = contents | {  # the settings rebuild an argument that is an object
-            key: {name: value for name, value in contents[key].items() if plain_copy({"": value})}
+        contents = contents | {
+            key: {name: _storable(name, value) for name, value in contents[key].items()}
             for key in ("hyper_parameters", "datamodule_hyper_parameters")
             if key in contents
         }
@@ -61,6 +62,23 @@ class Snapshots:
             buffer = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
         self._buffers[where] = buffer.copy_(value, non_blocking=value.is_cuda)
         return buffer
+
+
+def _storable(name: str, argument: Any) -> Any:
+    """A hyper-parameter, or a note in the place of one that is an object.
+
+    The settings rebuild the object. With no note, `load_from_checkpoint` would silently take the
+    argument's default. The note fails as a function and as a layer, and a keyword replaces it.
+    """
+    if plain_copy({"": argument}):
+        return argument
+    advice = (
+        f"{name} was a {type(argument).__name__}, and a checkpoint holds no objects: "
+        f"use onward.load(path), or pass {name}=... to load_from_checkpoint"
+    )
+    note = OrderedDict(not_stored=advice)  # the one container whose attributes load safely
+    vars(note)["__qualname__"] = f"<{advice}>"  # what torch calls it, when it refuses a layer
+    return note
 
 
 def plain_copy(contents: dict[str, Any]) -> dict[str, Any] | None:
