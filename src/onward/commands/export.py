@@ -11,8 +11,9 @@ from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import require_choice
 from onward.engine.files import writing
 from onward.engine.outputs import check_output, paths_in
-from onward.inference.exports import export
+from onward.inference.exports import export, is_own_module
 from onward.inference.formats import FORMATS, manifest_of
+from onward.launch.exporting import export_module
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +27,17 @@ def run(request: Request) -> None:
     require_choice("format", options.format, FORMATS)
     checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
     folder = Path(options.output or f"exports/{options.format}")
+    is_own = is_own_module(checkpoint)
     with writing(folder):
         _check_files(folder / FORMATS[options.format].file_name, checkpoint)
-        model, difference = export(checkpoint, options.format, folder, request.trusted)
+        write = export_module if is_own else export
+        model, difference = write(checkpoint, options.format, folder, request.trusted)
     log.info("Exported %s (step %d) to", checkpoint.path, checkpoint.step)
     log.info("  %s (%.1f MB)\n  %s", model, model.stat().st_size / 1e6, manifest_of(model))
-    log.info("Reloaded, its logits differ from the checkpoint's by at most %.2g.", difference)
-    log.info("Try it: %s", request.command("predict", f"ckpt_path={model}", "input=FILES"))
+    compared = "values" if is_own else "logits"
+    log.info("Reloaded, its %s differ from the checkpoint's by at most %.2g.", compared, difference)
+    command = request.command("predict", f"ckpt_path={model}", "input=FILES")
+    log.info("Try it: %s", f"onward.load({str(model)!r})" if is_own else command)
 
 
 def _check_files(model: Path, checkpoint: Checkpoint) -> None:

@@ -1,9 +1,10 @@
-"""`onward predict`: name a file, or each file in a folder."""
+"""`onward predict`: name each file in a folder, or run a module's own `predict_step`."""
 
 import logging
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -14,7 +15,7 @@ from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto, Section
 from onward.config.settings import CheckpointOptions
-from onward.engine.checkpoint.store import open_checkpoint
+from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.console import printing, track
 from onward.engine.errors import UserError, missing_path
 from onward.engine.hardware.cores import available_cores
@@ -27,9 +28,11 @@ from onward.engine.hardware.devices import (
 from onward.engine.hardware.world import World
 from onward.engine.outputs import check_output, paths_in, writing_output
 from onward.engine.walk import walk_files
-from onward.inference.exports import load_predictor
-from onward.inference.formats import find_export, manifest_of
+from onward.inference.exports import open_model
+from onward.inference.formats import Export, manifest_of
+from onward.inference.prediction_files import write_csv, writer_for
 from onward.inference.predictor import classify_together, write_table
+from onward.launch.loading import file_predictor, reads_files
 
 log = logging.getLogger(__name__)
 
@@ -52,25 +55,62 @@ class PredictOptions(CheckpointOptions):
 
 
 def run(request: Request) -> None:
+    ours, rest = request.split(["ckpt_path", "run_dir", "input", "output", "top_k"])
+    options = compose_options(PredictOptions, ours)
+    saved = open_model(options.ckpt_path, options.run_dir)
+    if not reads_files(saved, request.trusted):
+        return _predict_own_data(saved, options, replace(rest, verb="train"))
     options = compose_options(PredictOptions, request)
-    _check_paths(options)
+    _check_paths(options, saved)
+    del saved  # each rank opens it for itself
     accelerator, size = choose_accelerator(options.trainer.accelerator), options.trainer.devices
     size = device_count(accelerator) if size == AUTO else size
     require_devices(accelerator, size)
     job = options, accelerator, request.trusted
     if size == 1 and not World.from_launcher():
-        return _predict(World(), job)
+        return _name_files(World(), job)
     from onward.engine.hardware.launch import run_together  # it takes seconds to import Lightning
 
-    return run_together(_predict, job, size)
+    return run_together(_name_files, job, size)
 
 
-def _predict(world: World, job: tuple[PredictOptions, str, set[str]]) -> None:
+def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest: Request) -> None:
+    from onward.launch.predicting import predict  # both import Lightning
+    from onward.launch.tasks import scoring_settings
+
+    if not isinstance(saved, Checkpoint):
+        raise UserError(
+            f"{saved[0]} is an export, and predict_step needs the run's data module too.",
+            "Give the run or its checkpoint as ckpt_path. In Python, onward.load opens the export.",
+        )
+    if options.input is not None or options.top_k != 1:
+        raise UserError(
+            f"Nothing reads {'top_k' if options.input is None else 'input'}=: this run is not a "
+            "classifier of files, and predicts what its predict_dataloader gives.",
+            "Leave it out. To choose the samples, type the data.* setting that the loader reads.",
+        )
+    config, path = scoring_settings(saved, rest), saved.path
+    inputs = [str(path), *paths_in(saved.settings), *paths_in(config.to_dict())]
+    output = check_output(options.output, inputs, "predictions.csv") if options.output else None
+    write = writer_for(options.output or "rows.csv")
+    if (loaders := predict(config, path)) is None:
+        return
+    if output is None:
+        with printing() as stream:
+            write_csv(loaders, stream, escape=True)
+        return
+    with writing_output(output) as temporary:
+        write(loaders, temporary)
+    count = sum(loader.count for loader in loaders)
+    log.info("Predicted %d samples with %s: %s", count, path, options.output)
+
+
+def _name_files(world: World, job: tuple[PredictOptions, str, set[str]]) -> None:
     options, accelerator, trusted = job
     cores = available_cores() // world.local_size
     torch.set_num_threads(max(1, min(torch.get_num_threads(), cores)))
     device = str(rank_device(accelerator, world.local_rank))
-    predictor = load_predictor(options.ckpt_path, options.run_dir, device, trusted)
+    predictor = file_predictor(open_model(options.ckpt_path, options.run_dir), device, trusted)
     top_k = min(options.top_k, len(predictor.classes))
     if top_k < options.top_k:
         log.warning("top_k is %d, as there are no more classes.", top_k)
@@ -90,7 +130,7 @@ def _predict(world: World, job: tuple[PredictOptions, str, set[str]]) -> None:
         log.warning("%d of the files cannot be read; the error column says why.", tally.unreadable)
 
 
-def _check_paths(options: PredictOptions) -> None:
+def _check_paths(options: PredictOptions, saved: Export | Checkpoint) -> None:
     if options.input is None:
         raise UserError("There is nothing to predict.", "Add input=FILE or input=FOLDER.")
     source = Path(options.input)
@@ -99,15 +139,15 @@ def _check_paths(options: PredictOptions) -> None:
     if next(_files(source, None), None) is None:
         raise UserError(f"input={source} holds no files.", "Name another folder.")
     if options.output:
-        check_output(options.output, _inputs(options), "predictions.csv")
+        check_output(options.output, _inputs(options, saved), "predictions.csv")
 
 
-def _inputs(options: PredictOptions) -> Iterator[str | Path | None]:
+def _inputs(options: PredictOptions, saved: Export | Checkpoint) -> Iterator[str | Path | None]:
     yield from (options.input, options.ckpt_path)
-    if export := find_export(Path(options.ckpt_path)):
-        yield from (export[0], manifest_of(export[0]))
+    if isinstance(saved, Checkpoint):
+        yield from paths_in(saved.settings)
     else:
-        yield from paths_in(open_checkpoint(options.ckpt_path, options.run_dir).settings)
+        yield from (saved[0], manifest_of(saved[0]))
 
 
 def _files(source: Path, output: Path | None) -> Iterator[str]:

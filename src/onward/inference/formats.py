@@ -17,15 +17,17 @@ from torch import Tensor, nn
 
 from onward.config.build import locate
 from onward.config.stored import FORMAT_1
+from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.console import silenced
 from onward.engine.errors import UserError, import_extra, require_choice
 from onward.engine.files import digest, write_json
-from onward.inference.predictor import Forward
+from onward.inference.example_inputs import Example
+from onward.inference.predictor import Forward as Forward
 
-INPUT = "images"  # what an ONNX export calls its input
-_FREE_BATCH = ({0: torch.export.Dim.DYNAMIC},)
+INPUT, OUTPUT = "images", "logits"  # what a Predictor's ONNX export calls them
 FORMAT_VERSION = 1
 _EXPORT_AGAIN = "Copy the model and its JSON file together, or run `onward export` again."
+Program = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,24 @@ class Format:
     """A format holds either tensors, for which the network is rebuilt, or a whole program."""
 
     file_name: str
-    write: Callable[[nn.Module, Tensor, Path], None]
-    """By way of memory: the libraries' own writers ignore the umask, or obscure a full disk."""
+    write: Callable[[nn.Module, Any, Path], None]
+    """Takes an Example, or a Predictor's batch. It writes by way of memory: the libraries' own
+    writers ignore the umask, or obscure a full disk."""
     read_tensors: Callable[[Path], dict[str, Tensor]] | None = None
-    read_program: Callable[[Path, torch.device], Forward] | None = None
+    read_program: Callable[[Path, torch.device], Program] | None = None
 
 
-def _write_safetensors(network: nn.Module, example: Tensor, path: Path) -> None:
+def _as_example(example: Example | Tensor) -> Example:
+    if isinstance(example, Example):
+        return example
+    return Example((example,), {}, len(example), [INPUT], [OUTPUT])
+
+
+def _write_safetensors(network: nn.Module, example: Example | Tensor, path: Path) -> None:
     path.write_bytes(safetensors.torch.save(network.state_dict()))
 
 
-def _write_state_dict(network: nn.Module, example: Tensor, path: Path) -> None:
+def _write_state_dict(network: nn.Module, example: Example | Tensor, path: Path) -> None:
     torch.save(network.state_dict(), file := io.BytesIO())
     path.write_bytes(file.getbuffer())
 
@@ -52,10 +61,18 @@ def _read_state_dict(path: Path) -> dict[str, Tensor]:
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _write_torchscript(network: nn.Module, example: Tensor, path: Path) -> None:
+def _write_torchscript(network: nn.Module, example: Example | Tensor, path: Path) -> None:
     traced, file = io.BytesIO(), io.BytesIO()
+    example = _as_example(example)
     with _quietly():
-        torch.jit.save(torch.jit.trace(network, example, check_trace=False), traced)
+        program = torch.jit.trace(
+            network,
+            example.args or None,
+            example_kwarg_inputs=example.kwargs or None,
+            check_trace=False,
+            strict=False,  # or it would refuse a dict of outputs
+        )
+        torch.jit.save(program, traced)
     with zipfile.ZipFile(traced) as whole, zipfile.ZipFile(file, "w") as kept:
         for entry in whole.infolist():
             if not entry.filename.endswith(".debug_pkl"):  # tracebacks, with this machine's paths
@@ -63,14 +80,16 @@ def _write_torchscript(network: nn.Module, example: Tensor, path: Path) -> None:
     path.write_bytes(file.getbuffer())
 
 
-def _read_torchscript(path: Path, device: torch.device) -> Forward:
+def _read_torchscript(path: Path, device: torch.device) -> Program:
     with _quietly():
         return torch.jit.load(path, map_location=device)
 
 
-def _write_pt2(network: nn.Module, example: Tensor, path: Path) -> None:
+def _write_pt2(network: nn.Module, example: Example | Tensor, path: Path) -> None:
+    example = _as_example(example)
     with _quietly():
-        program = torch.export.export(network, (example,), dynamic_shapes=_FREE_BATCH)
+        shapes = example.dynamic_shapes(network, torch.export.Dim.DYNAMIC)
+        program = torch.export.export(network, example.args, example.kwargs, dynamic_shapes=shapes)
         program.example_inputs = None
         for module in program.graph_module.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
@@ -79,23 +98,25 @@ def _write_pt2(network: nn.Module, example: Tensor, path: Path) -> None:
     path.write_bytes(file.getbuffer())
 
 
-def _read_pt2(path: Path, device: torch.device) -> Forward:
+def _read_pt2(path: Path, device: torch.device) -> Program:
     from torch.export.passes import move_to_device_pass
 
     with _quietly():
         return move_to_device_pass(torch.export.load(path), device).module()
 
 
-def _write_onnx(network: nn.Module, example: Tensor, path: Path) -> None:
+def _write_onnx(network: nn.Module, example: Example | Tensor, path: Path) -> None:
     for module in ("onnxscript", "onnxruntime"):
         import_extra(module, "onnx", "format=onnx")
+    example = _as_example(example)
     with _quietly():
         program: Any = torch.onnx.export(
             network,
-            (example,),
-            input_names=[INPUT],
-            output_names=["logits"],
-            dynamic_shapes=({0: "batch"},),
+            example.args,
+            kwargs=example.kwargs,
+            input_names=example.input_names,
+            output_names=example.output_names,
+            dynamic_shapes=example.dynamic_shapes(network, "batch"),
             verbose=False,
         )
     for graph in (program.model.graph, *program.model.functions.values()):
@@ -104,7 +125,7 @@ def _write_onnx(network: nn.Module, example: Tensor, path: Path) -> None:
     path.write_bytes(program.model_proto.SerializeToString())
 
 
-def _read_onnx(path: Path, device: torch.device) -> Forward:
+def _read_onnx(path: Path, device: torch.device) -> Program:
     runtime: Any = import_extra("onnxruntime", "onnx", "An ONNX export")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -115,8 +136,15 @@ def _read_onnx(path: Path, device: torch.device) -> Forward:
         logging.getLogger(__name__).warning("This build of onnxruntime runs on the CPU only.")
     session = runtime.InferenceSession(path, options, providers=providers)
 
-    def forward(batch: Tensor) -> Tensor:
-        return torch.from_numpy(session.run(None, {INPUT: batch.cpu().contiguous().numpy()})[0])
+    names = [one.name for one in session.get_inputs()]
+
+    def forward(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
+        """ONNX knows no nesting, so several outputs come as a flat tuple."""
+        given = dict(zip(names, (tensor for _, tensor in tensors_in(args)), strict=False))
+        given |= {name.replace(".", "_"): tensor for name, tensor in tensors_in(kwargs)}
+        feed = {name: tensor.cpu().contiguous().numpy() for name, tensor in given.items()}
+        outputs = tuple(map(torch.from_numpy, session.run(None, feed)))
+        return outputs[0] if len(outputs) == 1 else outputs
 
     return forward
 
@@ -154,11 +182,34 @@ class ExportManifest:
         write_json(manifest_of(model), header | asdict(self))
 
 
+@dataclass(frozen=True)
+class ModuleManifest:
+    """Of a LightningModule that is not a Predictor's network."""
+
+    format: str
+    settings: dict[str, Any]
+    """The run's, from which the module is rebuilt."""
+    shortened: list[str]
+    """The settings that were paths, and of which only the last name is kept."""
+    task: dict[str, Any]
+    signature: dict[str, Any] | None
+    """A program's inputs and outputs."""
+    source: dict[str, Any]
+    sha256: str
+
+    def write_beside(self, model: Path) -> None:
+        header = {"format_version": FORMAT_VERSION, "file": model.name}
+        write_json(manifest_of(model), header | asdict(self))
+
+
+Export = tuple[Path, ExportManifest | ModuleManifest]
+
+
 def manifest_of(model: Path) -> Path:
     return model.with_name(f"{model.name}.json")
 
 
-def find_export(path: Path) -> tuple[Path, ExportManifest] | None:
+def find_export(path: Path) -> Export | None:
     """The model file and its manifest, given either or their folder. None if it is no export."""
     if path.is_dir():
         models = [path / kind.file_name for kind in FORMATS.values()]
@@ -173,7 +224,7 @@ def find_export(path: Path) -> tuple[Path, ExportManifest] | None:
     return (models[0], _read_manifest(models[0])) if models else None
 
 
-def _read_manifest(model: Path) -> ExportManifest:
+def _read_manifest(model: Path) -> ExportManifest | ModuleManifest:
     path = manifest_of(model)
     try:
         saved = json.loads(path.read_bytes())
@@ -183,8 +234,9 @@ def _read_manifest(model: Path) -> ExportManifest:
                 f"this Onward reads up to {FORMAT_VERSION}.",
                 "Update Onward.",
             )
-        names = {field.name for field in fields(ExportManifest)}
-        manifest = ExportManifest(**{name: saved[name] for name in names & saved.keys()})
+        kind = ModuleManifest if "settings" in saved else ExportManifest
+        names = {field.name for field in fields(kind)}
+        manifest = kind(**{name: saved[name] for name in names & saved.keys()})
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path} does not describe an export ({error!r}).", _EXPORT_AGAIN

@@ -26,3 +26,6 @@ class TabularData(LightningDataModule):
 
     def test_dataloader(self) -> DataLoader:
         return DataLoader(self.test, self.batch_size)
+
+    def predict_dataloader(self) -> DataLoader:
+        return DataLoader(self.test, self.batch_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from lightning import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ class Regressor(LightningModule):
             *(nn.Linear(features, hidden), nn.GELU(), nn.Dropout(dropout)),
             *(nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, 1)),
         )
+        self.example_input_array = torch.zeros(1, features)  # to export a program with
         self.train_error, self.val_error, self.test_error = (MeanSquaredError() for _ in range(3))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -31,6 +33,10 @@ class Regressor(LightningModule):
 
     def test_step(self, batch: list[Tensor]) -> None:
         self._step(batch, "test/loss", self.test_error)
+
+    def predict_step(self, batch: list[Tensor]) -> dict[str, Tensor]:
+        x, y = batch
+        return {"prediction": self(x), "target": y}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = self.make_optimizer(self.parameters())

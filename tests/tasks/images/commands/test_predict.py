@@ -81,8 +81,7 @@ def test_mistakes_are_refused_and_lose_nothing(onward, trained, tmp_path, words,
 
 def test_another_task_is_refused(onward, pictures):
     onward("train", "experiment=tabular", "trainer.max_epochs=1")
-    for words in (["predict", f"input={pictures}"], ["export"]):
-        assert "not a classifier" in onward(*words, status=2).output
+    assert "not a classifier" in onward("predict", f"input={pictures}", status=2).output
 
 
 def test_python_takes_pictures_in_any_form(trained, pictures):

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward.engine.checkpoint.renaming import Renaming, is_from_transformers, role
+from onward.engine.checkpoint.state_dicts import describe_fit
 from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.tasks.images.model.network import Network
@@ -172,7 +173,4 @@ def _share_of_backbone(network: Network, match: Match) -> float:
 
 
 def _account(match: Match) -> str:
-    kinds = {"missing": match.missing, "unexpected": match.unexpected, "misshapen": match.misshapen}
-    counts = ", ".join(f"{len(keys)} {kind}" for kind, keys in kinds.items())
-    details = "".join(f"\n  {kind}: {some(keys, 6, '; ')}" for kind, keys in kinds.items() if keys)
-    return f"{len(match.tensors)} loaded, {counts}.{details}"
+    return describe_fit(len(match.tensors), match.missing, match.unexpected, match.misshapen)

@@ -1,0 +1,126 @@
+"""The user's own LightningModule, rebuilt from stored settings, with its weights."""
+
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from lightning import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from onward.config.request import Request
+from onward.config.schema import CLASS_KEYS
+from onward.config.settings import Settings
+from onward.config.stored import refuse_unknown_targets, upgrade
+from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.renaming import Renaming
+from onward.engine.checkpoint.state_dicts import uncompiled
+from onward.engine.console import silenced
+from onward.engine.errors import UserError
+from onward.engine.resume.seeding import seed_all
+from onward.inference.formats import FORMATS, Export, ModuleManifest
+from onward.launch import trainer as building
+from onward.launch.host import host_unchanged
+from onward.launch.parts import Parts
+from onward.launch.tasks import resolved_task, task_class
+from onward.task import Context
+
+log = logging.getLogger(__name__)
+MODEL_PARTS = ("model", "optimizer", "scheduler")
+DATA_PARTS = ("data", "trainer")
+ON_THE_CPU = {"trainer.accelerator": "cpu", "trainer.devices": 1, "trainer.profiler": None}
+
+
+def trained_module(saved: Export | Checkpoint, trusted: Collection[str]) -> LightningModule:
+    """On the CPU and in eval mode. Its data is built only if the module asks for it."""
+    with host_unchanged():
+        if isinstance(saved, Checkpoint):
+            context = Context(training=False, origin=saved.run_folder, remembered=saved.task)
+            module = _build(saved.settings, context, trusted)
+            module.on_load_checkpoint(saved.contents)
+        else:
+            module, saved = _from_export(saved, trusted)
+        _load_weights(module, saved)
+    return module.eval()
+
+
+def _from_export(export: Export, trusted: Collection[str]) -> tuple[LightningModule, Checkpoint]:
+    file, manifest = export
+    read = FORMATS[manifest.format].read_tensors
+    assert read and isinstance(manifest, ModuleManifest)
+    if paths := [key for key in manifest.shortened if key.startswith("model.")]:
+        log.warning("An export holds no paths, so %s is only a name.", ", ".join(paths))
+    module = _build(manifest.settings, Context(training=False, remembered=manifest.task), trusted)
+    if is_overridden("on_load_checkpoint", module):
+        log.warning("An export holds only weights, so on_load_checkpoint is not called.")
+    return module, Checkpoint(file, {"state_dict": read(file)})
+
+
+def _build(stored: dict[str, Any], context: Context, trusted: Collection[str]) -> LightningModule:
+    tree = upgrade(stored)
+    needed = [{"_task_": tree.get("data._task_")}, *map(tree.get, MODEL_PARTS)]
+    everything = [*needed, *map(tree.get, DATA_PARTS)]
+    _require_trust(needed, everything, trusted)
+    kind = task_class(tree)
+    config = kind.Config.parse(upgrade(stored, kind.Config)).on_one_device().updated(ON_THE_CPU)
+    if not kind.model_needs_data:
+        seed_all(config.seed, "build")
+        factories = building.optimizer_factory(config), building.scheduler_factory(config)
+        module = kind(config, context).build_model(None, *factories)
+        with suppress(RuntimeError):  # from `self.trainer`, which is its way to the data
+            module.prepare_data()
+            module.setup("fit")
+            module.configure_model()
+            return module
+    _require_trust(everything, everything, trusted)
+    return _build_with_data(config, context)
+
+
+def _build_with_data(config: Settings, context: Context) -> LightningModule:
+    with silenced():
+        parts = Parts.of(resolved_task(config, context))
+        parts.set_up()
+    return parts.model
+
+
+def _require_trust(needed: list[Any], everything: list[Any], trusted: Collection[str]) -> None:
+    """The message names all that may be needed, so that one correction is enough."""
+    usual = Request("predict").trusted
+    if _unknown(needed, {*usual, *trusted}):
+        unknown = ", ".join(_unknown(everything, {*usual, *trusted}))
+        raise UserError(
+            f"The saved settings would build {unknown}, which no local config names.",
+            "If you trust that, add the --config-dir that the run was started with. In Python: "
+            f"onward.load(path, config_dir=FOLDER), or trust={_unknown(everything, usual)}.",
+        )
+
+
+def _unknown(node: Any, trusted: Collection[str]) -> list[str]:
+    """Every class in `node` that may not be built."""
+    if isinstance(node, list):
+        return list(dict.fromkeys(name for part in node for name in _unknown(part, trusted)))
+    if not isinstance(node, dict):
+        return []
+    try:
+        refuse_unknown_targets({key: node.get(key) for key in CLASS_KEYS}, trusted)
+        own = []
+    except UserError:
+        own = [str(node[key]) for key in CLASS_KEYS if node.get(key)]
+    return own + _unknown(list(node.values()), trusted)
+
+
+def _load_weights(module: LightningModule, checkpoint: Checkpoint) -> None:
+    """Either side may be compiled."""
+    wanted, weights = module.state_dict(), checkpoint.contents["state_dict"]
+    if weights.keys() != wanted.keys():  # or it keeps its layers' versions
+        names = {uncompiled(key): key for key in wanted}
+        weights = {names.get(uncompiled(key), key): value for key, value in weights.items()}
+        weights = Renaming.between(weights, module).weights(weights)
+    try:
+        module.load_state_dict(weights, module.strict_loading)
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights in {checkpoint.path} do not fit the model: "
+            f"{' '.join(str(error).split()[5:])[:300]}",
+            "Use the version of the model's code that wrote the checkpoint.",
+        ) from error

@@ -1,0 +1,97 @@
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import onward
+from onward.engine.errors import OnwardError, UserError
+from onward.launch.exporting import export_module
+from tests.inference import own_code
+from tests.inference.own_runs import CODE, best_net, rows, with_class
+
+SLOW = pytest.mark.slow
+PROGRAMS = ["torchscript", pytest.param("pt2", marks=SLOW), pytest.param("onnx", marks=SLOW)]
+
+
+def export(run, name, format, folder):
+    return export_module(with_class(run, name), format, folder, {f"{CODE}.{name}", "torch.nn.Tanh"})
+
+
+def assert_no_paths(folder, *places):
+    for file in folder.iterdir():
+        content = file.read_bytes()
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                content = b"".join(map(archive.read, archive.namelist()))
+        assert not any(bytes(place) in content for place in (*places, Path(__file__).parent))
+
+
+def test_weights_need_no_class_and_name_no_path(onward, run, tmp_path):
+    onward("export", f"ckpt_path={run}", "output=out")
+    assert_close(
+        safetensors.torch.load_file(tmp_path / "out/model.safetensors"), best_net(run).state_dict()
+    )
+    assert_no_paths(tmp_path / "out", run.parent)
+    about = json.loads((tmp_path / "out/model.safetensors.json").read_text())
+    assert about["settings"]["data"]["notes"] == "notes.txt" and "data.notes" in about["shortened"]
+    assert "needs the run's data module" in onward("predict", "ckpt_path=out", status=2).output
+
+
+@SLOW
+@pytest.mark.parametrize("format", ["safetensors", "state_dict", "torchscript", "pt2", "onnx"])
+def test_a_late_compiled_and_tied_model_is_exported(command, late_run, tmp_path, format):
+    command("export", f"format={format}", "output=out", run=late_run)
+    assert_no_paths(tmp_path / "out", late_run.parent)
+    trained, exported = (
+        onward.load(path, "cpu", config_dir=late_run.parent / "conf")
+        for path in (late_run, tmp_path / "out")
+    )
+    with torch.no_grad():
+        expected = trained(rows(7)) * 2
+        assert_close(exported(x=rows(7), scale=torch.full((7, 1), 2.0)), expected)
+    if format == "state_dict":
+        plain = own_code.Late(nn.Tanh()).eval()
+        plain.head, plain.module = nn.Linear(6, 2), nn.Linear(6, 2, bias=False)
+        plain.load_state_dict(torch.load(tmp_path / "out/model.pth", weights_only=True))
+        assert_close(plain(rows(7), 2), expected)
+
+
+@pytest.mark.parametrize("format", PROGRAMS)
+def test_a_program_takes_several_inputs_at_any_batch_size(run, tmp_path, format):
+    export(run, "TwoInputs", format, tmp_path)
+    inputs = rows(7), torch.arange(7)
+    expected = best_net(run, own_code.TwoInputs)(*inputs)
+    found = onward.load(tmp_path, "cpu")(*inputs)
+    assert_close(found, tuple(expected.values()) if format == "onnx" else expected)
+    (manifest,) = tmp_path.glob("*.json")
+    assert json.loads(manifest.read_text())["signature"] == {
+        "inputs": {
+            "x": {"dtype": "float32", "shape": ["batch", 4]},
+            "shift": {"dtype": "int64", "shape": ["batch"]},
+        },
+        "outputs": ["logits", "label"],
+    }
+
+
+@pytest.mark.parametrize("format", PROGRAMS)
+def test_a_model_without_a_batch_keeps_its_examples_shape(run, tmp_path, caplog, format):
+    export(run, "OneSize", format, tmp_path)
+    assert "takes no other batch size" in caplog.text
+    assert_close(onward.load(tmp_path, "cpu")(rows(1)[0]), best_net(run)(rows(1)))
+
+
+def test_a_program_that_froze_a_branch_is_not_kept(run, tmp_path):
+    with pytest.raises(OnwardError, match="does not answer as the checkpoint does"):
+        export(run, "Branching", "torchscript", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_program_needs_an_example(run, tmp_path):
+    with pytest.raises(UserError, match=r"set self\.example_input_array"):
+        export(run, "Net", "onnx", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
