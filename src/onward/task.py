@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from lightning import Callback, LightningDataModule, LightningModule
 
 from onward.config.build import build, locate, parameters_of
+from onward.config.model_weights import model_node, starting_file
 from onward.config.settings import Settings
 from onward.config.stored import course_changes
+from onward.engine.checkpoint.starting_weights import StartingWeights
 from onward.engine.diagnose.doctor import Checks
 
 log = logging.getLogger(__name__)
@@ -99,12 +101,16 @@ class PlainTask(Task[C]):
             log.warning("optimizer.* is ignored: the model has no `optimizer` argument.")
         return self.config
 
+    def callbacks(self, data: Any, model: Any) -> list[Callback]:
+        file = starting_file(self.config.model)
+        return [StartingWeights(file)] if file and self.context.remembered is None else []
+
     def build_data(self) -> LightningDataModule:
         return build(self.config.data.to_dict(), "data")
 
     def build_model(self, data: Any, optimizer: Factory, scheduler: Factory) -> LightningModule:
         offer = {"optimizer": optimizer, "scheduler": scheduler}  # to a model that takes them
-        return build(self.config.model.to_dict(), "model", offer)
+        return build(model_node(self.config.model), "model", offer)
 
     def uses_optimizer(self) -> bool:
         return bool({"optimizer", "scheduler"} & self._model_arguments())

@@ -161,7 +161,8 @@ def _set_values(settings: Tree, values: list[Override]) -> None:
 
 def _set_paths(settings: Tree, paths: dict[str, str | None]) -> None:
     for key, path in paths.items():
-        _require_key(key, settings)
+        if key != "model.weights":  # which every model takes
+            _require_key(key, settings)
         settings[key] = path
 
 
