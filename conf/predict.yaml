@@ -1,7 +1,9 @@
+# A task of your own predicts what its predict_dataloader gives. It takes no input or top_k, and
+# keeps the run's data.* and trainer.accelerator unless you type others, as eval does.
 ckpt_path: best # best, last, a checkpoint, a run folder or an export
 run_dir: null # where best and last are looked for; null is the newest run
 input: null # a file or a folder
-output: null # a CSV file; null prints the rows
+output: null # a CSV file, or for your own task also .pt or .jsonl; null prints the rows
 top_k: 1
 
 data:

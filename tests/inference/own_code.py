@@ -99,6 +99,11 @@ class Late(Net):
         return (self.head(hidden := self.body(x)) + self.module(hidden)) * scale
 
 
+class ReadsFiles(Net):
+    def setup(self, stage):
+        self.table = torch.load("table.pt")
+
+
 class TwoInputs(Net):
     def __init__(self, act=None, lr=0.05):
         super().__init__(act, lr)

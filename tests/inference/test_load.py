@@ -11,8 +11,9 @@ from onward.engine.checkpoint.snapshot import Snapshots
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
 from onward.launch.exporting import export_module
+from onward.launch.rebuilding import trained_module
 from tests.inference.own_code import Net
-from tests.inference.own_runs import CODE, best_net, rows
+from tests.inference.own_runs import CODE, best_net, rows, with_class
 
 
 def assert_is_trained(module, run):
@@ -43,6 +44,13 @@ def test_a_run_cannot_vouch_for_itself(run, tmp_path, monkeypatch, copy, cwd):
     monkeypatch.chdir(tmp_path / cwd)
     with pytest.raises(UserError, match="no local config names"):
         onward.load(tmp_path / copy)
+
+
+def test_a_module_loads_where_its_data_is_not(run, caplog):
+    trusted = [f"{CODE}.ReadsFiles", f"{CODE}.Data", "torch.nn.Tanh"]
+    module = trained_module(with_class(run, "ReadsFiles"), trusted)
+    assert module(rows(5)).equal(best_net(run)(rows(5)))
+    assert "`setup` is left out" in caplog.text and "FileNotFoundError" in caplog.text
 
 
 def test_stock_loading_never_takes_a_default_for_an_object(run):

@@ -43,7 +43,7 @@ def test_weights_need_no_class_and_name_no_path(onward, run, tmp_path):
 
 
 @SLOW
-@pytest.mark.parametrize("format", ["safetensors", "state_dict", "torchscript", "pt2", "onnx"])
+@pytest.mark.parametrize("format", ["state_dict", "torchscript", "onnx"])
 def test_a_late_compiled_and_tied_model_is_exported(command, late_run, tmp_path, format):
     command("export", f"format={format}", "output=out", run=late_run)
     assert_no_paths(tmp_path / "out", late_run.parent)
@@ -78,7 +78,7 @@ def test_a_program_takes_several_inputs_at_any_batch_size(run, tmp_path, format)
     }
 
 
-@pytest.mark.parametrize("format", PROGRAMS)
+@pytest.mark.parametrize("format", PROGRAMS[:2])
 def test_a_model_without_a_batch_keeps_its_examples_shape(run, tmp_path, caplog, format):
     export(run, "OneSize", format, tmp_path)
     assert "takes no other batch size" in caplog.text

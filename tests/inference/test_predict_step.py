@@ -58,7 +58,7 @@ def test_mistakes_get_one_message(command, run, word, said):
 def test_data_without_a_predict_dataloader_is_told_so(onward, tmp_path):
     write_project(tmp_path, data="TrainingData")
     train(onward)
-    assert "TrainingData has no predict_dataloader" in onward("predict", CONF, status=2).output
+    assert "data has no predict_dataloader" in onward("predict", CONF, status=2).output
 
 
 @pytest.mark.slow

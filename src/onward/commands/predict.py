@@ -95,14 +95,18 @@ def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest:
     write = writer_for(options.output or "rows.csv")
     if (loaders := predict(config, path)) is None:
         return
-    if output is None:
+    if not loaders and output:
+        raise UserError("predict_step returns None.", "Return predictions, or leave output= out.")
+    if not loaders:
+        log.warning("predict_step ran and returned None, so there are no rows.")
+    elif output is None:
         with printing() as stream:
             write_csv(loaders, stream, escape=True)
-        return
-    with writing_output(output) as temporary:
-        write(loaders, temporary)
-    count = sum(loader.count for loader in loaders)
-    log.info("Predicted %d samples with %s: %s", count, path, options.output)
+    else:
+        with writing_output(output) as temporary:
+            write(loaders, temporary)
+        count = sum(loader.count for loader in loaders)
+        log.info("Predicted %d samples with %s: %s", count, path, options.output)
 
 
 def _name_files(world: World, job: tuple[PredictOptions, str, set[str]]) -> None:

@@ -81,7 +81,7 @@ class Collector(Callback):
 
 
 def predict(config: Settings, checkpoint: Path) -> list[Predictions] | None:
-    """For each loader. Only the first rank gets them."""
+    """For each loader, unless `predict_step` returns None. Only the first rank gets them."""
     # What the user's code prints must not get among the rows, which may go to another program.
     with redirect_stdout(sys.stderr):
         result = run_together(_predict, (config, checkpoint), config.trainer.local_size)
@@ -112,15 +112,14 @@ def _predict(world: World, job: tuple[Settings, Path]) -> list[Predictions] | Ca
 
 
 def _require_predict_hooks(parts: Parts) -> None:
-    data, model = type(parts.data).__name__, type(parts.model).__name__
     if not is_overridden("predict_dataloader", parts.data):
         raise UserError(
-            f"There is nothing to predict: {data} has no predict_dataloader.",
+            "There is nothing to predict: the run's data has no predict_dataloader.",
             "Add that method beside train_dataloader, and return a DataLoader of the samples.",
         )
     if not any(is_overridden(hook, parts.model) for hook in ("predict_step", "forward")):
         raise UserError(
-            f"{model} has neither a predict_step nor a forward.",
+            f"{type(parts.model).__name__} has neither a predict_step nor a forward.",
             "Add predict_step(self, batch, batch_idx), and return the batch's predictions.",
         )
 
@@ -165,7 +164,8 @@ def _streamed(loader: Any, batch: Any, output: Any) -> tuple[int, Any]:
     """A stream does not say how many samples it gave, so the first tensor or list does."""
     lengths = (len(tensor) for _, tensor in tensors_in((batch, output)) if tensor.ndim)
     size = next(lengths, len(output) if isinstance(output, list | tuple) else 1)
-    if getattr(loader, "batch_size", None) is None and not has_part_of(output, size):
+    is_unbatched = getattr(loader, "batch_size", None) is None and output is not None
+    if is_unbatched and not has_part_of(output, size):
         return 1, [output]  # the loader makes no batches, so this was one sample
     return size, output
 
@@ -176,6 +176,8 @@ def _in_order(batches: list[BatchOutput], loaders: int) -> Iterator[Predictions]
             "There is nothing to predict: predict_dataloader gave no samples.",
             "Check the data.* settings that it reads, and trainer.limit_predict_batches.",
         )
+    if all(batch.output is None for batch in batches):
+        return
     for loader in range(loaders):
         own = sorted((b for b in batches if b.loader == loader), key=lambda batch: batch.number)
         outputs, sizes = [batch.output for batch in own], [batch.size for batch in own]

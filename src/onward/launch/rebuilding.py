@@ -10,7 +10,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from onward.config.request import Request
 from onward.config.schema import CLASS_KEYS
-from onward.config.settings import Settings
 from onward.config.stored import refuse_unknown_targets, upgrade
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.renaming import Renaming
@@ -23,7 +22,7 @@ from onward.launch import trainer as building
 from onward.launch.host import host_unchanged
 from onward.launch.parts import Parts
 from onward.launch.tasks import resolved_task, task_class
-from onward.task import Context
+from onward.task import Context, Task
 
 log = logging.getLogger(__name__)
 MODEL_PARTS = ("model", "optimizer", "scheduler")
@@ -63,24 +62,31 @@ def _build(stored: dict[str, Any], context: Context, trusted: Collection[str]) -
     _require_trust(needed, everything, trusted)
     kind = task_class(tree)
     config = kind.Config.parse(upgrade(stored, kind.Config)).on_one_device().updated(ON_THE_CPU)
+    task = kind(config, context)
     if not kind.model_needs_data:
-        seed_all(config.seed, "build")
-        factories = building.optimizer_factory(config), building.scheduler_factory(config)
-        module = kind(config, context).build_model(None, *factories)
-        with suppress(RuntimeError):  # from `self.trainer`, which is its way to the data
-            module.prepare_data()
+        module = _alone(task)
+        with suppress(Exception):  # it asks for `self.trainer`, or for what `prepare_data` makes
             module.setup("fit")
             module.configure_model()
             return module
     _require_trust(everything, everything, trusted)
-    return _build_with_data(config, context)
+    try:
+        with silenced():
+            parts = Parts.of(resolved_task(config, context))
+            parts.set_up()
+        return parts.model
+    except Exception as error:  # the data may be on another machine
+        if kind.model_needs_data:
+            raise
+        log.warning("The module's `setup` is left out, as it or its data fails here: %r", error)
+    (module := _alone(task)).configure_model()  # as `load_from_checkpoint` builds it
+    return module
 
 
-def _build_with_data(config: Settings, context: Context) -> LightningModule:
-    with silenced():
-        parts = Parts.of(resolved_task(config, context))
-        parts.set_up()
-    return parts.model
+def _alone(task: Task[Any]) -> LightningModule:
+    seed_all(task.config.seed, "build")
+    factories = building.optimizer_factory(task.config), building.scheduler_factory(task.config)
+    return task.build_model(None, *factories)
 
 
 def _require_trust(needed: list[Any], everything: list[Any], trusted: Collection[str]) -> None:
