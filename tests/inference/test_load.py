@@ -84,7 +84,7 @@ def state():
         "threads": torch.get_num_threads(),
         "generators": (random.getstate(), torch.get_rng_state().tolist()),
         "numpy": numpy.random.get_state()[1].tolist(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "deterministic": torch.get_deterministic_debug_mode(),
         "filling": torch.utils.deterministic.fill_uninitialized_memory,
         "benchmark": torch.backends.cudnn.benchmark,
     }

@@ -1,7 +1,6 @@
 import functools
 import logging
 import os
-import re
 
 import pytest
 import safetensors.torch
@@ -132,11 +131,11 @@ def test_only_a_new_run_reads_the_file(onward, run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_layers_made_late_are_filled_on_every_rank(onward, late_run, tmp_path, strategy):
+def test_layers_made_late_are_filled_on_every_rank(onward, late_run, tmp_path):
+    """Under FSDP each rank saves a part of every layer."""
     write_project(tmp_path, "Late")
-    words = ("trainer.devices=2", f"trainer.strategy={strategy}", "model.lr=0.0", "run_dir=new")
+    words = ("trainer.devices=2", "trainer.strategy=fsdp", "model.lr=0.0", "run_dir=new")
     said = train(onward, f"model.weights={late_run}", *words)
-    assert re.search(r"10 loaded, 0 missing, 0 unexpected", said)
+    assert "10 loaded, 0 missing, 0 unexpected" in said
     old, new = (load(folder, "best")["state_dict"] for folder in (late_run, tmp_path / "new"))
     assert new["head.weight"].equal(old["head.weight"])

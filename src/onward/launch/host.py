@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +12,14 @@ import torch
 from onward.engine.resume.seeding import seeded
 
 LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "torchmetrics")
+SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+    (torch.get_num_threads, torch.set_num_threads),
+    (
+        torch.get_deterministic_debug_mode,
+        lambda mode: torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1),
+    ),
+    (torch.get_default_dtype, torch.set_default_dtype),
+]
 
 
 @contextmanager
@@ -30,18 +38,19 @@ def host_unchanged() -> Iterator[None]:
         elif torch.backends.mps.is_available():
             undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         undo.callback(_set_environment, dict(os.environ))
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        for read, write in SETTINGS:
+            undo.callback(_put_back, read, write, read())
         for logger in map(logging.getLogger, LOGGERS):
             undo.callback(setattr, logger, "handlers", list(logger.handlers))
             flags.append((logger, "propagate"))
         for owner, name in flags:
             undo.callback(setattr, owner, name, getattr(owner, name))
         yield
+
+
+def _put_back(read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> None:
+    if read() != value:  # a setter does more than store the value
+        write(value)
 
 
 def _set_environment(variables: dict[str, str]) -> None:

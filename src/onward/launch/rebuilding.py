@@ -47,7 +47,8 @@ def _from_export(export: Export, trusted: Collection[str]) -> tuple[LightningMod
     file, manifest = export
     read = FORMATS[manifest.format].read_tensors
     assert read and isinstance(manifest, ModuleManifest)
-    if paths := [key for key in manifest.shortened if key.startswith("model.")]:
+    paths = [key for key in manifest.shortened if key.startswith("model.")]
+    if paths := [key for key in paths if key != "model.weights"]:  # which it has no more need of
         log.warning("An export holds no paths, so %s is only a name.", ", ".join(paths))
     module = _build(manifest.settings, Context(training=False, remembered=manifest.task), trusted)
     if is_overridden("on_load_checkpoint", module):
