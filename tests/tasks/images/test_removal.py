@@ -46,18 +46,14 @@ def test_lint_passes(clone):
 def test_the_commands_work(clone, tmp_path):
     commands = ["--help", f"train {SHORT} run_dir=runs/one", "eval", "inspect", "report", "cache"]
     commands += [f"doctor {SHORT}", f"train -m {SHORT} seed=1,2", "runs output=runs.csv"]
-    refused = ["predict ckpt_path=runs/one input=runs.csv", "export ckpt_path=runs/one"]
-    *results, predict, export = clone.onward(*commands, *refused, cwd=tmp_path)
+    commands += ["predict ckpt_path=runs/one", "export ckpt_path=runs/one"]
+    results = clone.onward(*commands, cwd=tmp_path)
     for command, result in zip(commands, results, strict=True):
         assert result.status == 0, f"{command}\n{result.output}"
     usage = results[0].output
     assert "onward train" in usage and not re.search("photo|picture", usage, re.IGNORECASE)
     assert summary(tmp_path / "runs/one")["global_step"] == 5
     assert (tmp_path / "runs.csv").read_text().count("finished") == 3
-    for result in (predict, export):
-        assert result.status == 2, result.output
-        assert result.output.count("Error:") == result.output.count("Fix:") == 1
-        assert "without a predictor" in result.output and "Traceback" not in result.output
 
 
 def test_the_soak_passes_over_the_pictures(clone, tmp_path, monkeypatch):
