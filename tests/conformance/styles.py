@@ -103,8 +103,16 @@ class ShiftingLoader(DataLoader):
             yield x * 3 + (0.1 * number if len(self.dataset) == 32 else 0), y
 
 
+class Batched(TensorDataset):
+    def __getitems__(self, indices):
+        return [(x + 1, y) for x, y in map(self.__getitem__, indices)]
+
+
 class Shifted(Data):
     kind = ShiftingLoader
+
+    def loader(self, dataset, trains=False):
+        return super().loader(Batched(*dataset.tensors), trains)
 
 
 class TwoTrain(Data):
@@ -190,6 +198,9 @@ class PlainAverages(Net):
     def __init__(self):
         super().__init__()
         self.losses = []
+
+    def on_train_start(self):
+        self.log("train_once", 7.0)
 
     def training_step(self, batch, batch_idx):
         self.losses.append((loss := self.loss(batch)).detach())
@@ -356,3 +367,21 @@ class Lazy(Net):
     def __init__(self):
         super().__init__()
         self.head = nn.LazyLinear(2)
+
+
+class Decay(Callback):
+    """It keeps its state through the checkpoint's hooks, and has no `state_dict`."""
+
+    epochs = 0
+
+    def on_train_epoch_start(self, trainer, module):
+        self.epochs += 1
+
+    def on_train_batch_end(self, trainer, module, *_):
+        module.head.bias.data *= 1 - 0.01 * self.epochs
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["epochs_begun"] = self.epochs
+
+    def on_load_checkpoint(self, trainer, module, checkpoint):
+        self.epochs = checkpoint["epochs_begun"]

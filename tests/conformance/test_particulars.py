@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.conformance.test_styles import HERE, Style, command  # noqa: F401
+from tests.conformance.test_styles import HERE, Style, command, stock  # noqa: F401
 from tests.runs import assert_same_runs, load, summary
 
 UNFREEZE = {"_target_": f"{HERE}.Unfreeze"}
@@ -36,7 +36,7 @@ def test_the_monitor_and_its_direction_are_found_said_or_asked_for(train, tmp_pa
 @styled(Style("TwoVal", "PerLoader", trainer={"max_epochs": 1}))
 def test_a_monitor_may_name_one_of_several_loaders(train):
     assert "from: val/loss/dataloader_idx_0" in train("checkpoint.monitor=val/loss/0", status=2)
-    assert "Finished" in train("checkpoint.monitor=val/loss/dataloader_idx_1")
+    assert "Finished" in train("checkpoint.monitor=val/loss/dataloader_idx_1", folder="b")
 
 
 @pytest.mark.slow
@@ -60,7 +60,10 @@ def test_a_longer_run_keeps_what_was_unfrozen(train, tmp_path):
 
 @pytest.mark.slow
 @styled(
-    Style(model="Scheduled", callbacks=[UNFREEZE]), Style("StreamAndTable"), Style(model="Lazy")
+    Style(model="Scheduled", callbacks=[UNFREEZE]),
+    Style("StreamAndTable"),
+    Style(callbacks=[{"_target_": f"{HERE}.Decay"}, stock("EMAWeightAveraging", decay=0.9)]),
+    Style(model="Lazy"),
 )
 def test_rarer_styles_resume_exactly(train, tmp_path, monkeypatch):
     monkeypatch.setenv("NOISY", "1")

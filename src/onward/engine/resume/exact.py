@@ -17,6 +17,7 @@ from onward.engine.errors import UserError
 from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.resume import lightning_internals, optimizer_state
+from onward.engine.resume.differences import is_onwards
 from onward.engine.resume.loader import TrainingLoader
 from onward.engine.resume.metric_state import capture, metrics_of, restore
 from onward.engine.resume.module_state import ModuleState
@@ -181,7 +182,11 @@ class ExactResume(Callback):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(state))
+            if not is_onwards(type(callback)):  # which may keep its state in the checkpoint itself
+                callback.on_load_checkpoint(trainer, module, saved)
         restore(metrics_of(module), own.get("metrics", {}))
+        if self.position.epoch:
+            lightning_internals.forget_logged(trainer, "on_train_start")
         if not saved[KEY]["finished"]:
             averages = own.get("averages", [])
             lightning_internals.restore_averages(trainer, averages, self.position.samples > 0)

@@ -213,6 +213,10 @@ def restore_averages(trainer: Trainer, saved: list[dict[str, Any]], is_mid_epoch
         trainer._logger_connector._first_loop_iter = False
 
 
+def forget_logged(trainer: Trainer, hook: str) -> None:
+    trainer.fit_loop._results.reset(metrics=False, fx=hook)
+
+
 def logged_averages(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     """The current loop's running averages for `self.log(name, tensor, on_epoch=True)`."""
     for result in (trainer._results or {}).values():

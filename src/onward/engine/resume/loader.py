@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from onward.engine import console
 from onward.engine.errors import UserError
@@ -41,11 +41,21 @@ class BatchDataset(Dataset):
             self.dataset.set_epoch(batch.epoch)
         draw = batch.epoch if self.stage == "train" else 0  # scores must be repeatable
         reseed_generators(self.dataset, self.seed, "own", self.stage, draw, batch.first_slot)
+        if _fetches_batches(self.dataset):
+            seed_host(self.seed, self.stage, draw, batch.first_slot)
+            return self.collate(self.dataset.__getitems__(batch.indices))  # type: ignore[attr-defined]
         samples = []
         for slot, index in enumerate(batch.indices, batch.first_slot):
             seed_host(self.seed, self.stage, draw, slot)
             samples.append(self.dataset[index])
         return self.collate(samples)
+
+
+def _fetches_batches(dataset: Any) -> bool:
+    """Hugging Face's give the same samples one by one, and then each can be seeded."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return hasattr(dataset, "__getitems__") and not type(dataset).__module__.startswith("datasets.")
 
 
 class Fetcher:
