@@ -108,11 +108,12 @@ def _unknown(node: Any, trusted: Collection[str]) -> list[str]:
         return list(dict.fromkeys(name for part in node for name in _unknown(part, trusted)))
     if not isinstance(node, dict):
         return []
-    try:
-        refuse_unknown_targets({key: node.get(key) for key in CLASS_KEYS}, trusted)
-        own = []
-    except UserError:
-        own = [str(node[key]) for key in CLASS_KEYS if node.get(key)]
+    own = []
+    for key in CLASS_KEYS:
+        try:
+            refuse_unknown_targets({key: node.get(key)}, trusted)
+        except UserError:
+            own.append(str(node[key]))
     return own + _unknown(list(node.values()), trusted)
 
 

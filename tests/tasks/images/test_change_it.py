@@ -90,7 +90,8 @@ def test_the_whole_module(follow, onward):
     assert f"{summary(run)['metrics']['val/loss']:.4f}" in scored
     assert "Confusion matrix" in (run / "report.html").read_text()
     assert "onward predict" not in trained
-    assert "of your own" in onward("predict", "input=photos", status=2).output
+    assert "trust=['linear.Linear']" in onward("predict", "input=photos", status=2).output
+    assert "confidence" in onward("predict", "--config-dir=conf", "input=photos").output
     onward("inspect", "--config-dir=conf")
 
 
