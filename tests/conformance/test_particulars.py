@@ -68,7 +68,7 @@ def test_a_longer_run_keeps_what_was_unfrozen(train, tmp_path):
 def test_rarer_styles_resume_exactly(train, tmp_path, monkeypatch):
     monkeypatch.setenv("NOISY", "1")
     train(folder="unbroken")
-    for place in ("1 1", "2 3"):
+    for place in ("1 1", "1 3", "2 3", "3 0"):
         train("ckpt_path=last", env={"KILL": place}, status=-9)
     assert "Resuming" in train("ckpt_path=last")
     assert_same_runs(tmp_path / "unbroken", tmp_path / "run")

@@ -102,6 +102,11 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return getattr(combined, "flattened", [])
 
 
+def training_iterator(trainer: Trainer) -> object:
+    """A new object whenever Lightning starts over with all the training loaders."""
+    return getattr(trainer.fit_loop._combined_loader, "_iterator", None)
+
+
 def val_loaders(trainer: Trainer) -> list[Any]:
     """Those of a fit. There are none until it first needs them."""
     combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader

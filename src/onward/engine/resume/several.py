@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning import Trainer
 
-from onward.engine.resume.lightning_internals import training_loaders
+from onward.engine.resume.lightning_internals import training_iterator, training_loaders
 from onward.engine.resume.seeding import derive_seed
 
 Lap = Callable[[int, int], Generator[Any, None, int]]
@@ -34,14 +34,15 @@ class Laps:
     """Lightning starts a shorter loader again within an epoch. Each lap has its own order."""
 
     def __init__(self) -> None:
-        self._epoch, self._number, self._skip = -1, 0, 0
+        self._begun_by: object = None
+        self._number = self._skip = 0
 
     def following(self, loader: Any, lap: Lap) -> Iterator[Any]:
         """What `iter(loader)` gives next. Laps from before the position come out empty."""
         several, epoch = SeveralLoaders(loader.trainer), loader.trainer.current_epoch
-        if epoch != self._epoch:
+        if (iterator := training_iterator(loader.trainer)) is not self._begun_by:
             done = several.batches_done_at_start() if epoch == loader.start.epoch else 0
-            self._epoch, self._number, self._skip = epoch, 0, done
+            self._begun_by, self._number, self._skip = iterator, 0, done
         while True:
             seed = derive_seed(loader.seed, "lap", several.parts.index(loader), self._number)
             length = yield from lap(seed, skip := self._skip)
