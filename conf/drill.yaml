@@ -3,5 +3,6 @@ defaults:
   - _self_
 
 drill:
-  steps: 12 # of each of the two runs
+  epochs: auto # to reach; auto is all of the run's, as far as 20 seconds of training go
+  steps: auto # of each of the two runs; auto is 2 an epoch, and at least 12
   kills: 3

@@ -1,28 +1,34 @@
 """`onward drill`: a short unbroken run beside one that is killed, compared step by step."""
 
 import logging
-import math
-import signal
+from functools import partial
 from pathlib import Path
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
 from onward.config.compose import compose, split_options
 from onward.config.request import Request
-from onward.config.schema import Section
+from onward.config.schema import AUTO, Auto, Section
 from onward.config.settings import Settings
-from onward.engine.errors import OnwardError, UserError
+from onward.drill.course import Course
+from onward.drill.coverage import MOST_STEPS, not_covered, not_reached
+from onward.drill.runs import shortening, train_to_the_end
+from onward.drill.verdict import require_same, resumes
+from onward.engine.errors import UserError
 from onward.engine.files import remove
+from onward.engine.hardware.devices import can_fork
 from onward.engine.run import RUNS, Run
 from onward.engine.text import some
-from onward.launch.child import start_command
 
 log = logging.getLogger(__name__)
-EPOCHS = 3
+# What `auto` means.
+LEAST_STEPS, MOST_EPOCHS, SECONDS = 12, 100, 20
 
 
 class Length(Section):
-    steps: int = Field(ge=1, le=100_000)
+    epochs: Annotated[int, Field(ge=1, le=MOST_STEPS)] | Auto = AUTO
+    steps: Annotated[int, Field(ge=1, le=MOST_STEPS)] | Auto
     kills: PositiveInt
 
 
@@ -32,92 +38,60 @@ class DrillOptions(Section):
 
 def run(request: Request) -> None:
     options, training = split_options(DrillOptions, request)
-    config = Settings.parse(compose(training))
-    steps, kills = options.drill.steps, options.drill.kills
-    if steps < (least := 3 * (kills + 1)):
-        raise UserError(
-            f"drill.steps={steps} is not possible with drill.kills={kills}.",
-            f"It takes a whole number from {least} up.",
-        )
-    kill_steps = [steps * number // (kills + 1) for number in range(1, kills + 1)]
+    config, length = Settings.parse(compose(training)), _length(options.drill)
     if config.ckpt_path:
         raise UserError(
             "A drill trains two runs of its own, so it takes no ckpt_path.",
             "Give it the settings that the run was started with.",
         )
     folder = Run.create("drill", Path(request.paths.get("run_dir") or RUNS / "drills")).folder
-    training = training.plus(*shortening(config, steps))
+    training = training.plus(*shortening(config))
 
-    log.info("Training %d steps unbroken, in %s.", steps, folder)
-    unbroken = train_to_the_end(training, Run(folder / "unbroken"), kill_steps=[])
-    log.info("Training again, with SIGKILL after steps %s.", ", ".join(map(str, kill_steps)))
-    killed = train_to_the_end(training, Run(folder / "killed"), kill_steps)
-    judge(unbroken, killed)
-    for finished in (unbroken, killed):
-        remove(finished.checkpoints)  # one for every step
+    def train(name: str, fork: bool = can_fork(), **drill: Any) -> Run:
+        return train_to_the_end(training, Run(folder.resolve() / name), fork, **length, **drill)
 
-
-def shortening(config: Settings, steps: int) -> list[str]:
-    """Short epochs, so that a few steps cross validations, epoch ends and unfreezes."""
-    words = [
-        *(f"trainer.max_steps={steps}", f"trainer.max_epochs={steps}", "trainer.max_time=null"),
-        f"trainer.limit_train_batches={math.ceil(steps / EPOCHS)}",
-        *("trainer.limit_test_batches=2", "trainer.log_every_n_steps=1", "logger=csv"),
-        *("checkpoint.every_n_steps=1", "checkpoint.keep_last=-1", "checkpoint.mirror=null"),
-    ]
-    for name in ("limit_val_batches", "val_check_interval", "check_val_every_n_epoch"):
-        value = config.trainer.to_dict().get(name, 1.0)
-        if (isinstance(value, int) and value > 2) or (name == "limit_val_batches" and value):
-            words.append(f"trainer.{name}=2")
-    return words
-
-
-def train_to_the_end(training: Request, run: Run, kill_steps: list[int]) -> Run:
-    """Launch it as a scheduler would: the same command, until it ends by itself."""
-    killer = f"{{_target_:onward.engine.resume.self_kill.SelfKill,steps:{kill_steps}}}"
-    launch = training.plus(f"+callbacks.drill={killer}", f"run_dir={run.folder}", "ckpt_path=last")
-    output = run.folder.with_suffix(".log")
-    for _ in range(len(kill_steps) + 1):
-        process = start_command(launch.words(), output)
-        process.join()
-        if process.exitcode == 0:
-            return run
-        if process.exitcode != -signal.SIGKILL:
-            break
-    said = output.read_text(errors="replace")
-    cause, found, fix = said.rpartition("Error: ")[2].partition("\nFix: ")
-    kind = UserError if process.exitcode == UserError.exit_status else OnwardError
-    raise kind(
-        f"The {run.folder.name} run failed: {cause.strip()}",
-        fix.strip() if found else f"See {output}.",
-    )
-
-
-def judge(unbroken: Run, killed: Run) -> None:
-    from onward.engine.checkpoint.compare import first_difference
-
-    resumes = [
-        event["step"] for event in killed.summary.get("events", []) if event["kind"] == "resume"
-    ]
-    if not resumes:
+    log.info("Training unbroken, in %s.", folder)
+    course = Course.read((unbroken := train("unbroken")).folder)
+    log.info("That was %d steps in %d epoch(s).", course.steps, course.epochs)
+    if not (kills := course.kills(options.drill.kills)):
         raise UserError(
             "The run ended before it could be killed and resumed, so nothing is proven.",
-            "Turn off what ends it so early, such as early stopping, for the drill.",
+            "Turn off what ends it so early, such as trainer.max_steps, for the drill.",
         )
-    if difference := first_difference(unbroken, killed):
-        step, pieces = difference
-        earlier = [resume for resume in resumes if resume < step]
-        when = f"after the resume at step {earlier[-1]}" if earlier else "before any resume"
-        raise OnwardError(
-            f"The runs differ, first at step {step}, {when}: {some(pieces, 6)}.",
-            "Some state is not in the checkpoint. Give each callback or data module that remembers "
-            "anything a state_dict() and a load_state_dict(); in a module, use buffers."
-            if earlier
-            else "Training itself does not repeat. Draw random numbers only from the global "
-            "generators, and set trainer.deterministic=true to name any kernel at fault.",
-        )
+    steps = [kill.global_step for kill in kills]
+    too_few = f": all that fit of {options.drill.kills}" * (len(kills) < options.drill.kills)
+    log.info("Training again, with SIGKILL after steps %s%s.", some(steps, 20), too_few)
+    killed = train("killed", kills=steps, cut_at=course.cut_at)
+    # No fork for this one: comparing checkpoints may have started torch's threads.
+    again = partial(train, "again", fork=False, kills=[], cut_at=course.cut_at)
+    clocks = require_same(unbroken, killed, again)
+    beyond = not_reached(course, config)
     log.info(
         "identical: after resumes at steps %s, every step's weights, optimizer, scheduler, scaler "
-        "and callback state, and every row of metrics.csv, are the same bit for bit.",
-        ", ".join(map(str, resumes)),
+        "and callback state, and every row of metrics.csv, are the same bit for bit%s.",
+        ", ".join(map(str, resumes(killed))),
+        ", as far as the drill went" if beyond else "",
     )
+    if beyond:
+        log.info("%s", beyond)
+    log.info("%s", not_covered(course, kills, config))
+    if clocks:
+        log.info("Not compared, as two unbroken runs differ in it too: %s.", some(clocks, 6))
+    for checkpoints in folder.glob("*/checkpoints*"):
+        remove(checkpoints)
+
+
+def _length(asked: Length) -> dict[str, Any]:
+    """As the `Drill` callback takes it. Typed epochs are reached; else typed steps end the run."""
+    least = 3 * (asked.kills + 1)
+    if asked.steps != AUTO and asked.steps < least:
+        raise UserError(
+            f"drill.steps={asked.steps} is not possible with drill.kills={asked.kills}.",
+            f"It takes a whole number from {least} up.",
+        )
+    steps = max(LEAST_STEPS, least) if asked.steps == AUTO else asked.steps
+    if asked.epochs != AUTO:
+        return {"steps": steps, "epochs": asked.epochs}
+    if asked.steps != AUTO:
+        return {"steps": steps, "epochs": MOST_STEPS, "seconds": 0}
+    return {"steps": steps, "epochs": MOST_EPOCHS, "seconds": SECONDS}

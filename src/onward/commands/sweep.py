@@ -1,10 +1,6 @@
-"""`onward train -m`: one run for each job, one after the other, each a process of its own."""
+"""`onward train -m`: one run for each job, each a process of its own."""
 
 import logging
-import multiprocessing
-import os
-import shlex
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,81 +8,87 @@ from pathlib import Path
 from onward.config.request import Request
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.hardware.world import World
-from onward.engine.resume.signals import STOP_SIGNALS, Stopped
+from onward.engine.resume.signals import Stopped
 from onward.engine.run import Run
-from onward.launch import child
+from onward.launch.child import last_error
 from onward.sweep.comparison import RunRecord, describe
-from onward.sweep.jobs import SWEEPS, Jobs, Sweep, find_sweep
-from onward.sweep.space import words_of
+from onward.sweep.hydra_words import translated
+from onward.sweep.jobs import INERT_WORD, Jobs
+from onward.sweep.launcher import Ending, Launcher, run_jobs
+from onward.sweep.local import LocalLauncher
+from onward.sweep.options import SlurmSettings
+from onward.sweep.record import SWEEPS, Sweep, find_sweep
+from onward.sweep.slurm import SlurmLauncher
 
 log = logging.getLogger(__name__)
 
 
 def run(request: Request) -> None:
     _refuse_misuse(request)
+    request = translated(request)
     sweep = find_sweep(request)
     jobs = Jobs(sweep, request)
+    launcher = _launcher(jobs)
     folder = sweep.folder = sweep.folder or _new_folder(request, jobs)
-    again = request.command("train", "-m", f"run_dir={folder}", "ckpt_path=last")
+    vouched = [word for word in sweep.launcher if not INERT_WORD.fullmatch(word)]
+    again = request.command("train", "-m", f"run_dir={folder}", "ckpt_path=last", *vouched)
     with _locked(folder):
         sweep.finished = False
         sweep.save()
-        verb = "Continuing the" if sweep.points else "A"
-        log.info("%s sweep of %d job(s) in %s.", verb, jobs.search.size, folder)
+        _announce(jobs, launcher)
         try:
-            statuses = [_run_job(sweep, jobs, number) for number in range(jobs.search.size)]
+            endings = run_jobs(jobs, launcher)
         except Stopped as stop:
-            _stop_running_job()
+            launcher.stop()
             log.info("\nThe sweep was stopped by %s. To continue it:\n  %s", stop.reason, again)
             raise
-        sweep.finished = all(_is_finished(sweep.job(n)) for n in range(jobs.search.size))
+        except Exception:
+            launcher.stop()
+            raise
+        sweep.finished = all(map(sweep.is_finished, range(jobs.search.size)))
         sweep.save()
-    _conclude(sweep, statuses, again)
+    _conclude(sweep, endings, again)
 
 
-def _run_job(sweep: Sweep, jobs: Jobs, number: int) -> int:
-    """Returns the job's exit status."""
-    if number == len(sweep.points):
-        losses = [_loss(sweep.job(earlier)) for earlier in range(number)]
-        sweep.points.append(jobs.search.point(list(zip(sweep.points, losses, strict=True))))
-        sweep.save()
-    if _is_finished(sweep.job(number)) and not jobs.changes:  # a change may give it more to do
-        log.info("Job %s is finished already.", _title(sweep, number))
-        return 0
-    log.info("\nJob %s, %d of %d:", _title(sweep, number), number + 1, jobs.search.size)
-    process = child.start_command(jobs.command(number), fork=True)
-    process.join()
-    status = process.exitcode or 0
-    if status - 128 in STOP_SIGNALS:
-        raise Stopped(status - 128)
-    return status
+def _launcher(jobs: Jobs) -> Launcher:
+    if isinstance(settings := jobs.options.launcher, SlurmSettings):
+        return SlurmLauncher(jobs, settings)
+    return LocalLauncher(jobs)
 
 
-def _stop_running_job() -> None:
-    for process in multiprocessing.active_children():
-        process.terminate()  # not SIGINT: after the terminal's own, that would mean "at once"
-        assert process.pid
-        os.kill(process.pid, signal.SIGCONT)  # a stopped job could not act on it
-        process.join()
+def _announce(jobs: Jobs, launcher: Launcher) -> None:
+    verb = "Continuing the" if jobs.sweep.points else "A"
+    log.info("%s sweep of %d job(s) in %s.", verb, jobs.search.size, jobs.sweep.folder)
+    launcher.announce()
+    if jobs.options.search and (jobs.parallel > 1 or jobs.options.launcher.jobs != 1):
+        log.info(
+            "search.parallel=%d: that many trials run at once at most, each drawn without the "
+            "others' scores. Another number draws other trials.",
+            jobs.parallel,
+        )
 
 
-def _conclude(sweep: Sweep, statuses: list[int], again: str) -> None:
+def _conclude(sweep: Sweep, endings: dict[int, Ending], again: str) -> None:
     runs = [sweep.job(number) for number in range(len(sweep.points))]
     if entries := [RunRecord.read(run) for run in runs if run.exists()]:
         log.info("\n%s", describe(entries))
-    failures = [
-        f"\n  {_title(sweep, number)}: {_cause(runs[number], status)}"
-        for number, status in enumerate(statuses)
-        if status
-    ]
-    if failures:
-        all_refused = set(statuses) <= {0, UserError.exit_status}
+    if failed := {number: ending for number, ending in endings.items() if ending.status}:
+        lines = [f"\n  {sweep.title(n)}: {_cause(runs[n], ending)}" for n, ending in failed.items()]
+        all_refused = all(ending.status == UserError.exit_status for ending in failed.values())
+        where = "in its file" if any(ending.output for ending in failed.values()) else "above"
         raise (UserError if all_refused else OnwardError)(
-            f"{len(failures)} of {len(statuses)} jobs failed:{''.join(failures)}",
-            f"Each one's message is above. To try them again: {again}",
+            f"{len(failed)} of {len(runs)} jobs failed:{''.join(lines)}",
+            f"Each one's message is {where}. To try them again: {again}",
         )
     if not sweep.finished:
         log.info("Some jobs ran out of time. To continue them:\n  %s", again)
+
+
+def _cause(job: Run, ending: Ending) -> str:
+    said = last_error(ending.output) if ending.output and ending.status > 0 else None
+    cause = ending.cause or job.summary.get("error") or (said and said.cause)
+    line = str(cause or f"exit status {ending.status}").partition("\n")[0]
+    return f"{line} ({ending.output})" if ending.output else line
 
 
 @contextmanager
@@ -112,22 +114,4 @@ def _refuse_misuse(request: Request) -> None:
 def _new_folder(request: Request, jobs: Jobs) -> Path:
     if run_dir := request.paths.get("run_dir"):
         return Path(run_dir)
-    return Run.create(jobs.example.run_name, SWEEPS).folder
-
-
-def _is_finished(job: Run) -> bool:
-    return job.summary.get("status") == "finished"
-
-
-def _loss(job: Run) -> float | None:
-    return RunRecord.read(job).loss if job.exists() else None
-
-
-def _title(sweep: Sweep, number: int) -> str:
-    return f"{number} ({shlex.join(words_of(sweep.points[number]))})"
-
-
-def _cause(job: Run, status: int) -> str:
-    if status < 0:
-        return f"killed by {signal.Signals(-status).name}"
-    return str(job.summary.get("error") or f"exit status {status}").partition("\n")[0]
+    return Run.create(jobs.examples[-1].run_name, SWEEPS).folder

@@ -1,0 +1,50 @@
+"""Lightning code whose state a drill has to judge."""
+
+import time
+
+import torch
+from lightning import Callback
+
+from tests.noisy_task import NoisyModel
+
+
+class Late(Callback):
+    """From one epoch on, it moves a weight at every batch."""
+
+    def __init__(self, epoch, remembers):
+        self.epoch, self.remembers, self.is_on = epoch, remembers, False
+
+    def on_train_epoch_end(self, trainer, pl_module):
+        self.is_on |= trainer.current_epoch + 1 == self.epoch % trainer.max_epochs
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        next(pl_module.parameters()).data[0] += 1e-3 * self.is_on
+
+    def state_dict(self):
+        return {"is_on": self.is_on} if self.remembers else {}
+
+    def load_state_dict(self, state_dict):
+        self.is_on = state_dict["is_on"]
+
+
+class Stopwatch(Callback):
+    def on_train_epoch_end(self, trainer, pl_module):
+        pl_module.log("clock", time.monotonic() % 1000)
+
+    def state_dict(self):
+        return {"saved_at": time.time()}
+
+
+class TwoOptimizers(NoisyModel):
+    def __init__(self, width):
+        super().__init__(width, None, None)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(self.layers[n].parameters(), 0.01) for n in (0, 3)]
