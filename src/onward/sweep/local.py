@@ -41,6 +41,7 @@ class LocalLauncher:
         self.cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         self.room = min(map(self._room_for, jobs.examples))
         self.width = jobs.settle_width(max(1, self.room))
+        devices.require_at_most("launcher.jobs", self.width, devices.MOST_RANKS)
         for config in jobs.examples if self.width > 1 else ():
             if isinstance(ids := config.trainer.devices, list):
                 raise UserError(
@@ -50,6 +51,8 @@ class LocalLauncher:
 
     def announce(self) -> None:
         if self.width == 1:
+            if self.jobs.options.launcher.jobs == AUTO and self.room <= 1:
+                log.info("Only one job fits at a time. With launcher.jobs=2, two share devices.")
             return
         sharing = f" Only {self.room} fit, so they share devices." * (self.width > self.room)
         log.info("%d jobs run side by side.%s", self.width, sharing)

@@ -64,8 +64,18 @@ def sweep_options(words: Sequence[str], typed: Request) -> SweepOptions:
                 f"{key} belongs to the whole sweep, so it cannot be swept.",
                 f"Give it one value. Text with a comma is quoted twice: \"{key}='{value}'\".",
             )
-    tree = compose(replace(typed, verb="sweep", overrides=tuple(own), paths={}))
-    refuse_unknown_targets(tree.values, typed.trusted)
+    try:
+        return _parsed(replace(typed, verb="sweep", overrides=tuple(own), paths={}), typed.trusted)
+    except UserError as error:
+        if not error.cause.endswith("is not a setting."):
+            raise
+        owners = "search=optuna has the search.* settings, and launcher=slurm those of a cluster."
+        raise UserError(error.cause, f"{error.fix} Only {owners}") from None
+
+
+def _parsed(request: Request, trusted: set[str]) -> SweepOptions:
+    tree = compose(request)
+    refuse_unknown_targets(tree.values, trusted)
     tree["search"] = tree.get("search") or None
     require_choice("launcher.kind", kind := tree.get("launcher.kind"), ("local", "slurm"))
     return parse_options(SlurmSweepOptions if kind == "slurm" else SweepOptions, tree)

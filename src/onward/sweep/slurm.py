@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 LONGEST_PAUSE = 30  # seconds between two questions to the controller
 # submitit takes these as they are, and all others with `slurm_` in front.
 PLAIN = ("name", "timeout_min", "mem_gb", "nodes", "tasks_per_node", "stderr_to_stdout")
+# How sbatch finds its controller, and the user's own defaults for it.
+SITE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 
 
 class SlurmLauncher:
@@ -73,7 +75,7 @@ class SlurmLauncher:
             elif status is not None:
                 ended[number] = Ending(status, output)
             elif job_id in gone:
-                cause = f"SLURM job {job_id} was cancelled, killed or never started"
+                cause = f"SLURM job {job_id} was cancelled, killed or requeued too often"
                 ended[number] = Ending(1, output, cause)
         for number in ended:
             del self.running[number]
@@ -90,9 +92,11 @@ class SlurmLauncher:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "changes.json", self.jobs.changes)
         errors = self.submitit.core.utils
+        site = {name: value for name, value in os.environ.items() if name.startswith(SITE)}
         try:
             # The variables of an allocation around this process would pass for the job's own.
             with self.submitit.helpers.clean_env(), redirect_stderr(StringIO()):
+                os.environ.update(site)
                 self.running[number] = executor.submit(task).job_id
         except (errors.FailedJobError, errors.FailedSubmissionError) as error:
             raise UserError(
