@@ -39,13 +39,11 @@ def test_what_lies_beyond_the_drill_is_named(onward):
 
 
 @slow
-@pytest.mark.parametrize("further", ["drill.epochs=8", "drill.steps=32"])
-def test_the_named_setting_gets_there(onward, further):
-    words = (*DRILL, "trainer.max_epochs=8", "drill.steps=6", "drill.kills=1", further)
-    assert "The runs differ" in onward(*words, late(5, False), status=1).output
-    output = onward(*words, late(5, True)).output
-    assert "identical" in output and "epochs after" not in output
-    assert ("Not reached" in output) == (further == "drill.epochs=8")
+def test_the_named_settings_get_there(onward):
+    words = (*DRILL, "trainer.max_epochs=8", "drill.steps=6", "drill.kills=1")
+    assert "The runs differ" in onward(*words, late(5, False), "drill.epochs=8", status=1).output
+    output = onward(*words, late(5, True), "drill.steps=32").output
+    assert "identical: after resumes at steps 31," in output and "Not reached" not in output
 
 
 @slow

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from onward.engine.errors import UserError
 from onward.engine.files import write_text
 
 COURSE_FILE = "course.json"
@@ -41,7 +42,12 @@ class Course(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Course":
-        return cls.model_validate_json((folder / COURSE_FILE).read_bytes())
+        if not (file := folder / COURSE_FILE).exists():
+            raise UserError(
+                "The run trained without the drill's callback, so it cannot be killed.",
+                "Keep launch.callbacks() among the Trainer's callbacks in train.py.",
+            )
+        return cls.model_validate_json(file.read_bytes())
 
     def write(self, folder: Path) -> None:
         write_text(folder / COURSE_FILE, self.model_dump_json())

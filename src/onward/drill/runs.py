@@ -39,7 +39,7 @@ def train_to_the_end(training: Request, run: Run, fork: bool, **drill: Any) -> R
         process.join()
         if process.exitcode not in (0, -signal.SIGKILL):
             break
-        if (run.folder / COURSE_FILE).exists():
+        if process.exitcode == 0 or (run.folder / COURSE_FILE).exists():
             return run
     error = last_error(output) or OnwardError(f"exit status {process.exitcode}.", f"See {output}.")
     kind = UserError if process.exitcode == UserError.exit_status else OnwardError

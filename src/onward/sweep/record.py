@@ -57,7 +57,8 @@ class Sweep:
         return self.job(number).summary.get("status") == "finished"
 
     def title(self, number: int) -> str:
-        return f"{number} ({shlex.join(words_of(self.points[number]))})"
+        words = shlex.join(words_of(self.points[number]))
+        return f"{number} ({words})" if words else str(number)
 
 
 def find_sweep(request: Request) -> Sweep:
