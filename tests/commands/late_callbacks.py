@@ -5,7 +5,7 @@ import time
 import torch
 from lightning import Callback
 
-from tests.noisy_task import NoisyModel
+from tests.noisy_task import NoisyData, NoisyModel
 
 
 class Late(Callback):
@@ -33,6 +33,14 @@ class Stopwatch(Callback):
 
     def state_dict(self):
         return {"saved_at": time.time()}
+
+
+class TwoLoaders(NoisyData):
+    def train_dataloader(self):
+        return {"used": super().train_dataloader(), "spare": self.val_dataloader()}
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch["used"] if isinstance(batch, dict) else batch
 
 
 class TwoOptimizers(NoisyModel):

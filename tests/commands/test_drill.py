@@ -31,7 +31,7 @@ def test_a_callback_that_forgets_what_it_did_in_a_late_epoch_is_caught(onward):
 
 def test_what_lies_beyond_the_drill_is_named(onward):
     words = ("trainer.max_epochs=8", late(5, False), "drill.steps=6", "drill.kills=1")
-    output = onward(*DRILL, *words).output
+    output = onward(*DRILL, *words, f"data._target_={CODE}.TwoLoaders").output
     assert "as far as the drill went" in output
     assert "epochs after 3 of 8 (drill.epochs=8 reaches them)" in output
     assert "steps after 6 of 32 (drill.steps=32 reaches them)" in output

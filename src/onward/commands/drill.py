@@ -77,7 +77,7 @@ def run(request: Request) -> None:
     log.info("%s", not_covered(course, kills, config))
     if clocks:
         log.info("Not compared, as two unbroken runs differ in it too: %s.", some(clocks, 6))
-    for checkpoints in folder.glob("*/checkpoints*"):
+    for checkpoints in folder.glob("*/*checkpoints*"):
         remove(checkpoints)
 
 

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from onward.drill.course import Course, Save
 from onward.engine.checkpoint.checkpointer import Checkpointer
 from onward.engine.checkpoint.compare import keep_fingerprint
+from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.run import Run
 
 EPOCHS_IF_UNKNOWN = 3
@@ -109,8 +110,10 @@ class Drill(Callback):
         return self.course.steps >= self.steps and (is_through or is_late)
 
     def _steps_of_a_whole_epoch(self, trainer: Trainer) -> float:
+        if trainer.num_training_batches < trainer.limit_train_batches:  # the data ends first
+            return max(1, trainer.num_training_batches // self._accumulation)
         try:
-            batches: float = len(trainer.train_dataloader)  # type: ignore[arg-type]
+            batches: float = max(map(len, training_loaders(trainer)))
         except TypeError:  # a stream
             batches = math.inf
         limit = self._own_limit
