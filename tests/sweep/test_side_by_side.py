@@ -55,10 +55,10 @@ def test_jobs_run_together_stop_together_and_keep_their_bits(onward, tmp_path, n
 
 def test_a_failure_is_named_with_its_file(onward):
     words = (*TABULAR, "-m", "trainer.max_epochs=1", "checkpoint.monitor=val/loss,val/absent")
-    output = onward(*words, "launcher.jobs=2", "run_dir=sweep", status=2).output
-    assert (
-        "1 of 2 jobs failed" in output and "Job 0 (checkpoint.monitor=val/loss): finished" in output
-    )
+    words += ("checkpoint.mode=min", "launcher.jobs=2", "run_dir=sweep")
+    output = onward(*words, status=2).output
+    assert "Job 0 (checkpoint.monitor=val/loss): finished" in output
+    assert "1 of 2 jobs failed" in output
     assert "is not among the logged metrics. (sweep/1.log)" in output
 
 
