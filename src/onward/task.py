@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from lightning import Callback, LightningDataModule, LightningModule
 
 from onward.config.build import build, locate, parameters_of
+from onward.config.model_weights import model_node, starting_file
 from onward.config.settings import Settings
 from onward.config.stored import course_changes
+from onward.engine.checkpoint.starting_weights import StartingWeights
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.module_data import ModuleData
 
@@ -124,12 +126,16 @@ class PlainTask(Task[C]):
             log.warning("optimizer.* is ignored: %s.", unread.reason)
         return self.config
 
+    def callbacks(self, data: Any, model: Any) -> list[Callback]:
+        file = starting_file(self.config.model)
+        return [StartingWeights(file)] if file and self.context.remembered is None else []
+
     def build_data(self) -> LightningDataModule:
         return build(self.config.data.to_dict(), "data")
 
     def build_model(self, data: Any, optimizer: Factory, scheduler: Factory) -> LightningModule:
         offer = {"optimizer": optimizer, "scheduler": scheduler}  # to a model that takes them
-        model = build(self.config.model.to_dict(), "model", offer)
+        model = build(model_node(self.config.model), "model", offer)
         if isinstance(data, ModuleData):  # data=null
             data.serve(model)
         return model

@@ -102,6 +102,11 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return getattr(combined, "flattened", [])
 
 
+def training_iterator(trainer: Trainer) -> object:
+    """A new object whenever Lightning starts over with all the training loaders."""
+    return getattr(trainer.fit_loop._combined_loader, "_iterator", None)
+
+
 def val_loaders(trainer: Trainer) -> list[Any]:
     """Those of a fit. There are none until it first needs them."""
     combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
@@ -211,6 +216,10 @@ def restore_averages(trainer: Trainer, saved: list[dict[str, Any]], is_mid_epoch
         results[key]._forward_cache = None
     if is_mid_epoch:  # or the next `self.log` would take this for the epoch's first batch
         trainer._logger_connector._first_loop_iter = False
+
+
+def forget_logged(trainer: Trainer, hook: str) -> None:
+    trainer.fit_loop._results.reset(metrics=False, fx=hook)
 
 
 def logged_averages(trainer: Trainer) -> Iterator[tuple[str, Any]]:
