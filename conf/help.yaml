@@ -12,6 +12,11 @@ train:
     trainer.*: any argument of Lightning's Trainer
     --cfg job: print every setting, and do not train
     -m: one run for each combination of comma-separated values
+    launcher: with -m, local runs jobs side by side, and slurm on a cluster
+    model.weights: a checkpoint, a state dict or an export to start from
+    test: false skips the closing test
+    data=null: the module's own loaders
+    --config-name: 'your primary config; default: train.yaml in --config-dir'
     --config-dir: a folder with configs of your own
     --program: a copy of src/train.py to run in its place
 eval:
@@ -25,14 +30,15 @@ eval:
     data.root: other data than the run's own
     output: a JSON file
 predict:
-  purpose: Name the class of each file.
+  purpose: Name the class of each file, or run your module's predict_step.
   examples:
     - ckpt_path=exports/mine input=FOLDER top_k=3
   keys:
     ckpt_path: last, best, a .ckpt file or a run folder
     run_dir: 'where to look for last and best; default: the newest run'
     input: a file or a folder
-    output: 'a CSV file; default: print the rows'
+    output: 'a CSV file, or .pt or .jsonl for your own task; default: print the rows'
+    data.*: for your own task, as in eval
     top_k: how many classes to give for each file
 export:
   purpose: Write a self-describing model for inference.
@@ -70,7 +76,8 @@ drill:
     - callbacks=ema drill.kills=5
   keys:
     as for train: the configuration
-    drill.steps: how long the two runs are
+    drill.epochs: 'how many epochs to reach; default: all, if that is quick'
+    drill.steps: 'how long the two runs are; default: 2 steps an epoch'
     drill.kills: how often one of them is killed
 report:
   purpose: Write a run's report.html.

@@ -111,6 +111,12 @@ class Task(ABC, Generic[C]):
         return {}
 
 
+def starting_weights(task: Task[Any]) -> list[Callback]:
+    """What loads `model.weights` into a new run's model, if the model does not read it itself."""
+    file = starting_file(task.config.model)
+    return [StartingWeights(file)] if file and task.context.remembered is None else []
+
+
 class PlainTask(Task[C]):
     """Any LightningDataModule and LightningModule, named by two `_target_`s."""
 
@@ -127,8 +133,7 @@ class PlainTask(Task[C]):
         return self.config
 
     def callbacks(self, data: Any, model: Any) -> list[Callback]:
-        file = starting_file(self.config.model)
-        return [StartingWeights(file)] if file and self.context.remembered is None else []
+        return starting_weights(self)
 
     def build_data(self) -> LightningDataModule:
         return build(self.config.data.to_dict(), "data")

@@ -278,6 +278,14 @@ class Adversarial(Net):
         return [torch.optim.Adam(part.parameters(), 0.01) for part in (self.body, self.head)]
 
 
+class OwnLoaders(Net):
+    def train_dataloader(self):
+        return DataLoader(table(32), 8, shuffle=is_noisy())
+
+    def val_dataloader(self):
+        return DataLoader(table(19, 1), 8)
+
+
 class Normalised(Net):
     def __init__(self):
         super().__init__()

@@ -72,3 +72,12 @@ def test_rarer_styles_resume_exactly(train, tmp_path, monkeypatch):
         train("ckpt_path=last", env={"KILL": place}, status=-9)
     assert "Resuming" in train("ckpt_path=last")
     assert_same_runs(tmp_path / "unbroken", tmp_path / "run")
+
+
+@styled(
+    Style(model="WithMetrics", callbacks=[stock("ModelCheckpoint", monitor="val/acc", mode="max")])
+)
+def test_a_stock_checkpoint_callback_names_the_best_and_the_test_can_be_skipped(train, tmp_path):
+    assert "highest val/acc" in train("test=false")
+    assert not any(name.startswith("test") for name in summary(tmp_path / "run")["metrics"])
+    assert len(list(tmp_path.glob("run/lightning_checkpoints/*.ckpt"))) == 1

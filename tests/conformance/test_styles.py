@@ -72,6 +72,7 @@ STYLES = {
     "fine-tuning with BatchNorm": Style(
         model="Normalised", callbacks=[{"_target_": f"{HERE}.Unfreeze"}], has_batch_norm=True
     ),
+    "its own loaders": Style(None, "OwnLoaders"),
     "reloading and averaging": Style(
         "Reloaded", callbacks=[SWA], trainer={"reload_dataloaders_every_n_epochs": 2}
     ),

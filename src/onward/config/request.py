@@ -39,6 +39,7 @@ FLAG_VALUES = {
     "--swept": "KEY",
 }
 FLAGS = ("--multirun", *FLAG_VALUES, "--resolve", "--help")
+SWEEP_WORDS = ("search=", "launcher=", "launcher.")
 SHORT_FLAGS = {"-m": "--multirun", "-c": "--cfg"}
 SHORT_FLAGS |= {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-name"}
 
@@ -83,7 +84,7 @@ class Request:
                 paths[key.lstrip("+")] = _path(key, value)
             else:
                 overrides.append(word)
-        multirun = self.multirun or any(word.startswith("search=") for word in overrides)
+        multirun = self.multirun or any(word.startswith(SWEEP_WORDS) for word in overrides)
         swept = self.swept | {found[1] for found in map(SWEPT_KEY.match, overrides) if found}
         return replace(
             self, overrides=tuple(overrides), paths=paths, multirun=multirun, swept=swept

@@ -192,7 +192,7 @@ class Launch:
             release_memory()
             with silenced():
                 parts = scoring_parts(self.config, best)
-        scores = parts.score(self.world, best, ["test"], after=trainer)
+        scores = parts.score(self.world, best, ["test"] if self.config.test else [], after=trainer)
         if self.world.is_rank_zero:
             for logger in trainer.loggers if scores else []:
                 logger.log_metrics(scores, step=step)

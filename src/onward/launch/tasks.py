@@ -91,7 +91,7 @@ def resolved_task(config: Settings, context: Context) -> Task[Any]:
     if config.trainer.max_steps > 0:
         config = config.resolve({"trainer.max_epochs": -1})
     task = task_class(config.to_tree())(config, context)
-    config = task.resolve().resolve(
+    config = _with_users_monitor(task.resolve()).resolve(
         {"trainer.max_epochs": DEFAULT_EPOCHS, "checkpoint.monitor": task.monitor}
     )
     watchers = ["checkpoint", *(f"callbacks.{name}" for name in config.callbacks or ())]
@@ -103,6 +103,17 @@ def resolved_task(config: Settings, context: Context) -> Task[Any]:
         config = _with_monitor(config, key)
     task.config = config
     return task
+
+
+def _with_users_monitor(config: Settings) -> Settings:
+    """A stock ModelCheckpoint that watches a validation metric already says what best means."""
+    for node in (config.callbacks or {}).values() if config.checkpoint.monitor == AUTO else ():
+        is_saver = isinstance(node, dict) and node.get("_target_", "").endswith(".ModelCheckpoint")
+        if is_saver and str(node.get("monitor")).startswith("val"):
+            if config.checkpoint.mode == AUTO:
+                config = config.updated({"checkpoint.mode": node.get("mode", "min")})
+            return config.resolve({"checkpoint.monitor": node["monitor"]})
+    return config
 
 
 def _with_monitor(config: Settings, key: str) -> Settings:

@@ -16,10 +16,10 @@ from onward.config.build import locate
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.checkpoint.format import training_weights
-from onward.engine.checkpoint.monitor import choose_monitor
+from onward.engine.checkpoint.monitor import choose_monitor, direction
 from onward.engine.checkpoint.renaming import renamed
 from onward.engine.console import silenced
-from onward.engine.errors import OnwardError, UserError
+from onward.engine.errors import OnwardError, UserError, require_logged
 from onward.engine.hardware.memory import is_out_of_memory, release_memory, short_of_memory
 from onward.engine.hardware.world import World
 from onward.engine.recipe.lr_finder import RATES, LrFinder, choose_rate, plot
@@ -58,9 +58,11 @@ MOST_EPOCHS = 300
 
 def task_after_trials(world: World, plan: RunPlan) -> Task[Any]:
     """It is seeded and built afresh after them, as if the values found had been typed."""
+    _refuse_mistyped_monitor(world, plan)
     task = _agreed_task(world, plan, plan.config)
     config = task.config
-    seeks_monitor = plan.config.checkpoint.monitor == AUTO and _may_log_another_name(config)
+    is_open = (plan.config.checkpoint.monitor, config.checkpoint.monitor) == (AUTO, task.monitor)
+    seeks_monitor = is_open and _may_log_another_name(config)
     if not (seeks_monitor or AUTO in (config.trainer.accumulate_grad_batches, config.optimizer.lr)):
         return task
     del task
@@ -126,13 +128,26 @@ def _may_log_another_name(config: Settings) -> bool:
     return True
 
 
-def _with_found_monitor(world: World, plan: RunPlan, config: Settings) -> Settings:
+def _validation_metrics(world: World, plan: RunPlan, config: Settings) -> list[str]:
     """From a sanity check: one batch of each validation loader, before any training."""
-    usual, check = config.checkpoint.monitor, SanityCheck()
+    check = SanityCheck()
     sane = {"trainer.num_sanity_val_steps": 1, ACCUMULATION: config.trainer.micro_batches}
     with silenced(), suppress(SanityCheck.Over):
-        _fit(config, world, _throwaway(world, plan, config), check, sane)
-    logged = world.broadcast(check.logged)
+        parts = _throwaway(world, plan, config)
+        _fit(parts.task.config, world, parts, check, sane)
+    return world.broadcast(check.logged)
+
+
+def _refuse_mistyped_monitor(world: World, plan: RunPlan) -> None:
+    """Or the user would first be asked for the direction of a metric that does not exist."""
+    monitor, mode = plan.config.checkpoint.monitor, plan.config.checkpoint.mode
+    if mode == AUTO and monitor.startswith("val") and not direction(monitor):
+        logged = _validation_metrics(world, plan, plan.config.updated({"checkpoint.mode": "min"}))
+        require_logged("checkpoint.monitor", monitor, logged or [monitor])
+
+
+def _with_found_monitor(world: World, plan: RunPlan, config: Settings) -> Settings:
+    usual, logged = config.checkpoint.monitor, _validation_metrics(world, plan, config)
     if (monitor := usual if usual in logged else choose_monitor(logged)) is None:
         return config
     # Everything that watches `auto` follows it.

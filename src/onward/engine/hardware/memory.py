@@ -17,6 +17,7 @@ import psutil
 import torch
 from lightning import Callback, LightningModule, Trainer
 
+from onward.engine import console
 from onward.engine.hardware.cores import cgroup_memory
 from onward.engine.hardware.devices import describe_device
 from onward.engine.hardware.world import World
@@ -44,7 +45,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def reuse_freed_memory() -> None:
     """Make glibc keep freed memory: otherwise each layer pays for new page faults."""
-    if GLIBC:
+    if GLIBC and console.owns_process:
         GLIBC.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # as high as it goes when left to itself
         GLIBC.mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
 

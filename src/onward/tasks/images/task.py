@@ -9,10 +9,11 @@ import torch
 from lightning import Callback, LightningModule
 
 from onward.config.build import build, keywords_of, locate
+from onward.config.model_weights import model_node
 from onward.config.settings import Settings
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
-from onward.task import Factory, Task, Unread, factories_not_taken
+from onward.task import Factory, Task, Unread, factories_not_taken, starting_weights
 from onward.tasks.images import checks, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
@@ -86,7 +87,10 @@ class PictureTask(Task[C]):
 
     def build_model(self, data: Any, optimizer: Factory, scheduler: Factory) -> LightningModule:
         offer = {"optimizer": optimizer, "scheduler": scheduler}  # to a model that takes them
-        return build(self.config.model.to_dict(), "model", offer)
+        return build(model_node(self.config.model), "model", offer)
+
+    def callbacks(self, data: Any, model: Any) -> list[Callback]:
+        return starting_weights(self)
 
     def describe(self, data: ImageData, model: Any) -> dict[str, Any]:
         return data.description()
