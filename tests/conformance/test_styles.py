@@ -80,7 +80,7 @@ STYLES = {
         model="Normalised", callbacks=[SWA], kills=["1 2", "2 2", "4 2"], has_batch_norm=True
     ),
 }
-QUICK = ["plain averages", "two validation loaders, fine-tuning"]
+QUICK = ["plain averages"]
 each_style = pytest.mark.parametrize(
     "style",
     [

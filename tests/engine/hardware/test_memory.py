@@ -57,9 +57,11 @@ def test_a_rehearsal_gets_an_error_where_the_kernel_would_kill_it():
 def test_freed_memory_is_kept_for_the_next_layer_until_it_is_released():
     script = """
 import psutil
+from onward.engine import console
 from onward.engine.hardware.memory import release_memory, reuse_freed_memory
 def megabytes():
     return psutil.Process().memory_info().rss / 2**20
+console.owns_process = True
 reuse_freed_memory()
 layers = [bytearray(16 * 2**20) for _ in range(8)]
 full = megabytes()
