@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from tests.config.typed import AWKWARD_PATHS, assert_refused, composed
-from tests.runs import TABULAR, metric_rows
+from tests.runs import TABULAR
 
 
 @pytest.mark.parametrize("path", AWKWARD_PATHS)
@@ -69,7 +69,7 @@ def test_a_refused_run_leaves_other_files_in_its_folder(onward, tmp_path):
 def test_a_wrong_monitor_names_the_logged_metrics_before_training(onward, tmp_path):
     output = onward(*TABULAR, "checkpoint.monitor=val/los", "run_dir=run", status=2).output
     assert "Did you mean val/loss?" in output
-    assert metric_rows(tmp_path / "run") == []
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,9 @@ def test_the_least_recently_used_entry_goes_at_the_bound(photos, cache_folder):
         data = build(photos, preprocessing=fitting(32, resize), cache_gb=3.5e-4)
         return data.datasets["val"].cache.entry
 
-    first, _ = entry(36), entry(37)
+    first, second = entry(36), entry(37)
+    for when, folder in enumerate((first, second), start=1):
+        os.utime(folder, (when, when))  # a file's clock ticks too slowly to tell them apart
     entry(36)
     third = entry(38)
     assert entries(cache_folder) == {first, third}
