@@ -77,7 +77,7 @@ def overfit(bench: Bench, steps: int, is_right: Callable[[LossCall], bool]) -> I
     cause = f"One small batch is not fitted: {own}. With Adam at {TRIAL_RATE:g}, {trial}."
     if not own.losses[-1] <= own.losses[0] and trial.losses[-1] < trial.losses[0]:
         yield error(cause, "Lower optimizer.lr, tenfold at a time.")
-    elif trial.fitted and _fall(own) > 0.25:
+    elif (trial.fitted or _fall(trial) > 0.8) and _fall(own) > 0.25:
         yield ok(f"One small batch is being fitted, if slowly: {own}.")
     elif trial.fitted:
         yield (warning if _fall(own) > 0.01 else error)(cause, "Try another optimizer.lr.")
