@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchmetrics import Accuracy, MaxMetric, MeanMetric
 
 
@@ -320,76 +320,3 @@ class Witness(Callback):
         if trainer.is_global_zero:
             with Path(path).open("a") as file:
                 print(json.dumps(seen), file=file)
-
-
-class Named(Net):
-    """Its validation logs the loss under the given names."""
-
-    def __init__(self, names):
-        super().__init__()
-        self.names = names
-
-    def validation_step(self, batch, batch_idx):
-        self.log_dict(dict.fromkeys(self.names, self.loss(batch)))
-
-
-class Gathers(Net):
-    """It collects its outputs by hand, and logs something on the first rank alone."""
-
-    def on_validation_start(self):
-        self.outputs = []
-
-    def validation_step(self, batch, batch_idx):
-        super().validation_step(batch, batch_idx)
-        self.outputs.append(batch[0][:, 0])
-        if self.trainer.is_global_zero:
-            self.log("val/alone", 1.0)
-
-    def on_validation_epoch_end(self):
-        self.log("val/gathered", float(self.all_gather(torch.cat(self.outputs)).numel()))
-        self.log("val/rank", float(self.global_rank))
-
-
-class Scheduled(Net):
-    def __init__(self, optimizer, scheduler):
-        super().__init__()
-        self.make_optimizer, self.make_scheduler = optimizer, scheduler
-
-    def configure_optimizers(self):
-        optimizer = self.make_optimizer(p for p in self.parameters() if p.requires_grad)
-        schedule = self.make_scheduler(optimizer, self.trainer)
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return (table(24, 5)[index] for index in torch.randperm(24))
-
-
-class StreamAndTable(Data):
-    def train_dataloader(self):
-        return [self.loader(table(32), True), DataLoader(Stream(), 8)]
-
-
-class Lazy(Net):
-    def __init__(self):
-        super().__init__()
-        self.head = nn.LazyLinear(2)
-
-
-class Decay(Callback):
-    """It keeps its state through the checkpoint's hooks, and has no `state_dict`."""
-
-    epochs = 0
-
-    def on_train_epoch_start(self, trainer, module):
-        self.epochs += 1
-
-    def on_train_batch_end(self, trainer, module, *_):
-        module.head.bias.data *= 1 - 0.01 * self.epochs
-
-    def on_save_checkpoint(self, trainer, module, checkpoint):
-        checkpoint["epochs_begun"] = self.epochs
-
-    def on_load_checkpoint(self, trainer, module, checkpoint):
-        self.epochs = checkpoint["epochs_begun"]

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.conformance.test_styles import HERE, Style, command, stock  # noqa: F401
-from tests.runs import assert_same_runs, load, summary
+from tests.conformance.styles import table
+from tests.conformance.test_styles import HERE, Style, command, curves, located, seen_in, stock  # noqa: F401
+from tests.runs import assert_same_runs, load, metric_rows, summary
 
 UNFREEZE = {"_target_": f"{HERE}.Unfreeze"}
 
@@ -62,7 +63,8 @@ def test_a_longer_run_keeps_what_was_unfrozen(train, tmp_path):
 @styled(
     Style(model="Scheduled", callbacks=[UNFREEZE]),
     Style("StreamAndTable"),
-    Style(callbacks=[{"_target_": f"{HERE}.Decay"}, stock("EMAWeightAveraging", decay=0.9)]),
+    Style("Budgeted", "Collects"),
+    Style(callbacks=[{"_target_": located("Decay")}, stock("EMAWeightAveraging", decay=0.9)]),
     Style(model="Lazy"),
 )
 def test_rarer_styles_resume_exactly(train, tmp_path, monkeypatch):
@@ -81,3 +83,67 @@ def test_a_stock_checkpoint_callback_names_the_best_and_the_test_can_be_skipped(
     assert "highest val/acc" in train("test=false")
     assert not any(name.startswith("test") for name in summary(tmp_path / "run")["metrics"])
     assert len(list(tmp_path.glob("run/lightning_checkpoints/*.ckpt"))) == 1
+
+
+def samples_seen(path):
+    """For each epoch, how many each loader gave."""
+    epochs = {}
+    for seen in seen_in(path):
+        epochs.setdefault(seen["place"][0], []).append(seen["batches"][::2])
+    return [torch.tensor(counts).sum(0).tolist() for counts in epochs.values()]
+
+
+@styled(Style("Budgeted"))
+def test_epochs_of_different_lengths_are_each_whole(train, tmp_path):
+    train(env={"SEEN": "seen"})
+    assert samples_seen(tmp_path / "seen") == [[32]] * 4
+    assert len(curves(metric_rows(tmp_path / "run"), ["val/loss"])["val/loss"]) == 4
+    assert len({seen["batches"][0] for seen in seen_in(tmp_path / "seen")}) > 2
+
+
+@pytest.mark.slow
+@styled(Style("Sampled", trainer={"max_epochs": 1}))
+def test_a_sampler_that_shares_out_is_obeyed_or_refused(train, tmp_path):
+    for how in ("subclass", "batches"):
+        train("trainer.devices=2", f"+data.how={how}", folder=how, env={"SEEN": f"{how}.jsonl"})
+        x = table(64).tensors[0][::2] if how == "subclass" else table(32).tensors[0]
+        total = sum(seen["batches"][1] for seen in seen_in(tmp_path / f"{how}.jsonl"))
+        assert total == pytest.approx(x.sum().item(), abs=1e-4)
+    assert "never be seen" in train("trainer.devices=2", "+data.how=by_hand", status=2)
+
+
+@pytest.mark.slow
+@styled(Style("HalfAndWhole", trainer={"max_epochs": 1}))
+def test_a_smaller_loader_is_not_taken_for_a_divided_one(train, tmp_path):
+    train("trainer.devices=2", env={"SEEN": "seen"})
+    assert samples_seen(tmp_path / "seen") == [[16, 32, 16]]
+
+
+@pytest.mark.slow
+@styled(Style(model="Collects"))
+def test_synced_averages_let_a_run_change_its_process_count(train):
+    train(env={"KILL": "1 3"}, status=-9)
+    train("ckpt_path=last", "trainer.devices=2", env={"KILL": "2 3"}, status=None)
+    assert "Finished at step 16" in train("ckpt_path=last", "trainer.devices=1")
+
+
+@pytest.mark.slow
+@styled(Style(model="HalvesItsRate"), Style(model="Chained"))
+def test_a_longer_run_keeps_the_rate_that_it_had_reached(train, tmp_path):
+    train(folder="whole")
+    train("trainer.max_epochs=2")
+    train("ckpt_path=last", "trainer.max_epochs=4")
+    whole, extended = (curves(metric_rows(tmp_path / n), ["lr"]) for n in ("whole", "run"))
+    assert extended == whole
+
+
+@pytest.mark.parametrize(
+    ("style", "said", "status"),
+    [
+        (Style(model="TakesAnIterator"), "Let it take the batch", 2),
+        (Style(callbacks=[stock("LearningRateFinder")]), "optimizer.lr=auto", 2),
+        (Style(callbacks=[stock("ModelPruning", pruning_fn="l1_unstructured")]), "not be exact", 0),
+    ],
+)
+def test_what_cannot_resume_exactly_is_named(train, said, status):
+    assert said in train("trainer.max_epochs=1", status=status)

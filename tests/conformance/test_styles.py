@@ -14,10 +14,15 @@ from lightning import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from onward.config.build import build
+from tests.conformance import styles
 from tests.runs import assert_same_runs, load, metric_rows, summary
 
 HERE, STOCK = "tests.conformance.styles", "lightning.pytorch.callbacks"
 KILLS = ["1 0", "1 3", "2 2", "3 1"]  # of 4 epochs of 4 batches
+
+
+def located(name):
+    return f"{HERE if hasattr(styles, name) else 'tests.conformance.rarer_styles'}.{name}"
 
 
 def stock(name, **arguments):
@@ -37,8 +42,8 @@ class Style:
     def nodes(self):
         callbacks = [*self.callbacks, {"_target_": f"{HERE}.Witness"}]
         return {
-            "data": self.data and {"_target_": f"{HERE}.{self.data}", "batch_size": 8},
-            "model": {"_target_": f"{HERE}.{self.model}"},
+            "data": self.data and {"_target_": located(self.data), "batch_size": 8},
+            "model": {"_target_": located(self.model)},
             "callbacks": {f"c{number}": node for number, node in enumerate(callbacks)},
             "trainer": {"max_epochs": 4, "log_every_n_steps": 1, **self.trainer},
         }

@@ -48,7 +48,7 @@ class Tree:
         return leaves(self.values)
 
     def not_a_setting(self, key: str) -> UserError:
-        known = [other for other in (*self.flat(), *self.values) if not is_under(other, key)]
+        known = [k for k in (*self.flat(), *self.values) if not is_under(k, key, "hydra")]
         namesakes = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
         fix = f"Did you mean {namesakes[0]}?" if namesakes else suggest(key, dict.fromkeys(known))
         return UserError(f"{key} is not a setting.", fix)

@@ -63,7 +63,8 @@ def announce_finish(
     metrics = best.ours["metrics"] | test_scores
     plan.run.update(status="finished", global_step=step, best_step=best.step, metrics=metrics)
     report = write_report(plan.run, plan.request, parts)
-    headline = {name: value for name, value in metrics.items() if name.count("/") <= 1}
+    monitor = plan.config.checkpoint.monitor
+    headline = {name: v for name, v in metrics.items() if name.count("/") <= 1 or name == monitor}
     commands = [plan.command("eval", "ckpt_path=best")]
     if plan.config.model.predictor and "architecture" in parts.description:
         commands.append(plan.command("predict", "ckpt_path=best", "input=FILES"))

@@ -30,6 +30,7 @@ from onward.engine.resume.loader import (
 )
 from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.resume.position import Position
+from onward.engine.resume.seeding import derive_seed
 from onward.engine.resume.stream import StreamLoader
 
 
@@ -50,7 +51,8 @@ class WrapsLoaders(Strategy):
         self._wrapped: list[SeekableLoader] = []
         self.batch_size: int | None = None
         """`data.batch_size`, if the settings have it."""
-        self.found_batch_divided = False
+        self._divided: list[tuple[Any, DataLoader]] = []
+        self._has_whole_batch = False
         self.as_first_released = False
         """A run begun on several ranks by the first release keeps its batches and its scores."""
         self.when_built: Callable[[], None] = lambda: None
@@ -62,13 +64,29 @@ class WrapsLoaders(Strategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
-        if isinstance(
-            dataloader, SeekableLoader | StreamLoader
-        ):  # from a CombinedLoader used again
+        ranks = trainer.world_size
+        # A CombinedLoader that is used again holds the wrappers of the last time.
+        if isinstance(dataloader, SeekableLoader | StreamLoader):
             dataloader = dataloader.source
-        if self._is_divided(dataloader, trainer):
-            dataloader = with_batch_size(dataloader, dataloader.batch_size * trainer.world_size)
-            self.found_batch_divided |= trainer.training
+        declared = self._declared_batch(trainer) if isinstance(dataloader, DataLoader) else 0
+        if trainer.training and declared and dataloader.batch_size == declared:
+            # The code does not divide it, so another loader's smaller batch is meant as such.
+            self._has_whole_batch = True
+            while self._divided:
+                wrapper, source = self._divided.pop()
+                vars(wrapper).update(vars(self._wrap(source, trainer)))
+        if self._has_whole_batch or not declared or dataloader.batch_size != declared // ranks:
+            return self._wrap(dataloader, trainer)
+        wrapper = self._wrap(with_batch_size(dataloader, dataloader.batch_size * ranks), trainer)
+        self._divided += [(wrapper, dataloader)] if trainer.training else []
+        return wrapper
+
+    @property
+    def found_batch_divided(self) -> bool:
+        """Whether the user's code has already divided its `batch_size` among the ranks."""
+        return bool(self._divided)
+
+    def _wrap(self, dataloader: Any, trainer: Trainer) -> Any:
         if is_seekable(dataloader):
             self._wrapped.append(
                 TrainingLoader(dataloader, trainer, self.seed, self.start)
@@ -118,16 +136,15 @@ class WrapsLoaders(Strategy):
             loader.even_out()
         return loader
 
-    def _is_divided(self, loader: Any, trainer: Any) -> bool:
-        """Whether the user's code has already divided its `batch_size` among the ranks."""
-        if trainer.world_size == 1 or self.as_first_released or not isinstance(loader, DataLoader):
-            return False
+    def _declared_batch(self, trainer: Any) -> int:
+        """0 if there is none, or nothing to divide it among."""
+        if trainer.world_size == 1 or self.as_first_released:
+            return 0
         sizes = [self.batch_size]
         for holder in (trainer.datamodule, self.lightning_module):
             sizes += [getattr(holder, "hparams", {}).get("batch_size")]
             sizes += [getattr(holder, "batch_size", None)]
-        declared = next((size for size in sizes if isinstance(size, int)), 0)
-        return loader.batch_size == declared // trainer.world_size
+        return next((size for size in sizes if isinstance(size, int)), 0)
 
 
 class ResumableSingleDevice(WrapsLoaders, SingleDeviceStrategy):
@@ -148,6 +165,18 @@ class ResumableDDP(WrapsLoaders, DDPStrategy):
     def root_device(self) -> torch.device:
         """Lightning would look it up by local rank, but srun may show a rank only its own GPU."""
         return self.device or super().root_device
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        loader = super().process_dataloader(dataloader)
+        if isinstance(loader, TrainingLoader | ScoringLoader):
+            digest = derive_seed(repr(loader.first_order()))
+            if len(set(self.team.all_gather(digest))) > 1:
+                raise UserError(
+                    "A sampler or a data set differs from one process to the next. Onward shares "
+                    "the samples out itself, so some would never be seen.",
+                    "Give every process the whole data, or subclass DistributedSampler.",
+                )
+        return loader
 
     def configure_ddp(self) -> None:
         self._unwatched = [p for p in self.lightning_module.parameters() if not p.requires_grad]

@@ -1,6 +1,7 @@
 """The callback that saves and restores what Lightning's checkpoint leaves out."""
 
 import copy
+import inspect
 import logging
 from collections.abc import Sized
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from onward.engine.resume.module_state import ModuleState
 from onward.engine.resume.position import Position
 from onward.engine.resume.seeding import seed_all
 from onward.engine.resume.several import SeveralLoaders
+from onward.engine.resume.step_outputs import StepOutputs
 from onward.engine.resume.stream import StreamLoader
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,11 @@ class ExactResume(Callback):
         self._muted = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+            raise UserError(
+                "A training_step that takes dataloader_iter hides the run's position.",
+                "Let it take the batch. It can split that, or keep it for a later step.",
+            )
         lightning_internals.take_over_loop(trainer, partial(seed_all, self.seed, "reload"))
         seed_all(self.seed, "setup")
         if saved := self._to_restore:
@@ -66,7 +73,7 @@ class ExactResume(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._optimizers = optimizer_state.describe(trainer)
-        self._module = ModuleState(trainer)
+        self._module, self._outputs = ModuleState(trainer), StepOutputs(pl_module)
         if self._to_restore and self.settings_changed:
             added = self._extras.get("groups")
             optimizer_state.adapt(
@@ -76,6 +83,7 @@ class ExactResume(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader = training_loader(trainer)
         lightning_internals.validate_on_whole_steps(trainer)
+        _count_batches(trainer)
         if self._to_restore:
             saved = self._to_restore[KEY]
             if not (saved["finished"] and lightning_internals.reload_interval(trainer)):
@@ -88,6 +96,7 @@ class ExactResume(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._to_restore and self._to_restore[KEY]["finished"]:
             self._restore(trainer, pl_module)  # it was saved before this epoch's hooks, not after
+        _count_batches(trainer)
         self._module.begin_epoch(self._extras if self._to_restore else None)
         seed_all(self.seed, "epoch", trainer.current_epoch)
 
@@ -123,7 +132,7 @@ class ExactResume(Callback):
         loader, logger_step = training_loader(trainer), lightning_internals.logger_step(trainer)
         stream = loader.states.get(self._next_batch) if isinstance(loader, StreamLoader) else None
         own = {"metrics": capture(metrics_of(pl_module)), "stream": stream}
-        averages, lists = lightning_internals.saved_averages(trainer), self._module.lists()
+        averages, lists = lightning_internals.saved_averages(trainer), self._outputs.saved()
         own |= {key: part for key, part in (("averages", averages), ("lists", lists)) if part}
         checkpoint["epoch"] = self.position.epoch
         counters = self.position.epoch, trainer.global_step, logger_step
@@ -169,7 +178,8 @@ class ExactResume(Callback):
         self._muted.close()
         ranks = saved[KEY]["ranks"]
         own = ranks[self.team.rank] if self.team.rank < len(ranks) else {}
-        self._module.restore(self._extras, own.get("lists", {}))
+        self._module.restore(self._extras)
+        self._outputs.restore(own.get("lists", {}))
         self._extras = {}  # it may hold gradients
         weights, schedulers = {"state_dict": training_weights(saved)}, trainer.lr_scheduler_configs
         trainer.strategy.load_model_state_dict(weights, strict=False)
@@ -187,7 +197,8 @@ class ExactResume(Callback):
         restore(metrics_of(module), own.get("metrics", {}))
         if self.position.epoch:
             lightning_internals.forget_logged(trainer, "on_train_start")
-        if not saved[KEY]["finished"]:
+        # How they were logged depends on the number of ranks, and must not change within a launch.
+        if not saved[KEY]["finished"] and len(ranks) == self.team.size:
             averages = own.get("averages", [])
             lightning_internals.restore_averages(trainer, averages, self.position.samples > 0)
         latest = saved[KEY]["latest_metrics"]
@@ -212,6 +223,12 @@ def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader | Several
             "There is nothing to train on.", "Define train_dataloader and training_step."
         )
     return loaders[0] if len(loaders) == 1 else SeveralLoaders(trainer)
+
+
+def _count_batches(trainer: Trainer) -> None:
+    loader = training_loader(trainer)
+    if isinstance(loader, TrainingLoader) and loader.recount():
+        lightning_internals.resize_epoch(trainer, len(loader))
 
 
 def _latest_metrics(trainer: Trainer) -> dict[str, Any]:

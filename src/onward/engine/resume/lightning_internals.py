@@ -14,6 +14,8 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.combined_loader import _shutdown_workers_and_reset_iterator
 from torch.utils.data import DataLoader
 
@@ -153,6 +155,18 @@ def validate_on_whole_steps(trainer: Trainer) -> None:
     """Weights must not change between a validation and the save that follows it."""
     if isinstance(trainer.val_check_batch, int) and trainer.val_check_interval != 1.0:
         trainer.val_check_batch += -trainer.val_check_batch % trainer.accumulate_grad_batches
+
+
+def resize_epoch(trainer: Trainer, batches: int) -> None:
+    """Before an epoch that has another number of batches than the last."""
+    fit: Any = trainer.fit_loop
+    fit.max_batches = _parse_num_batches(
+        RunningStage.TRAINING, batches, trainer.limit_train_batches
+    )
+    fit._combined_loader.limits = [fit.max_batches]
+    if isinstance(trainer.val_check_interval, float):
+        trainer.val_check_batch = max(1, int(fit.max_batches * trainer.val_check_interval))
+        validate_on_whole_steps(trainer)
 
 
 def validate_after_this_batch(trainer: Trainer) -> None:

@@ -1,7 +1,7 @@
 """Wrappers that make an ordinary DataLoader seekable and share it out over ranks."""
 
 import copy
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, islice, pairwise
@@ -161,6 +161,16 @@ class TrainingLoader(SeekableLoader):
         else:
             yield from self._fetch(self._tickets(done))
 
+    def recount(self) -> bool:
+        """Whether the current epoch has another length than the last, as a batch sampler's may."""
+        before = self.steps
+        if self.source.batch_size is None or not isinstance(self.source.sampler, Sized):
+            self.steps = len(self._batches(self.trainer.current_epoch, done=0))
+        return self.steps != before
+
+    def first_order(self) -> list[list[Any]]:
+        return self._batches(epoch=0, done=0)
+
     def batches_done_at_start(self) -> int:
         remaining = self._batches(self.start.epoch, self.start.samples)
         return (self.steps - len(remaining)) * self.accumulation
@@ -222,7 +232,7 @@ class ScoringLoader(SeekableLoader):
 
     def __init__(self, source: DataLoader, trainer: Trainer, seed: int) -> None:
         super().__init__(source, trainer, seed, "score")
-        self.is_filler = False
+        self.is_filler = self._is_even = False
         if source.batch_size is None:
             self.batches = draw(source.batch_sampler, seed, epoch=0)
         else:
@@ -231,11 +241,14 @@ class ScoringLoader(SeekableLoader):
             size = max(1, source.batch_size // shares)
             self.batches = [order[start : start + size] for start in range(0, len(order), size)]
 
+    def first_order(self) -> list[list[Any]]:
+        return self.batches
+
     def even_out(self) -> None:
         """Share the last round's samples equally, for code that averages each rank's by hand."""
         ranks = self.trainer.world_size
         if self.source.batch_size and self.batches:
-            last_round = len(self.batches) % ranks or ranks
+            self._is_even, last_round = True, len(self.batches) % ranks or ranks
             rest = [index for batch in self.batches[-last_round:] for index in batch]
             cuts = pairwise(-(-len(rest) * rank // ranks) for rank in range(ranks + 1))
             self.batches[-last_round:] = [rest[a:b] for a, b in cuts if a < b]
@@ -249,7 +262,8 @@ class ScoringLoader(SeekableLoader):
         slots = accumulate(map(len, self.batches), initial=0)
         everyone = list(map(partial(BatchIndices, epoch), slots, self.batches))
         own = everyone[rank::ranks]
-        padded = own + everyone[: len(self) - len(own)]
+        fillers = everyone[: len(self) - len(own)]
+        padded = own + [replace(f, indices=f.indices[:1]) if self._is_even else f for f in fillers]
         batches = through_own_iter(self.source, partial(self.fetcher.fetch, padded))
         for number, (ticket, batch) in enumerate(zip(padded, batches, strict=False)):
             self.is_filler = number >= len(own)

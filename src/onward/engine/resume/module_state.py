@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from lightning import LightningModule, Trainer
-from lightning.fabric.utilities.apply_func import move_data_to_device
+from lightning import Trainer
 from torch import nn
 
-from onward.engine.checkpoint.snapshot import plain_copy, tensors_in
 from onward.engine.hardware.sharding import placed_like
 
 Groups = list[list[list[str]]]
@@ -29,7 +27,9 @@ class ModuleState:
         # A callback that sets these from the position also obeys settings that a resume changed.
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         self._keeps_flags = not any(getattr(one, "derives_freezing", False) for one in callbacks)
-        self._start = self._flags() | {"lists": self._lengths()}
+        self._start = self._flags()
+        # As they are called now: pruning, for one, renames them later.
+        self._names = {parameter: name for name, parameter in self.module.named_parameters()}
         self._first_groups = self._groups_before_epoch = self._groups()
 
     def begin_epoch(self, saved: dict[str, Any] | None) -> None:
@@ -52,17 +52,7 @@ class ModuleState:
             state["gradients"] = {name: p.grad for name, p in named if p.grad is not None}
         return {kind: part for kind, part in state.items() if part}
 
-    def lists(self) -> dict[str, Any]:
-        """Such as the outputs that `on_train_epoch_end` will average. Each rank has its own."""
-        grown = (name for name, n in self._lengths().items() if n != self._start["lists"].get(name))
-        values = {name: getattr(self.module, name) for name in grown}
-        return {
-            name: copied | {"on_device": any(not t.is_cpu for _, t in tensors_in(value))}
-            for name, value in values.items()
-            if (copied := plain_copy({"items": value}))
-        }
-
-    def restore(self, shared: dict[str, Any], lists: dict[str, Any]) -> None:
+    def restore(self, shared: dict[str, Any]) -> None:
         parameters, layers = dict(self.module.named_parameters()), dict(self.module.named_modules())
         for name in shared.get("requires_grad", {}).keys() & parameters.keys():
             parameters[name].requires_grad_(shared["requires_grad"][name])
@@ -74,9 +64,6 @@ class ModuleState:
         for name, gradient in shared.get("gradients", {}).items():
             parameter = parameters[name]
             parameter.grad = parameter.detach().clone().copy_(placed_like(parameter, gradient))
-        for name, kept in lists.items():
-            device = self.module.device if kept["on_device"] else "cpu"
-            setattr(self.module, name, move_data_to_device(kept["items"], device))
 
     def _flags(self) -> dict[str, dict[str, Any]]:
         # During a validation, as when a stock ModelCheckpoint saves, every layer is in eval mode.
@@ -91,13 +78,8 @@ class ModuleState:
             },
         }
 
-    def _lengths(self) -> dict[str, int]:
-        stock = vars(LightningModule())
-        attributes = sorted(vars(self.module).items())
-        return {k: len(value) for k, value in attributes if type(value) is list and k not in stock}
-
     def _groups(self) -> Groups:
-        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        names = {p: name for name, p in self.module.named_parameters()} | self._names
         return [
             [[names.get(p, "") for p in group["params"]] for group in optimizer.param_groups]
             for optimizer in self.trainer.optimizers

@@ -60,13 +60,26 @@ def adapt(
             kept = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
             scheduler.load_state_dict({key: state[key] for key in kept if key in state})
         else:
-            for _ in range(state.get("last_epoch", 0)):
+            for _ in range(_steps_taken(state)):
                 scheduler.step()
+    scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
+    for optimizer, state, old in zip(trainer.optimizers, saved, before, strict=False):
+        rate = state["param_groups"][0]["lr"]
+        if optimizer not in scheduled and rate != old["rate"]:
+            for group in optimizer.param_groups:  # the module has changed the rate by hand
+                group["lr"] = rate * (group["lr"] / old["rate"]) if old["rate"] else rate
     checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in trainer.lr_scheduler_configs]
     checkpoint["optimizer_states"] = [
         optimizer.state_dict() | {"state": _moments(optimizer, state["state"], old, new)}
         for optimizer, state, old, new in zip(trainer.optimizers, saved, before, now, strict=False)
     ]
+
+
+def _steps_taken(state: dict[str, Any]) -> int:
+    """A scheduler that only chains others does not count them itself."""
+    parts = [p for value in state.values() if isinstance(value, list) for p in value]
+    inner = (_steps_taken(part) for part in parts if isinstance(part, dict))
+    return state.get("last_epoch", max(inner, default=0))
 
 
 def _refuse_other_optimizers(now: list[dict[str, Any]], before: list[dict[str, Any]]) -> None:

@@ -1,9 +1,10 @@
 """Where a run is, and which samples come next."""
 
+import copy
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, zip_longest
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
@@ -46,8 +47,25 @@ def global_batches(
 
 def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
     """What any sampler yields, made a function of (seed, epoch)."""
-    if isinstance(sampler, DistributedSampler):  # sharing out over ranks is our job
+    # Sharing out over ranks is our job, so a sampler that does so is made to give everything.
+    if type(sampler) is DistributedSampler:
         sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, seed)
+    elif isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        shares = [_drawn(_with(sampler, rank=r), seed, epoch) for r in range(sampler.num_replicas)]
+        return [item for turn in zip_longest(*shares) for item in turn if item is not None]
+    inner = getattr(sampler, "sampler", None)
+    if isinstance(inner, DistributedSampler) and inner.num_replicas > 1:
+        sampler = _with(sampler, sampler=draw(inner, seed, epoch))
+    return _drawn(sampler, seed, epoch)
+
+
+def _with(sampler: Any, /, **attributes: Any) -> Any:
+    twin = copy.copy(sampler)
+    vars(twin).update(attributes)
+    return twin
+
+
+def _drawn(sampler: Any, seed: int, epoch: int) -> list[Any]:
     for layer in (sampler, getattr(sampler, "sampler", sampler)):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)

@@ -1,11 +1,17 @@
-"""What two of Lightning's own callbacks need to be true and to resume exactly."""
+"""What some of Lightning's own callbacks need to be true and to resume exactly."""
 
 import logging
 from contextlib import suppress
 from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    LearningRateFinder,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+)
 
 from onward.engine.checkpoint.archive import read_archive
 from onward.engine.checkpoint.checkpointer import Checkpointer
@@ -16,6 +22,10 @@ from onward.engine.run import Run
 
 log = logging.getLogger(__name__)
 FOLDER = "lightning_checkpoints"
+TUNERS = {
+    LearningRateFinder: "optimizer.lr=auto",
+    BatchSizeFinder: "trainer.accumulate_grad_batches=auto",
+}
 
 
 def with_escorts(callbacks: list[Callback], run: Run, run_id: str | None) -> list[Callback]:
@@ -23,6 +33,14 @@ def with_escorts(callbacks: list[Callback], run: Run, run_id: str | None) -> lis
     escorted: list[Callback] = []
     for callback in callbacks:
         escorted.append(callback)
+        for kind, setting in TUNERS.items():
+            if isinstance(callback, kind):
+                raise UserError(
+                    f"{kind.__name__} rewinds the Trainer, so the run could not resume exactly.",
+                    f"Leave it out, and set {setting}.",
+                )
+        if isinstance(callback, ModelPruning):
+            log.warning("No checkpoint holds ModelPruning's masks, so a resume will not be exact.")
         if isinstance(callback, StochasticWeightAveraging):
             escorted.append(SwaEscort(callback))
         elif isinstance(callback, ModelCheckpoint):
