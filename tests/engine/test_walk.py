@@ -33,7 +33,7 @@ def test_more_are_refused(tmp_path, depth, walk):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["predict input=deep", "runs input=deep", "train -cd deep"])
+@pytest.mark.parametrize("command", ["runs input=deep", "train -cd deep"])
 def test_a_command_refuses_them(onward, tmp_path, command):
     (tmp_path / "deep").mkdir()
     with nested(tmp_path / "deep", 1100):

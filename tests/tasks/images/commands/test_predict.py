@@ -11,6 +11,7 @@ from PIL import Image
 
 from onward import load
 from onward.engine.errors import UserError
+from tests.engine.test_walk import nested
 
 
 def read(path):
@@ -114,3 +115,10 @@ def test_any_number_of_processes_writes_the_same_rows(onward, trained, pictures,
         onward("predict", *words, *team, f"output={size}.csv")
     assert len(read(tmp_path / "1.csv")) == (15 if source == "val" else 1)
     assert read(tmp_path / "1.csv") == read(tmp_path / "2.csv") == read(tmp_path / "3.csv")
+
+
+def test_too_many_nested_folders_are_refused(onward, trained, tmp_path):
+    (tmp_path / "deep").mkdir()
+    with nested(tmp_path / "deep", 1100):
+        output = onward("predict", f"ckpt_path={trained}", "input=deep", status=2).output
+    assert "100 nested folders" in output
