@@ -63,8 +63,8 @@ def test_the_guard_stops_it_with_sound_weights(onward, spirals, tmp_path):
 
 
 def test_doctor_finds_a_layer_that_does_not_learn(onward, spirals):
-    idle = "self.forgotten = nn.Linear(2, 2)\n        self.train_loss = MeanMetric()"
-    spirals.write_text(spirals.read_text().replace("self.train_loss = MeanMetric()", idle))
+    idle = "self.forgotten = nn.Linear(2, 2)\n        self.layers = "
+    spirals.write_text(spirals.read_text().replace("self.layers = ", idle))
     result = onward("doctor", *SPIRALS[1:], status=None)
     assert "forgotten" in result.output
     assert "Traceback" not in result.output

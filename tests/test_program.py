@@ -23,6 +23,7 @@ def test_it_can_be_read_at_one_go():
     assert len(PROGRAM.splitlines()) < 100
 
 
+@pytest.mark.slow
 def test_a_copy_runs_in_its_place_and_is_named_in_the_way_on(onward, tmp_path):
     (tmp_path / "mine.py").write_text(EDITED)
     words = ("train", "--program", "mine.py", *SHORT)

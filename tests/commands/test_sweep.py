@@ -55,6 +55,7 @@ def test_each_combination_is_a_run_like_any_other(onward, tmp_path, unbroken):
     assert output.strip().endswith(f"in {best.relative_to(tmp_path)}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "status", "again"),
     [
@@ -93,6 +94,7 @@ def test_a_failed_job_is_named_and_can_be_tried_again(onward, traps, tmp_path):
     assert summary(jobs[1])["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_settings_added_on_continuing_reach_every_job(onward, tmp_path):
     onward(*SWEEP, RATES, "run_dir=sweep")
     onward("train", "-m", "run_dir=sweep", "ckpt_path=last", "trainer.max_epochs=3")

@@ -34,6 +34,7 @@ def test_the_monitor_and_its_direction_are_found_said_or_asked_for(train, tmp_pa
     assert summary(tmp_path / "max")["best_step"] == 4
 
 
+@pytest.mark.slow
 @styled(Style("TwoVal", "PerLoader", trainer={"max_epochs": 1}))
 def test_a_monitor_may_name_one_of_several_loaders(train):
     assert "from: val/loss/dataloader_idx_0" in train("checkpoint.monitor=val/loss/0", status=2)
@@ -76,6 +77,7 @@ def test_rarer_styles_resume_exactly(train, tmp_path, monkeypatch):
     assert_same_runs(tmp_path / "unbroken", tmp_path / "run")
 
 
+@pytest.mark.slow
 @styled(
     Style(model="WithMetrics", callbacks=[stock("ModelCheckpoint", monitor="val/acc", mode="max")])
 )
@@ -93,6 +95,7 @@ def samples_seen(path):
     return [torch.tensor(counts).sum(0).tolist() for counts in epochs.values()]
 
 
+@pytest.mark.slow
 @styled(Style("Budgeted"))
 def test_epochs_of_different_lengths_are_each_whole(train, tmp_path):
     train(env={"SEEN": "seen"})
@@ -137,6 +140,7 @@ def test_a_longer_run_keeps_the_rate_that_it_had_reached(train, tmp_path):
     assert extended == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("style", "said", "status"),
     [

@@ -67,6 +67,7 @@ def test_what_cannot_be_searched_is_refused(words):
         search(*words)
 
 
+@pytest.mark.slow
 def test_a_continued_search_equals_an_unbroken_one(onward, tmp_path):
     words = (*TABULAR, "-m", "trainer.max_epochs=1", "search=optuna", RATE)
     words += ("search.sampler.n_startup_trials=2",)

@@ -44,6 +44,7 @@ def test_a_copy_leaves_the_mirror_to_its_original(onward, tmp_path, original, un
     assert saved_steps(tmp_path / "mirror") == saved_steps(original)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_released", [False, True])
 def test_another_history_is_neither_fetched_nor_overwritten(
     onward, tmp_path, original, unbroken, is_released
@@ -145,6 +146,7 @@ def test_a_refused_run_leaves_no_claim(onward, tmp_path):
     assert not contents(tmp_path / "mirror")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["copy/.claim", "*/.claim"])
 def test_a_copy_is_known_without_its_claim(onward, tmp_path, original, lost):
     shutil.copytree(original, tmp_path / "copy")
@@ -155,6 +157,7 @@ def test_a_copy_is_known_without_its_claim(onward, tmp_path, original, lost):
     assert contents(tmp_path / "mirror") == before
 
 
+@pytest.mark.slow
 def test_a_refused_launch_does_not_turn_a_copy_into_the_original(onward, tmp_path, original):
     shutil.copytree(original, tmp_path / "copy")
     before = contents(tmp_path / "mirror")
@@ -163,6 +166,7 @@ def test_a_refused_launch_does_not_turn_a_copy_into_the_original(onward, tmp_pat
     assert contents(tmp_path / "mirror") == before
 
 
+@pytest.mark.slow
 def test_a_copy_that_is_asked_to_fetches_and_carries_on(onward, tmp_path, original, unbroken):
     copy = shutil.copytree(original, tmp_path / "copy")
     onward(*RESUME, "run_dir=original", env=sabotage("on_train_batch_end 10 SIGTERM"), status=143)
@@ -177,6 +181,7 @@ def test_the_mirror_names_which_of_two_twins_continues(onward, tmp_path):
     assert "Resuming runs/b" in onward(*RESUME, MIRROR).output
 
 
+@pytest.mark.slow
 def test_a_run_extended_elsewhere_goes_on_under_the_same_command(onward, tmp_path, original):
     longer = (*RESUME, MIRROR, "trainer.max_epochs=4")
     stop = sabotage("on_train_batch_end 14 SIGTERM")
@@ -185,6 +190,7 @@ def test_a_run_extended_elsewhere_goes_on_under_the_same_command(onward, tmp_pat
     assert saved_steps(tmp_path / "mirror") == saved_steps(original)
 
 
+@pytest.mark.slow
 def test_a_folder_that_lost_checkpoints_is_first_brought_up_to_its_mirror(onward, original):
     for name in ("last.ckpt", "best.ckpt", "step-00000007.ckpt"):
         (original / "checkpoints" / name).unlink()
@@ -193,6 +199,7 @@ def test_a_folder_that_lost_checkpoints_is_first_brought_up_to_its_mirror(onward
     assert "at step 7" in onward(*RESUME[:-1], "ckpt_path=original").output
 
 
+@pytest.mark.slow
 def test_a_fetch_and_a_fork_keep_the_users_files(onward, tmp_path, original):
     for folder in ("original", "mirror", "fetched", "forked", "mirror/photos"):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -21,6 +21,7 @@ def accumulation(run):
     return yaml.safe_load((run / "config.yaml").read_text())["trainer"]["accumulate_grad_batches"]
 
 
+@pytest.mark.slow
 def test_auto_fits_the_heaviest_phase_is_saved_and_leaves_no_trace(onward, tmp_path):
     first = onward(*HUNGRY, AUTO, "run_dir=auto", env=ROOM | strike(0, 6, "SIGTERM"), status=143)
     assert "Micro-batches of 6 do not fit" in first.output
@@ -30,6 +31,7 @@ def test_auto_fits_the_heaviest_phase_is_saved_and_leaves_no_trace(onward, tmp_p
     assert_same_runs(tmp_path / "auto", tmp_path / "typed")
 
 
+@pytest.mark.slow
 def test_auto_says_so_when_nothing_fits(onward):
     result = onward(*HUNGRY, AUTO, "model.width=8", env={"ROOM_MB": "150"}, status=2)
     assert "No micro-batch" in result.output

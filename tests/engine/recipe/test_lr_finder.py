@@ -41,6 +41,7 @@ def test_auto_is_stored_plotted_and_equal_to_typing_it(onward, tmp_path, devices
     assert_same_runs(run, tmp_path / "typed")
 
 
+@pytest.mark.slow
 def test_the_chosen_rate_trains_well(onward, tmp_path):
     for run, rate in (("auto", "auto"), ("default", "0.001")):
         onward(*TABULAR, f"run_dir={run}", f"optimizer.lr={rate}")

@@ -51,6 +51,7 @@ def test_kills_during_a_save_and_during_a_resume_change_nothing(onward, tmp_path
     assert_same_runs(unbroken, run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

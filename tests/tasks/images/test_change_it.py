@@ -60,6 +60,7 @@ def test_the_loss(follow, onward, tmp_path):
     assert "Did you mean model.gamma?" in onward(*train, "+model.gama=1", status=2).output
 
 
+@pytest.mark.slow
 def test_a_backbone(follow, onward, tmp_path, pictures, monkeypatch):
     run, (train, _), (said, _) = follow("A backbone")
     assert load(run)["state_dict"]["network.head.weight"].shape == (3, 24)
@@ -95,6 +96,7 @@ def test_the_whole_module(follow, onward):
     onward("inspect", "--config-dir=conf")
 
 
+@pytest.mark.slow
 def test_a_task(follow, onward):
     run, (train, _), (_, drilled) = follow("A task")
     saved = yaml.safe_load((run / "config.yaml").read_text())

@@ -106,6 +106,7 @@ def test_other_weights_of_the_same_name_are_refused(onward, killed, weights, tmp
     assert "is not read" in output and "Changed" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "then", "step"),
     [

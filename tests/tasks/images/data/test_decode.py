@@ -188,6 +188,7 @@ class Limit(torch.utils.data.Dataset):
         return 2 * Image.MAX_IMAGE_PIXELS
 
 
+@pytest.mark.slow
 def test_a_commands_spawned_worker_has_the_commands_limit(monkeypatch):
     monkeypatch.setattr(console, "owns_process", True)
     loader = DataLoader(Limit(), num_workers=1, multiprocessing_context="spawn")
