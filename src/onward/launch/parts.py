@@ -29,6 +29,11 @@ def builds_late(model: LightningModule) -> bool:
     return is_open or any(is_overridden(hook, model) for hook in hooks)
 
 
+def model_of(task: Task[Any], data: LightningDataModule | None = None) -> LightningModule:
+    factories = building.optimizer_factory(task.config), building.scheduler_factory(task.config)
+    return task.build_model(data, *factories)
+
+
 @dataclass
 class Parts:
     """A task with its data and model built, as src/train.py builds them."""
@@ -41,9 +46,8 @@ class Parts:
 
     @classmethod
     def of(cls, task: Task[Any]) -> "Parts":
-        data, config = task.build_data(), task.config
-        factories = building.optimizer_factory(config), building.scheduler_factory(config)
-        return cls(task, data, task.build_model(data, *factories))
+        data = task.build_data()
+        return cls(task, data, model_of(task, data))
 
     @property
     def description(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Running a module's `predict_step` over its data: each sample once, in order, on any ranks."""
 
-import copy
 import logging
 import sys
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from onward.engine.errors import UserError
 from onward.engine.hardware.launch import run_together
 from onward.engine.hardware.world import World
 from onward.engine.resume.loader import ScoringLoader, is_seekable
+from onward.engine.resume.position import copy_with
 from onward.inference.prediction_files import Predictions
 from onward.inference.samples import has_part_of, join, plain
 from onward.launch.hardware import claim_device
@@ -147,7 +147,7 @@ def _use_whole_batches(parts: Parts, trainer: Trainer) -> None:
             return loader
         if getattr(loader.batch_sampler, "drop_last", False):
             loader.batch_sampler.drop_last = False
-        vars(twin := copy.copy(loader))["batch_size"] = None  # or it would be divided by the ranks
+        twin = copy_with(loader, batch_size=None)  # or it would be divided by the ranks
         return ScoringLoader(twin, trainer, parts.task.config.seed)
 
     def predict_dataloader() -> CombinedLoader:

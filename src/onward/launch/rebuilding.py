@@ -18,9 +18,8 @@ from onward.engine.console import silenced
 from onward.engine.errors import UserError
 from onward.engine.resume.seeding import seed_all
 from onward.inference.formats import FORMATS, Export, ModuleManifest
-from onward.launch import trainer as building
 from onward.launch.host import host_unchanged
-from onward.launch.parts import Parts
+from onward.launch.parts import Parts, model_of
 from onward.launch.tasks import resolved_task, task_class
 from onward.task import Context, Task
 
@@ -86,8 +85,7 @@ def _build(stored: dict[str, Any], context: Context, trusted: Collection[str]) -
 
 def _alone(task: Task[Any]) -> LightningModule:
     seed_all(task.config.seed, "build")
-    factories = building.optimizer_factory(task.config), building.scheduler_factory(task.config)
-    return task.build_model(None, *factories)
+    return model_of(task)
 
 
 def _require_trust(needed: list[Any], everything: list[Any], trusted: Collection[str]) -> None:

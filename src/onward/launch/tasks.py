@@ -20,7 +20,7 @@ from onward.engine.hardware.devices import available_accelerators
 from onward.engine.resume.seeding import seed_all
 from onward.launch import trainer as building
 from onward.launch.hardware import resolve_hardware
-from onward.launch.parts import Parts, builds_late
+from onward.launch.parts import Parts, builds_late, model_of
 from onward.launch.unread import refuse_unread
 from onward.task import Context, PlainTask, Task
 
@@ -152,8 +152,7 @@ def model_alone(checkpoint: Checkpoint, request: Request) -> LightningModule:
     kind = task_class(config.to_tree())
     if not kind.model_needs_data:
         task = kind(config, Context(training=False, remembered=checkpoint.task))
-        factories = building.optimizer_factory(config), building.scheduler_factory(config)
-        if not builds_late(model := task.build_model(None, *factories)):
+        if not builds_late(model := model_of(task)):
             return model
     parts = scoring_parts(config, checkpoint)
     parts.set_up()

@@ -21,15 +21,9 @@ from onward.engine.hardware import sharding
 from onward.engine.hardware.world import World
 from onward.engine.resume.differences import is_onwards
 from onward.engine.resume.lightning_internals import stop_workers
-from onward.engine.resume.loader import (
-    ScoringLoader,
-    SeekableLoader,
-    TrainingLoader,
-    is_seekable,
-    with_batch_size,
-)
+from onward.engine.resume.loader import ScoringLoader, SeekableLoader, TrainingLoader, is_seekable
 from onward.engine.resume.optimizer_state import parameters_in
-from onward.engine.resume.position import Position
+from onward.engine.resume.position import Position, copy_with
 from onward.engine.resume.seeding import derive_seed
 from onward.engine.resume.stream import StreamLoader
 
@@ -77,7 +71,9 @@ class WrapsLoaders(Strategy):
                 vars(wrapper).update(vars(self._wrap(source, trainer)))
         if self._has_whole_batch or not declared or dataloader.batch_size != declared // ranks:
             return self._wrap(dataloader, trainer)
-        wrapper = self._wrap(with_batch_size(dataloader, dataloader.batch_size * ranks), trainer)
+        # The wrappers read `batch_size`, and not the batch sampler.
+        whole = copy_with(dataloader, batch_size=dataloader.batch_size * ranks)
+        wrapper = self._wrap(whole, trainer)
         self._divided += [(wrapper, dataloader)] if trainer.training else []
         return wrapper
 

@@ -1,6 +1,5 @@
 """Wrappers that make an ordinary DataLoader seekable and share it out over ranks."""
 
-import copy
 from collections.abc import Callable, Generator, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import partial
@@ -97,13 +96,6 @@ def _start_worker(own_start: Callable[[int], None] | None, in_command: bool, wor
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def with_batch_size(loader: DataLoader, size: int) -> DataLoader:
-    """For these wrappers only: they read `batch_size`, and not the batch sampler."""
-    twin = copy.copy(loader)
-    vars(twin)["batch_size"] = size
-    return twin
 
 
 def is_seekable(loader: object) -> bool:

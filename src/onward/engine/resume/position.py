@@ -51,16 +51,19 @@ def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
     if type(sampler) is DistributedSampler:
         sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, seed)
     elif isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-        shares = [_drawn(_with(sampler, rank=r), seed, epoch) for r in range(sampler.num_replicas)]
+        shares = [
+            _drawn(copy_with(sampler, rank=r), seed, epoch) for r in range(sampler.num_replicas)
+        ]
         return [item for turn in zip_longest(*shares) for item in turn if item is not None]
     inner = getattr(sampler, "sampler", None)
     if isinstance(inner, DistributedSampler) and inner.num_replicas > 1:
-        sampler = _with(sampler, sampler=draw(inner, seed, epoch))
+        sampler = copy_with(sampler, sampler=draw(inner, seed, epoch))
     return _drawn(sampler, seed, epoch)
 
 
-def _with(sampler: Any, /, **attributes: Any) -> Any:
-    twin = copy.copy(sampler)
+def copy_with(original: Any, /, **attributes: Any) -> Any:
+    """Of a sampler or a DataLoader, which would refuse to have them set."""
+    twin = copy.copy(original)
     vars(twin).update(attributes)
     return twin
 
