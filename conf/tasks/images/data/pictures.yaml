@@ -10,6 +10,7 @@ columns: # of the table or the Parquet files; null finds them by their headers
   label: null
   split: null
   group: null
+problem: auto # multiclass, multilabel or regression; auto is multilabel for 0/1 columns
 max_skipped: 0.25 # a larger share of unusable files is an error
 
 # Used where the data has no validation split of its own.

@@ -32,6 +32,7 @@ Rate = Annotated[float, Field(ge=0, le=0.99)]
 Alpha = Annotated[float, Field(ge=0, le=100)]
 Strategy = Literal["probe", "partial", "gradual", "probe_then_full", "full", "lora"]
 STRATEGIES = get_args(Strategy)
+Problem = Literal["multiclass", "multilabel", "regression"]
 BACKBONE_RATES = ("finetune.backbone_lr", "finetune.layer_decay")
 RECIPE = (
     *BACKBONE_RATES,
@@ -64,6 +65,7 @@ class PictureSettings(DataSettings):
     labels: Annotated[str | None, PATH, HARMLESS, SOURCE]
     dataset: Annotated[str | None, SOURCE]
     columns: ColumnSettings
+    problem: Annotated[Problem | Auto, FIXED] = "multiclass"
     max_skipped: Annotated[Share, HARMLESS]
     val_fraction: Annotated[float, Field(ge=0.001, le=0.9)] | Auto
     split_seed: NonNegativeInt | Auto

@@ -30,6 +30,7 @@ def data(config: C, stats: DataStats, device: str) -> C:
         )
     config = config.resolve(
         {
+            "data.problem": stats.listing.problem,
             "data.split_seed": config.seed,
             "data.val_fraction": usual_val_fraction(stats.train + stats.val),
             "data.augment": usual_preset(stats.typical.short_side, stats.typical.grey),

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from onward.engine.text import some
+from onward.tasks.images.config import Problem
 from onward.tasks.images.data.decode import Source
 
+JOINER = ";"
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -22,6 +24,7 @@ class Picture(NamedTuple):
     name: str
     """Its path inside the data, the same wherever the data is moved."""
     label: str
+    """A class; or any number of labels, sorted and joined by `;`; or a number as `repr` has it."""
     split: str | None = None
     group: str | None = None
     digest: int = 0
@@ -47,6 +50,9 @@ class Listing:
     pictures: list[Picture]
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each thing that the user may have meant as a picture is left out, by its description."""
+    problem: Problem = "multiclass"
+    origin: str = "class folders"
+    """Where the labels came from, as it reads after "labels from"."""
 
 
 @dataclass(frozen=True)
