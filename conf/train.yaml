@@ -20,6 +20,7 @@ tags: null # labels of your own, kept in config.yaml
 test: true # score the test split at the end, with the best checkpoint
 seed: 0
 threads: auto # torch's CPU threads in each process
+cuda_graph: false # replay the network's passes as CUDA graphs; see docs/gpu-step.md
 
 checkpoint:
   # A new best score and the end of the run are always saved. null turns a rule off.

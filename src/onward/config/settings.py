@@ -212,6 +212,7 @@ class Settings(Section):
     test: Annotated[bool, HARMLESS] = True
     seed: NonNegativeInt
     threads: PositiveInt | Auto
+    cuda_graph: bool = False
     checkpoint: Annotated[CheckpointSettings, HARMLESS]
     guard: Annotated[GuardSettings, HARMLESS] = GuardSettings()
     amp: AmpSettings
