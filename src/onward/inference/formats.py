@@ -175,11 +175,14 @@ class ExportManifest:
     """The checkpoint's step, scores and library versions."""
     sha256: str
     predictor: str = FORMAT_1["model._predictor_"]
+    objective: dict[str, Any] | None = None
+    """How the output is read, where it is not one class's logits against the others'."""
 
     def write_beside(self, model: Path) -> None:
-        steps = locate(self.predictor, "predictor").STEPS
+        steps = locate(self.predictor, "predictor").steps(vars(self))
         header = {"format_version": FORMAT_VERSION, "file": model.name, "steps": steps}
-        write_json(manifest_of(model), header | asdict(self))
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        write_json(manifest_of(model), header | given)
 
 
 @dataclass(frozen=True)

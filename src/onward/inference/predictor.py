@@ -13,21 +13,15 @@ from torch import Tensor, nn
 
 from onward.engine.hardware.world import World
 from onward.engine.text import as_text, printable
+from onward.inference.answers import Answer
+from onward.inference.answers import Prediction as Prediction
 
 Forward = Callable[[Tensor], Tensor]
 """A network, or an exported program that stands for it."""
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
-class Prediction:
-    label: str
-    confidence: float
-    top: list[tuple[str, float]]
-    """The `top_k` likeliest classes with their probabilities, `label` first."""
-
-
-Outcome = Prediction | Exception
+Outcome = Answer | Exception
 """An exception says why that one input could not be used."""
 
 
@@ -42,6 +36,21 @@ class Predictor(ABC):
     """How to prepare an input without Onward. They are written beside every export."""
     forward: Forward
     classes: list[str]
+
+    @property
+    def answer(self) -> type[Answer]:
+        return Prediction
+
+    @classmethod
+    def steps(cls, description: dict[str, Any]) -> tuple[str, ...]:
+        return cls.STEPS
+
+    @classmethod
+    def as_trained(
+        cls, description: dict[str, Any], state_dict: dict[str, Tensor]
+    ) -> dict[str, Any]:
+        """`description`, with what training has learnt beside the network, such as thresholds."""
+        return description
 
     @staticmethod
     @abstractmethod
@@ -65,8 +74,8 @@ class Predictor(ABC):
         """Each batch of files with its outcomes."""
 
     @abstractmethod
-    def predict(self, inputs: Any, /) -> list[Prediction]:
-        """For callers of `onward.load`."""
+    def predict(self, inputs: Any, /) -> list[Any]:
+        """One `answer` an input, for callers of `onward.load`."""
 
 
 def classify_together(
@@ -100,27 +109,29 @@ class Tally:
 
 
 def write_table(
-    outcomes: Iterable[tuple[str, Outcome]], top_k: int, output: TextIO, escape: bool = False
+    outcomes: Iterable[tuple[str, Outcome]],
+    top_k: int,
+    output: TextIO,
+    escape: bool = False,
+    answer: type[Answer] = Prediction,
 ) -> Tally:
-    """Columns `path,label,confidence`, a pair for each runner-up, and `error` if there is any.
+    """Columns `path`, then those of `answer`, and `error` if there is any.
 
     Rows wait in a temporary file, not in memory, until the header is known. `escape` is for rows
     that may reach a terminal.
     """
-    header = ["path", "label", "confidence"]
-    header += [f"{name}_{place}" for place in range(2, top_k + 1) for name in header[1:]]
+    header = ["path", *answer.columns(top_k)]
     tally = Tally()
     with tempfile.TemporaryFile(
         "w+", encoding="utf-8", errors="backslashreplace", newline=""
     ) as spool:
         waiting = csv.writer(spool)
         for path, outcome in outcomes:
-            if isinstance(outcome, Prediction):
-                cells = [cell for name, p in outcome.top for cell in (as_text(name), f"{p:.4f}")]
-                waiting.writerow([as_text(path), *cells, ""])
+            if not isinstance(outcome, Exception):
+                waiting.writerow([as_text(path), *outcome.cells(), ""])
                 tally.named += 1
             else:
-                waiting.writerow([as_text(path), *[""] * (2 * top_k), as_text(str(outcome))])
+                waiting.writerow([as_text(path), *[""] * len(header[1:]), as_text(str(outcome))])
                 tally.unreadable += 1
         if tally.unreadable:
             header.append("error")

@@ -103,7 +103,7 @@ class ClassifierSettings(ModelSettings):
 
     def extra_arguments(self) -> Collection[str]:
         """The classifier's own, and so any that a subclass adds."""
-        given = {"network", "classes", "plan", "optimizer", "scheduler"}  # by the task
+        given = {"network", "classes", "plan", "optimizer", "scheduler", "objective"}  # by the task
         return keywords_of(locate(self.target, "model._target_")) - given
 
     def own_node(self) -> dict[str, Any]:

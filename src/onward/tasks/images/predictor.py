@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from onward.engine.errors import UserError
-from onward.inference.predictor import Forward, Outcome, Prediction, Predictor, in_batches
+from onward.inference.answers import Answer
+from onward.inference.predictor import Forward, Outcome, Predictor, in_batches
 from onward.tasks.images.data.decode import Source, UnreadablePicture
 from onward.tasks.images.model.network import restore_network
+from onward.tasks.images.objectives import Multiclass, Objective, stored_objective
 from onward.tasks.images.preprocessing import Preprocessing
 
 STEPS = (
@@ -23,7 +25,7 @@ STEPS = (
     "Scale the shorter side to `resize` (the longer rounds down) with Pillow's `interpolation`.",
     "Crop the central square of side `size`; each margin is round((side - size) / 2).",
     "Divide by 255, subtract `mean` and divide by `std`, per channel.",
-    "Stack as float32 (batch, 3, size, size). The output is logits, in the order of `classes`.",
+    f"Stack as float32 (batch, 3, size, size). {Multiclass.output}",
 )
 
 
@@ -34,13 +36,35 @@ class Classifier(Predictor):
     classes: list[str]
     preprocessing: Preprocessing
     device: torch.device
+    objective: Objective = None  # type: ignore[assignment]
 
     restore = staticmethod(restore_network)
 
     @classmethod
     def around(cls, forward: Forward, description: dict[str, Any], device: torch.device) -> Self:
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
-        return cls(forward, description["classes"], preprocessing, device)
+        objective = stored_objective(description)
+        return cls(forward, description["classes"], preprocessing, device, objective)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "objective", self.objective or Multiclass(self.classes))
+
+    @property
+    def answer(self) -> type[Answer]:
+        return self.objective.answer
+
+    @classmethod
+    def steps(cls, description: dict[str, Any]) -> tuple[str, ...]:
+        output = stored_objective(description).output
+        return tuple(step.replace(Multiclass.output, output) for step in cls.STEPS)
+
+    @classmethod
+    def as_trained(
+        cls, description: dict[str, Any], state_dict: dict[str, Tensor]
+    ) -> dict[str, Any]:
+        objective = stored_objective(description)
+        objective.load_state_dict({k: state_dict[f"objective.{k}"] for k in objective.state_dict()})
+        return description | objective.description()
 
     def example(self, count: int) -> Tensor:
         """Smooth blotches, which tell networks apart better than noise: pooling evens noise out."""
@@ -50,14 +74,14 @@ class Classifier(Predictor):
 
     def predict(
         self, images: Source | Iterable[Source], top_k: int = 1, batch_size: int = 32
-    ) -> list[Prediction]:
-        """One prediction for each path, file content, PIL picture or (height, width, 3) array."""
+    ) -> list[Any]:
+        """One `answer` for each path, file content, PIL picture or (height, width, 3) array."""
         if min(top_k, batch_size) < 1:
             raise UserError("top_k and batch_size must be at least 1.", "Leave them out.")
         several_arrays = isinstance(images, np.ndarray) and images.ndim == 4
         single = isinstance(images, str | PathLike | bytes | Image.Image | np.ndarray)
         pictures: Iterable[Source] = [images] if single and not several_arrays else images  # type: ignore[list-item, assignment]
-        predictions: list[Prediction] = []
+        predictions: list[Answer] = []
         for batch, outcomes in self.classify(in_batches(pictures, batch_size), top_k):
             for picture, outcome in zip(batch, outcomes, strict=True):
                 if isinstance(outcome, Exception):
@@ -102,8 +126,5 @@ class Classifier(Predictor):
         predictions = self._predictions(pictures, top_k)
         return [next(predictions) if isinstance(item, Tensor) else item for item in loaded]
 
-    def _predictions(self, pictures: list[Tensor], top_k: int) -> Iterator[Prediction]:
-        best = self.logits(torch.stack(pictures)).softmax(1).topk(min(top_k, len(self.classes)))
-        for indices, chances in zip(best.indices.tolist(), best.values.tolist(), strict=True):
-            top = [(self.classes[i], chance) for i, chance in zip(indices, chances, strict=True)]
-            yield Prediction(*top[0], top)
+    def _predictions(self, pictures: list[Tensor], top_k: int) -> Iterator[Answer]:
+        yield from self.objective.decode(self.logits(torch.stack(pictures)), top_k)

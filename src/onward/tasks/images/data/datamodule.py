@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from onward.tasks.images.data import augment
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import SPLITS, Picture
 from onward.tasks.images.data.selection import Selection, fingerprint
+from onward.tasks.images.objectives import Multiclass, Objective
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,10 @@ class PictureSet(Dataset[tuple[torch.Tensor, int]]):
         classes: list[str],
         cache: PictureCache,
         variation: TrainTransform,
+        objective: Objective | None = None,
     ) -> None:
-        number = {name: index for index, name in enumerate(classes)}
-        self.labels = [number[picture.label] for picture in pictures]
+        self.label_texts = [picture.label for picture in pictures]
+        self.labels: Any = (objective or Multiclass(classes)).targets(self.label_texts)
         self.slots = np.array([picture.slot for picture in pictures], dtype=np.int64)
         self.cache = cache
         self.variation = variation
@@ -135,10 +136,12 @@ class ImageData(LightningDataModule):
         balanced: bool = False,
         augment_on_device: bool = False,
         pin_memory: bool = False,
+        objective: Objective | None = None,
     ) -> None:
         super().__init__()
         self.selection = selection
         self.classes = selection.classes
+        self.objective = objective or Multiclass(self.classes)
         self.preprocessing = cache.reader.preprocessing
         self.variation = variation
         self.batch_size = batch_size
@@ -150,11 +153,11 @@ class ImageData(LightningDataModule):
         for split in SPLITS:
             if (pictures := selection.of(split)) or split != "test":
                 transform = variation if split == "train" else TrainTransform()
-                self.picture_sets[split] = PictureSet(pictures, self.classes, cache, transform)
+                self.picture_sets[split] = PictureSet(pictures, self.classes, cache, transform, objective)
         self.datasets: dict[str, Dataset[Any]] = dict(self.picture_sets)
         """What the loaders are made from. An entry may be replaced, by cached features say."""
-        counts = Counter(self.picture_sets["train"].labels)
-        self.class_counts = [counts[label] for label in range(len(self.classes))]
+        self.train_count = len(self.picture_sets["train"])
+        self.class_counts = self.objective.counts(self.picture_sets["train"].label_texts)
 
     @property
     def fingerprint(self) -> str:
@@ -171,6 +174,7 @@ class ImageData(LightningDataModule):
             "counts": self.selection.counts(),
             "preprocessing": self.preprocessing.to_dict(),
             "fingerprint": fingerprint(self.selection.pictures),
+            **self.objective.description(),
         }
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -179,7 +183,7 @@ class ImageData(LightningDataModule):
             dataset = DeviceAugmentedSet(dataset)
         if not self.balanced:
             return self._loader(dataset, shuffle=True)
-        weights = [1 / self.class_counts[label] for label in self.picture_sets["train"].labels]
+        weights = self.objective.balancing_odds(self.picture_sets["train"].label_texts)
         return self._loader(dataset, sampler=WeightedRandomSampler(weights, len(weights)))
 
     def val_dataloader(self) -> DataLoader[Any]:

@@ -23,6 +23,7 @@ from onward.tasks.images.data.selection import (
 )
 from onward.tasks.images.data.sources import list_pictures
 from onward.tasks.images.data.split import Splitter
+from onward.tasks.images.objectives import OBJECTIVES, Objective, stored_objective
 from onward.tasks.images.preprocessing import Preprocessing
 
 
@@ -60,8 +61,9 @@ def prepare_data(
     data, transform = config.data, _train_transform(config.data)
     reader = Reader(stats.listing.store, preprocessing, stats.typical, available_cores())
     cache = PictureCache(stats.listing, reader, int(data.cache_gb * 10**9))
+    selection = _select(config, context, readable(stats.listing, cache, data.max_skipped))
     module = ImageData(
-        _select(config, context, readable(stats.listing, cache, data.max_skipped)),
+        selection,
         cache,
         transform,
         batch_size=data.batch_size,
@@ -71,10 +73,19 @@ def prepare_data(
         balanced=data.balanced,
         augment_on_device=data.augment_on == "device" and transform.augmentation != NONE,
         pin_memory=context.device == "cuda",
+        objective=_objective(selection, context),
     )
     if context.remembered and not context.training:
         module.class_counts = context.remembered["class_counts"]  # the loss may be weighted by them
+        module.train_count = context.remembered["counts"]["train"]
     return module
+
+
+def _objective(selection: Selection, context: Context) -> Objective:
+    if context.remembered:  # whatever the data is now, the weights are for the scale that it had
+        return stored_objective(context.remembered)
+    labels = [picture.label for picture in selection.of("train")]
+    return OBJECTIVES[selection.problem].for_training_on(labels)
 
 
 def _select(config: PictureConfig, context: Context, listing: Listing) -> Selection:

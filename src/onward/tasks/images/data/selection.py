@@ -17,6 +17,7 @@ from onward.engine.files import replacing
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import SPLITS, Listing, Picture, composed, listed
 from onward.tasks.images.data.split import Splitter
+from onward.tasks.images.objectives import OBJECTIVES, stored_objective
 
 log = logging.getLogger(__name__)
 SHOWN = 30
@@ -28,6 +29,7 @@ class Selection:
     pictures: list[Picture]
     classes: list[str]
     skipped: dict[str, str]
+    problem: str = "multiclass"
 
     def of(self, split: str) -> list[Picture]:
         return [picture for picture in self.pictures if picture.split == split]
@@ -60,25 +62,19 @@ def readable(listing: Listing, cache: PictureCache, max_skipped: float) -> Listi
         log.warning("Skipping %d of %d files:%s", len(skipped), total, listed(lines, most=SHOWN))
     for line in lines[SHOWN:]:
         log.debug("Skipping %s", line)  # to run.log only
-    return Listing(listing.store, pictures, skipped)
+    return replace(listing, pictures=pictures, skipped=skipped)
 
 
 def for_training(listing: Listing) -> Selection:
     """The classes are those with a training picture. Others cannot be learnt, and are left out."""
-    classes = sorted({picture.label for picture in listing.pictures if picture.split == "train"})
-    if len(classes) < 2:
-        raise UserError(
-            f"Training needs pictures of two classes or more, and found {classes or 'none'}.",
-            "Set data.root to the folder that holds the class folders, or the train folder.",
-        )
+    labels = [picture.label for picture in listing.pictures if picture.split == "train"]
+    classes = OBJECTIVES[listing.problem].for_training_on(labels).classes
     _warn_of_similar_names(classes)
-    selection = Selection(listing.pictures, classes, listing.skipped)
-    if unknown := _with_unknown_label(listing.pictures, classes):
+    kept, unknown = _by_known(listing.pictures, classes, listing.problem)
+    reasons = {listing.store.describe(p.name): f"{p.label!r} is not trained" for p in unknown}
+    selection = Selection(kept, classes, listing.skipped | reasons, listing.problem)
+    if unknown:
         log.warning("Leaving out classes with no training picture:%s", _named(unknown, classes))
-        reasons = {listing.store.describe(p.name): f"{p.label!r} is not trained" for p in unknown}
-        known = set(classes)
-        kept = [picture for picture in listing.pictures if picture.label in known]
-        selection = replace(selection, pictures=kept, skipped=listing.skipped | reasons)
     if not selection.of("val"):
         raise UserError(
             "No picture is left for validation.",
@@ -96,17 +92,22 @@ def for_scoring(listing: Listing, classes: list[str]) -> Selection:
         scored = "test" if splits == {"test"} else "train"
         pictures = [p._replace(split="val") if p.split in (None, scored) else p for p in pictures]
     pictures = [picture for picture in pictures if picture.split in ("val", "test")]
-    if unknown := _with_unknown_label(pictures, classes):
+    if unknown := _by_known(pictures, classes, listing.problem)[1]:
         raise UserError(
             f"The model does not know these classes:{_named(unknown, classes)}",
             f"Rename or remove them. It knows:{listed(classes, most=20)}",
         )
-    return Selection(pictures, classes, listing.skipped)
+    return Selection(pictures, classes, listing.skipped, listing.problem)
 
 
-def _with_unknown_label(pictures: list[Picture], classes: list[str]) -> list[Picture]:
-    known = set(classes)
-    return [picture for picture in pictures if picture.label not in known]
+def _by_known(
+    pictures: list[Picture], classes: list[str], problem: str
+) -> tuple[list[Picture], list[Picture]]:
+    """Those with none but `classes`; and the others, once under each class that is unknown."""
+    known, classes_in = set(classes), OBJECTIVES[problem].classes_in
+    kept = [picture for picture in pictures if known.issuperset(classes_in(picture.label))]
+    unknown = [p._replace(label=c) for p in pictures for c in classes_in(p.label) if c not in known]
+    return kept, unknown
 
 
 def _named(unknown: list[Picture], classes: list[str]) -> str:
@@ -156,8 +157,9 @@ class SplitManifest:
         """A file that was cut between two lines reads well. The checkpoint's fingerprint tells."""
         if self.splitter is None or fingerprint(self.pictures) == remembered["fingerprint"]:
             return self
-        known = set(remembered["classes"])
-        again = [picture for picture in self.splitter.split(pictures, {}) if picture.label in known]
+        problem = stored_objective(remembered).problem
+        split = self.splitter.split(pictures, {}, problem)
+        again, _ = _by_known(split, remembered["classes"], problem)
         if fingerprint(again) != remembered["fingerprint"]:
             return replace(self, is_doubtful=True)
         log.warning("%s does not match the checkpoint, so the split is made again.", FILE_NAME)
@@ -168,14 +170,16 @@ class SplitManifest:
             print(json.dumps(self.splitter and asdict(self.splitter)), file=file)
             file.writelines(_row(picture) + "\n" for picture in self.pictures)
 
-    def split_again(self, pictures: list[Picture], splitter: Splitter) -> list[Picture]:
+    def split_again(
+        self, pictures: list[Picture], splitter: Splitter, problem: str = "multiclass"
+    ) -> list[Picture]:
         """Split `pictures`. Known ones stay where they were, also if they have been renamed."""
         if splitter != self.splitter:
-            return splitter.split(pictures, {})
+            return splitter.split(pictures, {}, problem)
         by_name = {picture.name: picture.split for picture in self.pictures}
         by_digest = {picture.digest: picture.split for picture in self.pictures}
         known = ((p.name, by_name.get(composed(p.name), by_digest.get(p.digest))) for p in pictures)
-        return splitter.split(pictures, {name: split for name, split in known if split})
+        return splitter.split(pictures, {name: split for name, split in known if split}, problem)
 
     def is_mostly_in(self, pictures: list[Picture]) -> bool:
         """Whether `pictures` are the run's own data, give or take a few."""
@@ -221,16 +225,16 @@ def _row(picture: Picture) -> str:
 
 
 def select_to_train(listing: Listing, splitter: Splitter, manifest: SplitManifest) -> Selection:
-    return for_training(replace(listing, pictures=manifest.split_again(listing.pictures, splitter)))
+    pictures = manifest.split_again(listing.pictures, splitter, listing.problem)
+    return for_training(replace(listing, pictures=pictures))
 
 
 def select_to_score(
     listing: Listing, splitter: Splitter, manifest: SplitManifest, remembered: dict[str, Any]
 ) -> Selection:
     """The run's own data is split as it was in training. Other data is not split at all."""
-    pictures, classes = manifest.split_again(listing.pictures, splitter), remembered["classes"]
-    known = set(classes)
-    usable = [picture for picture in pictures if picture.label in known]
+    pictures = manifest.split_again(listing.pictures, splitter, listing.problem)
+    usable, _ = _by_known(pictures, classes := remembered["classes"], listing.problem)
     if fingerprint(usable) == remembered["fingerprint"]:
         return for_training(replace(listing, pictures=pictures))
     if manifest.is_mostly_in(pictures):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.listing import Picture
+from onward.tasks.images.objectives import OBJECTIVES
 
 Unit = list[Picture]
 """Pictures that stay together: a group, or one picture."""
@@ -18,12 +19,16 @@ class Splitter:
     folds: int | None = None
     fold: int = 0
 
-    def split(self, pictures: list[Picture], earlier: dict[str, str]) -> list[Picture]:
+    def split(
+        self, pictures: list[Picture], earlier: dict[str, str], problem: str = "multiclass"
+    ) -> list[Picture]:
         """Give every picture a split. Those that `earlier` has, by name, keep the one they had."""
         _refuse_parted_groups(pictures)
         if self.folds is None and any(picture.split == "val" for picture in pictures):
             return [picture._replace(split=picture.split or "train") for picture in pictures]
-        units = _units([picture for picture in pictures if picture.split != "test"])
+        shared = [picture for picture in pictures if picture.split != "test"]
+        strata = OBJECTIVES[problem].strata([picture.label for picture in shared])
+        units = _units([p._replace(label=s) for p, s in zip(shared, strata, strict=True)])
         decided: dict[str, str] = {}
         fresh = []
         for unit in units:

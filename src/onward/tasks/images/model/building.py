@@ -122,7 +122,8 @@ class NetworkBuilder:
             "lora": lora if finetune.strategy == "lora" else None,
         }
         # Left out where they do not apply, so that an older run's description stays as it is.
-        extras = {"revision": self.commit, "bgr": self.spec.bgr}
+        scale = list(self.data.objective.scale or ())
+        extras = {"revision": self.commit, "bgr": self.spec.bgr, "scale": scale}
         architecture |= {key: value for key, value in extras.items() if value}
         if self.remembered:
             was = self.stored_architecture
@@ -135,7 +136,8 @@ class NetworkBuilder:
             architecture | {"lora": None}, len(classes), model.pretrained, model.dropout
         )
         if model.weights:
-            self.has_new_head = not load_weights(network, model.weights, classes)
+            problem = config.data.problem
+            self.has_new_head = not load_weights(network, model.weights, classes, problem)
         if architecture["lora"]:
             network.add_lora(**lora)
         return network
@@ -255,6 +257,9 @@ def compiler() -> str | None:
 
 
 def class_weights(chosen: str | list[Any] | None, data: ImageData) -> torch.Tensor | None:
+    if chosen == "balanced" and data.objective.problem == "multilabel":
+        positives = torch.tensor(data.class_counts, dtype=torch.float32)
+        return (data.train_count - positives).clamp(min=1) / positives
     if not isinstance(chosen, list):
         return balancing_weights(data.class_counts) if chosen else None
     if len(chosen) == len(data.classes) and all(

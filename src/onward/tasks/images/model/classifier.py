@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torchmetrics import Metric
 
 from onward.tasks.images.data.augment import mix
 from onward.tasks.images.model.freezing import FreezeSchedule
-from onward.tasks.images.model.metrics import Scores
 from onward.tasks.images.model.network import Network
+from onward.tasks.images.objectives import Multiclass, Objective
 
 Batch = tuple[Tensor, Tensor]
 MOST_LOGGED_CLASSES = 20  # with more, logging each class is slow, and drowns metrics.csv
@@ -34,17 +34,19 @@ class ImageClassifier(LightningModule):
         cutmix: float = 0.0,
         class_weights: Tensor | None = None,
         top_k: int | None = 5,
+        objective: Objective | None = None,
     ) -> None:
         super().__init__()
         self.network = network
         self.classes = classes
+        self.objective = objective or Multiclass(classes)  # the loss and the scores
         self.plan = plan
         self.make_optimizer, self.make_scheduler = optimizer, scheduler
         self.label_smoothing, self.mixup, self.cutmix = label_smoothing, mixup, cutmix
         self.register_buffer("class_weights", class_weights, persistent=False)
-        self.train_scores = Scores(classes, per_class=False)
-        self.val_scores = Scores(classes, top_k)
-        self.test_scores = Scores(classes, top_k)
+        self.train_scores = self.objective.metric(training=True)
+        self.val_scores = self.objective.metric(top_k)
+        self.test_scores = self.objective.metric(top_k)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network(inputs)
@@ -57,7 +59,7 @@ class ImageClassifier(LightningModule):
         logits = self(inputs)
         losses = self.training_losses(logits, labels)
         if kept < 1:
-            losses = kept * losses + (1 - kept) * self.training_losses(logits, labels.roll(1))
+            losses = kept * losses + (1 - kept) * self.training_losses(logits, labels.roll(1, 0))
         self.train_scores.update(logits, labels, losses)
         loss = losses.mean()
         self.log("train/loss", loss, prog_bar=True)
@@ -65,13 +67,7 @@ class ImageClassifier(LightningModule):
 
     def training_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """One loss a picture, so that their mean is the same however a batch is split."""
-        return cross_entropy(
-            logits,
-            labels,
-            weight=self.class_weights,
-            label_smoothing=self.label_smoothing,
-            reduction="none",
-        )
+        return self.objective.losses(logits, labels, self.class_weights, self.label_smoothing)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Tensor:
         return self._score(batch, self.val_scores)
@@ -81,10 +77,14 @@ class ImageClassifier(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         scores = self.train_scores.compute()
-        self.log_dict({"train/acc": scores["acc"], "train/epoch_loss": scores["loss"]})
+        if "acc" in scores:
+            self.log("train/acc", scores["acc"])
+        self.log("train/epoch_loss", scores["loss"])
         self.train_scores.reset()
 
     def on_validation_epoch_end(self) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.objective.tune(self.val_scores)  # multi-label thresholds
         self._log_scores("val", self.val_scores)
 
     def on_test_epoch_end(self) -> None:
@@ -99,19 +99,19 @@ class ImageClassifier(LightningModule):
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
 
-    def _score(self, batch: Batch, scores: Scores) -> Tensor:
+    def _score(self, batch: Batch, scores: Metric) -> Tensor:
         inputs, labels = batch
         logits = self(inputs)
-        scores.update(logits, labels, cross_entropy(logits, labels, reduction="none"))
+        scores.update(logits, labels, self.objective.losses(logits, labels))
         return logits
 
-    def _log_scores(self, split: str, scores: Scores) -> None:
+    def _log_scores(self, split: str, scores: Metric) -> None:
         unlogged = self.trainer.callback_metrics  # checkpoints and early stopping see these too
         for name, value in scores.compute().items():
             if "/" in name and len(self.classes) > MOST_LOGGED_CLASSES:
                 unlogged[f"{split}/{name}"] = value
             else:
-                self.log(f"{split}/{name}", value, prog_bar=name in ("acc", "loss"))
+                self.log(f"{split}/{name}", value, prog_bar=name in (self.objective.monitor, "loss"))
         scores.reset()
 
 

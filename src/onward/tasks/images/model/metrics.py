@@ -1,8 +1,11 @@
-"""Classification metrics from running counts, so that the batch size cannot change them."""
+"""Metrics of a whole epoch, which neither the batch size nor the number of ranks can change."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 
 class Scores(Metric):
@@ -57,3 +60,49 @@ class Scores(Metric):
         ):
             scores |= {f"{kind}/{name}": v for name, v in zip(self.classes, values, strict=True)}
         return scores
+
+
+class MeanLoss(Metric):
+    full_state_update = False
+    loss: Tensor
+    count: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("loss", torch.zeros(()), "sum")
+        self.add_state("count", torch.zeros((), dtype=torch.long), "sum")
+
+    def update(self, outputs: Tensor, targets: Tensor, losses: Tensor) -> None:
+        self.loss += losses.detach().sum()
+        self.count += len(losses)
+
+    def compute(self) -> dict[str, Tensor]:
+        return {"loss": self.loss / self.count}
+
+
+class GatheredScores(MeanLoss):
+    """Keeps every output, for scores such as mAP that no running count can give."""
+
+    outputs: list[Tensor]
+    targets: list[Tensor]
+
+    def __init__(self, scores: Callable[[Tensor, Tensor], dict[str, Tensor]], width: int) -> None:
+        super().__init__()
+        self.scores, self.width = scores, width
+        self.add_state("outputs", [], "cat")
+        self.add_state("targets", [], "cat")
+
+    def update(self, outputs: Tensor, targets: Tensor, losses: Tensor) -> None:
+        super().update(outputs, targets, losses)
+        # Flat, as a rank that got no picture sends an empty vector.
+        self.outputs.append(outputs.detach().float().flatten())
+        self.targets.append(targets.float().flatten())
+
+    def gathered(self) -> list[Tensor]:
+        """The outputs and the targets, on the CPU. Inside `sync_context`, those of all ranks."""
+        states = self.outputs, self.targets
+        return [dim_zero_cat(state).cpu().view(-1, self.width) for state in states]
+
+    def compute(self) -> dict[str, Tensor]:
+        scores = self.scores(*self.gathered())
+        return super().compute() | {name: v.to(self.device) for name, v in scores.items()}

@@ -19,9 +19,9 @@ class Network(nn.Module):
     """Normalised pictures in, logits out.
 
     `architecture` holds the plain values that rebuild it: `library`, `name`, `config`,
-    `image_size`, `taps` and `lora`; also `revision` and `bgr` where they apply. With taps, the head
-    also reads the mean output of that many earlier blocks, which suit unusual pictures better than
-    the last one does.
+    `image_size`, `taps` and `lora`; also `revision`, `bgr` and a regression's `scale` where they
+    apply. With taps, the head also reads the mean output of that many earlier blocks, which suit
+    unusual pictures better than the last one does.
     """
 
     def __init__(
@@ -61,10 +61,10 @@ class Network(nn.Module):
             features = nn.functional.dropout(features, self.dropout)
         device = features.device.type
         if not torch.is_autocast_enabled(device):
-            return self.head(features)
+            return self._outputs(features)
         # A fitted head's large terms cancel each other, which half precision cannot follow.
         with torch.autocast(device, enabled=False):
-            return self.head(features.float())
+            return self._outputs(features.float())
 
     def features(self, inputs: Tensor) -> Tensor:
         """What the head reads, from pictures or from rows that the frozen prefix made of them."""
@@ -119,6 +119,11 @@ class Network(nn.Module):
                 f"{name} cannot take pictures of {size} pixels: {error}", fix
             ) from error
         return [part.shape[1] for part in parts]
+
+    def _outputs(self, features: Tensor) -> Tensor:
+        if scale := self.architecture.get("scale"):  # so the head's weights are small in any unit
+            return scale[0] + scale[1] * self.head(features)
+        return self.head(features)
 
     def _tap(self, count: int) -> list[str]:
         blocks = self.blocks()

@@ -32,7 +32,9 @@ class Match:
     """What became of the head, as a sentence."""
 
 
-def match_weights(network: Network, file: WeightsFile, classes: list[str]) -> Match:
+def match_weights(
+    network: Network, file: WeightsFile, classes: list[str], problem: str = "multiclass"
+) -> Match:
     wanted = network.backbone.state_dict()
     prefix = _backbone_prefix(file.tensors, wanted, str)
     if prefix is None and is_from_transformers(network.backbone):
@@ -59,7 +61,12 @@ def match_weights(network: Network, file: WeightsFile, classes: list[str]) -> Ma
     rest = {key: value for key, value in file.tensors.items() if key not in backbone_keys}
     layer = _head_layer(rest, prefix)
     match.unexpected = [key for key in rest if key.rpartition(".")[0] != layer]
-    match.head = _match_head(match, network, layer, file, classes)
+    if file.problem not in (None, problem):
+        match.head = f"The head is replaced: the file's is for a {file.problem} problem."
+    elif (file.architecture or {}).get("scale") != network.architecture.get("scale"):
+        match.head = "The head is replaced: the file's is for other values."
+    else:
+        match.head = _match_head(match, network, layer, file, classes)
     return match
 
 
@@ -142,10 +149,12 @@ def _match_head(
     return "The head is kept: the classes are the same."
 
 
-def load_weights(network: Network, path: str | Path, classes: list[str]) -> bool:
+def load_weights(
+    network: Network, path: str | Path, classes: list[str], problem: str = "multiclass"
+) -> bool:
     """Load what fits and say what did not. Returns whether the file's head was kept."""
     file = read_weights(Path(path))
-    match = match_weights(network, file, classes)
+    match = match_weights(network, file, classes, problem)
     if _share_of_backbone(network, match) <= 0.5:
         name = (file.architecture or {}).get("name") or file.entries.get("arch")
         hint = f" The file says that it is {name}." if isinstance(name, str) else ""

@@ -15,6 +15,7 @@ from onward.inference.exports import predictor_name, trained_network
 from onward.inference.formats import FORMATS, ExportManifest, find_export
 from onward.tasks.images.model.backbones import OWN, TRANSFORMERS
 from onward.tasks.images.model.network import network_state
+from onward.tasks.images.objectives import stored_objective
 
 _CLASS_KEYS = ("classes", "class_names", "label_names", "class_to_idx", "idx_to_class", "id2label")
 
@@ -29,14 +30,16 @@ class WeightsFile:
     entries: dict[str, Any] = field(default_factory=dict)
     """The whole saved dictionary, where an optimizer, a scaler and an epoch may be."""
     preprocessing: dict[str, Any] | None = None
-    """Known for Onward's own files only."""
+    problem: str | None = None
+    """Both known for Onward's own files only."""
 
 
 def read_weights(path: Path) -> WeightsFile:
     match find_export(path):
         case file, ExportManifest() as manifest if read := FORMATS[manifest.format].read_tensors:
             about = manifest.classes, manifest.architecture
-            return WeightsFile(read(file), *about, preprocessing=manifest.preprocessing)
+            problem = stored_objective(vars(manifest)).problem
+            return WeightsFile(read(file), *about, {}, manifest.preprocessing, problem)
     entries = read_entries(path)
     if KEY in entries and predictor_name(checkpoint := Checkpoint(path, entries)):
         return _of_classifier(checkpoint)
@@ -53,8 +56,9 @@ def _of_classifier(checkpoint: Checkpoint) -> WeightsFile:
         state = network_state(architecture, checkpoint.contents["state_dict"])
     else:
         state = trained_network(checkpoint).state_dict()
-    about = checkpoint.task["classes"], architecture | {"lora": None}
-    return WeightsFile(state, *about, checkpoint.contents, checkpoint.task["preprocessing"])
+    task = checkpoint.task
+    about = task["classes"], architecture | {"lora": None}, checkpoint.contents
+    return WeightsFile(state, *about, task["preprocessing"], stored_objective(task).problem)
 
 
 def _config_beside(path: Path) -> Any:

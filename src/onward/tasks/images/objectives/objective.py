@@ -1,0 +1,96 @@
+"""All that differs between the problems: targets, loss, scores and decoding."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+from onward.inference.answers import Answer, Prediction
+from onward.tasks.images.config import Problem
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+
+class Objective(nn.Module, ABC):
+    """A `label` is the text that `Picture.label` holds. The network has an output for each class.
+
+    It is a module so that what it learns, such as thresholds, is saved with the weights.
+    """
+
+    problem: ClassVar[Problem]
+    monitor: ClassVar[str]
+    """The score that chooses the best checkpoint."""
+    answer: ClassVar[type[Answer]] = Prediction
+    output: ClassVar[str]
+    """How to read the network's output. It is written beside every export."""
+    scale: tuple[float, float] | None = None
+    """A mean and a deviation, by which the network turns its head's output into the labels' unit."""
+
+    def __init__(self, classes: list[str]) -> None:
+        super().__init__()
+        self.classes = classes
+
+    @staticmethod
+    @abstractmethod
+    def classes_in(label: str) -> list[str]:
+        """The classes that a picture with this label has."""
+
+    @classmethod
+    @abstractmethod
+    def strata(cls, labels: list[str]) -> list[str]:
+        """For each picture, the group whose share every split should keep."""
+
+    @classmethod
+    @abstractmethod
+    def for_training_on(cls, labels: list[str]) -> Self:
+        """Refuses labels from which there is nothing to learn."""
+
+    @abstractmethod
+    def targets(self, labels: list[str]) -> Sequence[Any] | Tensor:
+        """What a batch holds for each picture."""
+
+    @abstractmethod
+    def losses(
+        self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None, smoothing: float = 0
+    ) -> Tensor:
+        """One loss a picture."""
+
+    @abstractmethod
+    def metric(self, top_k: int | None = None, training: bool = False) -> "Metric":
+        """It is updated with outputs, targets and losses, and computes a dict of scores.
+
+        Import it here, not at the top: torchmetrics takes seconds, and `predict` needs none.
+        """
+
+    @abstractmethod
+    def decode(self, outputs: Tensor, top_k: int = 1) -> Sequence[Answer]: ...
+
+    @abstractmethod
+    def summary(self) -> str:
+        """What there is to predict, for the `Data:` line."""
+
+    def tune(self, validation: "Metric") -> None:
+        """Learn from the outputs of one validation how to decode them."""
+
+    def description(self) -> dict[str, Any]:
+        """For checkpoints and exports. `stored_objective` reads it."""
+        return {"objective": {"problem": self.problem}}
+
+    def counts(self, labels: list[str]) -> list[int]:
+        """How many of the pictures have each class."""
+        counts = Counter(name for label in labels for name in self.classes_in(label))
+        return [counts[name] for name in self.classes]
+
+    def balancing_odds(self, labels: list[str]) -> list[float]:
+        """For each picture, odds by which every stratum is drawn equally often."""
+        sizes = Counter(strata := self.strata(labels))
+        return [1 / sizes[stratum] for stratum in strata]
+
+    def likeliest(self, chances: Tensor, top_k: int) -> list[list[tuple[str, float]]]:
+        """For each picture, `top_k` classes with their probabilities."""
+        best = chances.topk(min(top_k, len(self.classes)))
+        rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        return [[(self.classes[i], p) for i, p in zip(*row, strict=True)] for row in rows]
