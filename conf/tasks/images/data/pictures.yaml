@@ -21,6 +21,9 @@ fold: 0
 
 batch_size: 48 # of one optimizer step, over all devices
 image_size: auto
+fit: crop # to a square; pad and squash keep the whole picture
+levels: auto # [black, white] for pictures of more than 8 bits; auto measures one pair for the set
+bands: null # which bands are red, green and blue, counted from 1, such as [4,3,2]
 num_workers: auto
 cache_gb: 20 # the bound on decoded pictures kept on disk, for all runs together
 

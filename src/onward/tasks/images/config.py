@@ -6,7 +6,7 @@ Every command imports this file, so it must not import torch.
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from onward.config.build import keywords_of, locate
 from onward.config.schema import (
@@ -43,6 +43,23 @@ RECIPE = (
 )
 
 
+def _rising(levels: list[float]) -> list[float]:
+    if levels[0] >= levels[1]:
+        raise ValueError("not rising")
+    return levels
+
+
+Levels = Annotated[
+    list[Annotated[float, Field(ge=-1e300, le=1e300)]],
+    Field(min_length=2, max_length=2, description="black and a higher white, such as [0,4095]"),
+    AfterValidator(_rising),
+]
+Bands = Annotated[
+    list[PositiveInt],
+    Field(min_length=3, max_length=3, description="three bands counted from 1, such as [4,3,2]"),
+]
+
+
 class ColumnSettings(Section):
     file: Column
     label: Column
@@ -74,6 +91,9 @@ class PictureSettings(DataSettings):
     batch_size: Annotated[int, Field(ge=1, le=65_536)]
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
+    fit: Annotated[Literal["crop", "pad", "squash"], Decides(("model.crop",))] = "crop"
+    levels: Levels | Auto | None = None
+    bands: Annotated[Bands | None, Decides(("data.levels",))] = None
     cache_gb: Annotated[Gigabytes, HARMLESS]
     augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto

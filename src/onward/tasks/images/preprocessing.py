@@ -1,28 +1,64 @@
 """How a picture becomes a network's input: one recipe for validation, prediction and export."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from onward.tasks.images.data.decode import Source, decode
+from onward.tasks.images.data.decode import Source
+from onward.tasks.images.data.sensor import Sensor
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 LONGEST_ASPECT = 8
 """A longer strip is cropped first, because enlarging all of it could take gigabytes."""
+PADDING = 128
+STEPS = (
+    "Apply the EXIF rotation and convert to RGB, with any transparency on white.",
+    "Scale the shorter side to `resize` (the longer rounds down) with Pillow's `interpolation`.",
+    "Crop the central square of side `size`; each margin is round((side - size) / 2).",
+    "Divide by 255, subtract `mean` and divide by `std`, per channel.",
+)
+BANDS_STEPS = (
+    "Read the stored values, and take `bands` (counted from 1) as red, green and blue. "
+    "No band is opacity.",
+)
+LEVELS_STEPS = (
+    "Unless the picture has 8 bits, read its values in full (Pillow keeps only 8 bits of a "
+    "colour), and clip them to `levels`, which is [black, white]. Each becomes "
+    "round((value - black) / (white - black) * 255). NaN and a TIFF's no-data value become 0.",
+)
+FIT_STEPS = {
+    "crop": STEPS[1:3],
+    "pad": (
+        "Scale the longer side to `size` (the shorter rounds down, to at least 1) with Pillow's "
+        "`interpolation`.",
+        f"Centre it on a square of side `size` and grey {PADDING}; the left and the top margin "
+        "are round((size - side) / 2).",
+    ),
+    "squash": ("Scale both sides to `size` with Pillow's `interpolation`.",),
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Preprocessing:
-    """Resize the shorter side to `resize`, crop the central square of `size`, normalise."""
+    """Decode, make a square of `size`, normalise. `steps` says how, in words."""
 
     size: int
     resize: int
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    fit_mode: str = "crop"
+    """With `pad` and `squash`, `resize` is `size`."""
+    levels: tuple[float, ...] | None = None
+    bands: tuple[int, ...] | None = None
+
+    @property
+    def sensor(self) -> Sensor:
+        return Sensor(self.levels, self.bands)
 
     def load(self, source: Source) -> torch.Tensor:
         """A file, its bytes or a PIL picture as uint8 CHW, exactly as validation sees it."""
@@ -31,23 +67,30 @@ class Preprocessing:
     def reduced(self, source: Source) -> Image.Image:
         """The whole picture at working size, which is all that `fit` needs of it."""
         # JPEG's own reduction is coarse, so leave the last factor of two to the proper filter.
-        picture = _trimmed(decode(source, at_least=2 * self.resize))
+        picture = self.sensor.decode(source, at_least=2 * self.resize)
+        if self.fit_mode != "crop":
+            return self._whole(picture)
+        picture = _trimmed(picture)
         at_resize = self.working_side(min(picture.size)) == self.resize
         return self._resized(picture) if at_resize else picture
 
     def working_side(self, side: int) -> int:
         """A much smaller picture is kept as it is: enlarged, it would only fill the cache."""
-        return self.resize if side >= 0.75 * self.resize else side
+        return self.resize if side >= 0.75 * self.resize or self.fit_mode != "crop" else side
 
     def fit(self, picture: Image.Image) -> torch.Tensor:
         """An RGB picture as a uint8 CHW square."""
-        picture = _central(self._resized(_trimmed(picture)), self.size, self.size)
+        if self.fit_mode == "crop":
+            picture = _central(self._resized(_trimmed(picture)), self.size, self.size)
+        else:
+            picture = self._whole(picture)
         return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
     def fit_pixels(self, pixels: np.ndarray) -> torch.Tensor:
         """`fit` for an HWC array. At working size that is only a slice."""
         height, width, _ = pixels.shape
-        if min(height, width) != self.resize or self.size > self.resize:
+        side = min(height, width) if self.fit_mode == "crop" or height == width else None
+        if side != self.resize or self.size > self.resize:
             return self.fit(Image.fromarray(pixels))
         top, left = _margin(height, self.size), _margin(width, self.size)
         square = pixels[top : top + self.size, left : left + self.size]
@@ -63,13 +106,51 @@ class Preprocessing:
         mean, std = rows.view(2, 1, -1, len(self.mean)).movedim(-1, 1)
         return batch.to(torch.float32, copy=True).sub_(mean).div_(std)
 
+    def steps(self) -> tuple[str, ...]:
+        """What `load` and `normalize` do, for those who have an export and no Onward."""
+        sensor = BANDS_STEPS * bool(self.bands) + LEVELS_STEPS * bool(self.levels)
+        return (*sensor, STEPS[0], *FIT_STEPS[self.fit_mode], STEPS[3])
+
+    def options(self) -> dict[str, Any]:
+        """Only those in use, so that a run without them keeps its description and its caches."""
+        lists = {"levels": self.levels, "bands": self.bands}
+        fit = {} if self.fit_mode == "crop" else {"fit": self.fit_mode}
+        return fit | {key: list(values) for key, values in lists.items() if values}
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
+        sizes = {"size": self.size, "resize": self.resize, "interpolation": self.interpolation}
+        return sizes | {"mean": list(self.mean), "std": list(self.std)} | self.options()
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Preprocessing":
         mean, std = tuple(values["mean"]), tuple(values["std"])
-        return cls(values["size"], values["resize"], values["interpolation"], mean, std)
+        plain = cls(values["size"], values["resize"], values["interpolation"], mean, std)
+        return plain.with_options(values.get("fit", "crop"), *map(values.get, ("levels", "bands")))
+
+    def with_options(
+        self, fit: str, levels: Sequence[float] | None, bands: Sequence[int] | None
+    ) -> "Preprocessing":
+        return replace(
+            self,
+            resize=self.resize if fit == "crop" else self.size,
+            fit_mode=fit,
+            levels=tuple(levels) if levels else None,
+            bands=tuple(bands) if bands else None,
+        )
+
+    def __repr__(self) -> str:
+        """The feature cache is keyed by this text."""
+        values = self.to_dict() | {"mean": self.mean, "std": self.std}
+        return f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in values.items())})"
+
+    def _whole(self, picture: Image.Image) -> Image.Image:
+        square = (self.size, self.size)
+        width, height = (max(1, side * self.size // max(picture.size)) for side in picture.size)
+        inner = (width, height) if self.fit_mode == "pad" else square
+        picture = picture.resize(inner, Image.Resampling[self.interpolation.upper()])
+        padded = Image.new("RGB", square, (PADDING,) * 3)
+        padded.paste(picture, (_margin(self.size, inner[0]), _margin(self.size, inner[1])))
+        return padded
 
     def _resized(self, picture: Image.Image) -> Image.Image:
         width, height = (side * self.resize // min(picture.size) for side in picture.size)

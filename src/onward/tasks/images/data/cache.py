@@ -33,6 +33,8 @@ from onward.engine.errors import UserError
 from onward.engine.files import cache_home, replacing
 from onward.tasks.images.data.decode import Source, UnreadablePicture, open_file, opened
 from onward.tasks.images.data.listing import Listing, PictureStore
+from onward.tasks.images.data.rasters import opened_raster
+from onward.tasks.images.data.sensor import Sensor
 from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -91,26 +93,36 @@ class Reader:
 
     def expected_bytes(self, names: Sequence[str]) -> int:
         short, long, _ = self.typical
+        long = long if self.preprocessing.fit_mode == "crop" else short
         return len(names) * 3 * self.preprocessing.working_side(short) ** 2 * long // short
 
     def _pixels(self, source: Source) -> np.ndarray:
-        if isinstance(source, np.ndarray):  # uint8, grey or RGB, and usually tiny
+        if isinstance(source, np.ndarray) and not self.preprocessing.bands:  # uint8, grey or RGB
             side = len(source)
             if source.shape[1] == side == self.preprocessing.working_side(side):
                 return source if source.ndim == 3 else source[..., None].repeat(3, axis=-1)
         return np.asarray(self.preprocessing.reduced(source))
 
 
-def typical_header(store: PictureStore, names: Sequence[str]) -> Header:
+def typical_header(store: PictureStore, names: Sequence[str], sensor: Sensor | None = None) -> Header:
     """The medians of an evenly spread sample."""
     headers = []
     for name in names[:: max(1, len(names) // SAMPLE)]:
-        with suppress(UnreadablePicture), opened(store.fetch(name)) as picture:
-            grey = Image.getmodebase(picture.mode) == "L"
-            headers.append(Header(min(picture.size), max(picture.size), grey))
+        with suppress(UnreadablePicture):
+            headers.append(_header(store.fetch(name), sensor))
     if not headers:
         return Header(1, 1, grey=False)  # the scan will say why none can be read
     return Header._make(map(statistics.median_low, zip(*headers, strict=True)))
+
+
+def _header(source: Source, sensor: Sensor | None) -> Header:
+    if sensor:
+        with opened_raster(source) as raster:
+            size, grey = (raster.width, raster.height), len(set(sensor.chosen(raster))) == 1
+    else:
+        with opened(source) as picture:
+            size, grey = picture.size, Image.getmodebase(picture.mode) == "L"
+    return Header(min(size), max(size), grey)
 
 
 def _digest(source: Source) -> int:
@@ -168,7 +180,7 @@ class PictureCache:
     def _key(self) -> str:
         fit = self.reader.preprocessing
         recipe = (VERSION, PIL.__version__, fit.resize, fit.interpolation, self.limit)
-        digest = hashlib.sha256(repr(recipe).encode())
+        digest = hashlib.sha256(repr((*recipe, *fit.options().items())).encode())
         for name in track(self.names, "Checking files"):
             digest.update(f"\0{name}\0{self.reader.store.stamp(name)}".encode(errors="replace"))
         return digest.hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""The one decoder: any picture file in, upright 8-bit RGB out."""
+"""The decoder: a picture file in, upright 8-bit RGB out. sensor.py adds deeper pictures."""
 
 import io
 import os
@@ -24,6 +24,7 @@ BACKGROUND = (255, 255, 255)
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 
 
@@ -58,28 +59,37 @@ def decode(source: Source, at_least: int | None = None) -> Image.Image:
 
 def is_picture(source: Source) -> bool:
     """Whether `source` begins like a picture. Only its header is read."""
-    try:
-        with opened(source):
-            return True
-    except UnreadablePicture:
+    with suppress(UnreadablePicture), opened(source):
+        return True
+    if isinstance(source, Image.Image | np.ndarray):
         return False
+    with suppress(UnreadablePicture), reading(source), open_stream(source) as stream:
+        return stream.read(4) in TIFF_SIGNATURES  # Pillow does not open those with many bands
+    return False
 
 
 @contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
     """The picture with its header read. Damage, also in the block, is `UnreadablePicture`."""
-    if console.owns_process and Image.MAX_IMAGE_PIXELS != MAX_PIXELS // 2:
-        Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns there, and refuses at twice that
-        warnings.filterwarnings("ignore", module=r"PIL\.")  # its warnings name no file
-    try:
+    with reading(source):
         if isinstance(source, Image.Image):
             yield source
         elif isinstance(source, np.ndarray):
             yield Image.fromarray(source)
         else:
-            with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as stream:
-                yield _identify(stream)
-    except UnreadablePicture:
+            with open_stream(source) as stream:
+                yield identify(stream)
+
+
+@contextmanager
+def reading(source: Source) -> Iterator[None]:
+    """Apply the limit on pixels, and turn what a decoder raises into its cause."""
+    if console.owns_process and Image.MAX_IMAGE_PIXELS != MAX_PIXELS // 2:
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns there, and refuses at twice that
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # its warnings name no file
+    try:
+        yield
+    except (UnreadablePicture, OnwardError):
         raise
     except MemoryError as error:  # no fault of the file's, so it is never skipped as unreadable
         name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
@@ -94,6 +104,10 @@ def opened(source: Source) -> Iterator[Image.Image]:
         raise UnreadablePicture(f"cut short or damaged ({error})") from error
 
 
+def open_stream(source: str | os.PathLike[str] | bytes) -> BinaryIO:
+    return io.BytesIO(source) if isinstance(source, bytes) else open_file(source)
+
+
 def open_file(path: str | os.PathLike[str]) -> io.BufferedReader:
     file = Path(path)
     try:
@@ -104,7 +118,8 @@ def open_file(path: str | os.PathLike[str]) -> io.BufferedReader:
         raise UnreadablePicture(f"cannot be opened ({error.strerror})") from error
 
 
-def _identify(stream: BinaryIO) -> Image.Image:
+def identify(stream: BinaryIO) -> Image.Image:
+    stream.seek(0)
     start = stream.read(16)
     if not start:
         raise UnreadablePicture("empty file")
@@ -174,11 +189,14 @@ def _flattened(picture: Image.Image, levels: tuple[float, float] | None) -> Imag
 
 
 def _levels(picture: Image.Image) -> tuple[float, float]:
-    """Black and white: the first usual range that holds every value, or else the picture's own."""
     tiles = (_finite(np.asarray(tile)) for _, tile in _tiles(picture))
     extremes = [float(extreme) for values in tiles for extreme in (values.min(), values.max())]
-    low, high = min(extremes), max(extremes)
-    usual = (1, 255, 65535) if picture.mode == "F" else (65535,)
+    return usual_range(min(extremes), max(extremes), picture.mode == "F")
+
+
+def usual_range(low: float, high: float, is_float: bool) -> tuple[float, float]:
+    """Black and white: the first usual range that holds every value, or else the picture's own."""
+    usual = (1, 255, 65535) if is_float else (65535,)
     return next(((0, top) for top in usual if low >= 0 and high <= top), (low, high))
 
 

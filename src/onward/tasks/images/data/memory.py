@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import psutil
@@ -45,15 +45,22 @@ budget = PixelBudget(PIXELS_AT_ONCE)
 os.register_at_fork(after_in_child=budget.reset)  # the threads that held a share are gone
 
 
+def room_for(picture: Image.Image) -> AbstractContextManager[None]:
+    mode = ImageMode.getmode(picture.mode)
+    stored = PADDED_RGB if len(mode.bands) > 1 else np.dtype(mode.typestr).itemsize
+    return room_for_pixels(picture.width * picture.height, stored)
+
+
 @contextmanager
-def room_for(picture: Image.Image) -> Iterator[None]:
+def room_for_pixels(pixels: int, bytes_each: int) -> Iterator[None]:
     """Wait for other threads' large pictures. A failure for lack of memory is a `MemoryError`."""
-    pixels = picture.width * picture.height
-    if pixels < LARGE:
+    share = pixels * max(bytes_each, PADDED_RGB) // PADDED_RGB  # many bands count as more pixels
+    if share < LARGE:
         yield
         return
-    with budget.holding(pixels):
-        if _exceeds_container(picture):  # Linux would raise nothing: it kills the process
+    with budget.holding(share):
+        # Linux would raise nothing: it kills the process.
+        if _exceeds_container(pixels * (bytes_each + PADDED_RGB)):
             raise MemoryError
         try:
             yield
@@ -64,10 +71,8 @@ def room_for(picture: Image.Image) -> Iterator[None]:
             raise
 
 
-def _exceeds_container(picture: Image.Image) -> bool:
+def _exceeds_container(needed: int) -> bool:
     if not (limits := cgroup_memory()):
         return False
-    mode, used = ImageMode.getmode(picture.mode), psutil.Process().memory_info()
-    stored = PADDED_RGB if len(mode.bands) > 1 else np.dtype(mode.typestr).itemsize
-    needed = picture.width * picture.height * (stored + PADDED_RGB)
+    used = psutil.Process().memory_info()
     return used.rss - used.shared + needed > min(limits)
