@@ -29,7 +29,7 @@ checkpoint:
   every_n_minutes: 2
   keep_last: 2 # never fewer than 2; -1 keeps all
   keep_best: 2
-  monitor: auto # val/acc for pictures, else the validation loss that the module logs
+  monitor: auto # val/acc, val/map or val/mae for pictures, else the module's validation loss
   mode: auto # from the name: min for a loss or an error rate, max for an accuracy
   mirror: null # an fsspec URL that this run is copied to
   sharded: false # under FSDP, each rank writes its own part and a checkpoint is a folder

@@ -27,6 +27,9 @@ _MOST_POINTS = 600
 _TITLES = {
     "loss": "Loss",
     "acc": "Accuracy",
+    "map": "Mean average precision",
+    "mae": "Mean absolute error",
+    "r2": "R²",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "loss_scale": "Loss scale",

@@ -26,17 +26,17 @@ class Sample(NamedTuple):
 
 
 def audit(data: ImageData) -> list[Finding]:
-    return [*_counts(data), _balance(data), _unreadable(data), *_duplicates(data)]
+    of_classes = [] if data.objective.problem == "regression" else [*_counts(data), _balance(data)]
+    summary = Finding("counts", "ok", f"{data.summary()}.")
+    return [summary, *of_classes, _unreadable(data), *_duplicates(data)]
 
 
 def _counts(data: ImageData) -> Iterator[Finding]:
-    counts = ", ".join(f"{len(pictures)} {split}" for split, pictures in data.picture_sets.items())
-    yield Finding("counts", "ok", f"{len(data.classes)} classes; {counts} pictures.")
-    validated = set(data.picture_sets["val"].labels)
+    in_val = data.objective.counts(data.picture_sets["val"].label_texts)
     lines = [
-        f"{name}: {count} to train on" + ("" if label in validated else ", none to validate on")
-        for label, (name, count) in enumerate(zip(data.classes, data.class_counts, strict=True))
-        if count < FEW or label not in validated
+        f"{name}: {count} to train on" + ("" if validated else ", none to validate on")
+        for name, count, validated in zip(data.classes, data.class_counts, in_val, strict=True)
+        if count < FEW or not validated
     ]
     if lines:
         cause = f"Some classes have too few pictures to learn or to measure:{listed(lines)}"
@@ -96,7 +96,7 @@ def _copies(data: ImageData) -> tuple[list[list[Sample]], list[list[Sample]]]:
     keys, thumbnails = [], bytearray()
     for split, pictures in data.picture_sets.items():
         for index in track(range(len(pictures)), f"Comparing {split} pictures"):
-            pixels, label = pictures.pixels(index), data.classes[pictures.labels[index]]
+            pixels, label = pictures.pixels(index), pictures.label_texts[index]
             key = hashlib.sha256(pixels.data).digest()
             if key not in same and min(pixels.shape[:2]) >= MIN_SIDE:
                 keys.append(key)

@@ -18,15 +18,11 @@ from onward.inference.predictor import Forward, Outcome, Predictor, in_batches
 from onward.tasks.images.data.decode import Source, UnreadablePicture
 from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.objectives import Multiclass, Objective, stored_objective
+from onward.tasks.images.preprocessing import STEPS as CROP_STEPS
 from onward.tasks.images.preprocessing import Preprocessing
 
-STEPS = (
-    "Apply the EXIF rotation and convert to RGB, with any transparency on white.",
-    "Scale the shorter side to `resize` (the longer rounds down) with Pillow's `interpolation`.",
-    "Crop the central square of side `size`; each margin is round((side - size) / 2).",
-    "Divide by 255, subtract `mean` and divide by `std`, per channel.",
-    f"Stack as float32 (batch, 3, size, size). {Multiclass.output}",
-)
+LAST_STEP = "Stack as float32 (batch, 3, size, size)."
+STEPS = (*CROP_STEPS, f"{LAST_STEP} {Multiclass.output}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,8 +51,8 @@ class Classifier(Predictor):
 
     @classmethod
     def steps(cls, description: dict[str, Any]) -> tuple[str, ...]:
-        output = stored_objective(description).output
-        return tuple(step.replace(Multiclass.output, output) for step in cls.STEPS)
+        steps = Preprocessing.from_dict(description["preprocessing"]).steps()
+        return (*steps, f"{LAST_STEP} {stored_objective(description).output}")
 
     @classmethod
     def as_trained(
@@ -110,11 +106,10 @@ class Classifier(Predictor):
         return self.forward(images.contiguous(memory_format=torch.channels_last)).float().cpu()
 
     def _load(self, picture: Source) -> Tensor | UnreadablePicture:
-        if isinstance(picture, np.ndarray):
-            if picture.dtype != np.uint8:
-                return UnreadablePicture(f"an array must be uint8, not {picture.dtype}")
-            picture = Image.fromarray(picture)
-        if not isinstance(picture, str | PathLike | bytes | Image.Image):
+        is_array = isinstance(picture, np.ndarray)
+        if is_array and picture.dtype != np.uint8 and not self.preprocessing.levels:
+            return UnreadablePicture(f"an array must be uint8, not {picture.dtype}")
+        if not (is_array or isinstance(picture, str | PathLike | bytes | Image.Image)):
             return UnreadablePicture(f"a {type(picture).__name__} is not a path, bytes or picture")
         try:
             return self.preprocessing.load(picture)

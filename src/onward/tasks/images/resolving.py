@@ -37,6 +37,8 @@ def data(config: C, stats: DataStats, device: str) -> C:
             "data.augment_on": "cpu" if device == "cpu" or config.data.transform else "device",
         }
     )
+    if config.data.levels == AUTO:  # null is a choice here: a scale for each picture
+        config = config.resolve({"data.levels": stats.levels})
     if "data.val_fraction" not in config.resolved and (folds or stats.val):
         reason = "data.folds is set" if folds else "the data has its own validation split"
         log.warning("data.val_fraction is ignored: %s.", reason)
@@ -49,6 +51,7 @@ def backbone(
     config: ImageConfig, situation: Situation, builder: NetworkBuilder, built_in: bool
 ) -> ImageConfig:
     model, stored = config.model, builder.stored_architecture
+    _require_suitable_settings(config)
     if model.carry_over and not model.weights:
         raise UserError("model.carry_over=true has no file to read.", "Add model.weights=FILE.")
     own = model.backbone and model.backbone.get("_target_")
@@ -67,6 +70,20 @@ def backbone(
     return config.resolve({"finetune.strategy": strategy})
 
 
+def _require_suitable_settings(config: ImageConfig) -> None:
+    if config.data.problem != "regression":
+        return
+    for key in ("label_smoothing", "class_weights"):
+        if getattr(config.model, key):
+            raise UserError(f"model.{key} is for classes, and a regression has none.", "Leave it out.")
+    if config.trainer.precision in ("16-true", "bf16-true"):
+        raise UserError(
+            f"trainer.precision={config.trainer.precision} would round a regression's values to "
+            "two or three digits.",
+            "Use a mixed precision, which keeps the head in float32.",
+        )
+
+
 def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:
     """Weights from an earlier run bring their own."""
     name, spec, stored = config.model.name, builder.spec, builder.stored_architecture
@@ -80,7 +97,15 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
             "data.image_size": stored.get("image_size", usual),
         }
     )
-    return config.resolve({"model.crop": defaults.crop(situation, spec, config.data.image_size)})
+    if config.data.fit == "crop":
+        return config.resolve({"model.crop": defaults.crop(situation, spec, config.data.image_size)})
+    if config.model.crop not in (AUTO, 1):
+        raise UserError(
+            f"model.crop={config.model.crop} cuts off a margin, and data.fit={config.data.fit} "
+            "keeps the whole picture.",
+            "Leave one of them out.",
+        )
+    return config.resolve({"model.crop": 1.0})
 
 
 def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:

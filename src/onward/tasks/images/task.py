@@ -25,6 +25,7 @@ from onward.tasks.images.model.classifier import ImageClassifier
 from onward.tasks.images.model.freezing import Freezing
 from onward.tasks.images.model.head_fit import HeadStart
 from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from onward.tasks.images.report.dense import dense_sections
 from onward.tasks.images.report.predictions import ValidationPredictions, score
 from onward.tasks.images.report.sections import TEMPLATE, picture_sections
 
@@ -90,6 +91,7 @@ class PictureTask(Task[C]):
         return build(model_node(self.config.model), "model", offer)
 
     def callbacks(self, data: Any, model: Any) -> list[Callback]:
+        log.info("Data: %s.", data.summary())
         return starting_weights(self)
 
     def describe(self, data: ImageData, model: Any) -> dict[str, Any]:
@@ -100,6 +102,8 @@ class PictureTask(Task[C]):
 
     def report(self, data: ImageData, model: Any, step: int) -> dict[str, Any]:
         device = torch.device(self.config.trainer.accelerator)
+        if data.objective.problem != "multiclass":
+            return dense_sections(model, data, device) | {"step": step}
         predictions = self.predictions.by_step.get(step) or score(model, data, device)
         sections = picture_sections(predictions, data.classes, data.picture_sets)
         return sections | {"template": TEMPLATE, "step": step}
@@ -152,12 +156,13 @@ class ImageTask(PictureTask[ImageConfig]):
         self.config = resolving.recipe(self.config, situation, self.builder)
         if self.context.training:
             self.config = resolving.shortcuts(self.config, situation, self.builder)
+        self.monitor = f"val/{self.data.objective.monitor}"
         return self.config
 
     def build_model(
         self, data: ImageData, optimizer: Factory, scheduler: Factory
     ) -> ImageClassifier:
-        model = self.config.model
+        model, objective = self.config.model, data.objective
         return build(
             model.own_node(),  # the `_target_`, with any arguments that a subclass adds
             "model",
@@ -171,14 +176,15 @@ class ImageTask(PictureTask[ImageConfig]):
             cutmix=model.cutmix,
             class_weights=class_weights(model.class_weights, data),
             top_k=model.top_k,
+            # Left to the default where it can be, so that a subclass need not know of it.
+            **({} if objective.problem == "multiclass" else {"objective": objective}),
         )
 
     def callbacks(self, data: ImageData, model: ImageClassifier) -> list[Callback]:
-        config, counts = self.config, data.selection.counts()
+        config = self.config
         log.info(
-            "Data: %d classes; %s.\nModel: %s at %d px, finetune=%s.",
-            len(data.classes),
-            ", ".join(f"{count} {split}" for split, count in counts.items() if count),
+            "Data: %s.\nModel: %s at %d px, finetune=%s.",
+            data.summary(),
             config.model.name,
             config.data.image_size,
             config.finetune.strategy,

@@ -177,6 +177,11 @@ class ImageData(LightningDataModule):
             **self.objective.description(),
         }
 
+    def summary(self) -> str:
+        counts = ", ".join(f"{n} {split}" for split, n in self.selection.counts().items() if n)
+        origin = self.selection.origin and f"; labels from {self.selection.origin}"
+        return f"{self.objective.summary()}; {counts}{origin}"
+
     def train_dataloader(self) -> DataLoader[Any]:
         dataset = self.datasets["train"]
         if self.augment_on_device and isinstance(dataset, PictureSet):

@@ -1,17 +1,20 @@
 """From the `data` settings to an ImageData, in two steps: the picture size is chosen in between."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onward.config.build import build
+from onward.config.schema import AUTO
 from onward.engine.errors import UserError, require_choice
 from onward.engine.hardware.cores import available_cores
 from onward.engine.hardware.memory import workers_that_fit
 from onward.task import Context
 from onward.tasks.images.config import PictureConfig, PictureSettings
+from onward.tasks.images.data import signal_checks
 from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation
 from onward.tasks.images.data.cache import Header, PictureCache, Reader, typical_header
 from onward.tasks.images.data.datamodule import ImageData, TrainTransform
+from onward.tasks.images.data.levels import measure_levels
 from onward.tasks.images.data.listing import Listing
 from onward.tasks.images.data.selection import (
     Selection,
@@ -21,6 +24,7 @@ from onward.tasks.images.data.selection import (
     select_to_score,
     select_to_train,
 )
+from onward.tasks.images.data.sensor import Sensor
 from onward.tasks.images.data.sources import list_pictures
 from onward.tasks.images.data.split import Splitter
 from onward.tasks.images.objectives import OBJECTIVES, Objective, stored_objective
@@ -37,15 +41,19 @@ class DataStats:
     val: int
     """Of pictures in a validation split of the data's own."""
     built_in: bool
+    levels: list[float] | None = None
 
     @classmethod
     def of(cls, data: PictureSettings) -> "DataStats":
         root, labels = (Path(p).expanduser() if p else None for p in (data.root, data.labels))
         listing = list_pictures(root, labels, data.dataset, data.columns.to_dict())
         splits = [picture.split for picture in listing.pictures if picture.split != "test"]
-        typical = typical_header(listing.store, [picture.name for picture in listing.pictures])
-        val = splits.count("val")
-        return cls(listing, typical, len(splits) - val, val, not (root or labels or data.dataset))
+        bands = tuple(data.bands) if data.bands else None
+        levels = measure_levels(listing, Sensor(None, bands)) if data.levels == AUTO else data.levels
+        sensor = Sensor(tuple(levels) if levels else None, bands)
+        typical = typical_header(listing.store, [p.name for p in listing.pictures], sensor)
+        val, built_in = splits.count("val"), not (root or labels or data.dataset)
+        return cls(listing, typical, len(splits) - val, val, built_in, levels)
 
     def train_count(self, data: PictureSettings) -> int:
         """After the split."""
@@ -59,9 +67,15 @@ def prepare_data(
 ) -> ImageData:
     """Decode each picture once, into the cache, and split those that can be read."""
     data, transform = config.data, _train_transform(config.data)
+    preprocessing = preprocessing.with_options(data.fit, stats.levels, data.bands)
     reader = Reader(stats.listing.store, preprocessing, stats.typical, available_cores())
     cache = PictureCache(stats.listing, reader, int(data.cache_gb * 10**9))
+    signal_checks.require_bands(cache, data.max_skipped)
     selection = _select(config, context, readable(stats.listing, cache, data.max_skipped))
+    if not (context.remembered and context.training):  # a resume has said it before
+        signal_checks.warn_of_cropping(cache)
+        has_typed_levels = bool(data.levels) and "data.levels" not in config.resolved
+        signal_checks.warn_of_lost_signal(cache, has_typed_levels)
     module = ImageData(
         selection,
         cache,
@@ -118,5 +132,8 @@ def _train_transform(data: PictureSettings) -> TrainTransform:
         )
     if isinstance(data.augment, str):
         require_choice("data.augment", data.augment, ["auto", *PRESETS])
-        return TrainTransform(PRESETS[data.augment], own, data.grow_epochs)
+        preset = PRESETS[data.augment]
+        if data.fit != "crop":  # training too sees the whole picture
+            preset = replace(preset, min_area=1.0, shift=0.0)
+        return TrainTransform(preset, own, data.grow_epochs)
     return TrainTransform(Augmentation(**vars(data.augment)), own, data.grow_epochs)

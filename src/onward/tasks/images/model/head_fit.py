@@ -5,25 +5,27 @@ and choose the penalty, the weight of the taps and the confidence, from the trai
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import one_hot
 
 from onward.engine.console import track
 from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.model.calibration import Calibration, as_classes, as_labels, as_values
 from onward.tasks.images.model.feature_cache import CHUNK, FeatureCache, as_input
 from onward.tasks.images.model.network import Network
 
 log = logging.getLogger(__name__)
 PENALTIES = (0.03, 0.15, 0.75, 3.0)
+DENSE_PENALTIES = (*PENALTIES, 12.0)  # such targets are often noisier
 TAP_SHARES = (0.2, 0.8)
-TEMPERATURES = [2 ** (step / 4) for step in range(4, 33)]
 JUDGED = 1024  # how many pictures' leave-one-out predictions are scored
 MOST_PICTURES = 4096  # the limit when each picture needs a forward pass
 
@@ -34,7 +36,11 @@ class HeadFit:
     bias: Tensor
     loss: float
     accuracy: float
-    """Both by leave-one-out."""
+    """Both by leave-one-out. Without one class a picture, `accuracy` is mAP or R²."""
+
+
+Calibrate = Callable[[Tensor, Tensor], Calibration]
+"""From leave-one-out predictions, which are centred, and their targets."""
 
 
 def fit_head(
@@ -46,34 +52,46 @@ def fit_head(
     `widths` are those of the taps and, last, of the backbone's own output.
     """
     problem = _Ridge(batches, labels, len(log_prior), sum(widths))
-    tapped, own = sum(widths[:-1]), widths[-1]
-    fits = []
-    for penalty, share in product(PENALTIES, TAP_SHARES if tapped else (0.0,)):
-        spread = [tapped / share] * tapped if tapped else []
-        spread += [own / (1 - share)] * own
-        fits.append(problem.solve(penalty * torch.tensor(spread), log_prior))
-    return min(fits, key=lambda fit: fit.loss)
+    return problem.best(PENALTIES, widths, partial(as_classes, log_prior=log_prior))
+
+
+def fit_dense_head(
+    batches: Iterable[Tensor], targets: Tensor, widths: list[int], calibrate: Calibrate
+) -> HeadFit:
+    """`fit_head` for `targets` that have a number for each output."""
+    problem = _Ridge(batches, targets, targets.shape[1], sum(widths))
+    return problem.best(DENSE_PENALTIES, widths, calibrate)
 
 
 class _Ridge:
     """The weighted sums from which any penalty's solution follows."""
 
-    def __init__(self, batches: Iterable[Tensor], labels: Tensor, classes: int, width: int) -> None:
-        counts = labels.bincount(minlength=classes).double()
-        weights = (len(labels) / (counts > 0).sum() / counts)[labels]
-        judged = torch.zeros(len(labels), dtype=torch.bool)
-        judged[labels.argsort(stable=True)[:: -(-len(labels) // JUDGED)]] = True
+    def __init__(self, batches: Iterable[Tensor], labels: Tensor, outputs: int, width: int) -> None:
+        """Class numbers stay numbers: one-hot rows of 20,000 classes would fill the memory."""
+        is_dense, count = labels.ndim == 2, len(labels)
+        if is_dense:
+            weights, self.target_mean = torch.ones(count).double(), labels.double().mean(0)
+        else:
+            counts = labels.bincount(minlength=outputs).double()
+            weights = (count / (counts > 0).sum() / counts)[labels]
+            self.target_mean = (counts > 0).double() / (counts > 0).sum()
+        judged = torch.zeros(count, dtype=torch.bool)
+        order = (labels[:, 0] if is_dense else labels).argsort(stable=True)
+        judged[order[:: -(-count // JUDGED)]] = True
         gram = torch.zeros(width, width, dtype=torch.float64)
-        sums = torch.zeros(classes, width, dtype=torch.float64)
-        kept, done = [], 0
+        sums = torch.zeros(outputs, width, dtype=torch.float64)
+        total, kept, done = torch.zeros(width, dtype=torch.float64), [], 0
         for batch in batches:
             rows, here = batch.cpu().double(), slice(done, done + len(batch))
             gram.addmm_(rows.T, rows * weights[here, None])
-            sums.index_add_(0, labels[here], rows * weights[here, None])
+            if is_dense:
+                sums.addmm_(labels[here].double().T, rows)
+                total += rows.sum(0)
+            else:
+                sums.index_add_(0, labels[here], rows * weights[here, None])
             kept.append(rows[judged[here]])
             done += len(batch)
-        self.count, self.mean = done, sums.sum(0) / done
-        self.target_mean = (counts > 0).double() / (counts > 0).sum()
+        self.count, self.mean = done, (total if is_dense else sums.sum(0)) / done
         gram -= done * self.mean.outer(self.mean)
         deviation = (gram.diagonal() / done).clamp(min=0).sqrt()
         self.scale = deviation + 0.1 * deviation.mean() + 1e-6  # rare features stay small
@@ -81,25 +99,29 @@ class _Ridge:
         self.moments = ((sums - done * self.target_mean.outer(self.mean)) / self.scale).T.float()
         self.rows = ((torch.cat(kept) - self.mean) / self.scale).float()
         self.labels, self.weights = labels[judged], weights[judged].float()
+        dense = self.labels if is_dense else one_hot(self.labels, outputs)
+        self.targets = dense - self.target_mean.float()
 
-    def solve(self, penalties: Tensor, log_prior: Tensor) -> HeadFit:
+    def best(self, penalties: Iterable[float], widths: list[int], calibrate: Calibrate) -> HeadFit:
+        tapped, own = sum(widths[:-1]), widths[-1]
+        fits = []
+        for penalty, share in product(penalties, TAP_SHARES if tapped else (0.0,)):
+            spread = [tapped / share] * tapped if tapped else []
+            spread += [own / (1 - share)] * own
+            fits.append(self.solve(penalty * torch.tensor(spread), calibrate))
+        return min(fits, key=lambda fit: fit.loss)
+
+    def solve(self, penalties: Tensor, calibrate: Calibrate) -> HeadFit:
         # The floor keeps the system solvable in single precision however many pictures there are.
         factor = torch.linalg.cholesky(self.gram + penalties.clamp(min=1e-3 * self.count).diag())
         solution = torch.cholesky_solve(self.moments, factor)
         whitened = torch.linalg.solve_triangular(factor, self.rows.T, upper=False)
         leverage = self.weights * (whitened.square().sum(0) + 1 / self.count)
         leverage = leverage.clamp(max=0.999)[:, None]
-        targets = one_hot(self.labels, len(log_prior)) - self.target_mean.float()
-        left_out = (self.rows @ solution - leverage * targets) / (1 - leverage)
-        # A little smoothing bounds the confidence where no prediction is wrong.
-        loss, temperature = min(
-            (cross_entropy(left_out * t + log_prior, self.labels, label_smoothing=0.002).item(), t)
-            for t in TEMPERATURES
-        )
-        right = (left_out * temperature + log_prior).argmax(1) == self.labels
-        weight = temperature * solution.T.double() / self.scale
-        bias = log_prior - weight @ self.mean
-        return HeadFit(weight.float(), bias.float(), loss, right.float().mean().item())
+        left_out = (self.rows @ solution - leverage * self.targets) / (1 - leverage)
+        gain, offset, loss, score = calibrate(left_out, self.labels)
+        weight = gain * solution.T.double() / self.scale
+        return HeadFit(weight.float(), (offset - weight @ self.mean).float(), loss, score)
 
 
 class HeadStart(Callback):
@@ -115,14 +137,23 @@ class HeadStart(Callback):
         network: Network = pl_module.network.to(trainer.strategy.root_device)
         if self.cache:
             self.cache.fill(network, trainer.global_rank)
-        labels = torch.tensor(self.data.picture_sets["train"].labels)
+        labels = torch.as_tensor(self.data.picture_sets["train"].labels)
         free = self.cache is not None and self.cache.prefix.block is None
         chosen = torch.arange(len(labels)) if free else _evenly(labels, MOST_PICTURES)
-        prior = self._log_prior(pl_module.class_weights)
-        fit = fit_head(self._features(network, chosen), labels[chosen], prior, network.widths)
+        features, weights = self._features(network, chosen), pl_module.class_weights
+        name, fit = self._fit(features, labels[chosen], network.widths, weights)
         network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
-        accuracy = f"leave-one-out accuracy {fit.accuracy:.3f}"
-        log.info("Fitted the head to %d pictures: %s.", len(chosen), accuracy)
+        score = f"leave-one-out {name} {fit.accuracy:.3f}"
+        log.info("Fitted the head to %d pictures: %s.", len(chosen), score)
+
+    def _fit(
+        self, features: Iterable[Tensor], labels: Tensor, widths: list[int], weights: Tensor | None
+    ) -> tuple[str, HeadFit]:
+        if labels.ndim == 1:
+            return "accuracy", fit_head(features, labels, self._log_prior(weights), widths)
+        if scale := self.data.objective.scale:
+            return "R²", fit_dense_head(features, (labels - scale[0]) / scale[1], widths, as_values)
+        return "mAP", fit_dense_head(features, labels, widths, partial(as_labels, weights=weights))
 
     def _features(self, network: Network, chosen: Tensor) -> Iterator[Tensor]:
         for indices in track(chosen.split(4 * CHUNK), "Fitting the head"):
@@ -151,6 +182,8 @@ def _evenly(labels: Tensor, most: int) -> Tensor:
     """Indices of about `most` pictures, with as many of each class as it has or as its share."""
     if len(labels) <= most:
         return torch.arange(len(labels))
+    if labels.ndim == 2:  # no classes to share out
+        return torch.linspace(0, len(labels) - 1, most).long()
     by_class = labels.argsort(stable=True).split(labels.bincount().tolist())
     each = max(most // len(by_class), 4)
     return torch.cat([indices[:: max(len(indices) // each, 1)][:each] for indices in by_class])

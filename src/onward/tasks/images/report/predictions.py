@@ -1,7 +1,7 @@
 """The model's validation predictions, and their confusions, scores and calibration."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,8 @@ class ValidationPredictions(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         # One of several ranks sees only its share.
-        if trainer.world_size == 1 and not trainer.sanity_checking and isinstance(outputs, Tensor):
+        is_whole = trainer.world_size == 1 and not trainer.sanity_checking
+        if is_whole and isinstance(outputs, Tensor) and batch[1].ndim == 1:  # one class a picture
             self._batches.append(_rows(outputs, batch[1]))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -61,18 +62,27 @@ class ValidationPredictions(Callback):
             self._batches = []
 
 
-@torch.no_grad()
 def score(model: LightningModule, data: ImageData, device: torch.device) -> Predictions:
-    """Runs the model over the validation set, or over a fixed random sample of a large one."""
+    index = sample(data)
+    return Predictions.of([_rows(*pair) for pair in outputs_of(model, data, device, index)], index)
+
+
+def sample(data: ImageData) -> list[int]:
+    """Positions in the validation set: all of them, or a fixed random sample of a large one."""
     order = np.random.default_rng(0).permutation(len(data.picture_sets["val"]))
-    index = sorted(order[:MOST_PICTURES].tolist())
+    return sorted(order[:MOST_PICTURES].tolist())
+
+
+@torch.no_grad()
+def outputs_of(
+    model: LightningModule, data: ImageData, device: torch.device, index: list[int]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The outputs and the targets of these validation pictures, a batch at a time."""
     model.to(device).eval()
-    batches = []
     loader = DataLoader(data.datasets["val"], 32, sampler=index)
     for batch in track(loader, "Scoring for the report"):
         batch = data.on_after_batch_transfer(data.transfer_batch_to_device(batch, device, 0), 0)
-        batches.append(_rows(model(batch[0]), batch[1]))
-    return Predictions.of(batches, index)
+        yield model(batch[0]), batch[1]
 
 
 def _rows(logits: Tensor, labels: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from onward.tasks.images.report.predictions import Confusions, Predictions
 TEMPLATE = "tasks/images/report/sections.html"
 
 _MATRIX_CLASSES = 20
-_MISTAKES = 24
+MISTAKES = 24
 _AUGMENTED_PICTURES = 6
 _VIEWS = 3
 _THUMBNAIL = 160
@@ -48,7 +48,7 @@ def picture_sections(
         "calibration_error": predictions.calibration_error(bins),
         "reliability": Chart("Accuracy", reliability, "confidence", 1.0),
         "mistakes": _mistakes(answers, classes, splits["val"]),
-        "augmented": _augmented(classes, splits["train"]),
+        "augmented": augmented(splits["train"]),
     }
 
 
@@ -61,18 +61,18 @@ def _mistakes(scored: Predictions, classes: list[str], val: PictureSet) -> list[
             "predicted": classes[scored.predicted[row]],
             "confidence": float(scored.confidence[row]),
         }
-        for row in predictions.confident_mistakes(scored, _MISTAKES)
+        for row in predictions.confident_mistakes(scored, MISTAKES)
     ]
 
 
-def _augmented(classes: list[str], pictures: PictureSet) -> list[dict[str, Any]]:
+def augmented(pictures: PictureSet) -> list[dict[str, Any]]:
     """A few training pictures, each as it is and then as augmentation may change it."""
     spread = np.linspace(0, len(pictures) - 1, _AUGMENTED_PICTURES).astype(int)
     samples = []
     with seeded("report"):
         for index in np.unique(spread).tolist():
             views = [pictures.plain(index), *(pictures[index][0] for _ in range(_VIEWS))]
-            label, path = classes[pictures.labels[index]], pictures.describe(index)
+            label, path = pictures.label_texts[index], pictures.describe(index)
             samples.append({"label": label, "path": path, "views": list(map(thumbnail, views))})
     return samples
 
