@@ -2,12 +2,15 @@ _task_: onward.tasks.images.task.ImageTask
 _name_: digits # of a run that has no name and no root
 
 # Where the pictures are. With all three null: the built-in digits.
-root: null # class folders, or Parquet files
-labels: null # a CSV, TSV or xlsx table of files and labels
+root: null # a folder with class folders, tables of labels or Parquet files
+labels: null # a table of files and labels, or one a split: {train: FILE, val: FILE}
 dataset: null # a torchvision data set by name, such as FashionMNIST
+labels_from: null # folders, or names for beagle_12.jpg; null finds folders and tables
+name_pattern: null # for other names: a regular expression whose group is the label
+separator: null # between the labels in one cell; null finds it
 columns: # of the table or the Parquet files; null finds them by their headers
   file: null
-  label: null
+  label: null # or a list of 0/1 columns
   split: null
   group: null
 problem: auto # multiclass, multilabel or regression; auto is multilabel for 0/1 columns

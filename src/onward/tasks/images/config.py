@@ -3,6 +3,7 @@
 Every command imports this file, so it must not import torch.
 """
 
+import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, get_args
 
@@ -49,6 +50,22 @@ def _rising(levels: list[float]) -> list[float]:
     return levels
 
 
+def _with_one_group(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise ValueError(str(error)) from error
+    if groups != 1:
+        raise ValueError("not one group")
+    return pattern
+
+
+Split = Literal["train", "val", "test"]
+NamePattern = Annotated[
+    str,
+    Field(description="a regular expression with one group, such as '^([a-z]+)_'"),
+    AfterValidator(_with_one_group),
+]
 Levels = Annotated[
     list[Annotated[float, Field(ge=-1e300, le=1e300)]],
     Field(min_length=2, max_length=2, description="black and a higher white, such as [0,4095]"),
@@ -62,7 +79,7 @@ Bands = Annotated[
 
 class ColumnSettings(Section):
     file: Column
-    label: Column
+    label: Column | Annotated[list[str | PositiveInt], Field(min_length=1)]
     split: Column
     group: Column
 
@@ -79,7 +96,10 @@ class AugmentSettings(Section):
 class PictureSettings(DataSettings):
     is_open = False
     root: Annotated[str | None, PATH, HARMLESS]
-    labels: Annotated[str | None, PATH, HARMLESS, SOURCE]
+    labels: Annotated[str | list[str] | dict[Split, str | None] | None, PATH, HARMLESS, SOURCE]
+    labels_from: Annotated[Literal["folders", "names", "format1"] | None, SOURCE] = "format1"
+    name_pattern: Annotated[NamePattern | None, SOURCE] = None
+    separator: Annotated[str, Field(min_length=1)] | None = None
     dataset: Annotated[str | None, SOURCE]
     columns: ColumnSettings
     problem: Annotated[Problem | Auto, FIXED] = "multiclass"

@@ -4,8 +4,11 @@ import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onward.engine.errors import UserError
+from onward.engine.text import some
+from onward.engine.walk import JUNK
 from onward.tasks.images.data.decode import is_picture
 from onward.tasks.images.data.listing import (
     SPLIT_WORDS,
@@ -54,11 +57,26 @@ def list_folders(root: Path, files: list[str]) -> Listing:
     if not splits:
         _add_classes(listing, top, top, None)
     for split, folder in splits.items():
-        if split == "test" and "train" in splits and _unlabelled(folder, splits["train"]):
-            log.info("%s has no class folders, so it is not scored.", folder.path)
-        else:
+        if not (split == "test" and "train" in splits and _unlabelled(folder, splits["train"])):
             _add_classes(listing, top, folder, split)
     return listing
+
+
+def in_class_folders(root: Path, files: list[str]) -> dict[str, Picture]:
+    """By their paths from `root`, the pictures of those splits that do have class folders."""
+    top = _unwrapped(Folder(root, files))[0]
+    try:
+        splits: dict[Any, Folder] = _split_folders(top) or {None: top}
+    except UserError:
+        return {}
+    pictures = {}
+    for split, folder in splits.items():
+        if len(classes := folder.subfolders()) > 1:
+            for name, inside in classes.items():
+                prefix = inside.path.relative_to(root).as_posix()
+                paths = (f"{prefix}/{file}" for file in inside.files)
+                pictures |= {path: Picture(path, composed(name), split) for path in paths}
+    return pictures
 
 
 def _meant_as_picture(path: Path) -> bool:
@@ -101,8 +119,6 @@ def _split_folders(top: Folder) -> dict[str, Folder]:
         # An archive of one split unpacks to train/train.
         twice = inside[name].subfolders()
         splits[split] = twice[name] if list(twice) == [name] else inside[name]
-    for name in others:
-        log.warning("Ignoring %s: it is not a train, val or test folder.", top.path / name)
     return splits
 
 
@@ -122,3 +138,6 @@ def _add_classes(listing: Listing, top: Folder, folder: Folder, split: str | Non
         listing.pictures += [Picture(f"{prefix}/{file}", label, split) for file in inside.files]
     for path in folder.loose_pictures():
         listing.skipped[str(path)] = STRAY
+    beside = {path.name for path in folder.path.glob("[!.]*") if path.is_dir()} - classes.keys()
+    if empty := sorted(name for name in beside if name.casefold() not in JUNK):
+        log.warning("Not classes, as they hold no picture, in %s: %s.", folder.path, some(empty, 20))

@@ -1,102 +1,21 @@
 """Pictures labelled by a table."""
 
-import functools
 import logging
 import posixpath
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
-from onward.tasks.images.data import tables
-from onward.tasks.images.data.decode import is_picture
+from onward.tasks.images.data import columns
+from onward.tasks.images.data.columns import Columns
+from onward.tasks.images.data.file_index import FileIndex, split_of
 from onward.tasks.images.data.listing import SPLITS, Files, Listing, Picture, composed, split_named
-from onward.tasks.images.data.tables import Columns, Row, read_sheets
+from onward.tasks.images.data.sheet import SAMPLE_ROWS, file_column, header_and_body, picture_sheet
 
 log = logging.getLogger(__name__)
-SAMPLE_ROWS = 500
-
-
-class FileIndex:
-    """Finds a file under `root` from its path, the end of its path, or either with no extension."""
-
-    def __init__(self, root: Path, files: list[str]) -> None:
-        self.root = root
-        self._files = set(files)
-        self._depth = max((file.count("/") + 1 for file in files), default=1)
-        self._by_path: dict[str, list[str]] = defaultdict(list)
-        self._by_ending: dict[str, list[str]] = defaultdict(list)
-        for file in files:
-            for cut, ending in enumerate(_endings(composed(file))):
-                for key in {_key(ending), _key(_stem(ending))}:
-                    self._by_ending[key].append(file)
-                    if not cut:
-                        self._by_path[key].append(file)
-        # Thousands of files may share a name, and thousands of rows may ask for it.
-        self._best = functools.cache(self._narrowed)
-
-    def __contains__(self, cell: str) -> bool:
-        return bool(self._candidates(_path(cell)))
-
-    def matches(self, cell: str, split: str | None = None) -> list[str]:
-        """The files that fit `cell` best. More than one means that it is ambiguous."""
-        if cell in self._files:
-            return [cell]
-        path = _path(cell)
-        choose = self._best if len(self._candidates(path)) > 1 else self._narrowed
-        return choose(path, split)
-
-    def _narrowed(self, path: str, split: str | None) -> list[str]:
-        found = self._candidates(path)
-        if _stem(posixpath.basename(path)).startswith("0"):
-            # A spreadsheet turns 007 into 7, but never 7 into 007.
-            name = posixpath.basename(path).casefold()
-            found = [f for f in found if posixpath.basename(f).casefold().startswith(name)]
-        preferences = (
-            lambda file: is_picture(self.root / file),
-            lambda file: split is not None and split_of(file) == split,
-            lambda file: path in (composed(file), _stem(composed(file))),
-            lambda file: path in _endings(composed(file)) + _endings(_stem(composed(file))),
-        )
-        for preferred in preferences:
-            if len(found) > 1:
-                found = list(filter(preferred, found)) or found
-        return found
-
-    def _candidates(self, path: str) -> list[str]:
-        """The files that end with `path`; for a path from elsewhere, those that it ends with."""
-        if found := self._by_ending.get(_key(path)):
-            return found
-        for ending in _endings("/".join(path.split("/")[-self._depth :])):
-            if found := self._by_path.get(_key(ending)):
-                return found
-        return []
-
-
-def split_of(file: str) -> str | None:
-    """The split named by one of the folders that `file` is in."""
-    return next(filter(None, map(split_named, file.split("/")[:-1])), None)
-
-
-def _path(cell: str) -> str:
-    return posixpath.normpath(composed(cell).replace("\\", "/"))
-
-
-def _endings(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-def _stem(path: str) -> str:
-    return posixpath.splitext(path)[0]
-
-
-def _key(path: str) -> str:
-    """Windows ignores case, and a spreadsheet drops the leading zeros of a number."""
-    folder, slash, name = path.casefold().rpartition("/")
-    return folder + slash + ((name.lstrip("0") or "0") if name.isdecimal() else name)
 
 
 @dataclass(frozen=True)
@@ -111,27 +30,119 @@ class LabelRow:
 
 def list_table(table: Path, root: Path, files: list[str], given: Columns) -> Listing:
     """List the pictures that `table` names among `files`, which are relative to `root`."""
-    index = FileIndex(root, files)
-    listing = Listing(Files(root), [])
-    seen: dict[str, tuple[int, Picture]] = {}
-    for entry in track(_entries(table, index, given), "Matching rows to files"):
-        place = f"row {entry.row} of {table}"
-        split = _split(entry, place)
-        file = _file(entry, split, index, place)
-        if file is None:
-            listing.skipped[place] = f"no file {entry.file!r} under {root}"
-        elif entry.label:
-            picture = Picture(file, composed(entry.label), split, entry.group or None)
-            first_row, first = seen.setdefault(file, (entry.row, picture))
-            if first != picture:
+    return LabelTable(table, FileIndex(root, files), given).listing()
+
+
+class LabelTable:
+    """A table that names pictures. `split` is the one that it is about, if that is known."""
+
+    def __init__(
+        self, path: Path, index: FileIndex, given: Columns, split: str | None = None
+    ) -> None:
+        self.path, self.index, self.given, self.split = path, index, given, split
+        self.header, self.rows = header_and_body(picture_sheet(path, index), index, given)
+        self._sample = [self._column(c, SAMPLE_ROWS) for c in range(len(self.header))]
+
+    @cached_property
+    def file_column(self) -> int:
+        return file_column(self.header, self._sample, self.index, self.given, str(self.path))
+
+    def sampled_files(self) -> list[str | None]:
+        """The file of each of the first rows."""
+        found = (self._matches(cell, self.split) for cell in self._sample[self.file_column])
+        return [files[0] if files else None for files in found]
+
+    def has_label_header(self) -> bool:
+        return bool(columns.candidates("label", self.header, self.given))
+
+    def listing(self, keep_blank: bool = False, classes: Collection[str] = ()) -> Listing:
+        """`classes` are known from another split. They tell the label column where nothing does."""
+        listing = Listing(Files(self.index.root), [], origin=self.path.name)
+        seen: dict[str, tuple[int, Picture]] = {}
+        for entry in track(self._entries(classes), "Matching rows to files"):
+            place = f"row {entry.row} of {self.path}"
+            split = _split(entry, place)
+            file = self._file(entry, split or self.split, place)
+            if file is None:
+                listing.skipped[place] = f"no file {entry.file!r} under {self.index.root}"
+            elif entry.label or keep_blank:
+                picture = Picture(file, composed(entry.label), split, entry.group or None)
+                first_row, first = seen.setdefault(file, (entry.row, picture))
+                if first != picture:
+                    raise UserError(
+                        f"Rows {first_row} and {entry.row} of {self.path} disagree about {file}.",
+                        "Keep one of them: a picture has one row. Several labels go in one cell, "
+                        "as a;b, with data.problem=multilabel.",
+                    )
+            elif (split or self.split or split_of(file)) != "test":  # it often has no labels
+                listing.skipped[place] = f"no label for {entry.file!r}"
+                listing.reported.add(file)
+        listing.pictures = with_folder_splits([picture for _, picture in seen.values()])
+        return listing
+
+    def _column(self, column: int, most: int | None = None) -> tuple[str, ...]:
+        return tuple("".join(cells[column : column + 1]) for _, cells in self.rows[:most])
+
+    @cached_property
+    def _beside(self) -> FileIndex | None:
+        """The files in the table's own folder, if those are what it names."""
+        near, cells = self.index.within(self.path.parent), self._sample[self.file_column]
+        return near if near and 2 * sum(cell in near for cell in cells) > len(cells) else None
+
+    def _matches(self, cell: str, split: str | None) -> list[str]:
+        is_near = self._beside and (cell in self._beside or not {"/", "\\"} & set(cell))
+        return (is_near and self._beside or self.index).matches(cell, split)
+
+    def _file(self, entry: LabelRow, split: str | None, place: str) -> str | None:
+        found = self._matches(entry.file, split)
+        if len(found) > 1:
+            raise UserError(
+                f"{entry.file!r} in {place} could be {found[0]} or {found[1]}.",
+                "Write the path in full, or set data.root to the folder that the table is about.",
+            )
+        return found[0] if found else None
+
+    def _entries(self, classes: Collection[str]) -> Iterator[LabelRow]:
+        header, (roles, labels) = self.header, self._roles(classes)
+        for number, cells in self.rows:
+            filled = list(filter(None, cells))
+            is_note = filled == cells[:1] and cells[0] not in self.index
+            if is_note or cells == header[: len(cells)]:  # joined tables repeat their header
+                continue
+            padded = cells + [""] * (len(header) - len(cells))
+            used = {role: padded[column] for role, column in roles.items()}
+            used["label"] = padded[labels[0]]
+            if any(cells[len(header) :]) or "\n" in "".join(used.values()):
                 raise UserError(
-                    f"Rows {first_row} and {entry.row} of {table} disagree about {file}.",
-                    "Keep one of them: a picture has one label, one split and one group.",
+                    f"Row {number} of {self.path} does not fit: it has more than {len(header)} "
+                    "cells, or a line break inside one.",
+                    "Put quotation marks around a cell that holds the separator, and close them.",
                 )
-        elif (split or split_of(file)) != "test":  # a test set often comes without labels
-            listing.skipped[place] = f"no label for {entry.file!r}"
-    listing.pictures = _with_folder_splits([picture for _, picture in seen.values()])
-    return listing
+            if len(labels) > 1:
+                flags = {header[column] or str(column + 1): padded[column] for column in labels}
+                used["label"] = columns.flagged(flags, f"row {number} of {self.path}")
+            yield LabelRow(number, **used)
+
+    def _roles(self, classes: Collection[str]) -> tuple[dict[str, int], list[int]]:
+        """The column of each role, and those of the labels."""
+        header, sample, table = self.header, self._sample, str(self.path)
+        roles = {"file": self.file_column}
+        for role in ("split", "group"):
+            if (column := columns.find_column(role, header, self.given, table)) is not None:
+                roles[role] = column
+        free = [c for c in range(len(header)) if c not in roles.values() and any(self._column(c))]
+        if "split" not in roles:  # whatever its header, a column of nothing but splits is one
+            splits = [c for c in free if {*map(split_named, filter(None, sample[c]))} <= {*SPLITS}]
+            if len(splits := [c for c in splits if any(sample[c])]) == 1 < len(free):
+                roles["split"] = free.pop(free.index(splits[0]))
+        if len(known := [c for c in free if set(sample[c]) <= set(classes)]) == 1:
+            free = known
+        labels = columns.label_columns(header, self.given, free, table, self._column)
+        used = [f"{role} from column {c + 1} {header[c]}".strip() for role, c in roles.items()]
+        one = f"label from column {labels[0] + 1} {header[labels[0]]}".strip()
+        used.append(one if len(labels) == 1 else f"labels from {len(labels)} columns of 0 and 1")
+        log.info("Reading %s: %s.", table, ", ".join(used))
+        return roles, labels
 
 
 def _split(entry: LabelRow, place: str) -> str | None:
@@ -142,17 +153,7 @@ def _split(entry: LabelRow, place: str) -> str | None:
     raise UserError(f"The split in {place} is {entry.split!r}.", suggest(entry.split, SPLITS))
 
 
-def _file(entry: LabelRow, split: str | None, index: FileIndex, place: str) -> str | None:
-    found = index.matches(entry.file, split)
-    if len(found) > 1:
-        raise UserError(
-            f"{entry.file!r} in {place} could be {found[0]} or {found[1]}.",
-            "Write the path in full, or set data.root to the folder that the table is about.",
-        )
-    return found[0] if found else None
-
-
-def _with_folder_splits(pictures: list[Picture]) -> list[Picture]:
+def with_folder_splits(pictures: list[Picture]) -> list[Picture]:
     """Without a split column, files that all lie in split folders keep those splits."""
     if not pictures or pictures[0].split:
         return pictures
@@ -162,109 +163,3 @@ def _with_folder_splits(pictures: list[Picture]) -> list[Picture]:
     if None in splits:
         return pictures
     return [picture._replace(split=split) for picture, split in zip(pictures, splits, strict=True)]
-
-
-def _entries(table: Path, index: FileIndex, given: Columns) -> Iterator[LabelRow]:
-    header, rows = _header_and_body(_sheet(table, index), index, given)
-    roles = _roles(header, rows, index, given, str(table))
-    for number, cells in rows:
-        filled = list(filter(None, cells))
-        is_note = filled == cells[:1] and cells[0] not in index
-        if is_note or cells == header[: len(cells)]:  # tables that were joined repeat their header
-            continue
-        used = {role: "".join(cells[column : column + 1]) for role, column in roles.items()}
-        if any(cells[len(header) :]) or "\n" in "".join(used.values()):
-            raise UserError(
-                f"Row {number} of {table} does not fit: it has more than {len(header)} cells, "
-                "or a line break inside one.",
-                "Put quotation marks around a cell that holds the separator, and close them.",
-            )
-        yield LabelRow(number, **used)
-
-
-def _sheet(table: Path, index: FileIndex) -> list[Row]:
-    """The one sheet that names pictures."""
-    sheets = {
-        title: rows
-        for title, rows in read_sheets(table).items()
-        if any(_names_a_file(row, index) for row in rows[:SAMPLE_ROWS])
-    }
-    if not sheets:
-        raise UserError(
-            f"No row of {table} gives a file under {index.root} and a label.",
-            "Set data.root to the folder that the table's file names are in. "
-            "For pictures in class folders, set data.labels=null.",
-        )
-    if len(sheets) > 1:
-        raise UserError(
-            f"Several sheets of {table} name pictures: {', '.join(sheets)}.",
-            "Put the labels on one sheet, with a split column if need be, and hide the others.",
-        )
-    return next(iter(sheets.values()))
-
-
-def _names_a_file(row: Row, index: FileIndex) -> bool:
-    cells = list(filter(None, row[1]))
-    return len(cells) > 1 and any(cell in index for cell in cells)
-
-
-def _header_and_body(
-    rows: list[Row], index: FileIndex, given: Columns
-) -> tuple[list[str], list[Row]]:
-    """Titles may stand above the header, and there may be no header at all."""
-    first = next(at for at, row in enumerate(rows) if _names_a_file(row, index))
-    width = len(rows[first][1])
-
-    def likeness(at: int) -> tuple[int, int, int]:
-        cells = list(filter(None, rows[at][1]))
-        known = sum(bool(tables.candidates(role, cells, given)) for role in tables.HEADERS)
-        return known, len(cells), -at
-
-    above = [at for at in range(first) if sum(map(bool, rows[at][1])) > 1]
-    if not above:
-        return [""] * max(len(cells) for _, cells in rows[first:][:SAMPLE_ROWS]), rows[first:]
-    at = max(above, key=likeness)
-    return rows[at][1] + [""] * (width - len(rows[at][1])), rows[at + 1 :]
-
-
-def _roles(
-    header: list[str], rows: list[Row], index: FileIndex, given: Columns, table: str
-) -> dict[str, int]:
-    padded = (cells + [""] * (len(header) - len(cells)) for _, cells in rows[:SAMPLE_ROWS])
-    sample = [column[1:] for column in zip(header, *padded, strict=False)]
-    roles = {"file": _file_column(header, sample, index, given, table)}
-    for role in ("split", "group"):
-        if (column := tables.find_column(role, header, given, table)) is not None:
-            roles[role] = column
-    free = [c for c in range(len(header)) if c not in roles.values() and any(sample[c])]
-    if "split" not in roles:  # whatever its header, a column of nothing but splits is one
-        splits = [c for c in free if all(map(split_named, filter(None, sample[c])))]
-        if len(splits) == 1 < len(free):
-            roles["split"] = free.pop(free.index(splits[0]))
-    roles["label"] = tables.label_column(header, given, free, table)
-    used = (f"{role} from column {c + 1} {header[c]}".strip() for role, c in roles.items())
-    log.info("Reading %s: %s.", table, ", ".join(used))
-    return roles
-
-
-def _file_column(
-    header: list[str], sample: list[tuple[str, ...]], index: FileIndex, given: Columns, table: str
-) -> int:
-    """The column of `sample` that names the most files; a fitting header comes first."""
-    if given.get("file") is not None:
-        return tables.find_column("file", header, given, table) or 0
-    named = set(tables.candidates("file", header, given))
-    scores = []
-    for column in range(len(header)):
-        cells = {cell for cell in set(sample[column]) if cell in index}
-        # Row numbers fit files called 1.jpg, 2.jpg... by chance; names with letters do not.
-        words = sum(not cell.isdecimal() for cell in cells)
-        scores.append(
-            (words > 0 and 2 * words > len(cells), bool(cells) and column in named, len(cells))
-        )
-    top = max(scores)
-    best = [column for column, score in enumerate(scores) if score == top]
-    pairs = {pair for c in best[1:] for pair in zip(sample[best[0]], sample[c], strict=True)}
-    if any(index.matches(one) != index.matches(other) for one, other in pairs):
-        raise tables.undecided("file", header, best, table)
-    return best[0]

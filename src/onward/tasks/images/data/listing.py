@@ -53,6 +53,20 @@ class Listing:
     problem: Problem = "multiclass"
     origin: str = "class folders"
     """Where the labels came from, as it reads after "labels from"."""
+    reported: set[str] = field(default_factory=set)
+    """Files that `skipped` already speaks of, under another description."""
+    advice: str = ""
+    """What else was found in the folder, for a message that refuses these labels."""
+
+
+@dataclass(frozen=True)
+class LabelRules:
+    """The `data` settings of the same names."""
+
+    problem: str = "auto"
+    labels_from: str | None = None
+    name_pattern: str | None = None
+    separator: str | None = None
 
 
 @dataclass(frozen=True)

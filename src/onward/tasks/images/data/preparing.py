@@ -15,7 +15,7 @@ from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation
 from onward.tasks.images.data.cache import Header, PictureCache, Reader, typical_header
 from onward.tasks.images.data.datamodule import ImageData, TrainTransform
 from onward.tasks.images.data.levels import measure_levels
-from onward.tasks.images.data.listing import Listing
+from onward.tasks.images.data.listing import LabelRules, Listing
 from onward.tasks.images.data.selection import (
     Selection,
     SplitManifest,
@@ -45,8 +45,9 @@ class DataStats:
 
     @classmethod
     def of(cls, data: PictureSettings) -> "DataStats":
-        root, labels = (Path(p).expanduser() if p else None for p in (data.root, data.labels))
-        listing = list_pictures(root, labels, data.dataset, data.columns.to_dict())
+        root, labels = Path(data.root).expanduser() if data.root else None, data.labels
+        rules = LabelRules(data.problem, data.labels_from, data.name_pattern, data.separator)
+        listing = list_pictures(root, labels, data.dataset, data.columns.to_dict(), rules)
         splits = [picture.split for picture in listing.pictures if picture.split != "test"]
         bands = tuple(data.bands) if data.bands else None
         levels = measure_levels(listing, Sensor(None, bands)) if data.levels == AUTO else data.levels

@@ -30,6 +30,7 @@ class Selection:
     classes: list[str]
     skipped: dict[str, str]
     problem: str = "multiclass"
+    origin: str = ""
 
     def of(self, split: str) -> list[Picture]:
         return [picture for picture in self.pictures if picture.split == split]
@@ -68,11 +69,20 @@ def readable(listing: Listing, cache: PictureCache, max_skipped: float) -> Listi
 def for_training(listing: Listing) -> Selection:
     """The classes are those with a training picture. Others cannot be learnt, and are left out."""
     labels = [picture.label for picture in listing.pictures if picture.split == "train"]
-    classes = OBJECTIVES[listing.problem].for_training_on(labels).classes
+    if not labels:
+        raise UserError(
+            f"No training picture gets a label from {listing.origin}.",
+            "Set data.root to the folder that holds all splits, or name a table for each: "
+            "data.labels.train=FILE data.labels.val=FILE.",
+        )
+    try:
+        classes = OBJECTIVES[listing.problem].for_training_on(labels).classes
+    except UserError as error:
+        raise UserError(error.cause, error.fix + listing.advice) from error
     _warn_of_similar_names(classes)
     kept, unknown = _by_known(listing.pictures, classes, listing.problem)
     reasons = {listing.store.describe(p.name): f"{p.label!r} is not trained" for p in unknown}
-    selection = Selection(kept, classes, listing.skipped | reasons, listing.problem)
+    selection = Selection(kept, classes, listing.skipped | reasons, listing.problem, listing.origin)
     if unknown:
         log.warning("Leaving out classes with no training picture:%s", _named(unknown, classes))
     if not selection.of("val"):
@@ -97,7 +107,7 @@ def for_scoring(listing: Listing, classes: list[str]) -> Selection:
             f"The model does not know these classes:{_named(unknown, classes)}",
             f"Rename or remove them. It knows:{listed(classes, most=20)}",
         )
-    return Selection(pictures, classes, listing.skipped, listing.problem)
+    return Selection(pictures, classes, listing.skipped, listing.problem, listing.origin)
 
 
 def _by_known(

@@ -1,5 +1,7 @@
 """Choosing the lister for what the user pointed at."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,50 +13,109 @@ from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
 from onward.engine.files import cache_home, clear_temporaries, replacing, writing
 from onward.engine.walk import walk_names
+from onward.tasks.images.data import inventory
+from onward.tasks.images.data.columns import Columns
+from onward.tasks.images.data.file_names import list_file_names
 from onward.tasks.images.data.folders import list_folders
+from onward.tasks.images.data.label_values import settle
 from onward.tasks.images.data.labels import list_table
-from onward.tasks.images.data.listing import Listing, composed
-from onward.tasks.images.data.tables import Columns
+from onward.tasks.images.data.layout import Layout, NamedTables
+from onward.tasks.images.data.listing import LabelRules, Listing, composed
+from onward.tasks.images.data.masks import find_masks
 
 BRIGHTEST = 16
+Labels = str | Path | list[str] | dict[str, str]
+"""A table, several, or one for each split."""
 
 
 def list_pictures(
     root: Path | None,
-    labels: Path | None = None,
+    labels: Labels | None = None,
     dataset: str | None = None,
     columns: Columns | None = None,
+    rules: LabelRules | None = None,
 ) -> Listing:
     """Every labelled picture, in an order that depends on the names alone."""
+    named, rules = _named_tables(labels), rules or LabelRules()
     if dataset is None:
-        root = root or (labels.parent if labels else digits_folder())
-        listing = _list_files(root, labels, columns or {})
-    elif labels is None:
+        beside = [table.parent for table in named]
+        if len(set(beside)) > 1:
+            beside = [Path(os.path.commonpath([folder.absolute() for folder in beside]))]
+        root = root or (beside[0] if beside else digits_folder())
+        listing = _list_files(root, named, columns or {}, rules)
+    elif not named:
         from onward.tasks.images.data.named import list_named
 
-        listing = list_named(dataset, root)
+        listing = replace(list_named(dataset, root), origin=dataset)
     else:
         raise UserError("data.dataset and data.labels are both set.", "Set one of them to null.")
     listing.pictures.sort(key=lambda picture: composed(picture.name))
-    return listing
+    return listing if rules.labels_from == "format1" and rules.problem == "multiclass" else settle(listing, rules)
 
 
-def _list_files(root: Path, labels: Path | None, columns: Columns) -> Listing:
+def _named_tables(labels: Labels | None) -> NamedTables:
+    if isinstance(labels, dict):
+        return {Path(table).expanduser(): split for split, table in labels.items() if table}
+    tables = labels if isinstance(labels, list) else [labels]
+    return {Path(table).expanduser(): None for table in tables if table}
+
+
+def _list_files(root: Path, named: NamedTables, columns: Columns, rules: LabelRules) -> Listing:
     if root.is_file() and root.suffix.lower() == ".parquet":
         root, files = root.parent, [root.name]
     else:
         _require_folder(root)
         files = list(track(walk_names(root), "Listing files"))
-    if labels is not None:
-        return list_table(labels, root, files, columns)
+    is_format_1 = rules.labels_from == "format1"  # a stored run must find the same pictures again
+    if is_format_1 and len(named) == 1:
+        return list_table(next(iter(named)), root, files, columns)
+    if not named and (shards := _picture_shards(root, files)):
+        from onward.tasks.images.data.parquet import list_parquet, of_known_splits
+
+        return list_parquet(root, shards if is_format_1 else of_known_splits(root, shards), columns)
+    if is_format_1 and not named:
+        return list_folders(root, files)
+    return _list_pictures_in(root, files, named, columns, rules)
+
+
+def _picture_shards(root: Path, files: list[str]) -> list[str]:
     shards = [file for file in files if file.lower().endswith(".parquet")]
     # A Parquet file beside many pictures is only their metadata.
-    in_class_folders = sum("/" in file for file in files) > 2 * len(shards) + 1
-    if shards and not in_class_folders:
-        from onward.tasks.images.data.parquet import list_parquet
+    if not shards or sum("/" in file for file in files) > 2 * len(shards) + 1:
+        return []
+    from onward.tasks.images.data.parquet import holds_pictures
 
-        return list_parquet(root, shards, columns)
-    return list_folders(root, files)
+    return shards if any(holds_pictures(root / shard) for shard in shards) else []
+
+
+def _list_pictures_in(
+    root: Path, files: list[str], named: NamedTables, columns: Columns, rules: LabelRules
+) -> Listing:
+    pictures = inventory.pictures_among(root, files)
+    source = rules.labels_from or ("names" if rules.name_pattern else None)
+    if named and source in ("names", "folders"):
+        raise UserError(
+            f"data.labels is set, and the labels are also to come from {source}.",
+            "Set data.labels=null, or data.labels_from=null and data.name_pattern=null.",
+        )
+    masks = set() if source == "folders" else find_masks(root, pictures)
+    photos = [file for file in pictures if file not in masks]
+    try:
+        if source == "names":
+            listing = list_file_names(root, photos, rules.name_pattern)
+        elif source == "folders":
+            listing = list_folders(root, files)
+        else:
+            listing = Layout(root, files, masks, columns, rules).listing(named, photos)
+    except UserError as error:
+        if named and photos:  # the message is about a table that the user chose
+            raise
+        advice = inventory.advice(root, [file for file in files if file not in masks], photos)
+        raise UserError(error.cause, error.fix + advice) from error
+    inventory.report_unused(root, pictures, masks, listing)
+    if len({picture.label for picture in listing.pictures}) < 2:
+        listing.advice = inventory.advice(root, [f for f in files if f not in masks], photos)
+    return listing
 
 
 def _require_folder(root: Path) -> None:

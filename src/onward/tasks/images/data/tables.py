@@ -1,15 +1,16 @@
-"""Reading tables as people save them, and telling which column is which."""
+"""Reading tables as people save them."""
 
 import codecs
 import csv
 import io
+import json
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from onward.engine.errors import OnwardError, UserError, refuse_pipe, suggest
+from onward.engine.errors import OnwardError, UserError, refuse_pipe
 from onward.engine.text import FORMULA_STARTS
 
 Row = tuple[int, list[str]]
@@ -21,17 +22,8 @@ MAX_BYTES = 2_000_000_000
 MAX_CELLS = 50_000_000  # of a workbook, which stores its blank cells at no cost
 SMALLER = "Keep only the rows and columns that are needed. Class folders need no table."
 DELIMITERS = ",;\t|"
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl", ".ndjson", ".parquet")
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
-Columns = Mapping[str, str | int | None]
-"""For each role, the header or the number (from 1) that the user gave."""
-
-HEADERS = {
-    "file": "file filename filepath path image imagename imagepath imagefile imagefilename imageid "
-    "img imgname imgpath imgid picture photo fname name id",
-    "label": "label labels labelname class classes classname category target",
-    "split": "split set subset partition dataset",
-    "group": "group groupid",
-}
 
 
 def read_sheets(path: Path) -> dict[str, list[Row]]:
@@ -42,11 +34,17 @@ def read_sheets(path: Path) -> dict[str, list[Row]]:
         content = path.read_bytes()
         if content.startswith(b"PK\x03\x04"):
             return _workbook(content, path)
-        return {path.name: _delimited(_text(content, path), path)}
+        if content.startswith(b"PAR1"):
+            from onward.tasks.images.data.parquet import read_records
+
+            return {path.name: _from_records(enumerate(read_records(path), 1))}
+        text = _text(content, path)
+        parse = _json_lines if re.match(r'\s*\{\s*"', text) else _delimited
+        return {path.name: parse(text, path)}
     except OSError as error:
         raise UserError(
             f"The table {path} cannot be read: {error.strerror}.",
-            "Set data.labels to a CSV, TSV or xlsx file.",
+            "Set data.labels to a CSV, TSV, xlsx, JSON Lines or Parquet file.",
         ) from error
     except MemoryError as error:
         raise OnwardError(f"There is not enough memory to read {path}.", SMALLER) from error
@@ -82,9 +80,49 @@ def _encodings(content: bytes) -> list[str]:
     return ["utf-8-sig"] if content.startswith(codecs.BOM_UTF8) else ["utf-8", "cp1252"]
 
 
+def _json_lines(text: str, path: Path) -> list[Row]:
+    records = []
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            if line.translate(INVISIBLE).strip():
+                records.append((number, {**json.loads(line)}))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError(
+                f"Line {number} of {path} is not a JSON object.",
+                'Write one object a line, such as {"file_name": "1.jpg", "label": "cat"}.',
+            ) from error
+    return _from_records(records)
+
+
+def _from_records(numbered: Iterable[tuple[int, dict[str, Any]]]) -> list[Row]:
+    records = list(numbered)
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    rows = [(number, [as_cell(record.get(key)) for key in header]) for number, record in records]
+    return [(0, header), *(row for row in rows if any(row[1]))]
+
+
+def as_cell(value: Any) -> str:
+    """A typed value as text. A list becomes JSON, so that its items stay apart."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else _tidy(str(value))
+
+
+def _list_file(text: str) -> list[Row]:
+    """Cells between spaces. A file's name may have spaces too: it ends at its extension."""
+    rows = []
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if (line := _tidy(line)) and not line.startswith("#"):
+            named = re.match(r"(\D.*?\.[A-Za-z]{3,4})( .*|$)", line)
+            rows.append((number, [named[1], *named[2].split()] if named else line.split()))
+    return rows
+
+
 def _delimited(text: str, path: Path) -> list[Row]:
     start = text[:65536]  # csv.Sniffer fails on titles, footers and commas inside labels
     delimiter = max(DELIMITERS, key=lambda candidate: _regularity(start, candidate))
+    if not _regularity(start, delimiter)[0] or _is_list_file(start, delimiter):
+        return _list_file(text)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     rows, number = [], 1
     try:
@@ -97,6 +135,14 @@ def _delimited(text: str, path: Path) -> list[Row]:
             "Look there for a quotation mark that is never closed.",
         ) from error
     return [row for row in rows if any(row[1])]
+
+
+def _is_list_file(text: str, delimiter: str) -> bool:
+    """Whether most lines have a space after a file's name, before any `delimiter`."""
+    firsts = [line.partition(delimiter)[0].strip() for line in text.splitlines() if line.strip()]
+    spaced = sum(bool(re.search(r"\.[A-Za-z]{3,4} +[^.]+$", first)) for first in firsts)
+    lacking = sum(delimiter not in line and " " in line.strip() for line in text.splitlines())
+    return 2 * spaced > len(firsts) or 10 * lacking > 9 * len(firsts)
 
 
 def _regularity(text: str, delimiter: str) -> tuple[int, int]:
@@ -167,50 +213,3 @@ def _tidy(cell: str) -> str:
     if cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
         return cell[2:-1]
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell
-
-
-def plain(header: object) -> str:
-    """A header without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]", "", str(header).casefold())
-
-
-def candidates(role: str, header: Sequence[str], given: Columns) -> list[int]:
-    """The columns whose header fits `role`. One that the user gave another role does not."""
-    if given.get(role) is None:
-        taken = {plain(name) for name in given.values() if name is not None}
-        names = set(HEADERS[role].split()) - taken
-    else:
-        names = {plain(given[role])}
-    return [column for column, name in enumerate(header) if plain(name) in names]
-
-
-def find_column(role: str, header: Sequence[str], given: Columns, table: str) -> int | None:
-    """The one column for `role`, if there is one."""
-    found, wanted = candidates(role, header, given), given.get(role)
-    if not found and isinstance(wanted, int) and 1 <= wanted <= len(header):
-        return wanted - 1
-    if not found and wanted is not None:
-        raise UserError(
-            f"data.columns.{role}={wanted} is not a column of {table}.",
-            suggest(wanted, filter(None, header)) if any(header) else "Give the column's number.",
-        )
-    if len(found) > 1:
-        raise undecided(role, header, found, table)
-    return found[0] if found else None
-
-
-def label_column(header: Sequence[str], given: Columns, free: list[int], table: str) -> int:
-    """The column headed as labels, or else the only one that is `free` of another role."""
-    column = find_column("label", header, given, table)
-    if column is None and len(free) != 1:
-        raise undecided("label", header, free, table)
-    return free[0] if column is None else column
-
-
-def undecided(role: str, header: Sequence[str], columns: list[int], table: str) -> UserError:
-    names = ", ".join(f"{column + 1} {header[column]}".strip() for column in columns)
-    choices = f"it could be any of columns {names}" if columns else "no column is left for it"
-    return UserError(
-        f"The {role} column of {table} is not clear: {choices}.",
-        f"Give its header or its number: data.columns.{role}=...",
-    )
