@@ -15,7 +15,7 @@ from hydra.errors import OverrideParseException
 from onward.config.groups import TRAINING_VERBS, choose, own_primary
 from onward.config.hydra_keys import apply_hydra_keys
 from onward.config.interpolation import inert, note_references, resolved
-from onward.config.request import HYDRA_WORD, NAMED_CLASS, Request, group_options
+from onward.config.request import HYDRA_WORD, NAMED_CLASS, SEVERAL, Request, group_options
 from onward.config.run_paths import with_folders
 from onward.config.schema import Section
 from onward.config.spellings import respell
@@ -246,8 +246,9 @@ def _set_values(settings: Tree, values: list[Override]) -> None:
 
 
 def _set_paths(settings: Tree, paths: dict[str, str | None]) -> None:
+    """Every model takes `weights`, and the schema checks the keys of a mapping of paths."""
     for key, path in paths.items():
-        if key != "model.weights":  # which every model takes
+        if key != "model.weights" and not is_under(key.rpartition(".")[0], *SEVERAL):
             _require_key(key, settings)
         settings[key] = path
 

@@ -3,6 +3,7 @@
 import fnmatch
 import importlib
 import json
+import os
 import re
 import shlex
 import time
@@ -26,6 +27,7 @@ CONF, PROGRAM = PROJECT / "conf", PROJECT / "src" / "train.py"
 TASK_CONFS = tuple(sorted(CONF.glob("tasks/*/")))
 
 NAMED_CLASS = re.compile(rf"""(?:{"|".join(CLASS_KEYS)})['"]?\s*[:=]\s*['"]?([\w.]+)""")
+SEVERAL = ("data.labels",)  # may also be a list or a mapping of paths
 HYDRA_WORD = re.compile(r"[+~]*hydra[./]")
 PLAIN_RUN_DIR = re.compile(r"""\+*hydra\.run\.dir=(['"]?)((?!.*\$\{).*)\1""")
 SWEPT_KEY = re.compile(r"""\+*([^=]+)=(\w+\(|[^\[{'"]*,)""")
@@ -80,7 +82,8 @@ class Request:
                     f"'{word}' is not a setting.",
                     "Write key=value with no space around the =, and quote a path that has spaces.",
                 )
-            if equals and key.lstrip("+") in (*PLACES, *path_keys()):
+            is_path = key.lstrip("+") in PLACES or is_under(key.lstrip("+"), *path_keys())
+            if equals and is_path and not (key.lstrip("+") in SEVERAL and _is_collection(value)):
                 paths[key.lstrip("+")] = _path(key, value)
             else:
                 overrides.append(word)
@@ -206,6 +209,10 @@ def path_keys() -> set[str]:
     for schema in schemas:
         schemas += schema.__subclasses__()
     return {key for schema in schemas for key in schema.marked(PATH)}
+
+
+def _is_collection(value: str) -> bool:
+    return value[:1] + value[-1:] in ("[]", "{}") and not os.path.lexists(value)
 
 
 def _path(key: str, value: str) -> str | None:

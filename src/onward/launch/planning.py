@@ -17,7 +17,7 @@ from onward.config.compose import compose, configured_runs, overlay
 from onward.config.request import Request, path_keys
 from onward.config.schema import AUTO, PATH
 from onward.config.settings import Settings
-from onward.config.tree import Tree
+from onward.config.tree import Tree, map_text
 from onward.engine.errors import Explained, UserError
 from onward.engine.files import remove
 from onward.engine.outputs import writing_output
@@ -161,8 +161,8 @@ def _for_storing(tree: Tree, request: Request, schema: type[Settings] = Settings
         )
     tree["program"] = request.program and request.program.name
     for key in {*path_keys(), *schema.marked(PATH)}:
-        if isinstance(path := tree.get(key), str) and "://" not in path:
-            tree[key] = str(Path(path).absolute())
+        if key in tree:
+            tree[key] = map_text(tree[key], lambda p: p if "://" in p else str(Path(p).absolute()))
     return tree
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onward.config.compose import parse_overrides
 from onward.config.request import Request, path_keys
+from onward.config.tree import is_under
 from onward.engine.errors import UserError
 from onward.engine.files import write_json
 from onward.engine.run import RUNS, Run
@@ -106,8 +107,8 @@ def _typed_words(request: Request) -> list[str]:
         paths.pop("ckpt_path", None)
     elif paths["ckpt_path"] == "best":
         raise UserError("ckpt_path=best does not say of which job.", "Name the checkpoint's file.")
-    for key in (*path_keys(), "ckpt_path"):
-        if (path := paths.get(key)) and "://" not in path:
+    for key, path in paths.items():
+        if path and is_under(key, *path_keys(), "ckpt_path") and "://" not in path:
             paths[key] = str(Path(path).absolute())
     places = [f"{key}={path or 'null'}" for key, path in paths.items()]
     program = [f"++program='{request.program.name}'"] if request.program else []

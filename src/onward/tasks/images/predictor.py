@@ -106,10 +106,10 @@ class Classifier(Predictor):
         return self.forward(images.contiguous(memory_format=torch.channels_last)).float().cpu()
 
     def _load(self, picture: Source) -> Tensor | UnreadablePicture:
-        is_array = isinstance(picture, np.ndarray)
-        if is_array and picture.dtype != np.uint8 and not self.preprocessing.levels:
-            return UnreadablePicture(f"an array must be uint8, not {picture.dtype}")
-        if not (is_array or isinstance(picture, str | PathLike | bytes | Image.Image)):
+        if isinstance(picture, np.ndarray):
+            if picture.dtype != np.uint8 and not self.preprocessing.levels:
+                return UnreadablePicture(f"an array must be uint8, not {picture.dtype}")
+        elif not isinstance(picture, str | PathLike | bytes | Image.Image):
             return UnreadablePicture(f"a {type(picture).__name__} is not a path, bytes or picture")
         try:
             return self.preprocessing.load(picture)

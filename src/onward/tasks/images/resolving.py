@@ -75,7 +75,9 @@ def _require_suitable_settings(config: ImageConfig) -> None:
         return
     for key in ("label_smoothing", "class_weights"):
         if getattr(config.model, key):
-            raise UserError(f"model.{key} is for classes, and a regression has none.", "Leave it out.")
+            raise UserError(
+                f"model.{key} is for classes, and a regression has none.", "Leave it out."
+            )
     if config.trainer.precision in ("16-true", "bf16-true"):
         raise UserError(
             f"trainer.precision={config.trainer.precision} would round a regression's values to "
@@ -98,7 +100,9 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
         }
     )
     if config.data.fit == "crop":
-        return config.resolve({"model.crop": defaults.crop(situation, spec, config.data.image_size)})
+        return config.resolve(
+            {"model.crop": defaults.crop(situation, spec, config.data.image_size)}
+        )
     if config.model.crop not in (AUTO, 1):
         raise UserError(
             f"model.crop={config.model.crop} cuts off a margin, and data.fit={config.data.fit} "

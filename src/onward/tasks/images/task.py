@@ -59,7 +59,7 @@ class PictureTask(Task[C]):
 
     @cached_property
     def stats(self) -> DataStats:
-        return DataStats.of(self.config.data)
+        return DataStats.of(self.config.data, self.config.resolved)
 
     @cached_property
     def data(self) -> ImageData:
@@ -163,6 +163,10 @@ class ImageTask(PictureTask[ImageConfig]):
         self, data: ImageData, optimizer: Factory, scheduler: Factory
     ) -> ImageClassifier:
         model, objective = self.config.model, data.objective
+        # Left to the default where it can be, so that a subclass need not know of it.
+        other: dict[str, Any] = (
+            {} if objective.problem == "multiclass" else {"objective": objective}
+        )
         return build(
             model.own_node(),  # the `_target_`, with any arguments that a subclass adds
             "model",
@@ -176,8 +180,7 @@ class ImageTask(PictureTask[ImageConfig]):
             cutmix=model.cutmix,
             class_weights=class_weights(model.class_weights, data),
             top_k=model.top_k,
-            # Left to the default where it can be, so that a subclass need not know of it.
-            **({} if objective.problem == "multiclass" else {"objective": objective}),
+            **other,
         )
 
     def callbacks(self, data: ImageData, model: ImageClassifier) -> list[Callback]:

@@ -104,7 +104,9 @@ class Reader:
         return np.asarray(self.preprocessing.reduced(source))
 
 
-def typical_header(store: PictureStore, names: Sequence[str], sensor: Sensor | None = None) -> Header:
+def typical_header(
+    store: PictureStore, names: Sequence[str], sensor: Sensor | None = None
+) -> Header:
     """The medians of an evenly spread sample."""
     headers = []
     for name in names[:: max(1, len(names) // SAMPLE)]:

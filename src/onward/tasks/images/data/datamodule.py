@@ -153,7 +153,9 @@ class ImageData(LightningDataModule):
         for split in SPLITS:
             if (pictures := selection.of(split)) or split != "test":
                 transform = variation if split == "train" else TrainTransform()
-                self.picture_sets[split] = PictureSet(pictures, self.classes, cache, transform, objective)
+                self.picture_sets[split] = PictureSet(
+                    pictures, self.classes, cache, transform, objective
+                )
         self.datasets: dict[str, Dataset[Any]] = dict(self.picture_sets)
         """What the loaders are made from. An entry may be replaced, by cached features say."""
         self.train_count = len(self.picture_sets["train"])

@@ -69,7 +69,7 @@ def in_class_folders(root: Path, files: list[str]) -> dict[str, Picture]:
         splits: dict[Any, Folder] = _split_folders(top) or {None: top}
     except UserError:
         return {}
-    pictures = {}
+    pictures: dict[str, Picture] = {}
     for split, folder in splits.items():
         if len(classes := folder.subfolders()) > 1:
             for name, inside in classes.items():
@@ -140,4 +140,6 @@ def _add_classes(listing: Listing, top: Folder, folder: Folder, split: str | Non
         listing.skipped[str(path)] = STRAY
     beside = {path.name for path in folder.path.glob("[!.]*") if path.is_dir()} - classes.keys()
     if empty := sorted(name for name in beside if name.casefold() not in JUNK):
-        log.warning("Not classes, as they hold no picture, in %s: %s.", folder.path, some(empty, 20))
+        log.warning(
+            "Not classes, as they hold no picture, in %s: %s.", folder.path, some(empty, 20)
+        )

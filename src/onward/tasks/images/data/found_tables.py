@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections import Counter
-from pathlib import Path
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data import tables

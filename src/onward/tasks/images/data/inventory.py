@@ -26,14 +26,16 @@ UNREAD = {
 def pictures_among(root: Path, files: list[str]) -> list[str]:
     """By their extensions. Only a file without one is opened."""
     known = {*folders.SUFFIXES, *OTHER_PICTURES}
-    return [f for f in files if _suffix(f) in known or not _suffix(f) and is_picture(root / f)]
+    return [f for f in files if _suffix(f) in known or (not _suffix(f) and is_picture(root / f))]
 
 
 def advice(root: Path, files: list[str], pictures: list[str]) -> str:
     """Lines to end a refusal with: what was found, and what to do with it."""
     lines = []
     if classes := likely_classes(pictures):
-        lines.append(f"The file names hold labels ({some(classes)}): set data.labels_from=names.")
+        lines.append(
+            f"Or take the labels in the file names ({some(classes)}): data.labels_from=names"
+        )
     if found := [file for file in files if _suffix(file) in tables.SUFFIXES]:
         lines.append(f"Tables under {root}: {some(found)}.")
     others = set(files) - {*pictures, *found}

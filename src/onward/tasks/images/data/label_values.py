@@ -147,8 +147,9 @@ def _warn_of_other_problem(pictures: list[Picture], texts: set[str]) -> None:
     parts = {text: {*map(str.strip, text.split(separator))} for text in sorted(texts)}
     counts = Counter(part for cell in parts.values() for part in cell)
     for text, cell in parts.items():
+        recurs = any(counts[part] > 1 for part in cell)
         # `tench, Tinca tinca` and `red car` are classes: no part of them is a label by itself.
-        if len(cell) > 1 and (cell & texts or separator in ";|" and max(map(counts.get, cell)) > 1):
+        if len(cell) > 1 and (cell & texts or (separator in ";|" and recurs)):
             log.warning(
                 "The labels look multi-label, and %r becomes a class of its own. Set "
                 "data.problem=multilabel to split it, or data.problem=multiclass to keep it.",

@@ -91,7 +91,7 @@ class LabelTable:
 
     def _matches(self, cell: str, split: str | None) -> list[str]:
         is_near = self._beside and (cell in self._beside or not {"/", "\\"} & set(cell))
-        return (is_near and self._beside or self.index).matches(cell, split)
+        return ((is_near and self._beside) or self.index).matches(cell, split)
 
     def _file(self, entry: LabelRow, split: str | None, place: str) -> str | None:
         found = self._matches(entry.file, split)

@@ -78,7 +78,7 @@ class Layout:
 
     def _read(self, table: LabelTable, in_folders: dict[str, Picture]) -> Listing:
         classes = {picture.label for picture in in_folders.values()}
-        keep_blank = self.rules.problem == "multilabel" or bool(self.rules.separator)
+        keep_blank = self.rules.asked == "multilabel" or bool(self.rules.separator)
         return table.listing(keep_blank, classes)
 
     def _consider(self, table: LabelTable, in_folders: dict[str, Picture]) -> dict[str, str]:
@@ -111,7 +111,7 @@ class Layout:
         return {name: split for name, split in named if split and not split_of(name)}
 
     def _asks_for_table(self) -> bool:
-        return bool(self.given.get("label")) or self.rules.problem in ("multilabel", "regression")
+        return bool(self.given.get("label")) or self.rules.asked in ("multilabel", "regression")
 
     def _warn_unused(self, table: LabelTable, why: str) -> None:
         log.warning(
@@ -136,7 +136,7 @@ class Layout:
             log.warning("%s is not used: its labels are not those of the other splits.", table.path)
 
     def _alike(self, pictures: Iterable[Picture], others: Iterable[Picture]) -> bool:
-        if self.rules.problem == "regression":
+        if self.rules.asked == "regression":
             return True
         one, other = ({p.label for p in group} for group in (pictures, others))
         names = {name for label in other for name in names_in(label)}

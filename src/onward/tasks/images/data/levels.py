@@ -33,7 +33,10 @@ def measure_levels(listing: Listing, sensor: Sensor) -> list[float] | None:
         with suppress(UnreadablePicture), opened_raster(listing.store.fetch(name)) as raster:
             kinds.add("plain" if raster.is_plain else raster.dtype.kind)
             if raster.is_deep:
-                chosen, step = sensor.chosen(raster), 1 + int(max(raster.width, raster.height) / 1024)
+                chosen, step = (
+                    sensor.chosen(raster),
+                    1 + int(max(raster.width, raster.height) / 1024),
+                )
                 with raster.values() as stored:
                     values = measured(raster, stored[::step, ::step, chosen])
                 if (values := values[np.isfinite(values)]).size:

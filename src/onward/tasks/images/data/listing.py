@@ -67,6 +67,12 @@ class LabelRules:
     labels_from: str | None = None
     name_pattern: str | None = None
     separator: str | None = None
+    was_detected: bool = False
+    """`problem` was not typed. A resume must then choose its tables as the first start did."""
+
+    @property
+    def asked(self) -> str:
+        return "auto" if self.was_detected else self.problem
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,9 @@ def find_masks(root: Path, pictures: list[str]) -> set[str]:
     called = {file for file in pictures if IN_PATH.search(file)}
     photos = {_stem(file): file for file in pictures if called and file not in called}
     twins = {
-        file: photos[stem] for file in sorted(called) if (stem := ENDING.sub("", _stem(file))) in photos
+        file: photos[stem]
+        for file in sorted(called)
+        if (stem := ENDING.sub("", _stem(file))) in photos
     }
     sample = list(twins.items())[:: max(1, len(twins) // SAMPLED)]
     votes = sum(_is_flat(root / mask) and not _is_flat(root / photo) for mask, photo in sample)

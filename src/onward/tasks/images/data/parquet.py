@@ -114,7 +114,9 @@ def of_known_splits(root: Path, files: list[str]) -> list[str]:
         for file in by_name[name]:
             with _opened(root / file) as shard:
                 rows += shard.metadata.num_rows
-        log.warning("Leaving out %d pictures of the split %s. %s", rows, name or "with no name", fix)
+        log.warning(
+            "Leaving out %d pictures of the split %s. %s", rows, name or "with no name", fix
+        )
     return [file for file in files if _split_name(file) in known]
 
 

@@ -1,5 +1,6 @@
 """From the `data` settings to an ImageData, in two steps: the picture size is chosen in between."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -44,13 +45,21 @@ class DataStats:
     levels: list[float] | None = None
 
     @classmethod
-    def of(cls, data: PictureSettings) -> "DataStats":
+    def of(cls, data: PictureSettings, resolved: Collection[str] = ()) -> "DataStats":
         root, labels = Path(data.root).expanduser() if data.root else None, data.labels
-        rules = LabelRules(data.problem, data.labels_from, data.name_pattern, data.separator)
+        rules = LabelRules(
+            data.problem,
+            data.labels_from,
+            data.name_pattern,
+            data.separator,
+            "data.problem" in resolved,
+        )
         listing = list_pictures(root, labels, data.dataset, data.columns.to_dict(), rules)
         splits = [picture.split for picture in listing.pictures if picture.split != "test"]
         bands = tuple(data.bands) if data.bands else None
-        levels = measure_levels(listing, Sensor(None, bands)) if data.levels == AUTO else data.levels
+        levels = (
+            measure_levels(listing, Sensor(None, bands)) if data.levels == AUTO else data.levels
+        )
         sensor = Sensor(tuple(levels) if levels else None, bands)
         typical = typical_header(listing.store, [p.name for p in listing.pictures], sensor)
         val, built_in = splits.count("val"), not (root or labels or data.dataset)

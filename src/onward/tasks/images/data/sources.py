@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -24,7 +25,7 @@ from onward.tasks.images.data.listing import LabelRules, Listing, composed
 from onward.tasks.images.data.masks import find_masks
 
 BRIGHTEST = 16
-Labels = str | Path | list[str] | dict[str, str]
+Labels = str | Path | list[str] | dict[Any, Any]
 """A table, several, or one for each split."""
 
 
@@ -50,7 +51,11 @@ def list_pictures(
     else:
         raise UserError("data.dataset and data.labels are both set.", "Set one of them to null.")
     listing.pictures.sort(key=lambda picture: composed(picture.name))
-    return listing if rules.labels_from == "format1" and rules.problem == "multiclass" else settle(listing, rules)
+    return (
+        listing
+        if rules.labels_from == "format1" and rules.problem == "multiclass"
+        else settle(listing, rules)
+    )
 
 
 def _named_tables(labels: Labels | None) -> NamedTables:

@@ -111,7 +111,9 @@ class ImageClassifier(LightningModule):
             if "/" in name and len(self.classes) > MOST_LOGGED_CLASSES:
                 unlogged[f"{split}/{name}"] = value
             else:
-                self.log(f"{split}/{name}", value, prog_bar=name in (self.objective.monitor, "loss"))
+                self.log(
+                    f"{split}/{name}", value, prog_bar=name in (self.objective.monitor, "loss")
+                )
         scores.reset()
 
 

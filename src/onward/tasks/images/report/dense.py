@@ -40,11 +40,13 @@ def dense_sections(model: LightningModule, data: ImageData, device: torch.device
     }
 
 
-def _labels(objective: Multilabel, outputs: Tensor, targets: Tensor) -> tuple[dict[str, Any], Tensor]:
+def _labels(
+    objective: Multilabel, outputs: Tensor, targets: Tensor
+) -> tuple[dict[str, Any], Tensor]:
     actual, given = targets.bool(), objective.given(outputs)
     scores, wrong = objective.scores(outputs, targets), (actual != given).any(1)
     counts = torch.stack([actual.sum(0), given.sum(0), (actual & given).sum(0)], dim=1)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {
             "name": name,
             "score": ClassScore(index, *counts[index].tolist()),
@@ -57,7 +59,9 @@ def _labels(objective: Multilabel, outputs: Tensor, targets: Tensor) -> tuple[di
     return {"labels": rows, "wrong": int(wrong.sum())}, objective.losses(outputs, targets) * wrong
 
 
-def _values(objective: Regression, outputs: Tensor, targets: Tensor) -> tuple[dict[str, Any], Tensor]:
+def _values(
+    objective: Regression, outputs: Tensor, targets: Tensor
+) -> tuple[dict[str, Any], Tensor]:
     scores = {name: score.item() for name, score in objective.scores(outputs, targets).items()}
     pairs = torch.cat([targets, outputs], dim=1)
     x, y = (Axis.covering(pairs.flatten().tolist(), *ends) for ends in ((52, 346), (304, 10)))
