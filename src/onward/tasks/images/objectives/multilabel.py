@@ -124,7 +124,7 @@ class Multilabel(Objective):
 
 
 def average_precision(outputs: Tensor, actual: Tensor) -> Tensor:
-    """The mean, over the pictures with the label, of the precision down to that picture's output."""
+    """The mean, over the pictures with the label, of the precision down to each one."""
     positive = outputs[actual]
     ranked, ranked_positive = (
         len(values) - torch.searchsorted(values.sort().values, positive)

@@ -27,7 +27,7 @@ class Objective(nn.Module, ABC):
     output: ClassVar[str]
     """How to read the network's output. It is written beside every export."""
     scale: tuple[float, float] | None = None
-    """A mean and a deviation, by which the network turns its head's output into the labels' unit."""
+    """A mean and a deviation, which turn the output of the head into the unit of the labels."""
 
     def __init__(self, classes: list[str]) -> None:
         super().__init__()
