@@ -112,6 +112,7 @@ MOVED = {
     "tasks.images.model.plan:STRATEGIES": "tasks.images.config:STRATEGIES",
     "tasks.images.model.prefix": "tasks.images.model.network",
     "tasks.images.model.weights_match": "tasks.images.model.weights",
+    "tasks.images.predictor:Prediction": "inference.answers:Prediction",
     "tasks.images.report.answers": "tasks.images.report.predictions",
     "tasks.images.report.answers:Answers": "Predictions",
     "tasks.images.report.answers:ValidationAnswers": "ValidationPredictions",

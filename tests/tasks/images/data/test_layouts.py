@@ -290,3 +290,8 @@ def test_a_refusal_says_what_the_folder_holds(root):
         found(root)
     for words in ("patients.csv", "2 DICOM files", "more.zip", "Unpack"):
         assert words in refusal.value.fix
+
+
+def test_a_header_that_is_also_the_name_of_the_table_is_a_header(root):
+    rows = map(",".join, flat(root, "all", 3).items())
+    assert not list_pictures(root, table(root / "breed.csv", "file,breed", *rows)).skipped

@@ -22,6 +22,7 @@ class Swatches:
 
     def __init__(self, labels, classes):
         self.labels, self.classes = labels, classes
+        self.label_texts = [classes[label] for label in labels]
 
     def __len__(self):
         return len(self.labels)

@@ -10,7 +10,9 @@ from urllib.parse import unquote
 
 from onward.tasks.images.data.decode import is_picture
 from onward.tasks.images.data.listing import composed, split_named
+from onward.tasks.images.data.tables import SUFFIXES
 
+NOTES = (*SUFFIXES, ".json", ".xml", ".md")
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts it before each uploaded name
 
 
@@ -25,6 +27,8 @@ class FileIndex:
         self._by_path: dict[str, list[str]] = defaultdict(list)
         self._by_ending: dict[str, list[str]] = defaultdict(list)
         for file in files:
+            if file.lower().endswith(NOTES):  # or the header `severity` would name severity.csv
+                continue
             for cut, ending in enumerate(_endings(composed(file))):
                 for key in {_key(ending), _key(_stem(ending))}:
                     self._by_ending[key].append(file)
