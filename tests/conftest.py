@@ -28,9 +28,23 @@ def module_onward(tmp_path_factory):
         yield commands
 
 
+def pytest_configure(config):
+    """Only `-m cuda` sees a GPU. The other tests check a CPU's defaults and bits, on any machine."""
+    if "cuda" not in config.option.markexpr.replace("not cuda", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_logreport(report):
+    """At once, as the time on a borrowed GPU may end before the tests do."""
+    if report.failed and "cuda" in report.keywords:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        cause = crash.message if crash else str(report.longrepr)
+        print(f"\nFAILED {report.nodeid}: {cause[-1500:]}", flush=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and `make test-cuda`")

@@ -37,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.error("%s", error)
         return error.exit_status
     except Stopped as stop:
+        stop_request.close()
         return stop.exit_status
     return 0
 

@@ -105,6 +105,7 @@ MOVED = {
     "tasks.images.model.foreign_pickle": "engine.checkpoint.foreign_pickle",
     "tasks.images.model.head_start": "tasks.images.model.head_fit",
     "tasks.images.model.lora": "tasks.images.model.layers",
+    "tasks.images.model.building:compiler": "tasks.images.model.compiling:compiler",
     "tasks.images.model.head_fit:TEMPERATURES": "tasks.images.model.calibration:TEMPERATURES",
     "tasks.images.model.mixing": "tasks.images.data.augment",
     "tasks.images.model.plan": "tasks.images.model.freezing",

@@ -17,7 +17,8 @@ from onward.config.hydra_keys import apply_hydra_keys
 from onward.config.interpolation import inert, note_references, resolved
 from onward.config.request import HYDRA_WORD, NAMED_CLASS, SEVERAL, Request, group_options
 from onward.config.run_paths import with_folders
-from onward.config.schema import Section
+from onward.config.schema import AUTO, Section
+from onward.config.settings import USUAL_BATCH
 from onward.config.spellings import respell
 from onward.config.tree import Tree, is_under, map_text
 from onward.engine.console import silenced
@@ -153,6 +154,8 @@ def _unresolved(request: Request) -> Tree:
     _set_values(tree, values)
     _set_paths(tree, inert(request.paths))
     note_references(tree, tree)
+    if "data.batch_size" in tree.get("interpolated", ()) and tree.get("data.batch_size") == AUTO:
+        tree["data.batch_size"] = USUAL_BATCH  # whatever reads it needs a number now
     return tree
 
 

@@ -45,6 +45,7 @@ Units = Annotated[
 ]
 DeviceIds = Annotated[list[NonNegativeInt], Field(min_length=1, description="a list of devices")]
 MODULE_DATA = "onward.engine.module_data.ModuleData"
+USUAL_BATCH = 48
 LARGEST_BATCH = 1_000_000
 LossScale = Annotated[float, Field(ge=2**-64, le=2**64)]
 Precision = Literal["32-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true", "64-true"]
@@ -67,7 +68,7 @@ class DataSettings(Section):
     # Harmless, as what counts is the content, which a task can check.
     root: Annotated[Any, PATH, HARMLESS] = None
     labels: Annotated[Any, PATH, HARMLESS, SOURCE] = None
-    batch_size: PositiveInt | None = None
+    batch_size: PositiveInt | Auto | None = None
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
 
 
@@ -212,7 +213,7 @@ class Settings(Section):
     test: Annotated[bool, HARMLESS] = True
     seed: NonNegativeInt
     threads: PositiveInt | Auto
-    cuda_graph: bool = False
+    cuda_graph: Annotated[bool, HARMLESS] = False  # a replay is checked to give the same bits
     checkpoint: Annotated[CheckpointSettings, HARMLESS]
     guard: Annotated[GuardSettings, HARMLESS] = GuardSettings()
     amp: AmpSettings

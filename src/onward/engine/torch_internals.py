@@ -16,6 +16,22 @@ GROWTH_TRACKER = "_growth_tracker"  # in a GradScaler's state: the steps since i
 LABEL_LISTS = ("targets", "labels", "_labels", "y")  # where torchvision's data sets keep them
 WRAPPER_NAMES = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
+ATTENTION_BACKWARDS = {
+    "CPU": ["_scaled_dot_product_flash_attention_for_cpu_backward"],
+    "CUDA": [
+        "_scaled_dot_product_flash_attention_backward",
+        "_scaled_dot_product_efficient_attention_backward",
+    ],
+}
+RESAMPLINGS = {  # those whose backward pass is not deterministic on CUDA
+    name: getattr(torch.ops.aten, name).default
+    for name in (
+        *("upsample_bilinear2d", "_upsample_bilinear2d_aa"),
+        *("upsample_bicubic2d", "_upsample_bicubic2d_aa"),
+        "_adaptive_avg_pool2d",
+    )
+}
+
 
 def allow_recompilations(count: int) -> None:
     config: Any = torch._dynamo.config

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from onward.config.schema import AUTO
-from onward.config.settings import LARGEST_BATCH, Settings
+from onward.config.settings import LARGEST_BATCH, USUAL_BATCH, Settings
 from onward.engine.errors import UserError
 from onward.engine.hardware import devices, slurm
 from onward.engine.hardware.cores import cores_per_rank
+from onward.engine.hardware.determinism import prefer_deterministic_kernels
 from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import Scaling, allow_tf32, best_precision, is_native
 from onward.engine.hardware.world import World
@@ -21,6 +22,7 @@ PRECISION_NAMES: dict[object, str] = {32: "32-true", 16: "16-mixed", 64: "64-tru
 PRECISION_NAMES |= {str(bits): name for bits, name in PRECISION_NAMES.items()}
 PRECISION_NAMES["bf16"] = "bf16-mixed"
 MOST_WORKERS = 8
+MOST_THREADS_BESIDE_A_GPU = 4  # idle threads spin, and take the cores of workers and other runs
 FLOAT16_EPS = 1e-4
 
 
@@ -46,7 +48,8 @@ def resolve_hardware(config: Settings, before: Settings | None = None) -> Settin
     cores = cores_per_rank((World.from_launcher() or now).local_size)
     # On the CPU a worker would only take a core from the model.
     workers = 0 if accelerator == "cpu" else min(cores - 1, MOST_WORKERS)
-    return config.resolve({"threads": cores, "data.num_workers": workers})
+    threads = cores if accelerator == "cpu" else min(cores, MOST_THREADS_BESIDE_A_GPU)
+    return _with_batch(config).resolve({"threads": threads, "data.num_workers": workers})
 
 
 def check_counts(config: Settings) -> None:
@@ -60,13 +63,19 @@ def check_counts(config: Settings) -> None:
 
 def check_batch(config: Settings) -> None:
     check_counts(config)  # or the batch would be blamed for too many ranks
-    if batch := config.data.batch_size:
+    if batch := _with_batch(config).data.batch_size:
         if batch > LARGEST_BATCH:  # not in the schema, so that a task's lower limit is named first
             raise UserError(
                 f"data.batch_size={batch} is not possible.",
                 f"It takes a whole number from 1 up to {LARGEST_BATCH}.",
             )
         micro_batch_size(batch, config.trainer.world_size, config.trainer.micro_batches)
+
+
+def _with_batch(config: Settings) -> Settings:
+    """A task may still choose a multiple of it, once it has seen the data."""
+    is_open = config.data.batch_size == AUTO
+    return config.resolve({"data.batch_size": USUAL_BATCH}) if is_open else config
 
 
 def precision_in_use(config: Settings) -> str:
@@ -98,8 +107,11 @@ def claim_device(config: Settings, world: World) -> torch.device:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     device = own_device(config, world)
     if device.type == "cuda":
+        devices.require_kernels(device)
         torch.cuda.set_device(device)
         allow_tf32(config.amp.tf32)
+    if config.trainer.deterministic:
+        prefer_deterministic_kernels(device)
     return device
 
 

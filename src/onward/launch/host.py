@@ -18,6 +18,7 @@ SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
         torch.get_deterministic_debug_mode,
         lambda mode: torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1),
     ),
+    (torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp),
     (torch.get_default_dtype, torch.set_default_dtype),
 ]
 

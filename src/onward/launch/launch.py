@@ -28,6 +28,7 @@ from onward.engine.diagnose.incident import Investigator
 from onward.engine.diagnose.preflight import Preflight
 from onward.engine.errors import UserError
 from onward.engine.hardware.devices import versions
+from onward.engine.hardware.graph_replay import GraphReplay
 from onward.engine.hardware.launch import run_together
 from onward.engine.hardware.memory import release_memory
 from onward.engine.hardware.world import World
@@ -119,9 +120,10 @@ class Launch:
         return strategy
 
     def callbacks(self) -> list[Callback]:
-        """Those under `callbacks`, and for a module of the user's, the line on what differs."""
+        """Those under `callbacks`, `cuda_graph`, and for a user's module, what differs."""
         is_own = not is_onwards(locate(self.config.model.target, "model._target_"))
-        return [*self._callbacks, *([StockDifferences()] if is_own else [])]
+        replay = [GraphReplay()] if self.config.cuda_graph else []
+        return [*self._callbacks, *replay, *([StockDifferences()] if is_own else [])]
 
     @cached_property
     def _callbacks(self) -> list[Callback]:

@@ -42,9 +42,9 @@ def pids(run):
 
 
 def assert_resumes_exactly(onward, tmp_path, settings):
-    onward(*settings, "trainer.deterministic=true", "run_dir=whole")
+    onward(*settings, "run_dir=whole")
     killed = strike(0, 5, "SIGKILL")
-    onward(*settings, "trainer.deterministic=true", "run_dir=cut", env=killed, status=-9)
+    onward(*settings, "run_dir=cut", env=killed, status=-9)
     onward(*resume("cut"))
     assert_same_runs(tmp_path / "whole", tmp_path / "cut")
 

@@ -22,7 +22,7 @@ split_seed: auto # the run's seed
 folds: null # k-fold cross-validation instead, validating on `fold`
 fold: 0
 
-batch_size: 48 # of one optimizer step, over all devices
+batch_size: auto # of one optimizer step, over all devices: 48, or more for much data on a GPU
 image_size: auto
 fit: crop # to a square; pad and squash keep the whole picture
 levels: auto # [black, white] for pictures of more than 8 bits; auto measures one pair for the set
@@ -32,6 +32,7 @@ cache_gb: 20 # the bound on decoded pictures kept on disk, for all runs together
 
 augment: auto # none, shift, no_flip, standard, overhead, strong
 augment_on: auto # cpu (by the picture) or device (by the batch)
+resident: auto # keep the decoded pictures on the device; auto does on a GPU where they fit
 transform: null # a _target_ that is called on each uint8 training picture, after `augment`
 balanced: false # draw every class equally often
 grow_epochs: 0 # progressive resizing: from half size to full over this many epochs

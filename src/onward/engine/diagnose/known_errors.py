@@ -120,6 +120,17 @@ KNOWN_ERRORS = [
         "A GPU kernel refused its input. Most often a target or an index is out of range.",
         f"debug=plain runs on the CPU, which names the value. {TARGET_FIX}",
     ),
+    _failure(
+        r"no kernel image is available",
+        "This build of torch, or of an extension, has no kernels for this GPU.",
+        "Install one that has them: make install TORCH_INDEX=URL, with an index from PyTorch's "
+        "install page. Or run on the CPU.",
+    ),
+    _bad_input(
+        r"RuntimeError: (?P<operation>.+?) does not have a deterministic implementation",
+        "{operation} has no deterministic form on this device, and strict mode is on.",
+        "Use another operation, or go on with trainer.deterministic=warn.",
+    ),
     _bad_input(
         r"Attempting to deserialize object on (a )?CUDA device",
         "torch.load was given a file that was saved from a GPU which this machine lacks.",

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -88,6 +89,34 @@ def rank_device(accelerator: str, local_rank: int) -> torch.device:
             "Start one rank for each GPU, or check CUDA_VISIBLE_DEVICES.",
         )
     return torch.device("cuda", local_rank % seen)
+
+
+def total_bytes(accelerator: str) -> int:
+    """Of one GPU. Unlike the free memory, it is the same at every start."""
+    return torch.cuda.get_device_properties(0).total_memory if accelerator == "cuda" else 0
+
+
+def require_kernels(device: torch.device) -> None:
+    """Without this, the first kernel fails with "no kernel image is available"."""
+    built_for = torch.cuda.get_arch_list()
+    major, minor = torch.cuda.get_device_capability(device)
+    if not has_kernels(built_for, major, minor):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for {torch.cuda.get_device_name(device)} "
+            f"(compute capability {major}.{minor}). It was built for {', '.join(built_for)}.",
+            "Install a build that has them, with make install TORCH_INDEX=URL and an index from "
+            "PyTorch's install page: an older CUDA for an older card, a newer for a newer. Or use "
+            "trainer.accelerator=cpu.",
+        )
+
+
+def has_kernels(built_for: list[str], major: int, minor: int) -> bool:
+    """`sm_80` runs on 8.0 and later 8.x. The driver compiles `compute_80` for any later card."""
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built_for))  # none under ROCm
+    return not builds or any(
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in builds
+    )
 
 
 def can_fork() -> bool:

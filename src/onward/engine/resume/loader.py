@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from onward.engine import console
 from onward.engine.errors import UserError
+from onward.engine.resume.batch_source import BatchSource, draws_at
 from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.resume.own_iter import can_be_fed, has_own_iter, through_own_iter
 from onward.engine.resume.position import Position, draw, global_batches, micro_batch_size
@@ -39,6 +40,9 @@ class BatchDataset(Dataset):
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(batch.epoch)
         draw = batch.epoch if self.stage == "train" else 0  # scores must be repeatable
+        if isinstance(self.dataset, BatchSource):
+            draws = draws_at(batch.first_slot, len(batch.indices), self.seed, self.stage, draw)
+            return self.dataset.batch(batch.indices, draws)
         reseed_generators(self.dataset, self.seed, "own", self.stage, draw, batch.first_slot)
         if _fetches_batches(self.dataset):
             seed_host(self.seed, self.stage, draw, batch.first_slot)

@@ -1,19 +1,24 @@
 """Stop requests: from a signal, or from the end of the time allowed."""
 
+import logging  # noqa: F401  # its fork hooks must be registered first, to run inside ours
 import math
 import os
 import re
 import select
 import signal
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 ECHO_SECONDS = 0.1  # a launcher passes on the Ctrl-C that the terminal also sent to us
+RETRY_SECONDS = 0.01
 
 
 class Stopped(BaseException):
@@ -26,17 +31,31 @@ class Stopped(BaseException):
 
 
 class StopRequest:
-    """Turns signals into `Stopped`: at once, or at a safe point while there is work to save."""
+    """Turns signals into `Stopped`: at once, or at a safe point while there is work to save.
+
+    A handler runs wherever the main thread happens to be, and some places drop its exception: a
+    fork's hooks, a `__del__`, a bare `except`. So a `Stopped` that vanishes is raised again.
+    """
 
     def __init__(self) -> None:
         self.signal_number = 0
         self.waits_for_safe_point = False
         self._interrupted_at = math.inf
+        self._is_forking = False
+        self._is_owed = False
+        self._is_over = False
 
     def listen(self) -> None:
+        self._is_over = False
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._receive)
+        if sys.unraisablehook is sys.__unraisablehook__:
+            sys.unraisablehook = _report_unless_stopped
+
+    def close(self) -> None:
+        """The command has ended, so a `Stopped` that vanishes now has done its work."""
+        self._is_over = True
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -46,18 +65,57 @@ class StopRequest:
         finally:
             self.waits_for_safe_point = before
 
+    def before_fork(self) -> None:
+        """An exception in another library's hook would leave its lock held, as `logging`'s is."""
+        self._is_forking = True
+
+    def after_fork_in_parent(self) -> None:
+        self._is_forking = False
+
+    def after_fork_in_child(self) -> None:
+        self.signal_number, self._is_forking, self._is_owed = 0, False, False
+
     def _receive(self, number: int, _frame: FrameType | None) -> None:
-        if number == signal.SIGINT:
+        is_owed, self._is_owed = self._is_owed, False
+        if number == signal.SIGINT and not is_owed:
             if time.monotonic() - self._interrupted_at > ECHO_SECONDS:
                 os._exit(128 + number)  # safe: every file is written so as to survive a kill
             self._interrupted_at = min(self._interrupted_at, time.monotonic())
         _drop_closed_outputs()
         first, self.signal_number = not self.signal_number, self.signal_number or number
-        if first and not self.waits_for_safe_point:
-            raise Stopped(number)
+        if (first or (is_owed and not self._is_over)) and not self.waits_for_safe_point:
+            if not self._is_forking:
+                raise self._watched(Stopped(self.signal_number))
+            self._raise_soon()
+
+    def _watched(self, stop: Stopped) -> Stopped:
+        weakref.finalize(stop, self._raise_soon).atexit = False
+        return stop
+
+    def _raise_soon(self) -> None:
+        """From another thread, so that the main one has left the place by then."""
+        if not self._is_over:
+            timer = threading.Timer(RETRY_SECONDS, self._signal_again)
+            timer.daemon = True
+            timer.start()
+
+    def _signal_again(self) -> None:
+        if not self._is_over and (main := threading.main_thread().ident):
+            self._is_owed = True
+            signal.pthread_kill(main, self.signal_number)
+
+
+def _report_unless_stopped(unraisable: Any) -> None:
+    if not isinstance(unraisable.exc_value, Stopped):
+        sys.__unraisablehook__(unraisable)
 
 
 stop_request = StopRequest()  # one for the process, as signal handlers are
+os.register_at_fork(
+    before=stop_request.before_fork,
+    after_in_parent=stop_request.after_fork_in_parent,
+    after_in_child=stop_request.after_fork_in_child,
+)
 
 
 def ignore_stop_signals() -> None:

@@ -108,7 +108,7 @@ class PictureSettings(DataSettings):
     split_seed: NonNegativeInt | Auto
     folds: Annotated[int, Field(ge=2, le=1000)] | None
     fold: NonNegativeInt
-    batch_size: Annotated[int, Field(ge=1, le=65_536)]
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] | Auto
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
     fit: Annotated[Literal["crop", "pad", "squash"], Decides(("model.crop",))] = "crop"
@@ -117,7 +117,8 @@ class PictureSettings(DataSettings):
     cache_gb: Annotated[Gigabytes, HARMLESS]
     augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto
-    transform: Annotated[dict[str, Any] | None, Decides(("finetune.views",))]
+    resident: bool | Auto = False
+    transform: Annotated[dict[str, Any] | None, Decides(("finetune.views", "data.resident"))]
     balanced: bool
     grow_epochs: Epochs
 
@@ -164,6 +165,8 @@ class FinetuneSettings(Section):
     fit_head: bool | Auto
     cache: bool | Auto
     views: Count | Auto
+    cache_batch_size: Count | Auto = 16
+    cache_precision: Literal["32-true", "16-mixed", "bf16-mixed"] | Auto = "32-true"
     cache_gb: Annotated[Gigabytes, HARMLESS]  # where it turns the cache off, `cache` says so
 
 

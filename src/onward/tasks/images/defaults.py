@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from onward.config.settings import USUAL_BATCH
 from onward.tasks.images.model.backbones import BUILT_IN, SMALL_CNN, BackboneSpec
 
 BACKBONE = "facebook/dinov2-small"
+SMALL = (BACKBONE, SMALL_CNN)
 TAPS = 3
+LEAST_STEPS_AN_EPOCH = 200
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,9 @@ class Situation:
     side: int
     """A typical picture's shorter side, in pixels."""
     device: str
+    memory: int = 0
+    """The bytes of one GPU."""
+    problem: str = "multiclass"
 
     @property
     def on_cpu(self) -> bool:
@@ -97,6 +103,23 @@ def views(situation: Situation, strategy: str, augmentation_asked: bool) -> int:
     if strategy != "partial" and not augmentation_asked:
         return 1
     return 3 if situation.on_cpu else 8
+
+
+def batch_multiple(situation: Situation, size: int) -> int:
+    """Of the usual batch. A larger one keeps a GPU busier, but leaves fewer steps to learn in."""
+    room = situation.memory / 16e9 * min(1, (224 / size) ** 2)
+    affordable = min(situation.count / (USUAL_BATCH * LEAST_STEPS_AN_EPOCH), room)
+    return max(multiple for multiple in (1, 2, 4) if multiple <= max(affordable, 1))
+
+
+def fits_on_device(situation: Situation, decoded_bytes: int) -> bool:
+    return 4 * decoded_bytes <= situation.memory  # the rest is for training
+
+
+def cache_batch_size(situation: Situation, size: int) -> int:
+    if situation.device != "cuda":
+        return 16
+    return round(_within(128 * min(1, situation.memory / 8e9) * (224 / size) ** 2, 16, 128))
 
 
 def learning_rate(trained: bool, head_fitted: bool, adaptive: bool) -> float:

@@ -1,13 +1,15 @@
 """Resolving the picture task's `auto`s, step by step. The values are those of defaults.py."""
 
-import importlib.util
 import logging
 from typing import TypeVar
 
 from torch import nn
 
 from onward.config.schema import AUTO
+from onward.config.settings import USUAL_BATCH
 from onward.engine.errors import UserError
+from onward.engine.hardware.devices import total_bytes
+from onward.engine.hardware.precision import is_native
 from onward.tasks.images import defaults
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.augment import usual_preset
@@ -15,7 +17,9 @@ from onward.tasks.images.data.preparing import DataStats
 from onward.tasks.images.data.split import usual_val_fraction
 from onward.tasks.images.defaults import Situation
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
-from onward.tasks.images.model.building import NetworkBuilder, compiler
+from onward.tasks.images.model.building import NetworkBuilder
+from onward.tasks.images.model.compiling import compile_obstacle
+from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=PictureConfig)
@@ -45,6 +49,25 @@ def data(config: C, stats: DataStats, device: str) -> C:
     if folds and stats.val:
         log.info("The %d folds are made from the train and val splits together.", folds)
     return config
+
+
+def situation(config: PictureConfig, stats: DataStats, device: str) -> Situation:
+    count, side = stats.train_count(config.data), stats.typical.short_side
+    return Situation(count, side, device, total_bytes(device), config.data.problem)
+
+
+def residence(config: C, situation: Situation, stats: DataStats, fit: Preprocessing) -> C:
+    fits = defaults.fits_on_device(situation, stats.decoded_bytes(fit))
+    return config.resolve({"data.resident": fits and config.data.augment_on == "device"})
+
+
+def batch(config: ImageConfig, situation: Situation) -> ImageConfig:
+    """For a new run. Only the usual backbone and the built-in one are known to have the room."""
+    if "data.batch_size" not in config.resolved or config.model.name not in defaults.SMALL:
+        return config
+    is_frozen = config.finetune.strategy == "probe"
+    multiple = 1 if is_frozen else defaults.batch_multiple(situation, config.data.image_size)
+    return config.updated({"data.batch_size": USUAL_BATCH * multiple})
 
 
 def backbone(
@@ -128,7 +151,10 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     config = config.resolve({"trainer.max_epochs": epochs, "finetune.freeze_batchnorm": frozen})
     if config.optimizer.lr is None:  # `auto` is the rate finder's
         adaptive = not config.optimizer.target.endswith("SGD")
-        config = config.resolve({"optimizer.lr": defaults.learning_rate(trained, fitted, adaptive)})
+        rate = defaults.learning_rate(trained, fitted, adaptive)
+        if "data.batch_size" in config.resolved:  # Adam's follows the root of the batch size
+            rate *= (config.data.batch_size / USUAL_BATCH) ** (0.5 if adaptive else 1)
+        config = config.resolve({"optimizer.lr": rate})
     live = batchnorm and not config.finetune.freeze_batchnorm
     share, decay = defaults.backbone_rates(strategy, trained, fitted, live)
     return config.resolve({"finetune.backbone_lr": share, "finetune.layer_decay": decay})
@@ -140,12 +166,25 @@ def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder
     typed, transform = "data.augment" not in config.resolved, config.data.transform is not None
     augments = transform or (typed and config.data.augment != "none")
     views = 1 if typed and not augments else defaults.views(situation, strategy, augments)
-    can_compile = bool(compiler() and importlib.util.find_spec("triton"))
+    compiles = config.model.compile == AUTO and defaults.worth_compiling(
+        situation, strategy, epochs
+    )
+    if compiles and (lack := compile_obstacle(situation.device)):
+        log.warning("This long run would be quicker compiled, which needs %s. %s", *lack)
+        compiles = False
+    precision = str(config.trainer.precision)
+    is_mixed = precision.endswith("-mixed") and is_native(precision, situation.device)
     config = config.resolve(
         {
             "finetune.views": views,
             "finetune.cache": builder.has_frozen_start() and not config.is_glance,
-            "model.compile": defaults.worth_compiling(situation, strategy, epochs) and can_compile,
+            "model.compile": compiles,
+            "finetune.cache_batch_size": defaults.cache_batch_size(
+                situation, config.data.image_size
+            ),
+            "finetune.cache_precision": precision
+            if is_mixed and situation.device == "cuda"
+            else "32-true",
         }
     )
     if config.finetune.cache and (obstacle := builder.cache_obstacle(config)):

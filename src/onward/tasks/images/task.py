@@ -18,7 +18,6 @@ from onward.tasks.images import checks, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.preparing import DataStats, prepare_data
-from onward.tasks.images.defaults import Situation
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
 from onward.tasks.images.model.carry_over import CarryOver
 from onward.tasks.images.model.classifier import ImageClassifier
@@ -78,6 +77,8 @@ class PictureTask(Task[C]):
         self.config = resolving.data(self.config, self.stats, self.context.device)
         size = min(max(self.stats.typical.short_side, 4), 224)
         self.config = self.config.resolve({"data.image_size": size})
+        situation = resolving.situation(self.config, self.stats, self.context.device)
+        self.config = resolving.residence(self.config, situation, self.stats, self.preprocessing())
         classes = len(self.data.classes)
         if self.config.to_tree().get("model.num_classes") == "auto":
             return self.config.resolve({"model.num_classes": classes})
@@ -149,9 +150,12 @@ class ImageTask(PictureTask[ImageConfig]):
         """Each step reads what the steps before it have resolved. defaults.py has the values."""
         stats, device = self.stats, self.context.device
         self.config = resolving.data(self.config, stats, device)
-        situation = Situation(stats.train_count(self.config.data), stats.typical.short_side, device)
+        situation = resolving.situation(self.config, stats, device)
         self.config = resolving.backbone(self.config, situation, self.builder, stats.built_in)
         self.config = resolving.size(self.config, situation, self.builder)
+        self.config = resolving.residence(self.config, situation, stats, self.preprocessing())
+        if not self.context.remembered:
+            self.config = resolving.batch(self.config, situation)
         self.config = true_precision.without_shortcuts(self.config, self.context)
         self.config = resolving.recipe(self.config, situation, self.builder)
         if self.context.training:

@@ -60,7 +60,10 @@ def test_every_auto_that_affects_the_result_is_written_down(trained):
 
 def test_the_console_has_progress_and_next_steps_but_no_library_chatter(trained):
     _, output = trained
-    assert "3 classes (cat, dog, owl); 48 train, 12 val, 9 test" in output and "small_cnn at 16 px" in output
+    assert (
+        "3 classes (cat, dog, owl); 48 train, 12 val, 9 test" in output
+        and "small_cnn at 16 px" in output
+    )
     assert "left" in output and "onward predict" in output
     assert not any(word in output for word in ("Tip", "Warning", "GPU available", "\x1b", "\r"))
 

@@ -59,7 +59,9 @@ def test_thirteen_bands_ask_for_a_choice_which_is_then_followed(root, planar):
 
 def test_infrared_that_passes_for_opacity_is_pointed_out(root, said):
     def values(kind):
-        return (NOISE.integers(0, 20, (24, 24, 4)) + [200 * kind, 50, 50, 0]).astype("uint8")
+        return (NOISE.integers(0, 20, (24, 24, 4)) + np.array([200 * kind, 50, 50, 0])).astype(
+            "uint8"
+        )
 
     write_tiffs(root, values, photometric="rgb", extrasamples=["unassalpha"])
     build(root)

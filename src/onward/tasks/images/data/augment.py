@@ -49,11 +49,11 @@ class Augmentation:
         crop_width = crop_height = side = min(width, height)
         if self.min_area < 1:
             scale = side * math.sqrt(random.uniform(self.min_area, 1))
-            stretch = math.sqrt(4 / 3) ** random.uniform(-1, 1)
+            stretch = STRETCH ** random.uniform(-1, 1)
             crop_width = min(width, math.ceil(scale * stretch))
             crop_height = min(height, math.ceil(scale / stretch))
         reach = round(self.shift * side)
-        hole = random.uniform(0.15, 0.45) if random.random() < self.erase else 0.0
+        hole = random.uniform(*HOLE_SIDES) if random.random() < self.erase else 0.0
         return AugmentParams(
             random.randint(-reach, width - crop_width + reach),
             random.randint(-reach, height - crop_height + reach),
@@ -80,6 +80,8 @@ PRESETS = {
     "overhead": Augmentation(min_area=0.5, turn=True),
     "strong": Augmentation(min_area=0.25, flip=True, colour=0.3, erase=0.25),
 }
+STRETCH = math.sqrt(4 / 3)
+HOLE_SIDES = 0.15, 0.45
 HOLE_GREY = 128
 LUMA = (0.299, 0.587, 0.114)
 
@@ -121,6 +123,12 @@ def augment_batch(squares: torch.Tensor, changes: torch.Tensor, size: int) -> to
     side = squares.shape[-1]
     grid = grid.clamp(0.5, side - 0.5) * (2 / side) - 1  # MPS has no border padding of its own
     batch = functional.grid_sample(squares.float(), grid, align_corners=False)
+    return recolour_and_erase(batch, changes)
+
+
+def recolour_and_erase(batch: Tensor, changes: Tensor) -> Tensor:
+    size = batch.shape[-1]
+    steps = torch.arange(size, device=batch.device)
     hole_left, hole_top, hole_side = (changes[:, -3:] * size).floor().T[..., None]
     in_columns = (steps >= hole_left) & (steps < hole_left + hole_side)
     in_rows = (steps >= hole_top) & (steps < hole_top + hole_side)

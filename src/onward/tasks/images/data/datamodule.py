@@ -13,9 +13,11 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler, default_collate
 
 from onward.engine.errors import UserError
+from onward.engine.resume.batch_source import BatchSource
 from onward.tasks.images.data import augment
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import SPLITS, Picture
+from onward.tasks.images.data.resident import SCORING_BATCHES, ResidentSet
 from onward.tasks.images.data.selection import Selection, fingerprint
 from onward.tasks.images.objectives import Multiclass, Objective
 
@@ -137,6 +139,7 @@ class ImageData(LightningDataModule):
         augment_on_device: bool = False,
         pin_memory: bool = False,
         objective: Objective | None = None,
+        resident_on: torch.device | None = None,
     ) -> None:
         super().__init__()
         self.selection = selection
@@ -158,6 +161,10 @@ class ImageData(LightningDataModule):
                 )
         self.datasets: dict[str, Dataset[Any]] = dict(self.picture_sets)
         """What the loaders are made from. An entry may be replaced, by cached features say."""
+        self.scoring_batch_size = batch_size
+        if resident_on:
+            self.datasets = {s: ResidentSet(p, resident_on) for s, p in self.picture_sets.items()}
+            self.scoring_batch_size *= SCORING_BATCHES
         self.train_count = len(self.picture_sets["train"])
         self.class_counts = self.objective.counts(self.picture_sets["train"].label_texts)
 
@@ -189,9 +196,11 @@ class ImageData(LightningDataModule):
         if self.augment_on_device and isinstance(dataset, PictureSet):
             dataset = DeviceAugmentedSet(dataset)
         if not self.balanced:
-            return self._loader(dataset, shuffle=True)
+            return self._loader(dataset, self.batch_size, shuffle=True)
         weights = self.objective.balancing_odds(self.picture_sets["train"].label_texts)
-        return self._loader(dataset, sampler=WeightedRandomSampler(weights, len(weights)))
+        return self._loader(
+            dataset, self.batch_size, sampler=WeightedRandomSampler(weights, len(weights))
+        )
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.datasets["val"])
@@ -210,10 +219,12 @@ class ImageData(LightningDataModule):
         pictures = self.preprocessing.normalize(pictures)
         return pictures.contiguous(memory_format=torch.channels_last), labels
 
-    def _loader(self, dataset: Dataset[Any], **order: Any) -> DataLoader[Any]:
+    def _loader(self, dataset: Dataset[Any], size: int = 0, **order: Any) -> DataLoader[Any]:
+        if isinstance(dataset, BatchSource):  # no worker could reach the device's memory
+            return DataLoader(dataset, size or self.scoring_batch_size, **order)
         return DataLoader(
             dataset,
-            self.batch_size,
+            size or self.batch_size,
             collate_fn=collate if isinstance(dataset, PictureSet | DeviceAugmentedSet) else None,
             num_workers=self.num_workers,
             persistent_workers=self.num_workers > 0,

@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from onward.config.build import build
 from onward.config.schema import AUTO
 from onward.engine.errors import UserError, require_choice
@@ -65,6 +67,12 @@ class DataStats:
         val, built_in = splits.count("val"), not (root or labels or data.dataset)
         return cls(listing, typical, len(splits) - val, val, built_in, levels)
 
+    def decoded_bytes(self, preprocessing: Preprocessing) -> int:
+        """An estimate, from a typical picture."""
+        short, long, _ = self.typical
+        side, aspect = preprocessing.working_side(short), long / max(short, 1)
+        return round(3 * side**2 * aspect * len(self.listing.pictures))
+
     def train_count(self, data: PictureSettings) -> int:
         """After the split."""
         if data.folds:
@@ -98,6 +106,7 @@ def prepare_data(
         augment_on_device=data.augment_on == "device" and transform.augmentation != NONE,
         pin_memory=context.device == "cuda",
         objective=_objective(selection, context),
+        resident_on=torch.device(context.device) if data.resident is True else None,
     )
     if context.remembered and not context.training:
         module.class_counts = context.remembered["class_counts"]  # the loss may be weighted by them
@@ -134,6 +143,11 @@ def _train_transform(data: PictureSettings) -> TrainTransform:
         raise UserError(
             f"data.transform={data.transform} is not something to call on a picture.",
             "Give a _target_, such as torchvision.transforms.v2.RandAugment.",
+        )
+    if own and data.resident is True:
+        raise UserError(
+            "data.transform works on one picture at a time, and data.resident makes whole batches.",
+            "Set data.resident=false.",
         )
     if own and data.augment_on == "device":
         raise UserError(

@@ -2,8 +2,6 @@
 
 import logging
 import math
-import os
-import shutil
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +25,7 @@ from onward.tasks.images.model.backbones import (
     library_name,
 )
 from onward.tasks.images.model.classifier import balancing_weights
+from onward.tasks.images.model.compiling import compile_obstacle
 from onward.tasks.images.model.feature_cache import FeatureCache, bytes_needed
 from onward.tasks.images.model.freezing import FreezeSchedule, first_epochs
 from onward.tasks.images.model.layers import checkpoint_blocks, compile_blocks, divide
@@ -200,10 +199,10 @@ class NetworkBuilder:
             network.widths_at(first_size, "Set data.grow_epochs=0: this model takes one size.")
         self._warn_of_waste(config)
         if config.model.compile:
-            if not compiler():
+            if lack := compile_obstacle(self.task.context.device):
                 raise UserError(
-                    "model.compile=true needs a C++ compiler, and none was found.",
-                    "Install one (or name it in CXX), or set model.compile=false.",
+                    f"model.compile=true needs {lack[0]}, which was not found.",
+                    f"{lack[1]} Or set model.compile=false.",
                 )
             log.info("Compiling the blocks: the first steps will be slow.")
             compile_blocks(network.blocks().values())
@@ -230,7 +229,16 @@ class NetworkBuilder:
         if not unfreezes:
             self.data.num_workers = 0  # reading a row is quicker than passing it to a process
         until, bound = min(unfreezes, default=math.inf), int(config.finetune.cache_gb * 10**9)
-        return FeatureCache(self.data, prefix, views, until, config.seed, bound)
+        return FeatureCache(
+            self.data,
+            prefix,
+            views,
+            until,
+            config.seed,
+            bound,
+            config.finetune.cache_batch_size,
+            config.finetune.cache_precision,
+        )
 
     def _warn_of_waste(self, config: ImageConfig) -> None:
         strategy, epochs = config.finetune.strategy, config.trainer.max_epochs or -1
@@ -250,10 +258,6 @@ def _as_named_now(block: str, layers: list[str]) -> list[str]:
     if any(f"{layer}.".startswith(f"{block}.") for layer in layers) or not (words := role(block)):
         return [block]
     return [layer for layer in layers if role(layer)[: len(words)] == words] or [block]
-
-
-def compiler() -> str | None:
-    return shutil.which(os.environ.get("CXX", "c++"))
 
 
 def class_weights(chosen: str | list[Any] | None, data: ImageData) -> torch.Tensor | None:

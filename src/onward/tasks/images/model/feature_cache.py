@@ -15,11 +15,13 @@ import torch
 from filelock import FileLock
 from lightning import Callback, Trainer
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from onward.engine.cache import create_entry, is_intact, make_room, mark_used, seal, warn_of_damage
 from onward.engine.console import track
+from onward.engine.errors import UserError
 from onward.engine.files import TEMPORARY_SUFFIX, cache_home, remove, replacing, writing
+from onward.engine.resume.batch_source import BatchSource
 from onward.engine.resume.seeding import seeded
 from onward.tasks.images.data.datamodule import ImageData, PictureSet
 from onward.tasks.images.model.layers import divide
@@ -29,6 +31,7 @@ CHUNK = 16  # kernels round by the batch size, so rows are always computed in th
 PART_BYTES = 2**27
 PART_CHUNKS = 32  # a kill loses one part at most
 BYTES_A_VALUE = 4
+HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 _FIX = "Free some space, point ONWARD_CACHE at another folder, or set finetune.cache=false."
 
 
@@ -66,6 +69,15 @@ class FeatureSet(Dataset[Any]):
         self.pictures.set_epoch(epoch)
 
 
+class ResidentFeatureSet(FeatureSet, BatchSource):
+    uncached: BatchSource
+
+    def batch(self, indices: list[int], draws: np.ndarray) -> Any:
+        if self.epoch >= self.until or not self.views:
+            return self.uncached.batch(indices, draws)
+        return default_collate([self[index] for index in indices])
+
+
 def bytes_needed(data: ImageData, prefix: FrozenPrefix, views: int) -> int:
     rows = len(data.picture_sets["train"]) * views + len(data.picture_sets["val"])
     return rows * prefix.width * BYTES_A_VALUE
@@ -75,10 +87,19 @@ class FeatureCache(Callback):
     """Exchanges the training and validation sets for the prefix's output, until epoch `until`."""
 
     def __init__(
-        self, data: ImageData, prefix: FrozenPrefix, views: int, until: float, seed: int, bound: int
+        self,
+        data: ImageData,
+        prefix: FrozenPrefix,
+        views: int,
+        until: float,
+        seed: int,
+        bound: int,
+        chunk: int = CHUNK,
+        precision: str = "32-true",
     ) -> None:
         self.data, self.prefix, self.views = data, prefix, views
         self.until, self.seed, self.bound = until, seed, bound
+        self.chunk, self.precision = chunk, precision
         self.uncached = {"train": data.train_dataloader().dataset, "val": data.datasets["val"]}
         self.rows: dict[str, list[Rows]] = {"train": [], "val": []}
         self.expired = False
@@ -87,7 +108,8 @@ class FeatureCache(Callback):
         """Loaders may be made before a resumed run has its weights, so the rows follow later."""
         for split, views in self.rows.items():
             pictures, uncached = self.data.picture_sets[split], self.uncached[split]
-            self.data.datasets[split] = FeatureSet(pictures, views, self.until, uncached)
+            kind = ResidentFeatureSet if isinstance(uncached, BatchSource) else FeatureSet
+            self.data.datasets[split] = kind(pictures, views, self.until, uncached)
 
     def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         self.expired = checkpoint["epoch"] >= self.until
@@ -121,18 +143,24 @@ class FeatureCache(Callback):
                 self.rows[split].append(Rows([mapped[split, view, p] for p in self._parts(split)]))
 
     def _parts(self, split: str) -> list[range]:
-        chunks = PART_BYTES // (CHUNK * self.prefix.width * BYTES_A_VALUE)
-        length = CHUNK * min(max(chunks, 1), PART_CHUNKS)
+        chunks = PART_BYTES // (self.chunk * self.prefix.width * BYTES_A_VALUE)
+        length = self.chunk * min(max(chunks, 1), PART_CHUNKS)
         indices = range(len(self.data.picture_sets[split]))
         return [indices[start : start + length] for start in indices[::length]]
 
     def _compute(self, network: Network, pictures: Iterator[Tensor], rows: np.ndarray) -> None:
-        done = 0
-        with network.evaluating():
-            while chunk := list(islice(pictures, CHUNK)):
+        done, half = 0, HALVES.get(self.precision)
+        mixed = torch.autocast(network.head.weight.device.type, half, enabled=bool(half))
+        with network.evaluating(), mixed:
+            while chunk := list(islice(pictures, self.chunk)):
                 output = self.prefix.start(network, as_input(self.data, chunk, network))
-                rows[done : done + CHUNK] = output.cpu().numpy()
-                done += CHUNK
+                rows[done : done + self.chunk] = output.float().cpu().numpy()
+                done += self.chunk
+        if half and not np.isfinite(rows).all():
+            raise UserError(
+                f"The frozen layers' output is not finite in {self.precision}.",
+                "Add finetune.cache_precision=32-true.",
+            )
 
     def _picture(self, split: str, view: int, index: int) -> Tensor:
         pictures = self.data.picture_sets[split]
@@ -148,7 +176,8 @@ class FeatureCache(Callback):
             hardware = torch.cuda.get_device_name(device), torch.get_float32_matmul_precision()
         else:
             hardware = platform.machine(), torch.backends.cpu.get_cpu_capability()
-        facts = [self.data.fingerprint, network.architecture, self.prefix, CHUNK]
+        facts = [self.data.fingerprint, network.architecture, self.prefix, self.chunk]
+        facts += [self.precision] if self.precision in HALVES else []
         facts += [device.type, hardware, torch.get_num_threads(), torch.__version__]
         digest = hashlib.sha1(repr(facts).encode(), usedforsecurity=False)
         # One row stands for the backbone's code, which may change while its weights stay.
