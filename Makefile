@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadscope
 
 .DEFAULT_GOAL := help
-.PHONY: help train drill test test-slow gpu-check bench soak lint format install clean
+.PHONY: help train drill test test-slow test-cuda gpu-check bench soak lint format install clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
@@ -29,8 +29,10 @@ test: .venv/.installed-dev ## Run the tests that need no network
 test-slow: .venv/.installed-dev ## Run the tests with many processes, servers or downloads
 	$(PYTEST) -m slow $(ARGS)
 
-gpu-check: .venv/.installed-dev ## Run the CUDA tests and measure throughput
-	$(BIN)/python -m pytest -m cuda
+test-cuda: .venv/.installed-dev ## Run the tests that need a GPU
+	$(PYTEST) -m cuda $(ARGS)
+
+gpu-check: .venv/.installed-dev ## On a GPU: measure throughput, drill and test, in 8 minutes
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench: .venv/.installed ## Measure speed against the baselines

@@ -58,7 +58,9 @@ class Progress(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             logged = trainer.callback_metrics
-            shown = dict.fromkeys(("val/loss", self.monitor, *trainer.progress_bar_metrics))
+            shown = dict.fromkeys(
+                ("val/loss", self.monitor, *trainer.progress_bar_metrics, "train/loss")
+            )
             values = {name: float(logged[name]) for name in shown if name in logged}
             self._log(trainer, figures(values))
 

@@ -1,6 +1,7 @@
 """From settings to what a Trainer is given: arguments, strategy, callbacks and optimizer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.profilers import PassThroughProfiler
 
 from onward.config.build import build, locate, parameters_of
 from onward.config.schema import AUTO
@@ -52,6 +54,13 @@ TAKEN = {
 COUNTED_IN_STEPS = ("val_check_interval", "limit_train_batches", "overfit_batches")
 DDP_OPTIONS = ("gradient_as_bucket_view", "bucket_cap_mb", "broadcast_buffers", "init_sync")
 FUSED = ("torch.optim.Adam", "torch.optim.AdamW")  # fused SGD cannot take on layers part way
+
+
+class NoProfiler(PassThroughProfiler):
+    """The stock one makes a generator for every hook of every callback, at every step."""
+
+    def profile(self, action_name: str) -> Any:
+        return nullcontext(action_name)
 
 
 def check_trainer_keys(config: Settings) -> None:
@@ -99,6 +108,7 @@ def trainer_arguments(config: Settings, world: World, folder: Path | None) -> di
         # srun shows this rank only its own GPU, or its node has fewer than the first.
         arguments |= {"devices": [own_device(config, world).index], "num_nodes": world.size}
     return arguments | {
+        "profiler": arguments.get("profiler") or NoProfiler(),
         "plugins": [LightningEnvironment()] if world.size == 1 else [],  # or it would detect SLURM
         "default_root_dir": folder,
         "enable_progress_bar": False,

@@ -41,11 +41,11 @@ def pids(run):
     return [[int(pid) for pid in file.read_text().split()] for file in files]
 
 
-def assert_resumes_exactly(onward, tmp_path, settings):
+def assert_resumes_exactly(onward, tmp_path, settings, *trusted):
     onward(*settings, "run_dir=whole")
     killed = strike(0, 5, "SIGKILL")
     onward(*settings, "run_dir=cut", env=killed, status=-9)
-    onward(*resume("cut"))
+    onward(*resume("cut", *trusted))
     assert_same_runs(tmp_path / "whole", tmp_path / "cut")
 
 

@@ -87,13 +87,13 @@ class NonFiniteGuard(Callback):
             batch = self._open.batches[-1].batch
             spoiled = [t.isnan().any().to(loss.device) for _, t in floats_in(batch)]
             loss = loss.where(torch.stack(spoiled).any(), 0) if spoiled else torch.zeros_like(loss)
-        self._read("loss", {"the loss": loss})
+        self._read("loss", {"the loss": loss.detach()})
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         if not self._scaler_handles_overflow:
-            gradients = {name: p.grad for p, name in self._names.items() if p.grad is not None}
+            gradients = {name: g for p, name in self._names.items() if (g := p.grad) is not None}
             self._read("gradient", gradients)
         if self._backup is None:
             self._check(trainer)
@@ -138,7 +138,8 @@ class NonFiniteGuard(Callback):
 
     def _read(self, what: str, tensors: dict[str, Tensor]) -> None:
         if self._open and tensors:
-            sums = _sums([local(tensor.detach()) for tensor in tensors.values()])
+            with torch.no_grad():
+                sums = _sums(list(map(local, tensors.values())))
             self._open.readings.append((what, list(tensors), sums))
 
     def _close(self, step: StepReadings) -> None:

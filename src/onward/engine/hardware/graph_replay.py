@@ -15,7 +15,7 @@ from onward.engine.hardware.strategies import ResumableFSDP
 
 log = logging.getLogger(__name__)
 KEPT = 2  # a full batch and an epoch's last; each holds the memory of a step
-MOST_CAPTURES_AN_EPOCH = 4
+MOST_CAPTURES_AN_EPOCH = 3
 
 
 class GraphReplay(Callback):

@@ -15,6 +15,10 @@ from lightning import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.connectors.logger_connector.result import (
+    _ResultCollection,
+    _ResultMetric,
+)
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.combined_loader import _shutdown_workers_and_reset_iterator
 from torch.utils.data import DataLoader
@@ -51,11 +55,25 @@ class FitLoop(_FitLoop):
             super().setup_data()
 
 
+class StepValue(_ResultMetric):
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Every `self.log` calls this, and the stock one takes as long as a small layer."""
+        is_there = self.is_tensor and not self.meta.on_epoch and args == (self.value.device,)
+        return self if is_there else super().to(*args, **kwargs)
+
+
+class StepValues(_ResultCollection):
+    def __setitem__(self, key: str, value: _ResultMetric) -> None:
+        value.__class__ = StepValue
+        super().__setitem__(key, value)
+
+
 def take_over_loop(trainer: Trainer, before_reload: Callable[[int], None] = lambda _: None) -> None:
     """Make the epoch loop seekable, and keep Lightning's SIGTERM handler from replacing ours."""
     trainer.fit_loop.__class__ = FitLoop
     vars(trainer.fit_loop)["before_reload"] = before_reload
     trainer.fit_loop.epoch_loop.__class__ = EpochLoop
+    trainer.fit_loop.epoch_loop._results.__class__ = StepValues
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
 

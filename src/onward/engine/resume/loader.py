@@ -75,6 +75,9 @@ class Fetcher:
         )
 
     def fetch(self, tickets: list[BatchIndices]) -> Iterator[Any]:
+        batches: Any = self.loader.dataset
+        if isinstance(batches.dataset, BatchSource) and not self.loader.num_workers:
+            return map(batches.__getitem__, tickets)  # a DataLoader would only add its own time
         self._wanted[:] = tickets
         return iter(self.loader)
 

@@ -1,5 +1,6 @@
 """How a picture becomes a network's input: one recipe for validation, prediction and export."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -98,12 +99,7 @@ class Preprocessing:
 
     def normalize(self, batch: torch.Tensor) -> torch.Tensor:
         """Values of 0 to 255, channels third from last, as the floats that the network expects."""
-        numbers = torch.tensor([self.mean, self.std], dtype=torch.float32) * 255
-        # Only CUDA reads a temporary before it returns; MPS may find it freed.
-        numbers = numbers.to(batch.device, non_blocking=batch.is_cuda)
-        # Repeated along a row, so that the arithmetic on a channels-last batch is vectorised.
-        rows = numbers.repeat(1, batch.shape[-1])
-        mean, std = rows.view(2, 1, -1, len(self.mean)).movedim(-1, 1)
+        mean, std = _along_a_row(tuple(self.mean), tuple(self.std), batch.shape[-1], batch.device)
         return batch.to(torch.float32, copy=True).sub_(mean).div_(std)
 
     def steps(self) -> tuple[str, ...]:
@@ -171,3 +167,13 @@ def _central(picture: Image.Image, width: int, height: int) -> Image.Image:
 
 def _margin(whole: int, part: int) -> int:
     return round((whole - part) / 2)  # rounded as torchvision's CenterCrop does
+
+
+@functools.lru_cache(maxsize=16)
+def _along_a_row(
+    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
+) -> tuple[torch.Tensor, ...]:
+    """Repeated, so that the arithmetic on a channels-last batch is vectorised."""
+    with torch.inference_mode(False):
+        numbers = torch.tensor([mean, std], dtype=torch.float32) * 255
+        return numbers.to(device).repeat(1, width).view(2, 1, -1, len(mean)).movedim(-1, 1).unbind()

@@ -32,7 +32,9 @@ def test_a_batch_is_what_its_pictures_would_be_one_by_one(photos, device):
     pictures, labels = (part.cpu() for part in source.batch(indices, draws))
     sides = source.places[indices, 1:].T
     for at, row in enumerate(draw_batch(Augmentation(**EVERYTHING), *sides, draws)):
-        alone = augment_picture(source.pictures.pixels(indices[at]), AugmentParams(*row.tolist()), 32)
+        alone = augment_picture(
+            source.pictures.pixels(indices[at]), AugmentParams(*row.tolist()), 32
+        )
         assert (pictures[at].float() - alone).abs().mean() < 1
     assert labels.tolist() == [source.pictures.labels[index] for index in indices]
 

@@ -79,7 +79,7 @@ def test_replayed_passes_end_where_eager_ones_do(onward, train, tmp_path, words)
 @SLOW
 def test_a_replayed_transformer_resumes_exactly(onward, train, tmp_path):
     words = (*train, *RESIDENT[1:], f"model.name={transformer(tmp_path)}", "finetune=full")
-    assert_resumes_exactly(onward, tmp_path, (*words, RECORDED))
+    assert_resumes_exactly(onward, tmp_path, (*words, RECORDED), RECORDED)
     assert "are captured" in (tmp_path / "cut/run.log").read_text()
 
 

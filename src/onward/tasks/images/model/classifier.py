@@ -62,7 +62,7 @@ class ImageClassifier(LightningModule):
             losses = kept * losses + (1 - kept) * self.training_losses(logits, labels.roll(1, 0))
         self.train_scores.update(logits, labels, losses)
         loss = losses.mean()
-        self.log("train/loss", loss, prog_bar=True)
+        self.log("train/loss", loss)  # with prog_bar=True, every step would wait for the GPU
         return loss
 
     def training_losses(self, logits: Tensor, labels: Tensor) -> Tensor:

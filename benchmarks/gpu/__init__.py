@@ -1,0 +1,1 @@
+"""How busy `onward train` keeps a GPU, and whether it repeats there."""
