@@ -29,6 +29,11 @@ class Situation:
     def on_cpu(self) -> bool:
         return self.device == "cpu"
 
+    @property
+    def details_count(self) -> bool:
+        """A class is the picture's subject. Labels and amounts may be small, or at its edge."""
+        return self.problem != "multiclass"
+
 
 def model_name(own_pictures: bool) -> str:
     return BACKBONE if own_pictures else SMALL_CNN
@@ -61,7 +66,8 @@ def image_size(situation: Situation, name: str, card: BackboneSpec, trained: boo
         wanted = _within(situation.side, 32, native)
     elif name == BACKBONE and situation.on_cpu:
         # It holds up well on few patches. Few pictures leave time for more of them.
-        affordable = _within(native * math.sqrt(100 / situation.count), 112, native)
+        at_native = 2000 if situation.details_count else 100
+        affordable = _within(native * math.sqrt(at_native / situation.count), 112, native)
         wanted = _within(1.25 * situation.side, 84, affordable)
     elif situation.on_cpu:
         wanted = _within(2 * situation.side, 64, native * 5 // 7)  # half the pixels
@@ -73,8 +79,8 @@ def image_size(situation: Situation, name: str, card: BackboneSpec, trained: boo
 
 
 def crop(situation: Situation, card: BackboneSpec, size: int) -> float:
-    """The weights' own margin, unless the pictures are so small that they have none to spare."""
-    if situation.side <= size and not card.fixed_size:
+    """The weights' own margin, unless the pictures have none to spare."""
+    if situation.details_count or (situation.side <= size and not card.fixed_size):
         return 1.0
     return card.preprocessing.size / card.preprocessing.resize
 
