@@ -3,10 +3,13 @@ import os
 import pytest
 import torch
 
+from onward.config.settings import Settings
 from onward.engine.errors import UserError
 from onward.engine.hardware import cores
 from onward.engine.hardware.devices import physical_id, require_devices
 from onward.engine.hardware.world import World
+from onward.launch import hardware
+from tests.config.typed import composed
 from tests.engine.hardware.tasks import NOISY
 from tests.runs import TABULAR
 
@@ -68,6 +71,17 @@ def test_a_large_machine_raises_the_limits(monkeypatch):
         require_devices("cpu", 500)
     monkeypatch.setattr(os, "cpu_count", lambda: 500)
     require_devices("cpu", 500)
+
+
+@pytest.mark.parametrize(("accelerator", "threads"), [("cpu", 64), ("cuda", 4)])
+def test_a_gpu_run_leaves_cores_to_others(monkeypatch, accelerator, threads):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(hardware, "best_precision", lambda _: "32-true")
+    monkeypatch.setattr(hardware, "cores_per_rank", lambda _: 64)
+    config = Settings.parse(composed(*TABULAR[1:]))
+    config = config.updated({"trainer.accelerator": accelerator, "threads": "auto"})
+    assert hardware.resolve_hardware(config).threads == threads
 
 
 def test_a_sweep_is_refused_before_its_first_job(onward, tmp_path):

@@ -71,6 +71,27 @@ def test_lightning_leaves_sigterm_alone(fit):
     assert hasattr(internals.EpochLoop.__base__, "_broadcast_sigterm_tensor")
 
 
+def test_the_quicker_log_gives_the_values_that_the_stock_one_does(fit):
+    def logged(hooks):
+        seen = []
+
+        def log(trainer):
+            for on_epoch in (False, True):
+                value = float(trainer.global_step)
+                trainer.lightning_module.log(f"{on_epoch}", value, on_step=True, on_epoch=on_epoch)
+            seen.append({name: float(value) for name, value in trainer.callback_metrics.items()})
+
+        def look(trainer):
+            seen.append(float(trainer.callback_metrics["True_epoch"]))
+
+        fit(hooks | {"on_train_batch_end": log, "on_train_end": look}, 2)
+        return seen
+
+    stock = logged({})
+    assert stock[-1] == 6.5
+    assert logged({"setup": internals.take_over_loop}) == stock
+
+
 def test_the_loop_state_has_lightnings_keys():
     assert internals.loop_state(1, 2, 2, 1).keys() <= Trainer().fit_loop.state_dict().keys()
 
