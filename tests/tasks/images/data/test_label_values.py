@@ -88,3 +88,12 @@ def test_numbers_as_people_write_them(root):
 def test_what_is_not_surely_a_number_is_refused(root, cell):
     with pytest.raises(UserError, match=cell):
         read(root, ["1", cell], problem="regression")
+
+
+def test_a_row_of_totals_below_such_columns_is_skipped_and_reported(root):
+    read(root, [(1, 1), (0, 1)] * 4, ["wet", "dirty"])
+    with (root / "labels.csv").open("a") as file:
+        file.write("Total,4,8\n")
+    listing = list_pictures(root, root / "labels.csv", None, None, LabelRules())
+    assert [picture.label for picture in listing.pictures] == ["dirty;wet", "dirty"] * 4
+    assert [reason[:15] for reason in listing.skipped.values()] == ["no file 'Total'"]

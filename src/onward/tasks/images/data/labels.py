@@ -118,7 +118,7 @@ class LabelTable:
                     "cells, or a line break inside one.",
                     "Put quotation marks around a cell that holds the separator, and close them.",
                 )
-            if len(labels) > 1:
+            if len(labels) > 1 and used["file"] in self.index:  # a row of totals names no file
                 flags = {header[column] or str(column + 1): padded[column] for column in labels}
                 used["label"] = columns.flagged(flags, f"row {number} of {self.path}")
             yield LabelRow(number, **used)
