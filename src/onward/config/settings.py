@@ -239,6 +239,8 @@ class Settings(Section):
         data = self.data
         kind = self.model.target if data.target == MODULE_DATA else data.target
         unnamed = (kind or data.run_name or str(data.task)).rpartition(".")[2]
+        if data.run_name and data.labels:  # `_name_` stands for the built-in data
+            unnamed = Path(data.labels).stem if isinstance(data.labels, str) else "labels"
         dataset = name if isinstance(name := getattr(data, "dataset", None), str) else None
         return str(self.name or str(data.root or dataset or unnamed).rstrip("/").rpartition("/")[2])
 

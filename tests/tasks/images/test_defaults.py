@@ -22,3 +22,4 @@ def test_labels_and_amounts_get_more_pixels_and_no_margin(problem, count, size, 
     situation = Situation(count, 500, "cpu", problem=problem)
     assert defaults.image_size(situation, BACKBONE, DINOV2, trained=True) == size
     assert defaults.crop(situation, DINOV2, size) == crop
+    assert defaults.tap_spread(situation, BACKBONE) == (problem == "regression")

@@ -35,7 +35,8 @@ def lamps(tmp_path_factory):
 
 
 def settings(lamps, problem):
-    typed = ["data.problem=regression", "data.fit=pad"] if problem == "regression" else []
+    typed = ["data.problem=regression", "data.fit=pad", "model.taps=1", "model.tap_spread=true"]
+    typed = typed if problem == "regression" else []
     return (*SMALL, f"data.labels={lamps / problem}.csv", *typed)
 
 
@@ -152,3 +153,8 @@ def test_the_test_split_has_no_say_in_the_thresholds(onward, lamps, tmp_path):
         states.append(torch.load(tmp_path / name / "checkpoints/best.ckpt")["state_dict"])
     assert any(key.startswith("objective.") for key in states[0])
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_run_is_named_after_its_table(onward, lamps, tmp_path):
+    onward("train", *settings(lamps, "multilabel"), "trainer.max_steps=1")
+    assert [run.name.rpartition("_")[2] for run in tmp_path.glob("runs/2*")] == ["multilabel"]

@@ -133,6 +133,7 @@ class ClassifierSettings(ModelSettings):
     carry_over: Annotated[bool, FIXED]
     crop: Annotated[float, Field(ge=0.25, le=1)] | Auto
     taps: Index | Auto
+    tap_spread: bool | Auto = False
     dropout: Rate
     label_smoothing: Rate
     mixup: Alpha

@@ -51,6 +51,11 @@ def taps(hub_weights: bool) -> int:
     return TAPS if hub_weights else 0
 
 
+def tap_spread(situation: Situation, name: str) -> bool:
+    """An amount shows in how a picture's parts differ. On a wide backbone the fit gets slow."""
+    return situation.problem == "regression" and name == BACKBONE
+
+
 def freeze_batchnorm(trained: bool, head_fitted: bool) -> bool:
     """A fitted head relies on the stored statistics, and a batch's own are far from them."""
     return trained and head_fitted

@@ -116,9 +116,11 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
     if config.model.revision == AUTO:  # a run from before this key keeps its null
         config = config.resolve({"model.revision": builder.commit})
     usual = defaults.image_size(situation, name, spec, config.starts_trained)
+    spread = stored.get("tap_spread", False) if stored else defaults.tap_spread(situation, name)
     config = config.resolve(
         {
             "model.taps": stored.get("taps", defaults.taps(config.model.pretrained)),
+            "model.tap_spread": spread,
             "data.image_size": stored.get("image_size", usual),
         }
     )

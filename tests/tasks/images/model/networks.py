@@ -29,12 +29,12 @@ NAMES = [
 ]
 
 
-def make_network(name="small_cnn", taps=0, size=SIZE, classes=3):
+def make_network(name="small_cnn", taps=0, size=SIZE, classes=3, **extras):
     source = library_name(name)
     config = HUGGING_FACE.get(name) or library(source).look_up(name).config
     torch.manual_seed(0)
     architecture = {"library": source, "name": name, "config": config, "image_size": size}
-    network = Network(architecture | {"taps": taps}, classes)
+    network = Network(architecture | {"taps": taps} | extras, classes)
     with torch.no_grad():  # some blocks start as the identity, which would hide a skipped one
         for parameter in network.parameters():
             parameter += 0.05 * torch.randn_like(parameter)

@@ -63,9 +63,21 @@ def test_blocks_are_found_and_layers_hold_each_parameter_once(name, count, first
     assert divided == [id(p) for p in network.backbone.parameters()]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_halves_of_a_cut_give_the_whole_network_s_logits_and_gradients(name):
-    network = make_network(name, taps=2)
+def test_a_spread_is_the_deviation_over_the_picture_of_each_tap_and_the_last_block():
+    network, outputs = make_network(taps=1, tap_spread=True).eval(), []
+    assert network.taps == ["stages.0", "stages.2"]
+    network.blocks()["stages.2"].register_forward_hook(lambda *given: outputs.append(given[2]))
+    mean, deviation = network.feature_parts(random_pictures())[1].chunk(2, dim=1)
+    torch.testing.assert_close(mean, outputs[0].mean((2, 3)))
+    torch.testing.assert_close(deviation, outputs[0].std((2, 3), correction=0), atol=1e-3, rtol=0)
+    assert torch.equal(restored(network)(random_pictures()), network(random_pictures()))
+
+
+@pytest.mark.parametrize(
+    ("name", "spread"), [*((name, False) for name in NAMES), ("hf/dinov2", True), (NAMES[0], True)]
+)
+def test_the_halves_of_a_cut_give_the_whole_network_s_logits_and_gradients(name, spread):
+    network = make_network(name, taps=2, tap_spread=spread)
     make_plan(network, "partial", freeze_batchnorm=True).apply(network, 0)
     network.prefix = cut_before(network, list(network.blocks())[-1])
     trained = [p for p in network.parameters() if p.requires_grad]

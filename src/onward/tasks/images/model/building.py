@@ -123,12 +123,14 @@ class NetworkBuilder:
         # Left out where they do not apply, so that an older run's description stays as it is.
         scale = list(self.data.objective.scale or ())
         extras = {"revision": self.commit, "bgr": self.spec.bgr, "scale": scale}
+        extras["tap_spread"] = model.tap_spread
         architecture |= {key: value for key, value in extras.items() if value}
         if self.remembered:
             was = self.stored_architecture
-            if changed := [k for k in ("name", "taps", "lora") if architecture[k] != was[k]]:
+            keys = ("name", "taps", "tap_spread", "lora")
+            if changed := [k for k in keys if architecture.get(k) != was.get(k)]:
                 raise cannot_continue(
-                    "; ".join(f"{k}: {was[k]} -> {architecture[k]}" for k in changed)
+                    "; ".join(f"{k}: {was.get(k)} -> {architecture.get(k)}" for k in changed)
                 )
             return Network(architecture, len(classes), dropout=model.dropout)
         network = Network(

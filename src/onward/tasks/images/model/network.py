@@ -19,9 +19,10 @@ class Network(nn.Module):
     """Normalised pictures in, logits out.
 
     `architecture` holds the plain values that rebuild it: `library`, `name`, `config`,
-    `image_size`, `taps` and `lora`; also `revision`, `bgr` and a regression's `scale` where they
-    apply. With taps, the head also reads the mean output of that many earlier blocks, which suit
-    unusual pictures better than the last one does.
+    `image_size`, `taps` and `lora`; also `revision`, `bgr`, `tap_spread` and a regression's
+    `scale` where they apply. With taps, the head also reads the mean output of that many earlier
+    blocks, which suit unusual pictures better than the last one does. `tap_spread` adds the last
+    block to those, and each one's deviation over the picture.
     """
 
     def __init__(
@@ -129,16 +130,26 @@ class Network(nn.Module):
         blocks = self.blocks()
         names = list(blocks)
         places = {len(names) * (tap + 1) // (count + 1) for tap in range(count)} - {0}
+        if places and self.architecture.get("tap_spread"):
+            places.add(len(names))
         taps = [names[place - 1] for place in sorted(places)]
         for name in taps:
-            blocks[name].register_forward_hook(partial(self._keep_mean, name))
+            blocks[name].register_forward_hook(partial(self._pool, name))
         return taps
 
-    def _keep_mean(self, name: str, block: nn.Module, inputs: Any, output: Any) -> None:
+    def _pool(self, name: str, block: nn.Module, inputs: Any, output: Any) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
         if hidden.ndim == 4 and hidden.shape[2] == hidden.shape[3]:
             hidden = hidden.permute(0, 2, 3, 1)  # pictures are square, so channels came first
-        self.tapped[name] = hidden.flatten(1, -2).float().mean(1) if hidden.ndim > 2 else hidden
+        if hidden.ndim == 2:
+            self.tapped[name] = hidden
+            return
+        patches = hidden.flatten(1, -2).float()
+        pooled = patches.mean(1)
+        if self.architecture.get("tap_spread"):
+            variance = (patches - pooled[:, None]).square().mean(1)
+            pooled = torch.cat([pooled, (variance + 1e-6).sqrt()], dim=1)  # a finite slope at 0
+        self.tapped[name] = pooled
 
 
 def _by_picture(tap: Tensor, count: int) -> Tensor:
