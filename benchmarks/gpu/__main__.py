@@ -65,7 +65,7 @@ class Check:
         settings = (
             [f"model.name={self.dinov2}"]
             if model == DINOV2
-            else [f"model.name={model}", "model.pretrained=false"]
+            else [f"model.name=timm/{model}", "model.pretrained=false"]
         )
         settings += [
             f"data.root={self.pictures}",

@@ -85,7 +85,7 @@ def test_a_replayed_transformer_resumes_exactly(onward, train, tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("backbone", ["transformer", "resnet18"])
+@pytest.mark.parametrize("backbone", ["transformer", "timm/resnet18"])
 def test_the_defaults_resume_exactly_on_cuda(onward, train, tmp_path, backbone, strategy):
     name = transformer(tmp_path) if backbone == "transformer" else backbone
     words = (f"model.name={name}", f"model.pretrained={backbone == 'transformer'}")

@@ -78,7 +78,9 @@ def _windows(pixels: Tensor, places: np.ndarray, params: AugmentParams) -> tuple
     lengths, first, direction, last, stride, start = table[..., None]
     lines = first.addcmul(direction, torch.arange(window, device=pixels.device))
     lines = start.addcmul(lines.clamp_(min=0).minimum(last), stride)  # which repeats the edge
-    return pixels[lines[:, 0, :, None] + lines[:, 1, None, :]].float(), lengths.float()
+    wanted = lines[:, 0, :, None] + lines[:, 1, None, :]
+    windows = pixels.index_select(0, wanted.flatten()).unflatten(0, wanted.shape)
+    return windows.float(), lengths.float()
 
 
 def _axis(
