@@ -29,7 +29,7 @@ def module_onward(tmp_path_factory):
 
 
 def pytest_configure(config):
-    """Only `-m cuda` sees a GPU. The other tests check a CPU's defaults and bits, on any machine."""
+    """Only `-m cuda` sees a GPU. The other tests check a CPU's defaults and bits, anywhere."""
     if "cuda" not in config.option.markexpr.replace("not cuda", ""):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
