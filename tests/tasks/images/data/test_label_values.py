@@ -50,9 +50,10 @@ def test_any_way_to_write_a_list_gives_the_same_labels(root, seed):
         assert labels == [";".join(sorted(chosen)) for chosen in sets]
 
 
-def test_a_label_may_have_spaces_or_commas(root):
+def test_a_label_may_have_spaces_or_commas(root, caplog):
     cells = ["great dane", "tabby cat"]
     assert read(root, cells, problem="multilabel")[1] == cells
+    assert "'great dane' is taken as one label" in caplog.text
     assert read(root, ["b, c;a", "a"], problem="multilabel")[1] == ["a;b, c", "a"]
     assert read(root, cells, separator="space")[1] == ["dane;great", "cat;tabby"]
 

@@ -56,6 +56,22 @@ def test_class_folders_for_train_and_a_table_for_a_flat_val(root, is_named):
     assert splits(pictures) == {"train": 9, "val": 6}
 
 
+def test_a_class_may_be_followed_by_its_boxes(root):
+    write_classes(root, ["train"], cat=3, dog=3, fox=3)
+    val = flat(root, "val", 6, "val_")
+    rows = (f"{name[:-4]},{pet} 1 2 30 40 {pet} 5 6 70 80 " for name, pet in val.items())
+    table(root / "LOC_val_solution.csv", "ImageId,PredictionString", *rows)
+    assert found(root).items() >= meant("val", val, "val").items()
+
+
+def test_a_table_whose_values_never_repeat_does_not_overrule_class_folders(root, caplog):
+    write_classes(root, ["train"], cat=3, dog=3)
+    rows = (f"train/{pet}/{n}.png,{pet} number {n}" for pet in PETS[:2] for n in range(3))
+    table(root / "train.csv", "file,caption", *rows)
+    assert {label for label, _ in found(root).values()} == {"cat", "dog"}
+    assert "The labels are the class folders, not those in" in caplog.text
+
+
 def test_a_val_table_with_other_labels_than_the_folders_is_refused(root):
     write_classes(root, ["train"], cat=3, dog=3)
     path = table(root / "val.csv", "file,label", *(f"{n},7" for n in flat(root, "val", 3)))

@@ -74,6 +74,8 @@ def _split_cells(texts: set[str], separator: str | None) -> dict[str, list[str]]
     lists = {text: sorted({*map(str.strip, text.split(separator))} - {""}) for text in texts}
     if any(len(names) > 1 for names in lists.values()):
         log.info("Labels are separated by %r. data.separator sets another.", separator)
+    elif spaced := sorted(text for text in texts if " " in text):
+        log.warning("%r is taken as one label. If it is a list: data.separator=space", spaced[0])
     labels = {name for names in lists.values() for name in names}
     for name in sorted(labels):
         parts = {*map(str.strip, re.split(f"[{SEPARATORS}]", name))}

@@ -2,6 +2,7 @@
 
 import logging
 import posixpath
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,8 @@ from onward.tasks.images.data.listing import SPLITS, Files, Listing, Picture, co
 from onward.tasks.images.data.sheet import SAMPLE_ROWS, file_column, header_and_body, picture_sheet
 
 log = logging.getLogger(__name__)
+BOXES = re.compile(r"(\S+)(?: \d+){4}(?: \1(?: \d+){4})*")
+"""A class and the boxes around it, as in Kaggle's copy of ImageNet."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ class LabelTable:
             padded = cells + [""] * (len(header) - len(cells))
             used = {role: padded[column] for role, column in roles.items()}
             used["label"] = padded[labels[0]]
+            if (boxes := BOXES.fullmatch(used["label"])) and boxes[1] in classes:
+                used["label"] = boxes[1]
             if any(cells[len(header) :]) or "\n" in "".join(used.values()):
                 raise UserError(
                     f"Row {number} of {self.path} does not fit: it has more than {len(header)} "

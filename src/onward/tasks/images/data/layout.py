@@ -96,7 +96,8 @@ class Layout:
             self._warn_unused(table, error.cause)
             return {}
         agreeing = _agreeing(listing.pictures, in_folders)
-        is_meant = table.has_label_header() or table.split
+        repeats = len({picture.label for picture in listing.pictures}) < len(listing.pictures)
+        is_meant = table.has_label_header() or (table.split and repeats)  # ids and sizes do not
         if self._asks_for_table() or (is_meant and agreeing < AGREEMENT * len(listing.pictures)):
             log.warning(
                 "The labels are taken from %s, not from the folders that the pictures are in. "
