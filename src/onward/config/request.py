@@ -27,7 +27,7 @@ CONF, PROGRAM = PROJECT / "conf", PROJECT / "src" / "train.py"
 TASK_CONFS = tuple(sorted(CONF.glob("tasks/*/")))
 
 NAMED_CLASS = re.compile(rf"""(?:{"|".join(CLASS_KEYS)})['"]?\s*[:=]\s*['"]?([\w.]+)""")
-SEVERAL = ("data.labels",)  # may also be a list or a mapping of paths
+SEVERAL = ("data.labels", "data.corrections")  # may also be a list or a mapping of paths
 HYDRA_WORD = re.compile(r"[+~]*hydra[./]")
 PLAIN_RUN_DIR = re.compile(r"""\+*hydra\.run\.dir=(['"]?)((?!.*\$\{).*)\1""")
 SWEPT_KEY = re.compile(r"""\+*([^=]+)=(\w+\(|[^\[{'"]*,)""")

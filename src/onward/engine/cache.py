@@ -6,6 +6,7 @@ An entry is a folder. A process that works on one holds `entry_lock`, or a `*.lo
 import logging
 import os
 import re
+import zlib
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -51,6 +52,11 @@ def is_intact(path: Path) -> bool:
     with suppress(FileNotFoundError), path.open("rb") as file:
         return checksum(file, path.stat().st_size - SEAL_SIZE).to_bytes(SEAL_SIZE) == file.read()
     return False
+
+
+def is_sealed(content: memoryview) -> bool:
+    """`is_intact` for a file that is mapped."""
+    return zlib.crc32(content[:-SEAL_SIZE]).to_bytes(SEAL_SIZE) == content[-SEAL_SIZE:]
 
 
 def warn_of_damage(path: Path) -> None:

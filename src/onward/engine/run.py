@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from lightning import Trainer
 
 RUNS = Path("runs")
+SPLIT_FILE = "split.jsonl"
+"""A task may list its samples in it: a header, then [name, label, split, digest] a line."""
 _UNWRITABLE = "Set run_dir to a folder that you can write to and that has free space."
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
 
@@ -65,7 +67,7 @@ class Run:
         {".lock", ".claim", "config.yaml", "summary.json", "run.log", "report.html", "checkpoints"}
     )
     """Files that a fork does not copy."""
-    REWRITTEN = ("config.yaml", "summary.json", "report.html", "metrics.csv", "split.jsonl")
+    REWRITTEN = ("config.yaml", "summary.json", "report.html", "metrics.csv", SPLIT_FILE)
     """Files that a run writes over."""
     NAMES = OWN_FILES | {*REWRITTEN, "tensorboard"}
 

@@ -4,6 +4,7 @@ _name_: digits # of a run that has no name and no root
 # Where the pictures are. With all three null: the built-in digits.
 root: null # a folder with class folders, tables of labels or Parquet files
 labels: null # a table of files and labels, or one a split: {train: FILE, val: FILE}
+corrections: null # a table of path,label on top of those, or several; a blank label drops a picture
 dataset: null # a torchvision data set by name, such as FashionMNIST
 labels_from: null # folders, or names for beagle_12.jpg; null finds folders and tables
 name_pattern: null # for other names: a regular expression whose group is the label
@@ -19,6 +20,7 @@ max_skipped: 0.25 # a larger share of unusable files is an error
 # Used where the data has no validation split of its own.
 val_fraction: auto
 split_seed: auto # the run's seed
+split_by: content # a picture keeps its split when the data changes; order shuffles the list
 folds: null # k-fold cross-validation instead, validating on `fold`
 fold: 0
 

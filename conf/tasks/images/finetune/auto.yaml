@@ -14,6 +14,7 @@ fit_head: auto # start a new head from a closed-form fit to the backbone's featu
 
 cache: auto # keep the output of the frozen layers instead of running them again
 views: auto # cached versions of each training picture: the plain one, then augmented ones
+cache_by: picture # so that changed data reuses it; split computes a changed split again
 cache_batch_size: auto # of the pass that fills the cache
 cache_precision: auto # of that pass: the run's own on a GPU, else 32-true
 cache_gb: 10 # the bound on cached features on disk, for all runs together

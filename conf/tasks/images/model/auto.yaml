@@ -7,6 +7,7 @@ revision: auto # a hub model's branch, tag or commit; auto becomes the commit th
 backbone: null # instead of a name: a _target_ that builds your own nn.Module
 pretrained: auto # hub weights; auto is true unless `weights` is given or there are none
 weights: null # a file to start from; never a resume
+keep_strategy: true # finetune=auto becomes the strategy of the run that the file comes from
 carry_over: false # take that file's optimizer moments, scaler and epoch too
 crop: auto # the share of a picture's shorter side that validation keeps
 taps: auto # how many earlier blocks the head reads beside the last
@@ -18,6 +19,7 @@ mixup: 0.0 # the alpha of each; 0 is off, and with both on a batch gets one of t
 cutmix: 0.0
 class_weights: null # balanced, or a list with one weight a class
 top_k: 5 # reported where there are more classes than this
+references: 2048 # the most training pictures whose features are kept for `reject=`; 0 keeps none
 
 activation_checkpointing: false # less memory, for a second forward pass
 compile: auto # torch.compile; auto is true for long runs on CUDA

@@ -97,6 +97,7 @@ class PictureSettings(DataSettings):
     is_open = False
     root: Annotated[str | None, PATH, HARMLESS]
     labels: Annotated[str | list[str] | dict[Split, str | None] | None, PATH, HARMLESS, SOURCE]
+    corrections: Annotated[str | list[str] | None, PATH, HARMLESS, SOURCE] = None
     labels_from: Annotated[Literal["folders", "names", "format1"] | None, SOURCE] = "format1"
     name_pattern: Annotated[NamePattern | None, SOURCE] = None
     separator: Annotated[str, Field(min_length=1)] | None = None
@@ -106,6 +107,7 @@ class PictureSettings(DataSettings):
     max_skipped: Annotated[Share, HARMLESS]
     val_fraction: Annotated[float, Field(ge=0.001, le=0.9)] | Auto
     split_seed: NonNegativeInt | Auto
+    split_by: Literal["content", "order"] = "order"
     folds: Annotated[int, Field(ge=2, le=1000)] | None
     fold: NonNegativeInt
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | Auto
@@ -130,6 +132,7 @@ class ClassifierSettings(ModelSettings):
     backbone: Annotated[dict[str, Any] | None, FIXED] = None
     pretrained: Annotated[bool | Auto, FIXED]
     weights: Annotated[str | None, PATH, FIXED]
+    keep_strategy: Annotated[bool, FIXED] = False
     carry_over: Annotated[bool, FIXED]
     crop: Annotated[float, Field(ge=0.25, le=1)] | Auto
     taps: Index | Auto
@@ -140,6 +143,7 @@ class ClassifierSettings(ModelSettings):
     cutmix: Alpha
     class_weights: Literal["balanced"] | list[Any] | None
     top_k: PositiveInt | None
+    references: Annotated[int, Field(ge=0, le=16_384), HARMLESS] = 0
     activation_checkpointing: bool
     compile: bool | Auto
 
@@ -166,6 +170,7 @@ class FinetuneSettings(Section):
     fit_head: bool | Auto
     cache: bool | Auto
     views: Count | Auto
+    cache_by: Literal["picture", "split"] = "split"
     cache_batch_size: Count | Auto = 16
     cache_precision: Literal["32-true", "16-mixed", "bf16-mixed"] | Auto = "32-true"
     cache_gb: Annotated[Gigabytes, HARMLESS]  # where it turns the cache off, `cache` says so

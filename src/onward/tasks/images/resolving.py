@@ -7,6 +7,7 @@ from torch import nn
 
 from onward.config.schema import AUTO
 from onward.config.settings import USUAL_BATCH
+from onward.config.tree import Tree
 from onward.engine.errors import UserError
 from onward.engine.hardware.devices import total_bytes
 from onward.engine.hardware.precision import is_native
@@ -23,6 +24,8 @@ from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=PictureConfig)
+NOT_KEPT = {"data.fit": "crop", "data.bands": None, "data.corrections": None}
+"""These have no `auto` that an earlier run could fill, so leaving one out is pointed out."""
 
 
 def data(config: C, stats: DataStats, device: str) -> C:
@@ -89,8 +92,28 @@ def backbone(
         )
     has_hub_weights = not (own or name in BUILT_IN or model.weights)
     config = config.resolve({"model.name": name, "model.pretrained": has_hub_weights})
+    if model.keep_strategy and stored.get("name") == name and not builder.remembered:
+        config = _as_earlier_run(config, Tree(builder.stored["settings"]))
     strategy = defaults.strategy(situation, config.model.pretrained)
     return config.resolve({"finetune.strategy": strategy})
+
+
+def _as_earlier_run(config: ImageConfig, earlier: Tree) -> ImageConfig:
+    """With the strategy of the run that `model.weights` comes from."""
+    if not (strategy := earlier.get("finetune.strategy")):
+        if config.finetune.strategy == AUTO:
+            log.warning(
+                "An export does not say how it was trained, so every layer trains. "
+                "finetune=probe trains only the head, which is much quicker."
+            )
+        return config
+    config, now = config.resolve({"finetune.strategy": strategy}), config.to_tree()
+    if config.finetune.strategy == strategy:
+        config = config.resolve({"finetune.blocks": earlier.get("finetune.blocks")})
+    for key, usual in NOT_KEPT.items():
+        if now[key] == usual != earlier.get(key, usual):
+            log.warning("The earlier run had %s=%s, and this one has not.", key, earlier[key])
+    return config
 
 
 def _require_suitable_settings(config: ImageConfig) -> None:
@@ -142,7 +165,10 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     network, strategy, trained = builder.network, config.finetune.strategy, config.starts_trained
     batchnorm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
     live_asked = config.finetune.freeze_batchnorm is False and batchnorm and strategy != "probe"
-    worth_fitting = trained and builder.has_new_head and not live_asked and not config.is_glance
+    # A probe learns by the fit alone, so an earlier run's head would miss what is new in the data.
+    is_again = strategy == "probe" and config.model.keep_strategy and builder.stored_architecture
+    needs_head = builder.has_new_head or bool(is_again and not config.model.carry_over)
+    worth_fitting = trained and needs_head and not live_asked and not config.is_glance
     blocks = defaults.blocks(strategy, len(network.blocks()))
     config = config.resolve({"finetune.blocks": blocks, "finetune.fit_head": worth_fitting})
     # A head that reads taps was fitted by the run that it comes from.

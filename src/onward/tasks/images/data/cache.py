@@ -6,10 +6,11 @@ import logging
 import shutil
 import statistics
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -31,7 +32,8 @@ from onward.engine.cache import (
 from onward.engine.console import track
 from onward.engine.errors import UserError
 from onward.engine.files import cache_home, replacing
-from onward.tasks.images.data.decode import Source, UnreadablePicture, open_file, opened
+from onward.tasks.images.data.decode import Source, UnreadablePicture, open_file, opened, reading
+from onward.tasks.images.data.earlier_entries import earlier_entries, pixels_among
 from onward.tasks.images.data.listing import Listing, PictureStore
 from onward.tasks.images.data.rasters import opened_raster
 from onward.tasks.images.data.sensor import Sensor
@@ -47,6 +49,7 @@ VERSION = 3
 DISK_RESERVE = 2 * 10**9
 """Left free for checkpoints."""
 STREAMED = -1
+RECIPE_DIGITS = 12
 FILES = ("pixels.u8", "index.npy", "problems.json")
 INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4")])
 
@@ -69,10 +72,17 @@ class Reader:
     preprocessing: Preprocessing
     typical: Header
     threads: int = 1
+    known: Callable[[int], np.ndarray | None] | None = None
+    """The pixels of a file with this digest, if they need not be decoded."""
 
     def read(self, name: str) -> Read:
         try:
             source = self.store.fetch(name)
+            if self.known and not isinstance(source, Image.Image | np.ndarray):
+                with reading(source):
+                    digest = _digest(source)
+                pixels = self.known(digest)
+                return Read(digest, self._pixels(source) if pixels is None else pixels)
             return Read(pixels=self._pixels(source), digest=_digest(source))
         except UnreadablePicture as error:
             return Read(0, None, error.reason)
@@ -154,7 +164,7 @@ class PictureCache:
             self._open_or_build()
         except OSError as error:
             log.warning("No picture cache in %s: %s. ONWARD_CACHE moves it.", self.entry, error)
-            self._scan(None, room=0)
+            self._scan(reader, None, room=0)
 
     def __getitem__(self, slot: int) -> np.ndarray:
         """HWC uint8 pixels, not to be written to."""
@@ -180,12 +190,14 @@ class PictureCache:
                 self._map()
 
     def _key(self) -> str:
+        """It begins with the recipe, by which the entries of earlier data are found."""
         fit = self.reader.preprocessing
-        recipe = (VERSION, PIL.__version__, fit.resize, fit.interpolation, self.limit)
-        digest = hashlib.sha256(repr((*recipe, *fit.options().items())).encode())
+        recipe = (VERSION, PIL.__version__, fit.resize, fit.interpolation, *fit.options().items())
+        start = hashlib.sha256(repr(recipe).encode()).hexdigest()[:RECIPE_DIGITS]
+        digest = hashlib.sha256(repr(self.limit).encode())
         for name in track(self.names, "Checking files"):
             digest.update(f"\0{name}\0{self.reader.store.stamp(name)}".encode(errors="replace"))
-        return digest.hexdigest()[:32]
+        return start + digest.hexdigest()[:32]
 
     def _open_or_build(self) -> None:
         self.entry.parent.mkdir(parents=True, exist_ok=True)
@@ -223,12 +235,15 @@ class PictureCache:
             self._pixels = np.asarray(np.memmap(self.entry / "pixels.u8", mode="r", shape=size))
 
     def _build(self) -> None:
+        # Mapped now, as making room may delete them.
+        earlier = earlier_entries(self.entry.parent, self.entry.name[:RECIPE_DIGITS])
+        known = partial(pixels_among, earlier) if earlier else None
         make_room(self.limit - self.reader.expected_bytes(self.names), keep=self.entry)
         room = min(self.limit, shutil.disk_usage(self.entry.parent).free - DISK_RESERVE)
         with replacing(self.entry) as folder:
             create_entry(folder)
             with (folder / "pixels.u8").open("wb") as file:
-                self._scan(file, room)
+                self._scan(replace(self.reader, known=known), file, room)
             np.save(folder / "index.npy", self.index)
             (folder / "problems.json").write_text(json.dumps(list(self.problems.items())))
             for name in FILES:
@@ -236,10 +251,10 @@ class PictureCache:
         self._map()
         make_room(self.limit - size_of(self.entry), keep=self.entry)
 
-    def _scan(self, file: BinaryIO | None, room: int) -> None:
+    def _scan(self, reader: Reader, file: BinaryIO | None, room: int) -> None:
         self.index, self.problems, self._pixels = np.zeros(len(self.names), INDEX), {}, None
         self.index["offset"], used = STREAMED, 0
-        reads = track(self.reader.read_all(self.names), "Reading pictures", len(self.names))
+        reads = track(reader.read_all(self.names), "Reading pictures", len(self.names))
         for slot, (digest, pixels, problem) in enumerate(reads):
             if pixels is None:
                 self.problems[slot] = problem

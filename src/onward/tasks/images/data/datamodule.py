@@ -17,8 +17,9 @@ from onward.engine.resume.batch_source import BatchSource
 from onward.tasks.images.data import augment
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import SPLITS, Picture
+from onward.tasks.images.data.manifest import fingerprint
 from onward.tasks.images.data.resident import SCORING_BATCHES, ResidentSet
-from onward.tasks.images.data.selection import Selection, fingerprint
+from onward.tasks.images.data.selection import Selection
 from onward.tasks.images.objectives import Multiclass, Objective
 
 

@@ -12,7 +12,11 @@ from onward.tasks.images.data.labels import LabelTable
 from onward.tasks.images.data.listing import split_named
 from onward.tasks.images.data.sheet import NamesNoPicture
 
-NOT_LABELS = re.compile(r"submission|predict|licen[sc]e|readme|credits|attribution", re.IGNORECASE)
+NOT_LABELS = re.compile(
+    r"submission|predict|licen[sc]e|readme|credits|attribution"
+    r"|^(suspects|outliers|duplicates)\.csv$",  # from `onward review`
+    re.IGNORECASE,
+)
 MOST_AT_ONE_DEPTH = 40
 """More files of one kind than this are notes on single pictures or classes."""
 

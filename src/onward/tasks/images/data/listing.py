@@ -31,6 +31,8 @@ class Picture(NamedTuple):
     """Of its content. Known once it has been read, as is `slot`."""
     slot: int = -1
     """Its place in the cache."""
+    original: int = 0
+    """If it has near duplicates, the lowest digest among them all."""
 
 
 class PictureStore(Protocol):
@@ -69,6 +71,8 @@ class LabelRules:
     separator: str | None = None
     was_detected: bool = False
     """`problem` was not typed. A resume must then choose its tables as the first start did."""
+    corrections: tuple[Path, ...] = ()
+    """These tables may lie among the pictures, and are not their labels."""
 
     @property
     def asked(self) -> str:

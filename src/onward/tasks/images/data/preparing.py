@@ -16,20 +16,18 @@ from onward.tasks.images.config import PictureConfig, PictureSettings
 from onward.tasks.images.data import signal_checks
 from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation
 from onward.tasks.images.data.cache import Header, PictureCache, Reader, typical_header
+from onward.tasks.images.data.continuity import require_same_data, select_to_score, select_to_train
+from onward.tasks.images.data.copies import with_originals
 from onward.tasks.images.data.datamodule import ImageData, TrainTransform
+from onward.tasks.images.data.history import history_of, warn_of_leaks, with_departed
 from onward.tasks.images.data.levels import measure_levels
-from onward.tasks.images.data.listing import LabelRules, Listing
-from onward.tasks.images.data.selection import (
-    Selection,
-    SplitManifest,
-    readable,
-    require_same_data,
-    select_to_score,
-    select_to_train,
-)
+from onward.tasks.images.data.listing import SPLITS, LabelRules, Listing, Picture
+from onward.tasks.images.data.manifest import SplitManifest, fingerprint
+from onward.tasks.images.data.selection import Selection, readable
 from onward.tasks.images.data.sensor import Sensor
 from onward.tasks.images.data.sources import list_pictures
 from onward.tasks.images.data.split import Splitter
+from onward.tasks.images.data.stable_split import History, StableSplitter
 from onward.tasks.images.objectives import OBJECTIVES, Objective, stored_objective
 from onward.tasks.images.preprocessing import Preprocessing
 
@@ -49,12 +47,14 @@ class DataStats:
     @classmethod
     def of(cls, data: PictureSettings, resolved: Collection[str] = ()) -> "DataStats":
         root, labels = Path(data.root).expanduser() if data.root else None, data.labels
+        tables = data.corrections if isinstance(data.corrections, list) else [data.corrections]
         rules = LabelRules(
             data.problem,
             data.labels_from,
             data.name_pattern,
             data.separator,
             "data.problem" in resolved,
+            tuple(Path(table).expanduser() for table in tables if table),
         )
         listing = list_pictures(root, labels, data.dataset, data.columns.to_dict(), rules)
         splits = [picture.split for picture in listing.pictures if picture.split != "test"]
@@ -80,16 +80,24 @@ class DataStats:
         return self.train - (0 if self.val else round(self.train * data.val_fraction))
 
 
+def decoded(
+    data: PictureSettings, stats: DataStats, preprocessing: Preprocessing
+) -> tuple[Listing, PictureCache]:
+    """The pictures that can be read, and the cache that has their pixels."""
+    preprocessing = preprocessing.with_options(data.fit, stats.levels, data.bands)
+    reader = Reader(stats.listing.store, preprocessing, stats.typical, available_cores())
+    cache = PictureCache(stats.listing, reader, int(data.cache_gb * 10**9))
+    signal_checks.require_bands(cache, data.max_skipped)
+    return readable(stats.listing, cache, data.max_skipped), cache
+
+
 def prepare_data(
     config: PictureConfig, context: Context, stats: DataStats, preprocessing: Preprocessing
 ) -> ImageData:
     """Decode each picture once, into the cache, and split those that can be read."""
     data, transform = config.data, _train_transform(config.data)
-    preprocessing = preprocessing.with_options(data.fit, stats.levels, data.bands)
-    reader = Reader(stats.listing.store, preprocessing, stats.typical, available_cores())
-    cache = PictureCache(stats.listing, reader, int(data.cache_gb * 10**9))
-    signal_checks.require_bands(cache, data.max_skipped)
-    selection = _select(config, context, readable(stats.listing, cache, data.max_skipped))
+    listing, cache = decoded(data, stats, preprocessing)
+    selection = _select(config, context, listing, cache)
     if not (context.remembered and context.training):  # a resume has said it before
         signal_checks.warn_of_cropping(cache)
         has_typed_levels = bool(data.levels) and "data.levels" not in config.resolved
@@ -100,7 +108,7 @@ def prepare_data(
         transform,
         batch_size=data.batch_size,
         num_workers=workers_that_fit(
-            data.num_workers, data.batch_size * 3 * preprocessing.resize**2
+            data.num_workers, data.batch_size * 3 * cache.reader.preprocessing.resize**2
         ),
         balanced=data.balanced,
         augment_on_device=data.augment_on == "device" and transform.augmentation != NONE,
@@ -121,20 +129,52 @@ def _objective(selection: Selection, context: Context) -> Objective:
     return OBJECTIVES[selection.problem].for_training_on(labels)
 
 
-def _select(config: PictureConfig, context: Context, listing: Listing) -> Selection:
-    data = config.data
-    splitter = Splitter(data.split_seed, data.val_fraction, data.folds, data.fold)
-    manifest = SplitManifest()
-    if context.remembered:
-        manifest = SplitManifest.read(context.origin).checked(listing.pictures, context.remembered)
-    if context.remembered and not context.training:
-        return select_to_score(listing, splitter, manifest, context.remembered)
+def _select(
+    config: PictureConfig, context: Context, listing: Listing, cache: PictureCache
+) -> Selection:
+    remembered, weights = context.remembered, config.model.weights
+    manifest = SplitManifest.read(context.origin) if remembered else SplitManifest()
+    history = _history(config, manifest, listing.pictures)
+    splitter = splitter_for(config.data, history)
+    is_stable = isinstance(splitter, StableSplitter)
+    if is_stable and splitter.draws(listing.pictures) and _places(context, manifest, listing):
+        listing = with_originals(listing, cache)
+    if remembered:
+        manifest = manifest.checked(listing.pictures, remembered)
+    if remembered and not context.training:
+        return select_to_score(listing, splitter, manifest, remembered)
     selection = select_to_train(listing, splitter, manifest)
-    if context.remembered:
-        require_same_data(selection, manifest, context.remembered, config.allow_data_change)
+    if remembered:
+        require_same_data(selection, manifest, remembered, config.allow_data_change)
+    elif isinstance(weights, str):
+        warn_of_leaks(history, selection.pictures, weights)
     if context.folder:
         SplitManifest(splitter, selection.pictures).write(context.folder)
     return selection
+
+
+def splitter_for(data: PictureSettings, history: History) -> Splitter:
+    values = data.split_seed, data.val_fraction, data.folds, data.fold
+    return StableSplitter(*values, history) if data.split_by == "content" else Splitter(*values)
+
+
+def _history(config: PictureConfig, manifest: SplitManifest, pictures: list[Picture]) -> History:
+    """A run keeps its own copy, so that it does not depend on the runs before it."""
+    if isinstance(manifest.splitter, StableSplitter):
+        return with_departed(manifest.splitter.history, manifest, pictures)
+    weights = config.model.weights
+    return history_of(weights, pictures) if isinstance(weights, str) else History()
+
+
+def _places(context: Context, manifest: SplitManifest, listing: Listing) -> bool:
+    """Whether any picture has yet to be given its split."""
+    if (
+        not context.remembered
+        or fingerprint(manifest.pictures) != context.remembered["fingerprint"]
+    ):
+        return True
+    has_new = not manifest.digests(*SPLITS) >= {picture.digest for picture in listing.pictures}
+    return has_new and (context.training or manifest.is_mostly_in(listing.pictures))
 
 
 def _train_transform(data: PictureSettings) -> TrainTransform:

@@ -16,6 +16,7 @@ from onward.engine.files import cache_home, clear_temporaries, replacing, writin
 from onward.engine.walk import walk_names
 from onward.tasks.images.data import inventory
 from onward.tasks.images.data.columns import Columns
+from onward.tasks.images.data.corrections import corrected
 from onward.tasks.images.data.file_names import list_file_names
 from onward.tasks.images.data.folders import list_folders
 from onward.tasks.images.data.label_values import settle
@@ -51,11 +52,9 @@ def list_pictures(
     else:
         raise UserError("data.dataset and data.labels are both set.", "Set one of them to null.")
     listing.pictures.sort(key=lambda picture: composed(picture.name))
-    return (
-        listing
-        if rules.labels_from == "format1" and rules.problem == "multiclass"
-        else settle(listing, rules)
-    )
+    if not (rules.labels_from == "format1" and rules.problem == "multiclass"):
+        listing = settle(listing, rules)
+    return corrected(listing, rules.corrections) if rules.corrections else listing
 
 
 def _named_tables(labels: Labels | None) -> NamedTables:
@@ -71,6 +70,8 @@ def _list_files(root: Path, named: NamedTables, columns: Columns, rules: LabelRu
     else:
         _require_folder(root)
         files = list(track(walk_names(root), "Listing files"))
+    if apart := {os.path.relpath(table.resolve(), root.resolve()) for table in rules.corrections}:
+        files = [file for file in files if file not in apart]
     is_format_1 = rules.labels_from == "format1"  # a stored run must find the same pictures again
     if is_format_1 and len(named) == 1:
         return list_table(next(iter(named)), root, files, columns)

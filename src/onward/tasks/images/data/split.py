@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.listing import Picture
@@ -14,6 +15,8 @@ Unit = list[Picture]
 
 @dataclass(frozen=True)
 class Splitter:
+    """`data.split_by=order`: a shuffle of the list, which any change of the list upsets."""
+
     seed: int
     val_fraction: float
     folds: int | None = None
@@ -24,14 +27,26 @@ class Splitter:
     ) -> list[Picture]:
         """Give every picture a split. Those that `earlier` has, by name, keep the one they had."""
         _refuse_parted_groups(pictures)
-        if self.folds is None and any(picture.split == "val" for picture in pictures):
+        if not self.draws(pictures):
             return [picture._replace(split=picture.split or "train") for picture in pictures]
         shared = [picture for picture in pictures if picture.split != "test"]
         strata = OBJECTIVES[problem].strata([picture.label for picture in shared])
-        units = _units([p._replace(label=s) for p, s in zip(shared, strata, strict=True)])
+        shared = [p._replace(label=s) for p, s in zip(shared, strata, strict=True)]
+        decided = self._draw(shared, earlier)
+        return [picture._replace(split=decided.get(picture.name, "test")) for picture in pictures]
+
+    def draws(self, pictures: list[Picture]) -> bool:
+        """Whether it chooses the validation pictures, as opposed to taking the data's own."""
+        return self.folds is not None or all(picture.split != "val" for picture in pictures)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def _draw(self, pictures: list[Picture], earlier: dict[str, str]) -> dict[str, str]:
+        """The split of each picture, by its name. Their labels are their strata here."""
         decided: dict[str, str] = {}
         fresh = []
-        for unit in units:
+        for unit in _units(pictures):
             before = {earlier.get(picture.name, "") for picture in unit} & {"train", "val"}
             if before:
                 decided |= {picture.name: min(before) for picture in unit}
@@ -40,8 +55,7 @@ class Splitter:
         random.Random(self.seed).shuffle(fresh)
         chosen = self._fold(fresh, self.folds) if self.folds else self._share(fresh)
         decided |= {picture.name: "train" for unit in fresh for picture in unit}
-        decided |= {picture.name: "val" for unit in chosen for picture in unit}
-        return [picture._replace(split=decided.get(picture.name, "test")) for picture in pictures]
+        return decided | {picture.name: "val" for unit in chosen for picture in unit}
 
     def _share(self, units: list[Unit]) -> list[Unit]:
         """Take each unit that brings the classes nearer to their shares."""

@@ -11,6 +11,7 @@ import torch
 
 from onward.config.schema import AUTO
 from onward.config.stored import cannot_continue
+from onward.engine.checkpoint.format import KEY
 from onward.engine.checkpoint.renaming import role
 from onward.engine.errors import UserError
 from onward.engine.text import some
@@ -54,7 +55,8 @@ class NetworkBuilder:
         if self.remembered or not (weights := self.task.config.model.weights):
             return self.remembered or {}
         file = read_weights(Path(weights))
-        return {"architecture": file.architecture, "preprocessing": file.preprocessing}
+        about = {"architecture": file.architecture, "preprocessing": file.preprocessing}
+        return about | {"settings": file.entries.get(KEY, {}).get("settings", {})}
 
     @property
     def stored_architecture(self) -> dict[str, Any]:
@@ -240,6 +242,7 @@ class NetworkBuilder:
             bound,
             config.finetune.cache_batch_size,
             config.finetune.cache_precision,
+            config.finetune.cache_by == "picture",
         )
 
     def _warn_of_waste(self, config: ImageConfig) -> None:

@@ -1,38 +1,29 @@
 """Running the frozen layers once for each view of a picture, instead of once an epoch."""
 
-import hashlib
 import math
-import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from lightning import Callback, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from onward.engine.cache import create_entry, is_intact, make_room, mark_used, seal, warn_of_damage
 from onward.engine.console import track
-from onward.engine.errors import UserError
-from onward.engine.files import TEMPORARY_SUFFIX, cache_home, remove, replacing, writing
 from onward.engine.resume.batch_source import BatchSource
-from onward.engine.resume.seeding import seeded
+from onward.engine.resume.seeding import derive_seed, seeded
 from onward.tasks.images.data.datamodule import ImageData, PictureSet
-from onward.tasks.images.model.layers import divide
+from onward.tasks.images.model.encoding import Encoder
+from onward.tasks.images.model.feature_store import BYTES_A_VALUE, FeatureStore, KeyedRows
 from onward.tasks.images.model.network import FrozenPrefix, Network
 
-CHUNK = 16  # kernels round by the batch size, so rows are always computed in the same batches
-PART_BYTES = 2**27
-PART_CHUNKS = 32  # a kill loses one part at most
-BYTES_A_VALUE = 4
-HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
-_FIX = "Free some space, point ONWARD_CACHE at another folder, or set finetune.cache=false."
+CHUNK = 16
+View = tuple[str, int]
+"""A split, and the number of one view of its pictures. View 0 is the plain one."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,11 @@ class FeatureSet(Dataset[Any]):
     """Cycles through a picture's cached views by epoch. From epoch `until` on, uses `uncached`."""
 
     def __init__(
-        self, pictures: PictureSet, views: list[Rows], until: float, uncached: Dataset[Any]
+        self,
+        pictures: PictureSet,
+        views: list[Rows | KeyedRows],
+        until: float,
+        uncached: Dataset[Any],
     ) -> None:
         self.pictures, self.views, self.until, self.uncached = pictures, views, until, uncached
         self.labels, self.describe, self.plain = pictures.labels, pictures.describe, pictures.plain
@@ -96,12 +91,13 @@ class FeatureCache(Callback):
         bound: int,
         chunk: int = CHUNK,
         precision: str = "32-true",
+        by_picture: bool = False,
     ) -> None:
         self.data, self.prefix, self.views = data, prefix, views
         self.until, self.seed, self.bound = until, seed, bound
-        self.chunk, self.precision = chunk, precision
+        self.chunk, self.precision, self.by_picture = chunk, precision, by_picture
         self.uncached = {"train": data.train_dataloader().dataset, "val": data.datasets["val"]}
-        self.rows: dict[str, list[Rows]] = {"train": [], "val": []}
+        self.rows: dict[str, list[Rows | KeyedRows]] = {"train": [], "val": []}
         self.expired = False
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -126,116 +122,58 @@ class FeatureCache(Callback):
         """Map every view, computing what is not on disk."""
         if self.rows["val"]:
             return
-        store = FeatureStore(self._key(network))
+        encoder = Encoder(network, self.prefix, self.data.preprocessing, self.chunk, self.precision)
+        views = [*(("train", view) for view in range(self.views)), ("val", 0)]
+        fill = self._by_picture if self.by_picture else self._by_split
+        for (split, _), rows in zip(views, fill(encoder, views, rank), strict=True):
+            self.rows[split].append(rows)
+
+    def _by_picture(self, encoder: Encoder, views: list[View], rank: int) -> list[Any]:
+        keys, loaders = {}, {}
+        for split, view in views:
+            digests = [picture.digest for picture in self.data.selection.of(split)]
+            recipe = self.seed, view, repr(self.data.variation)
+            keys[split, view] = [derive_seed(*recipe, d) if view else d for d in digests]
+            for index, key in enumerate(keys[split, view]):
+                loaders[key] = partial(self._picture, split, view, index, key)
+        store = encoder.store(loaders, self.bound, rank)
+        return [store.rows(keys[view]) for view in views]
+
+    def _by_split(self, encoder: Encoder, views: list[View], rank: int) -> list[Any]:
+        """`finetune.cache_by=split`: a row's bits depend on its split's order and length."""
+        inputs = self.data.fingerprint, encoder.network.architecture
+        store = FeatureStore(encoder.key(inputs, encoder.encode([self._picture("val", 0, 0, 0)])))
         store.make_room(bytes_needed(self.data, self.prefix, self.views), self.bound)
-        views = {"train": range(self.views), "val": range(1)}
-        jobs = [(s, view, part) for s in views for view in views[s] for part in self._parts(s)]
-        mapped = {}
+        length = self.chunk * encoder.chunks_a_part()
+        indices = {split: range(len(self.data.picture_sets[split])) for split in self.rows}
+        parts = {
+            s: [i[start : start + length] for start in i[::length]] for s, i in indices.items()
+        }
+        jobs, mapped = [(split, view, part) for split, view in views for part in parts[split]], {}
         for number, job in enumerate(jobs[rank:] + jobs[:rank], 1):  # each rank begins elsewhere
             split, view, part = job
             name = f"{split}-{part.start}" + (f"-view{view}-seed{self.seed}" if view else "")
-            pictures = (self._picture(split, view, index) for index in part)
+            pictures = (self._picture(split, view, index, index) for index in part)
             shown = track(pictures, f"Caching features, part {number} of {len(jobs)}", len(part))
-            compute = partial(self._compute, network, shown)
+            compute = partial(_compute, encoder, shown)
             mapped[job] = store.part(name, (len(part), self.prefix.width), compute)
-        for split, numbers in views.items():
-            for view in numbers:
-                self.rows[split].append(Rows([mapped[split, view, p] for p in self._parts(split)]))
+        return [Rows([mapped[split, view, part] for part in parts[split]]) for split, view in views]
 
-    def _parts(self, split: str) -> list[range]:
-        chunks = PART_BYTES // (self.chunk * self.prefix.width * BYTES_A_VALUE)
-        length = self.chunk * min(max(chunks, 1), PART_CHUNKS)
-        indices = range(len(self.data.picture_sets[split]))
-        return [indices[start : start + length] for start in indices[::length]]
-
-    def _compute(self, network: Network, pictures: Iterator[Tensor], rows: np.ndarray) -> None:
-        done, half = 0, HALVES.get(self.precision)
-        mixed = torch.autocast(network.head.weight.device.type, half, enabled=bool(half))
-        with network.evaluating(), mixed:
-            while chunk := list(islice(pictures, self.chunk)):
-                output = self.prefix.start(network, as_input(self.data, chunk, network))
-                rows[done : done + self.chunk] = output.float().cpu().numpy()
-                done += self.chunk
-        if half and not np.isfinite(rows).all():
-            raise UserError(
-                f"The frozen layers' output is not finite in {self.precision}.",
-                "Add finetune.cache_precision=32-true.",
-            )
-
-    def _picture(self, split: str, view: int, index: int) -> Tensor:
+    def _picture(self, split: str, view: int, index: int, draw: int) -> Tensor:
         pictures = self.data.picture_sets[split]
         if view == 0:
             return pictures.plain(index)
-        with seeded(self.seed, "view", view, index):
+        with seeded(self.seed, "view", view, draw):
             return pictures[index][0]
 
-    def _key(self, network: Network) -> str:
-        """A digest of all that can change a bit of a row."""
-        device = network.head.weight.device
-        if device.type == "cuda":
-            hardware = torch.cuda.get_device_name(device), torch.get_float32_matmul_precision()
-        else:
-            hardware = platform.machine(), torch.backends.cpu.get_cpu_capability()
-        facts = [self.data.fingerprint, network.architecture, self.prefix, self.chunk]
-        facts += [self.precision] if self.precision in HALVES else []
-        facts += [device.type, hardware, torch.get_num_threads(), torch.__version__]
-        digest = hashlib.sha1(repr(facts).encode(), usedforsecurity=False)
-        # One row stands for the backbone's code, which may change while its weights stay.
-        first = self._picture("val", 0, 0)
-        with network.evaluating():
-            row = self.prefix.start(network, as_input(self.data, [first], network))
-        for tensor in (row, *_frozen_tensors(network, self.prefix.block)):
-            digest.update(tensor.detach().cpu().contiguous().numpy().data)
-        return digest.hexdigest()
+
+def _compute(encoder: Encoder, pictures: Iterator[Tensor], rows: np.ndarray) -> None:
+    for start in range(0, len(rows), encoder.chunk):
+        chunk = list(islice(pictures, encoder.chunk))
+        rows[start : start + encoder.chunk] = encoder.encode(chunk).numpy()
+    next(pictures, None)  # which ends its progress bar
 
 
 def as_input(data: ImageData, pictures: list[Tensor], network: Network) -> Tensor:
     batch = torch.stack(pictures).to(network.head.weight.device)
     return data.on_after_batch_transfer((batch, None), 0)[0]
-
-
-def _frozen_tensors(network: Network, block: str | None) -> Iterator[Tensor]:
-    for layer in divide(network.backbone):
-        if layer.name == block:
-            return
-        yield from layer.parameters()
-        yield from (buffer for module in layer.modules for buffer in module.buffers(recurse=False))
-
-
-class FeatureStore:
-    """One key's parts. Any number of ranks and runs may fill and read it at once."""
-
-    def __init__(self, key: str) -> None:
-        self.folder = cache_home() / "features" / key
-
-    def make_room(self, needed: int, bound: int) -> None:
-        """Delete the least recently used keys until `needed` bytes fit under `bound`."""
-        with writing(self.folder, _FIX):
-            create_entry(self.folder)
-            mark_used(self.folder)
-            make_room(bound - needed, keep=self.folder)
-
-    def part(
-        self, name: str, shape: tuple[int, int], fill: Callable[[np.ndarray], None]
-    ) -> np.ndarray:
-        """Map a part, after having `fill` write its rows if it is missing or damaged."""
-        path = self.folder / f"{name}.f32"
-        with writing(self.folder, _FIX), FileLock(self.folder / f"{name}.lock"):
-            if not is_intact(path):
-                self._write(path, np.empty(shape, dtype=np.float32), fill)
-            # NumPy's map keeps a descriptor, and macOS allows 256. Only a shared map closes it.
-            try:
-                rows = torch.from_file(str(path), True, math.prod(shape), dtype=torch.float32)
-            except RuntimeError as error:
-                raise OSError(str(error)) from error
-            return rows.view(shape).numpy()
-
-    def _write(self, path: Path, rows: np.ndarray, fill: Callable[[np.ndarray], None]) -> None:
-        if path.exists():
-            warn_of_damage(path)
-        for leftover in self.folder.glob(f".{path.name}.*{TEMPORARY_SUFFIX}"):
-            remove(leftover)
-        fill(rows)
-        with replacing(path) as temporary:
-            temporary.write_bytes(rows.data)
-            seal(temporary)

@@ -1,0 +1,115 @@
+"""A run's split.jsonl: it keeps the split on a resume, and tells what has changed."""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from onward.engine.files import replacing
+from onward.engine.run import SPLIT_FILE
+from onward.tasks.images.data.listing import Picture, composed, listed
+from onward.tasks.images.data.selection import by_known
+from onward.tasks.images.data.split import Splitter
+from onward.tasks.images.data.stable_split import stored_splitter
+from onward.tasks.images.objectives import stored_objective
+
+log = logging.getLogger(__name__)
+FILE_NAME = SPLIT_FILE
+
+
+@dataclass(frozen=True)
+class SplitManifest:
+    splitter: Splitter | None = None
+    pictures: list[Picture] = field(default_factory=list)
+    is_doubtful: bool = False
+    """It is not the one that the checkpoint was made with, and that one cannot be made again."""
+
+    @classmethod
+    def read(cls, folder: Path | None) -> "SplitManifest":
+        """The manifest of the run in `folder`; an empty one if there is none."""
+        if folder is None or not (path := folder / FILE_NAME).is_file():
+            return cls()
+        try:
+            with path.open(encoding="utf-8") as file:
+                splitter = stored_splitter(json.loads(file.readline()))
+                rows = map(json.loads, file)
+                pictures = [Picture(str(n), label, s, digest=int(d, 16)) for n, label, s, d in rows]
+        except (ValueError, TypeError, KeyError) as error:
+            log.warning("%s is damaged (%s), so the split is made again.", path, error)
+            return cls()
+        return cls(splitter, pictures)
+
+    def checked(self, pictures: list[Picture], remembered: dict[str, Any]) -> "SplitManifest":
+        """A file that was cut between two lines reads well. The checkpoint's fingerprint tells."""
+        if self.splitter is None or fingerprint(self.pictures) == remembered["fingerprint"]:
+            return self
+        problem = stored_objective(remembered).problem
+        split = self.splitter.split(pictures, {}, problem)
+        again, _ = by_known(split, remembered["classes"], problem)
+        if fingerprint(again) != remembered["fingerprint"]:
+            return replace(self, is_doubtful=True)
+        log.warning("%s does not match the checkpoint, so the split is made again.", FILE_NAME)
+        return SplitManifest(self.splitter, [p._replace(name=composed(p.name)) for p in again])
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / FILE_NAME) as path, path.open("w", encoding="utf-8") as file:
+            print(json.dumps(self.splitter and self.splitter.to_dict()), file=file)
+            file.writelines(_row(picture) + "\n" for picture in self.pictures)
+
+    def split_again(
+        self, pictures: list[Picture], splitter: Splitter, problem: str = "multiclass"
+    ) -> list[Picture]:
+        """Split `pictures`. Known ones stay where they were, also if they have been renamed."""
+        if splitter != self.splitter:
+            return splitter.split(pictures, {}, problem)
+        by_name = {picture.name: picture.split for picture in self.pictures}
+        by_digest = {picture.digest: picture.split for picture in self.pictures}
+        known = ((p.name, by_name.get(composed(p.name), by_digest.get(p.digest))) for p in pictures)
+        return splitter.split(pictures, {name: split for name, split in known if split}, problem)
+
+    def digests(self, *splits: str) -> frozenset[int]:
+        return frozenset(picture.digest for picture in self.pictures if picture.split in splits)
+
+    def is_mostly_in(self, pictures: list[Picture]) -> bool:
+        """Whether `pictures` are the run's own data, give or take a few."""
+        present = {picture.digest for picture in pictures}
+        trained = [p.digest in present for p in self.pictures if p.split == "train"]
+        return 2 * sum(trained) > len(trained)
+
+    def changes(self, pictures: list[Picture]) -> str:
+        """What differs in `pictures`, as lines to end a message with."""
+        if self.is_doubtful:
+            return f"\n{FILE_NAME} does not match the checkpoint, so it cannot tell how."
+        old = {picture.name: picture for picture in self.pictures}
+        new = {composed(picture.name): picture for picture in pictures}
+        both = [(name, old[name], now) for name, now in new.items() if name in old]
+        gone = {was.digest: was for name, was in old.items() if name not in new}
+        added = {name: now for name, now in new.items() if name not in old}
+        moved = [(n, gone[now.digest], now) for n, now in added.items() if now.digest in gone]
+        sources = {was.name for _, was, _ in moved}
+        relabelled = [(name, was) for name, was, now in both + moved if was.label != now.label]
+        kinds = {
+            "added": [name for name, now in added.items() if now.digest not in gone],
+            "removed": [name for name in old if name not in new and name not in sources],
+            "altered": [name for name, was, now in both if was.digest != now.digest],
+            "relabelled": [f"{name} (was {was.label})" for name, was in relabelled],
+            "renamed": [f"{n} (was {was.name})" for n, was, now in moved if was.label == now.label],
+            "in another split": [name for name, was, now in both if was.split != now.split],
+        }
+        return "".join(f"\n{len(v)} {kind}:{listed(v, most=5)}" for kind, v in kinds.items() if v)
+
+
+def fingerprint(pictures: list[Picture]) -> str:
+    """A digest of names, labels, splits and content; not of times or of where the data is."""
+    digest = hashlib.sha256()
+    for picture in pictures:
+        digest.update(_row(picture).encode())
+    return digest.hexdigest()[:32]
+
+
+def _row(picture: Picture) -> str:
+    return json.dumps(
+        [composed(picture.name), picture.label, picture.split, f"{picture.digest:016x}"]
+    )
