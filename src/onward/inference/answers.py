@@ -1,12 +1,18 @@
 """What a Predictor says of one input, and its cells in a table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onward.engine.text import as_text
 
 
 @dataclass(frozen=True)
-class Prediction:
+class _Judged:
+    known: bool | None = field(default=None, kw_only=True)
+    """Whether the input is like those of training. None unless `reject` was given."""
+
+
+@dataclass(frozen=True)
+class Prediction(_Judged):
     label: str
     confidence: float
     top: list[tuple[str, float]]
@@ -39,7 +45,7 @@ class Labels(Prediction):
 
 
 @dataclass(frozen=True)
-class Value:
+class Value(_Judged):
     value: float
 
     @staticmethod

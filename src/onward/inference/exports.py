@@ -62,7 +62,7 @@ def as_predictor(
             return _from_export(saved, device, trusted)
         network = trained_network(saved, trusted).to(device)
     predictor = locate(str(predictor_name(saved)), "model._predictor_")
-    task = predictor.as_trained(saved.task, saved.contents["state_dict"])
+    task = predictor.as_trained(saved.task | saved.learnt, saved.contents["state_dict"])
     return predictor.around(network, task, device)
 
 
@@ -141,13 +141,14 @@ def export(
     for tensor in (*network.parameters(), *network.buffers()):
         tensor.data = tensor.clone(memory_format=torch.contiguous_format)  # no shared storage
     predictor = locate(name := str(predictor_name(checkpoint)), "model._predictor_")
-    task = predictor.as_trained(checkpoint.task, checkpoint.contents["state_dict"])
+    task = predictor.as_trained(checkpoint.task | checkpoint.learnt, checkpoint.contents["state_dict"])
     original = predictor.around(network, task, torch.device("cpu"))
     with staged(folder, format) as model:
         write_model(format, network, original.example(2), model)
         described = task["classes"], task["preprocessing"], _portable(network.architecture)
         origin = source_of(checkpoint), digest(model), name
-        ExportManifest(format, *described, *origin, task.get("objective")).write_beside(model)
+        learnt = task.get("objective"), task.get("references")
+        ExportManifest(format, *described, *origin, *learnt).write_beside(model)
         reloaded = load_predictor(str(model), None, "cpu", trusted)
         examples = [Example.of(original.example(count)) for count in CHECKED_SIZES]
         difference = compare(original.forward, reloaded.forward, examples, format)

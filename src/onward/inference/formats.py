@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.console import silenced
 from onward.engine.errors import UserError, import_extra, require_choice
 from onward.engine.files import digest, write_json
+from onward.inference import head_input
 from onward.inference.example_inputs import Example
 from onward.inference.predictor import Forward as Forward
 
@@ -65,13 +67,17 @@ def _write_torchscript(network: nn.Module, example: Example | Tensor, path: Path
     traced, file = io.BytesIO(), io.BytesIO()
     example = _as_example(example)
     with _quietly():
-        program = torch.jit.trace(
-            network,
-            example.args or None,
-            example_kwarg_inputs=example.kwargs or None,
-            check_trace=False,
-            strict=False,  # or it would refuse a dict of outputs
-        )
+        if hasattr(network, "with_features"):
+            methods = dict.fromkeys(("forward", "with_features"), example.args)
+            program = torch.jit.trace_module(network, methods, check_trace=False)
+        else:
+            program = torch.jit.trace(
+                network,
+                example.args or None,
+                example_kwarg_inputs=example.kwargs or None,
+                check_trace=False,
+                strict=False,  # or it would refuse a dict of outputs
+            )
         torch.jit.save(program, traced)
     with zipfile.ZipFile(traced) as whole, zipfile.ZipFile(file, "w") as kept:
         for entry in whole.infolist():
@@ -102,7 +108,9 @@ def _read_pt2(path: Path, device: torch.device) -> Program:
     from torch.export.passes import move_to_device_pass
 
     with _quietly():
-        return move_to_device_pass(torch.export.load(path), device).module()
+        module = move_to_device_pass(torch.export.load(path), device).module()
+    vars(module)["with_features"] = partial(head_input.in_torch, module)
+    return module
 
 
 def _write_onnx(network: nn.Module, example: Example | Tensor, path: Path) -> None:
@@ -134,8 +142,14 @@ def _read_onnx(path: Path, device: torch.device) -> Program:
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
     elif device.type != "cpu":
         logging.getLogger(__name__).warning("This build of onnxruntime runs on the CPU only.")
-    session = runtime.InferenceSession(path, options, providers=providers)
+    start = partial(runtime.InferenceSession, sess_options=options, providers=providers)
+    forward = _onnx_program(start(path))
+    with_features = cache(lambda: _onnx_program(start(head_input.in_onnx(path))))
+    vars(forward)["with_features"] = lambda batch: with_features()(batch)
+    return forward
 
+
+def _onnx_program(session: Any) -> Program:
     names = [one.name for one in session.get_inputs()]
 
     def forward(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
@@ -177,6 +191,8 @@ class ExportManifest:
     predictor: str = FORMAT_1["model._predictor_"]
     objective: dict[str, Any] | None = None
     """How the output is read, where it is not one class's logits against the others'."""
+    references: dict[str, Any] | None = None
+    """What `reject=` compares a picture's features with."""
 
     def write_beside(self, model: Path) -> None:
         steps = locate(self.predictor, "predictor").steps(vars(self))

@@ -9,8 +9,10 @@ from itertools import chain, islice
 from typing import Any, ClassVar, Self, TextIO, TypeVar
 
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 
+from onward.engine.errors import UserError
 from onward.engine.hardware.world import World
 from onward.engine.text import as_text, printable
 from onward.inference.answers import Answer
@@ -77,6 +79,14 @@ class Predictor(ABC):
     def predict(self, inputs: Any, /) -> list[Any]:
         """One `answer` an input, for callers of `onward.load`."""
 
+    def rejecting(self, share: float) -> Self:
+        """The same, with answers that say `known`. It rejects about `share` of familiar inputs."""
+        raise UserError(f"{type(self).__name__} cannot reject inputs.", "Leave reject= out.")
+
+    def overlay(self, file: str) -> Image:
+        """The input under a heat map of what its answer rests on."""
+        raise UserError(f"{type(self).__name__} draws no heat maps.", "Leave explain= out.")
+
 
 def classify_together(
     classifier: Predictor, files: Iterable[str], team: World, batch_size: int, top_k: int
@@ -106,6 +116,7 @@ def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 class Tally:
     named: int = 0
     unreadable: int = 0
+    rejected: int = 0
 
 
 def write_table(
@@ -114,13 +125,14 @@ def write_table(
     output: TextIO,
     escape: bool = False,
     answer: type[Answer] = Prediction,
+    known: bool = False,
 ) -> Tally:
-    """Columns `path`, then those of `answer`, and `error` if there is any.
+    """Columns `path`, then those of `answer`, `known` if asked for, and `error` if there is any.
 
     Rows wait in a temporary file, not in memory, until the header is known. `escape` is for rows
     that may reach a terminal.
     """
-    header = ["path", *answer.columns(top_k)]
+    header = ["path", *answer.columns(top_k), *["known"] * known]
     tally = Tally()
     with tempfile.TemporaryFile(
         "w+", encoding="utf-8", errors="backslashreplace", newline=""
@@ -128,7 +140,9 @@ def write_table(
         waiting = csv.writer(spool)
         for path, outcome in outcomes:
             if not isinstance(outcome, Exception):
-                waiting.writerow([as_text(path), *outcome.cells(), ""])
+                verdict = [str(outcome.known).lower()] if known else []
+                waiting.writerow([as_text(path), *outcome.cells(), *verdict, ""])
+                tally.rejected += known and not outcome.known
                 tally.named += 1
             else:
                 waiting.writerow([as_text(path), *[""] * len(header[1:]), as_text(str(outcome))])

@@ -8,6 +8,7 @@ from onward.engine.errors import UserError
 from onward.engine.run import Run
 
 KEY = "onward"
+LEARNT = "learnt"
 FORMAT_VERSION = 1
 MANY_METRICS = 50  # more than these are stored in a leaner way
 LIGHTNING_KEYS = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "global_step")
@@ -48,6 +49,11 @@ class Checkpoint:
     @property
     def task(self) -> dict[str, Any]:
         return self.ours["task"]
+
+    @property
+    def learnt(self) -> dict[str, Any]:
+        """Plain values that belong to this step's weights, where `task` holds for the whole run."""
+        return self.ours.get(LEARNT, {})
 
     @property
     def run_folder(self) -> Path | None:

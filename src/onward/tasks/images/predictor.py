@@ -1,8 +1,9 @@
 """A trained classifier, ready to name pictures."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, Self
 
@@ -14,13 +15,16 @@ from torch.nn import functional
 
 from onward.engine.errors import UserError
 from onward.inference.answers import Answer
-from onward.inference.predictor import Forward, Outcome, Predictor, in_batches
+from onward.inference.predictor import Forward, Item, Outcome, Predictor, in_batches
 from onward.tasks.images.data.decode import Source, UnreadablePicture
+from onward.tasks.images.heat_maps import heat_maps, on_whole_picture, overlaid
 from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.objectives import Multiclass, Objective, stored_objective
 from onward.tasks.images.preprocessing import STEPS as CROP_STEPS
 from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.references import References
 
+OVERLAY_SIDE = 640
 LAST_STEP = "Stack as float32 (batch, 3, size, size)."
 STEPS = (*CROP_STEPS, f"{LAST_STEP} {Multiclass.output}")
 
@@ -33,6 +37,9 @@ class Classifier(Predictor):
     preprocessing: Preprocessing
     device: torch.device
     objective: Objective = None  # type: ignore[assignment]
+    references: References | None = None
+    most_novel: float | None = None
+    """A picture whose novelty is above this is not `known`."""
 
     restore = staticmethod(restore_network)
 
@@ -40,7 +47,10 @@ class Classifier(Predictor):
     def around(cls, forward: Forward, description: dict[str, Any], device: torch.device) -> Self:
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
         objective = stored_objective(description)
-        return cls(forward, description["classes"], preprocessing, device, objective)
+        classifier = cls(forward, description["classes"], preprocessing, device, objective)
+        if references := description.get("references"):
+            return replace(classifier, references=References.from_dict(references))
+        return classifier
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "objective", self.objective or Multiclass(self.classes))
@@ -69,24 +79,52 @@ class Classifier(Predictor):
         return self.preprocessing.normalize((smooth * 255).to(torch.uint8)).contiguous()
 
     def predict(
-        self, images: Source | Iterable[Source], top_k: int = 1, batch_size: int = 32
+        self,
+        images: Source | Iterable[Source],
+        top_k: int = 1,
+        batch_size: int = 32,
+        reject: float | None = None,
     ) -> list[Any]:
         """One `answer` for each path, file content, PIL picture or (height, width, 3) array."""
         if min(top_k, batch_size) < 1:
             raise UserError("top_k and batch_size must be at least 1.", "Leave them out.")
-        several_arrays = isinstance(images, np.ndarray) and images.ndim == 4
-        single = isinstance(images, str | PathLike | bytes | Image.Image | np.ndarray)
-        pictures: Iterable[Source] = [images] if single and not several_arrays else images  # type: ignore[list-item, assignment]
+        judge = self if reject is None else self.rejecting(reject)
         predictions: list[Answer] = []
-        for batch, outcomes in self.classify(in_batches(pictures, batch_size), top_k):
+        for batch, outcomes in judge.classify(in_batches(_each(images), batch_size), top_k):
             for picture, outcome in zip(batch, outcomes, strict=True):
-                if isinstance(outcome, Exception):
-                    name = picture if isinstance(picture, str | PathLike) else len(predictions)
-                    raise UserError(
-                        f"Picture {name} cannot be read: {outcome}", "Repair it or leave it out."
-                    ) from outcome
-                predictions.append(outcome)
+                predictions.append(_readable(outcome, picture, len(predictions)))
         return predictions
+
+    def embed(self, images: Source | Iterable[Source], batch_size: int = 32) -> np.ndarray:
+        """What the head reads of each picture: float32, (pictures, features)."""
+        if batch_size < 1:
+            raise UserError("batch_size must be at least 1.", "Leave it out.")
+        loaded = (_readable(self._load(p), p, place) for place, p in enumerate(_each(images)))
+        parts = [self._with_features(torch.stack(b))[1] for b in in_batches(loaded, batch_size)]
+        blank = torch.zeros(1, 3, *[self.preprocessing.size] * 2, dtype=torch.uint8)
+        return torch.cat(parts or [self._with_features(blank)[1][:0]]).numpy()
+
+    def explain(self, image: Source) -> np.ndarray:
+        """The evidence for the answer at each pixel: float32, (height, width), from 0 to 1."""
+        heat = self._heat(image)
+        size = self.preprocessing.sensor.decode(image, at_least=sys.maxsize).size
+        return on_whole_picture(heat, size, self.preprocessing)
+
+    def overlay(self, file: Source) -> Image.Image:
+        heat = self._heat(file)
+        picture = self.preprocessing.sensor.decode(file, at_least=OVERLAY_SIDE).copy()
+        picture.thumbnail((OVERLAY_SIDE, OVERLAY_SIDE))
+        return overlaid(picture, on_whole_picture(heat, picture.size, self.preprocessing))
+
+    def rejecting(self, share: float) -> Self:
+        if self.references is None:
+            raise UserError(
+                "reject= needs the features of training pictures, and this model has none. Only "
+                "an ImageClassifier's validated checkpoints, such as the best, and their exports do.",
+                "Use ckpt_path=best. If that has none, train with model.weights=RUN "
+                "model.references=2048.",
+            )
+        return replace(self, most_novel=self.references.threshold(share))
 
     def classify(
         self, batches: Iterable[list[Source]], top_k: int = 1
@@ -102,8 +140,26 @@ class Classifier(Predictor):
     @torch.inference_mode()
     def logits(self, pictures: Tensor) -> Tensor:
         """From a uint8 batch that `preprocessing` has cut to size."""
+        return self.forward(self._as_input(pictures)).float().cpu()
+
+    @torch.inference_mode()
+    def _with_features(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
+        if not (with_features := getattr(self.forward, "with_features", None)):
+            raise UserError(
+                "This model gives no features: it is a module of your own, or an early "
+                "TorchScript export.",
+                "Call your module's own layers, or run `onward export` again.",
+            )
+        logits, features = with_features(self._as_input(pictures))
+        return logits.float().cpu(), features.float().cpu()
+
+    def _heat(self, image: Source) -> Tensor:
+        inputs = self._as_input(_readable(self._load(image), image, 0)[None])
+        return heat_maps(self.forward, inputs, self.objective.evidence)[0]
+
+    def _as_input(self, pictures: Tensor) -> Tensor:
         images = self.preprocessing.normalize(pictures.to(self.device))
-        return self.forward(images.contiguous(memory_format=torch.channels_last)).float().cpu()
+        return images.contiguous(memory_format=torch.channels_last)
 
     def _load(self, picture: Source) -> Tensor | UnreadablePicture:
         if isinstance(picture, np.ndarray):
@@ -122,4 +178,25 @@ class Classifier(Predictor):
         return [next(predictions) if isinstance(item, Tensor) else item for item in loaded]
 
     def _predictions(self, pictures: list[Tensor], top_k: int) -> Iterator[Answer]:
-        yield from self.objective.decode(self.logits(torch.stack(pictures)), top_k)
+        if self.references is None or self.most_novel is None:
+            yield from self.objective.decode(self.logits(torch.stack(pictures)), top_k)
+            return
+        logits, features = self._with_features(torch.stack(pictures))
+        known = (self.references.novelty(features) <= self.most_novel).tolist()
+        for answer, is_known in zip(self.objective.decode(logits, top_k), known, strict=True):
+            yield replace(answer, known=is_known)
+
+
+def _each(images: Source | Iterable[Source]) -> Iterable[Source]:
+    several_arrays = isinstance(images, np.ndarray) and images.ndim == 4
+    single = isinstance(images, str | PathLike | bytes | Image.Image | np.ndarray)
+    return [images] if single and not several_arrays else images  # type: ignore[list-item, return-value]
+
+
+def _readable(outcome: Item | Exception, picture: Source, place: int) -> Item:
+    if isinstance(outcome, Exception):
+        name = picture if isinstance(picture, str | PathLike) else place
+        raise UserError(
+            f"Picture {name} cannot be read: {outcome}", "Repair it or leave it out."
+        ) from outcome
+    return outcome

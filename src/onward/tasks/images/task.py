@@ -23,6 +23,7 @@ from onward.tasks.images.model.carry_over import CarryOver
 from onward.tasks.images.model.classifier import ImageClassifier
 from onward.tasks.images.model.freezing import Freezing
 from onward.tasks.images.model.head_fit import HeadStart
+from onward.tasks.images.model.reference_keeper import ReferenceKeeper
 from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from onward.tasks.images.report.dense import dense_sections
 from onward.tasks.images.report.predictions import ValidationPredictions, score
@@ -200,6 +201,8 @@ class ImageTask(PictureTask[ImageConfig]):
             log.warning("predict and export run `network` alone, without your `forward`.")
         cache = self.builder.prepare_for_training()
         callbacks: list[Callback] = [Freezing(), self.predictions, *([cache] if cache else [])]
+        if config.model.references:
+            callbacks.append(ReferenceKeeper(data, cache, config.model.references))
         is_fresh = not self.context.remembered
         if is_fresh and config.finetune.fit_head and not self.context.rehearsal:
             callbacks.append(HeadStart(data, cache))

@@ -67,6 +67,11 @@ class Network(nn.Module):
         with torch.autocast(device, enabled=False):
             return self._outputs(features.float())
 
+    def with_features(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """For inference: the logits, and what the head made them from."""
+        features = self.features(inputs)
+        return self._outputs(features), features
+
     def features(self, inputs: Tensor) -> Tensor:
         """What the head reads, from pictures or from rows that the frozen prefix made of them."""
         if self.prefix is not None and inputs.ndim == 2:

@@ -115,6 +115,10 @@ class Multilabel(Objective):
         rows = zip(sets, all_right, self.likeliest(chances, top_k), strict=True)
         return [Labels(JOINER.join(names), sure, top, names) for names, sure, top in rows]
 
+    def evidence(self, outputs: Tensor) -> Tensor:
+        """For the labels that are given, or else for the likeliest."""
+        return (self.given(outputs) | (outputs == outputs.amax(1, keepdim=True))).float()
+
     def summary(self) -> str:
         return f"{len(self.classes)} labels ({some(self.classes, 5)}), any number a picture"
 

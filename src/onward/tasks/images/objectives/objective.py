@@ -75,6 +75,10 @@ class Objective(nn.Module, ABC):
     def tune(self, validation: "Metric") -> None:
         """Learn from the outputs of one validation how to decode them."""
 
+    def evidence(self, outputs: Tensor) -> Tensor:
+        """A weight for each output, such that their sum grows as the answer gets firmer."""
+        return (outputs == outputs.amax(1, keepdim=True)).float() - 1 / outputs.shape[1]
+
     def description(self) -> dict[str, Any]:
         """For checkpoints and exports. `stored_objective` reads it."""
         return {"objective": {"problem": self.problem}}

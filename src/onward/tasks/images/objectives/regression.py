@@ -82,6 +82,10 @@ class Regression(Objective):
     def decode(self, outputs: Tensor, top_k: int = 1) -> list[Value]:
         return list(map(Value, outputs[:, 0].tolist()))
 
+    def evidence(self, outputs: Tensor) -> Tensor:
+        """For the value's distance from the mean."""
+        return (outputs - self.scale[0]).sign().float() / self.scale[1]
+
     def summary(self) -> str:
         return "one value a picture (mean {:.4g}, deviation {:.4g})".format(*self.scale)
 

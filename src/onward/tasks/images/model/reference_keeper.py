@@ -1,0 +1,107 @@
+"""Putting into each validated checkpoint what `predict reject=` needs."""
+
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from onward.engine.checkpoint.format import KEY, LEARNT
+from onward.engine.hardware.world import World
+from onward.engine.resume.lightning_internals import scoring_loaders
+from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.model.feature_cache import FeatureCache, as_input
+from onward.tasks.images.references import References
+
+MOST_CALIBRATED = 2000
+FEWEST_ENCODED = 128
+SHARE_ENCODED = 8  # one training picture in this many costs about a twentieth of an epoch
+
+
+class ReferenceKeeper(Callback):
+    """Listens to what the head reads during validation, and encodes some training pictures too."""
+
+    def __init__(self, data: ImageData, cache: FeatureCache | None, most: int) -> None:
+        self.data, self.cache, self.most = data, cache, most
+        self.stride = -(-len(data.picture_sets["val"]) // MOST_CALIBRATED)
+        self.kept: dict[int, dict[str, Any]] = {}
+        """The last validation's references, by its step."""
+        self._heard: list[Tensor] = []
+        self._validation: list[Tensor] = []
+        self._training: tuple[Tensor, Tensor] | None = None
+        self._listener: RemovableHandle | None = None
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        """By the first batch, averaged weights have taken the place of the trained ones."""
+        if trainer.sanity_checking or self._listener:
+            return
+        width = pl_module.network.widths[-1]
+
+        def listen(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            self._heard.append(inputs[0][:, -width:].float())
+
+        self._listener = pl_module.network.head.register_forward_pre_hook(listen)
+        self._training = self._of_training(trainer, pl_module)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._heard and not any(loader.is_filler for loader in scoring_loaders(trainer)):
+            self._validation.append(self._heard[0][:: self.stride])
+        self._heard.clear()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not (self._listener and self._training):
+            return
+        self._listener.remove()
+        own = [part.cpu() for part in self._validation]
+        team: World = getattr(trainer.strategy, "team", World())
+        if parts := [part for share in team.all_gather(own) for part in share]:
+            validation = torch.cat(parts)
+            validation = validation[:: -(-len(validation) // MOST_CALIBRATED)]
+            self.kept = {trainer.global_step: References.of(*self._training, validation).to_dict()}
+        self._listener, self._training, self._validation = None, None, []
+
+    def on_save_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        if references := self.kept.get(trainer.global_step):  # those of other weights would mislead
+            checkpoint.setdefault(KEY, {}).setdefault(LEARNT, {})["references"] = references
+
+    def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        if references := checkpoint[KEY].get(LEARNT, {}).get("references"):
+            self.kept = {checkpoint["global_step"]: references}
+
+    def _of_training(self, trainer: Trainer, module: Any) -> tuple[Tensor, Tensor]:
+        """Features and classes."""
+        pictures, cache = self.data.picture_sets["train"], self.cache
+        labels = torch.as_tensor(pictures.labels)
+        groups = labels if labels.ndim == 1 else torch.zeros(len(labels), dtype=torch.long)
+        rows = cache.rows["train"] if cache and trainer.current_epoch < cache.until else None
+        if cache and rows and cache.prefix.block is None:  # the rows are the features
+            chosen = _in_turns(groups)[: self.most]
+            features = torch.stack([rows[0][index] for index in chosen.tolist()])
+            return features[:, -module.network.widths[-1] :], groups[chosen]
+        count = max(FEWEST_ENCODED, 4 * len(self.data.classes), len(labels) // SHARE_ENCODED)
+        chosen = _in_turns(groups)[: min(count, self.most)]
+        # FSDP gathers weights in the wrapper's `forward`. That of DDP would wait for other ranks.
+        wrapper = trainer.strategy.model
+        model = module if isinstance(wrapper, nn.parallel.DistributedDataParallel) else wrapper
+        for batch in chosen.split(self.data.scoring_batch_size):
+            if rows:
+                inputs = torch.stack([rows[0][i] for i in batch.tolist()]).to(module.device)
+            else:
+                inputs = as_input(self.data, list(map(pictures.plain, batch.tolist())), module.network)
+            with trainer.precision_plugin.val_step_context():
+                model(inputs)
+        features, self._heard = torch.cat(self._heard).cpu(), []
+        return features, groups[chosen]
+
+
+def _in_turns(groups: Tensor) -> Tensor:
+    """A fixed shuffle in which the classes take turns, so that any start of it is balanced."""
+    order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))
+    order = order[groups[order].argsort(stable=True)]
+    turns = torch.cat([torch.arange(count) for count in groups.bincount().tolist()])
+    return order[turns.argsort(stable=True)]
