@@ -2,6 +2,8 @@
 ckpt_path: best # best, last, a checkpoint or a run folder
 run_dir: null # where best and last are looked for; null is the newest run
 output: null # a JSON file
+report: null # an HTML file with the confusion matrix and the mistakes
+predictions: null # a CSV file with a row for each picture
 data:
   root: null # null is the data of the run
   labels: null

@@ -29,6 +29,18 @@ eval:
     run_dir: 'where to look for last and best; default: the newest run'
     data.root: other data than the run's own
     output: a JSON file
+    report: an HTML file with the confusion matrix and the mistakes
+    predictions: a CSV file with a row for each sample
+review:
+  purpose: Find wrong labels, outliers and duplicates in a run's data.
+  examples:
+    - ''
+    - ckpt_path=runs/mine output=review
+  keys:
+    ckpt_path: last, best, a .ckpt file or a run folder
+    run_dir: 'where to look for last and best; default: the newest run'
+    data.root: other data than the run's own
+    output: 'a folder; default: review'
 predict:
   purpose: Name the class of each file, or run your module's predict_step.
   examples:
@@ -40,6 +52,8 @@ predict:
     output: 'a CSV file, or .pt or .jsonl for your own task; default: print the rows'
     data.*: for your own task, as in eval
     top_k: how many classes to give for each file
+    reject: adds the column known; the share of familiar files that may be rejected
+    explain: a folder for heat maps
 export:
   purpose: Write a self-describing model for inference.
   examples:

@@ -5,6 +5,8 @@ run_dir: null # where best and last are looked for; null is the newest run
 input: null # a file or a folder
 output: null # a CSV file, or for your own task also .pt or .jsonl; null prints the rows
 top_k: 1
+reject: null # adds the column known; the share of familiar pictures that may be rejected, say 0.05
+explain: null # a folder for heat maps
 
 data:
   batch_size: 32 # for each process

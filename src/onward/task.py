@@ -13,8 +13,10 @@ from onward.config.build import build, locate, parameters_of
 from onward.config.model_weights import model_node, starting_file
 from onward.config.settings import Settings
 from onward.config.stored import course_changes
+from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.starting_weights import StartingWeights
 from onward.engine.diagnose.doctor import Checks
+from onward.engine.errors import UserError
 from onward.engine.module_data import ModuleData
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,25 @@ class Context:
     """What `describe` gave for the checkpoint whose weights are about to be loaded."""
     rehearsal: bool = False
     """The model only shows how much memory it needs, so its weights do not matter."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What `eval` or `review` has found, sample by sample."""
+
+    page: dict[str, Any]
+    """A `template`, and its values."""
+    tables: dict[str, list[list[Any]]]
+    """By name. The first row is the header."""
+    summary: str = ""
+
+
+class Recorder(Callback, ABC):
+    """Watches `eval` score the model."""
+
+    @abstractmethod
+    def findings(self, model: Any, step: int) -> Findings:
+        """With the table `predictions`."""
 
 
 class Task(ABC, Generic[C]):
@@ -95,7 +116,10 @@ class Task(ABC, Generic[C]):
         return []
 
     def describe(self, data: Any, model: Any) -> dict[str, Any]:
-        """Plain values for every checkpoint. `classes` and `counts` go to summary.json too."""
+        """Plain values for every checkpoint. `classes` and `counts` go to summary.json too.
+
+        A `fingerprint` stands for the data: if it changes, earlier scores no longer count.
+        """
         return {}
 
     def changes_since(self, before: C) -> dict[str, str]:
@@ -109,6 +133,28 @@ class Task(ABC, Generic[C]):
     def report(self, data: Any, model: Any, step: int) -> dict[str, Any]:
         """A `template` that extends the report, and its values. `model` is that of `step`."""
         return {}
+
+    def standard_errors(self, data: Any, model: Any, step: int) -> dict[str, float]:
+        """Of validation scores, by their names. That of an accuracy follows from `counts`."""
+        return {}
+
+    def data_changes(self) -> str:
+        """How the data now differs from `context.remembered`, as lines to end a message with."""
+        return ""
+
+    def recorder(self, data: Any) -> Recorder:
+        """For `eval report= predictions=`."""
+        raise UserError(
+            "report= and predictions= need a task that knows its samples, such as pictures.",
+            "Leave them out. `onward predict` writes what your predict_step returns.",
+        )
+
+    def review(self, checkpoint: Checkpoint) -> Findings:
+        """For `onward review`. `resolve` has not been called."""
+        raise UserError(
+            "`onward review` reads the features of an ImageClassifier, and this run has none.",
+            "For pictures, run `onward train data.root=FOLDER`, and review that run.",
+        )
 
 
 def starting_weights(task: Task[Any]) -> list[Callback]:

@@ -6,9 +6,11 @@ train:
   keys:
     data.root: a folder with one subfolder of pictures for each class
 eval:
-  examples: [ckpt_path=runs/mine data.root=new_photos output=scores.json]
+  examples: [ckpt_path=runs/mine data.root=new_photos report=field.html predictions=field.csv]
 predict:
   examples: [ckpt_path=best input=photo.jpg, ckpt_path=best input=photos output=predictions.csv]
+runs:
+  always: [model.name, data.image_size, finetune.strategy] # shown even where all runs agree
 doctor:
   examples: [data.root=photos]
 drill:

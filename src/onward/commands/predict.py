@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
+from typing import Annotated, TextIO
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from onward.config.compose import compose_options
 from onward.config.request import Request
@@ -26,15 +26,17 @@ from onward.engine.hardware.devices import (
     require_devices,
 )
 from onward.engine.hardware.world import World
-from onward.engine.outputs import check_output, paths_in, writing_output
+from onward.engine.outputs import check_folder, check_output, paths_in, writing_output
 from onward.engine.walk import walk_files
 from onward.inference.exports import open_model
 from onward.inference.formats import Export, manifest_of
+from onward.inference.overlays import with_overlays
 from onward.inference.prediction_files import write_csv, writer_for
 from onward.inference.predictor import classify_together, write_table
 from onward.launch.loading import file_predictor, reads_files
 
 log = logging.getLogger(__name__)
+FOR_FILES = {"input": None, "top_k": 1, "reject": None, "explain": None}
 
 
 class Batches(Section):
@@ -50,12 +52,14 @@ class PredictOptions(CheckpointOptions):
     ckpt_path: str
     input: str | None
     top_k: PositiveInt
+    reject: Annotated[float, Field(gt=0, lt=1)] | None = None
+    explain: str | None = None
     data: Batches
     trainer: Devices
 
 
 def run(request: Request) -> None:
-    ours, rest = request.split(["ckpt_path", "run_dir", "input", "output", "top_k"])
+    ours, rest = request.split(["ckpt_path", "run_dir", "output", *FOR_FILES])
     options = compose_options(PredictOptions, ours)
     saved = open_model(options.ckpt_path, options.run_dir)
     if not reads_files(saved, request.trusted):
@@ -83,9 +87,9 @@ def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest:
             f"{saved[0]} is an export, and predict_step needs the run's data module too.",
             "Give the run or its checkpoint as ckpt_path. In Python, onward.load opens the export.",
         )
-    if options.input is not None or options.top_k != 1:
+    if unread := [key for key, unset in FOR_FILES.items() if getattr(options, key) != unset]:
         raise UserError(
-            f"Nothing reads {'top_k' if options.input is None else 'input'}=: this run is not a "
+            f"Nothing reads {unread[0]}=: this run is not a "
             "classifier of files, and predicts what its predict_dataloader gives.",
             "Leave it out. To choose the samples, type the data.* setting that the loader reads.",
         )
@@ -118,18 +122,27 @@ def _name_files(world: World, job: tuple[PredictOptions, str, set[str]]) -> None
     top_k = min(options.top_k, len(predictor.classes))
     if top_k < options.top_k:
         log.warning("top_k is %d, as there are no more classes.", top_k)
+    if options.reject:
+        predictor = predictor.rejecting(options.reject)
     output = Path(options.output).resolve() if options.output else None
     files = _files(Path(str(options.input)), output)
     outcomes = classify_together(predictor, files, world, options.data.batch_size, top_k)
     if not world.is_rank_zero:
         deque(outcomes, maxlen=0)
         return
+    if options.explain:
+        folders = Path(str(options.input)), Path(options.explain)
+        outcomes = with_overlays(outcomes, predictor, *folders)
     with _opened(output) as stream:
         # Printed rows may be on their way to another program, so nothing else is printed then.
         shown = track(outcomes, "Files") if output else outcomes
-        tally = write_table(shown, top_k, stream, not output, predictor.answer)
+        tally = write_table(shown, top_k, stream, not output, predictor.answer, bool(options.reject))
     if output:
         log.info("Named %d files on %s: %s", tally.named, device, options.output)
+    if output and options.reject:
+        log.info("%d of them are unlike the training data: known is false.", tally.rejected)
+    if output and options.explain:
+        log.info("Heat maps: %s", options.explain)
     if tally.unreadable:
         log.warning("%d of the files cannot be read; the error column says why.", tally.unreadable)
 
@@ -144,6 +157,8 @@ def _check_paths(options: PredictOptions, saved: Export | Checkpoint) -> None:
         raise UserError(f"input={source} holds no files.", "Name another folder.")
     if options.output:
         check_output(options.output, _inputs(options, saved), "predictions.csv")
+    if options.explain:
+        check_folder(options.explain, _inputs(options, saved), "explain")
 
 
 def _inputs(options: PredictOptions, saved: Export | Checkpoint) -> Iterator[str | Path | None]:

@@ -1,22 +1,20 @@
 """`onward runs`: every run under a folder, in one table. It reads no checkpoint."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from onward.commands import usage
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import Section
 from onward.engine.console import show
 from onward.engine.errors import UserError, missing_path
-from onward.engine.files import write_text
-from onward.engine.outputs import check_output, paths_in, writing_output
+from onward.engine.outputs import check_output, paths_in, write_rows
 from onward.engine.run import RUNS, Run
-from onward.engine.text import as_text
 from onward.engine.walk import walk_folders
-from onward.sweep.comparison import RunRecord, describe, differing_settings, metric_names
+from onward.sweep.comparison import RunRecord, describe, differing_settings, held_by_any, metric_names, set_names
 
 
 class RunsOptions(Section):
@@ -34,10 +32,11 @@ def run(request: Request) -> None:
         raise UserError(
             f"There is no run in {folder}.", "Train first, or name another folder with input=."
         )
+    always = [key for part in usage.parts("runs", "always") for key in part]
     if options.output:
         inputs = (path for entry in entries for path in paths_in(entry.settings))
-        _write_csv(check_output(options.output, inputs, "runs.csv"), entries)
-    show(describe(entries))
+        _write_csv(check_output(options.output, inputs, "runs.csv"), entries, always)
+    show(describe(entries, always))
 
 
 def _find_runs(root: Path) -> Iterator[Run]:
@@ -53,15 +52,12 @@ def _in_counting_order(entry: RunRecord) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.folder)
 
 
-def _write_csv(path: Path, entries: Sequence[RunRecord]) -> None:
-    keys, metrics = differing_settings(entries), metric_names(entries)
-    rows = [["run", "status", "step", *keys, *metrics]] + [
-        [e.folder, e.status, e.step, *map(e.settings.get, keys), *map(e.metrics.get, metrics)]
-        for e in entries
-    ]
-    text = io.StringIO()
-    csv.writer(text).writerows(
-        [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
-    )
-    with writing_output(path) as temporary:
-        write_text(temporary, text.getvalue())
+def _write_csv(path: Path, entries: Sequence[RunRecord], always: list[str]) -> None:
+    keys = list(dict.fromkeys([*differing_settings(entries), *held_by_any(entries, always)]))
+    metrics, sets = metric_names(entries), set_names(entries)
+    rows: list[list[Any]] = [["run", "status", "step", *keys, *metrics, "val_set", "low", "high"]]
+    for e in entries:
+        low, _, high = e.intervals.get(e.monitor, (None, None, None))
+        values = [*map(e.settings.get, keys), *map(e.metrics.get, metrics)]
+        rows.append([e.folder, e.status, e.step, *values, sets.get(e.validation), low, high])
+    write_rows(path, rows)

@@ -28,6 +28,7 @@ TASK_CONFS = tuple(sorted(CONF.glob("tasks/*/")))
 
 NAMED_CLASS = re.compile(rf"""(?:{"|".join(CLASS_KEYS)})['"]?\s*[:=]\s*['"]?([\w.]+)""")
 SEVERAL = ("data.labels", "data.corrections")  # may also be a list or a mapping of paths
+VERB_PLACES = {"eval": ("report", "predictions"), "predict": ("explain",)}
 HYDRA_WORD = re.compile(r"[+~]*hydra[./]")
 PLAIN_RUN_DIR = re.compile(r"""\+*hydra\.run\.dir=(['"]?)((?!.*\$\{).*)\1""")
 SWEPT_KEY = re.compile(r"""\+*([^=]+)=(\w+\(|[^\[{'"]*,)""")
@@ -82,7 +83,8 @@ class Request:
                     f"'{word}' is not a setting.",
                     "Write key=value with no space around the =, and quote a path that has spaces.",
                 )
-            is_path = key.lstrip("+") in PLACES or is_under(key.lstrip("+"), *path_keys())
+            places = (*PLACES, *VERB_PLACES.get(self.verb, ()))
+            is_path = key.lstrip("+") in places or is_under(key.lstrip("+"), *path_keys())
             if equals and is_path and not (key.lstrip("+") in SEVERAL and _is_collection(value)):
                 paths[key.lstrip("+")] = _path(key, value)
             else:

@@ -5,22 +5,26 @@ replaced, and that is said. Any other file is first renamed, and that is said to
 which the user may have corrected by hand.
 """
 
+import csv
 import filecmp
+import io
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
-from onward.engine.files import digest, replacing, set_aside, write_json, writing
+from onward.engine.files import digest, replacing, set_aside, write_json, write_text, writing
 from onward.engine.run import Run
-from onward.engine.text import leaves
+from onward.engine.text import as_text, leaves
 
 log = logging.getLogger(__name__)
-CSV_HEADERS = (b"path,label,confidence", b"run,status,step")
+CSV_HEADERS = (b"path,label,confidence", b"run,status,step", b"path,label,predicted,")
+PAGE_MARK = b'<meta name="generator" content="Onward">'
+PICTURE_MARK = b"tEXtSoftware\0Onward"
 JSON_KEYS = (
     {"metrics", "checkpoint", "global_step"},  # eval
     {"status", "first_broken", "findings"},  # doctor
@@ -38,7 +42,9 @@ def paths_in(settings: dict[str, Any]) -> Iterator[str]:
                 yield text
 
 
-def check_output(output: str, inputs: Iterable[str | Path | None], example: str) -> Path:
+def check_output(
+    output: str, inputs: Iterable[str | Path | None], example: str, key: str = "output"
+) -> Path:
     """The file to write. `inputs`, files and folders, are read only if it exists already."""
     with writing(output):
         path = Path(os.path.realpath(output))
@@ -50,13 +56,24 @@ def check_output(output: str, inputs: Iterable[str | Path | None], example: str)
             problem = "is an input of this command or of its run"
         else:
             return path
-    raise UserError(f"output={output} {problem}.", f"Give it a name of its own, such as {example}.")
+    raise UserError(f"{key}={output} {problem}.", f"Give it a name of its own, such as {example}.")
+
+
+def check_folder(output: str, inputs: Iterable[str | Path | None], key: str = "output") -> Path:
+    """A folder to write into. Among the data, its files would be read as data next time."""
+    path = Path(os.path.realpath(output))
+    folders = (Path(source) for source in inputs if source and Path(source).is_dir())
+    around = [f for f in folders if path.is_relative_to(f.resolve()) and not Run(f).exists()]
+    if around or (path.exists() and not path.is_dir()):
+        problem = f"lies inside the input {around[0]}" if around else "is not a folder"
+        raise UserError(f"{key}={output} {problem}.", f"Give {key}= a folder of its own.")
+    return path
 
 
 @contextmanager
-def writing_output(path: Path) -> Iterator[Path]:
+def writing_output(path: Path, key: str = "output") -> Iterator[Path]:
     """Yield a sibling path to write to, which then takes the place of `path`."""
-    with writing(path, "Give output= a file that you can write to, on a disk with free space."):
+    with writing(path, f"Give {key}= a place that you can write to, on a disk with free space."):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
             yield temporary
@@ -68,11 +85,23 @@ def write_output(path: Path, value: Any) -> None:
         write_json(temporary, value)
 
 
+def write_rows(path: Path, rows: Iterable[Sequence[Any]], key: str = "output") -> None:
+    """As CSV, in which text stays text for a spreadsheet."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    with writing_output(path, key) as temporary:
+        write_text(temporary, text.getvalue())
+
+
 def make_way(path: Path, new: Path) -> None:
     """Before `new` is renamed to `path`."""
     if not path.is_file() or filecmp.cmp(new, path, shallow=False):
         return
-    if _report_in(path) or _is_export(path):
+    if _has_mark(path, PICTURE_MARK):  # they come by the thousand, so their writer speaks for all
+        return
+    if _report_in(path) or _is_export(path) or _has_mark(path, PAGE_MARK):
         log.warning("Replacing an earlier, different output: %s.", path)
     elif path.stat().st_size:
         log.warning("Replacing %s. What it held is kept as %s.", path, set_aside(path, "old").name)
@@ -81,7 +110,14 @@ def make_way(path: Path, new: Path) -> None:
 def is_output(path: Path) -> bool:
     """Whether a command wrote `path` as a table or a report, going by what it holds."""
     with suppress(OSError), path.open("rb") as file:
-        return file.read(64).startswith(CSV_HEADERS) or bool(_report_in(path))
+        is_table = file.read(64).startswith(CSV_HEADERS)
+        return is_table or _has_mark(path, PAGE_MARK) or bool(_report_in(path))
+    return False
+
+
+def _has_mark(path: Path, mark: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return mark in file.read(256)
     return False
 
 

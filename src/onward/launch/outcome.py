@@ -18,12 +18,15 @@ from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import OnwardError
 from onward.engine.hardware.devices import versions
 from onward.engine.hardware.world import World
+from onward.engine.intervals import in_words, intervals_of
 from onward.engine.resume.signals import Stopped
 from onward.engine.text import duration, figures
+from onward.launch import retraining
 from onward.launch.hardware import announce_hardware, environment
 from onward.launch.parts import Parts
 from onward.launch.planning import RunPlan
 from onward.launch.report import write_report
+from onward.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
     run.update(
         status="running",
         error=None,
+        standard_errors={},
         launched=datetime.now(UTC).isoformat(),
         process=f"{os.getpid()} on {socket.gethostname()}",
         global_step=checkpoint.step if checkpoint else 0,
@@ -46,6 +50,7 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
     )
     announce_hardware(plan.config)
     if checkpoint is None:
+        run.update(typed=retraining.worth_repeating(plan.request))
         log.info("Run folder: %s", run.folder)
         return
     log.info("Resuming %s from %s, at step %d.", run.folder, checkpoint.path.name, checkpoint.step)
@@ -61,12 +66,22 @@ def announce_finish(
     plan: RunPlan, parts: Parts, step: int, best: Checkpoint, test_scores: dict[str, float]
 ) -> None:
     metrics = best.ours["metrics"] | test_scores
-    plan.run.update(status="finished", global_step=step, best_step=best.step, metrics=metrics)
+    errors = parts.task.standard_errors(parts.data, parts.model, best.step) if metrics else {}
+    plan.run.update(
+        status="finished",
+        global_step=step,
+        best_step=best.step,
+        metrics=metrics,
+        standard_errors=errors,
+    )
+    intervals = in_words(intervals_of(plan.run.summary, plan.stored_settings()))
     report = write_report(plan.run, plan.request, parts)
     monitor = plan.config.checkpoint.monitor
     headline = {name: v for name, v in metrics.items() if name.count("/") <= 1 or name == monitor}
     commands = [plan.command("eval", "ckpt_path=best")]
     if plan.config.model.predictor and "architecture" in parts.description:
+        if type(parts.task).review is not Task.review:
+            commands.append(plan.command("review"))
         commands.append(plan.command("predict", "ckpt_path=best", "input=FILES"))
         commands.append(plan.command("export", "ckpt_path=best", "format=safetensors"))
     log.info(
@@ -74,7 +89,7 @@ def announce_finish(
         step,
         duration(time.time() - plan.request.started),
         best.step,
-        figures(headline) or "(no validation)",
+        "\n  ".join([figures(headline) or "(no validation)", *intervals]),
         report,
         "\n  ".join([*commands, shlex.join(["tensorboard", "--logdir", str(plan.run.folder)])]),
     )
@@ -87,7 +102,13 @@ def say_nothing_to_do(plan: RunPlan) -> None:
     if saved["checkpoint"]["mirror"] != mirror:
         plan.run.write_settings(saved | {"checkpoint": saved["checkpoint"] | {"mirror": mirror}})
     step, way_on = plan.checkpoint.step, plan.way_to_train_on()
-    log.info("%s is finished, at step %d: nothing to do. %s", plan.run.folder, step, way_on)
+    if changes := retraining.data_changes(plan):
+        log.warning(
+            "%s is finished, but its data has changed since:%s\nTo retrain on the data as it is:\n  %s",
+            *(plan.run.folder, changes, retraining.command(plan)),
+        )
+    else:
+        log.info("%s is finished, at step %d: nothing to do. %s", plan.run.folder, step, way_on)
 
 
 @contextmanager

@@ -109,6 +109,7 @@ class Parts:
         checkpoint: Checkpoint,
         splits: Sequence[str],
         after: Trainer | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> dict[str, float]:
         """Splits that the task does not have are passed over. The model keeps the weights.
 
@@ -118,7 +119,7 @@ class Parts:
         if not (splits := list(filter(self._has, splits))):
             self.load(checkpoint, world)
         for split in splits:
-            trainer = self.trainer_at(world, checkpoint)
+            trainer = self.trainer_at(world, checkpoint, callbacks)
             if after:
                 lightning_internals.lend_loggers(trainer, after.loggers)
                 trainer.strategy.as_first_released = after.strategy.as_first_released  # type: ignore[attr-defined]

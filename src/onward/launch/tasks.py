@@ -141,9 +141,17 @@ def scoring_settings(checkpoint: Checkpoint, request: Request) -> Settings:
 
 
 def scoring_parts(config: Settings, checkpoint: Checkpoint) -> Parts:
+    return Parts.of(resolved_task(config, _scoring_context(config, checkpoint)))
+
+
+def bare_task(config: Settings, checkpoint: Checkpoint) -> Task[Any]:
+    """One that has read nothing yet, so that its data need not suit the checkpoint."""
+    return task_class(config.to_tree())(config, _scoring_context(config, checkpoint))
+
+
+def _scoring_context(config: Settings, checkpoint: Checkpoint) -> Context:
     device, origin = config.trainer.accelerator, checkpoint.run_folder
-    context = Context(device, training=False, origin=origin, remembered=checkpoint.task)
-    return Parts.of(resolved_task(config, context))
+    return Context(device, training=False, origin=origin, remembered=checkpoint.task)
 
 
 def model_alone(checkpoint: Checkpoint, request: Request) -> LightningModule:

@@ -2,20 +2,24 @@
 
 import logging
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from onward.config.schema import Section
 from onward.config.stored import upgrade
 from onward.config.tree import Tree
 from onward.engine.errors import UserError
+from onward.engine.intervals import Interval, intervals_of
 from onward.engine.run import Run
-from onward.engine.text import table
+from onward.engine.text import some, table
+from onward.sweep.validation_sets import ValidationSet
 
 log = logging.getLogger(__name__)
 BOOKKEEPING = ("id", "run_dir", "ckpt_path", "resolved", "interpolated", "checkpoint.mirror")
 REPEATS = ("seed", "data.fold")  # runs that differ only in these are the same experiment
+LOADING = ("data.batch_size", "data.num_workers")
 MOST_SETTINGS_SHOWN = 8
 ABSENT = "-"
 
@@ -29,6 +33,8 @@ class RunRecord:
     settings: dict[str, Any]
     automatic: frozenset[str]
     """The settings that were left at `auto`."""
+    intervals: dict[str, Interval] = field(default_factory=dict)
+    validation: ValidationSet = ValidationSet()
 
     @classmethod
     def read(cls, run: Run) -> "RunRecord":
@@ -47,6 +53,8 @@ class RunRecord:
             {name: v for name, v in metrics.items() if name.count("/") <= 1 or name == monitor},
             {key: value for key, value in flat.items() if key not in BOOKKEEPING},
             frozenset(settings.get("resolved") or []),
+            intervals_of(summary, settings.values),
+            ValidationSet.of(run, flat),
         )
 
     @property
@@ -63,21 +71,33 @@ class RunRecord:
         )
 
 
-def describe(entries: Sequence[RunRecord]) -> str:
-    keys, metrics = differing_settings(entries), metric_names(entries)
-    shown = _most_telling(entries, keys)
-    rows = [
-        [
-            *(entry.folder, entry.status, entry.step),
-            *(_setting(entry, key) for key in shown),
-            *(f"{entry.metrics[m]:.4f}" if m in entry.metrics else ABSENT for m in metrics),
-        ]
-        for entry in entries
-    ]
-    parts = [table(["run", "status", "step", *map(_heading, shown), *metrics], rows)]
-    if hidden := len(keys) - len(shown):
+def describe(entries: Sequence[RunRecord], always: Sequence[str] = ()) -> str:
+    """The settings in `always` are shown even where the runs agree on them."""
+    keys, metrics, sets = differing_settings(entries), metric_names(entries), set_names(entries)
+    fixed, others = held_by_any(entries, always), [key for key in keys if key not in always]
+    shown = [*fixed, *_most_telling(entries, others)]
+    columns: dict[str, Callable[[RunRecord], object]] = {
+        **{_heading(key): partial(_setting, key=key) for key in shown},
+        **({"val set": lambda entry: sets.get(entry.validation, ABSENT)} if len(sets) > 1 else {}),
+        **{name: partial(_score, name=name) for name in metrics},
+    }
+    if any(entry.monitor in entry.intervals for entry in entries):
+        columns["95% interval"] = lambda entry: entry.intervals.get(entry.monitor, ABSENT)
+    rows = [[e.folder, e.status, e.step, *(cell(e) for cell in columns.values())] for e in entries]
+    parts = [table(["run", "status", "step", *columns], rows)]
+    if hidden := len(set(keys) - set(shown)):
         parts.append(f"{hidden} more settings differ; `onward runs output=FILE.csv` has them all.")
-    return "\n\n".join(filter(None, [*parts, _averages(entries, keys, metrics) or _best(entries)]))
+    return "\n\n".join([*parts, _averages(entries, keys, metrics) or _verdicts(entries)]).rstrip()
+
+
+def held_by_any(entries: Sequence[RunRecord], keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if any(key in entry.settings for entry in entries)]
+
+
+def set_names(entries: Sequence[RunRecord]) -> dict[ValidationSet, str]:
+    """A number for each validation set that has a score."""
+    sets = dict.fromkeys(entry.validation for entry in entries if entry.loss is not None)
+    return {validation: f"#{number}" for number, validation in enumerate(sets, 1)}
 
 
 def differing_settings(entries: Sequence[RunRecord]) -> list[str]:
@@ -115,7 +135,8 @@ def _averages(entries: Sequence[RunRecord], keys: list[str], metrics: list[str])
     others = [key for key in keys if key not in REPEATS]
     groups: dict[tuple[str, ...], list[RunRecord]] = {}
     for entry in finished:
-        groups.setdefault(tuple(str(entry.settings.get(key)) for key in others), []).append(entry)
+        data = "" if "data.fold" in repeats else entry.validation.identity
+        groups.setdefault((data, *(str(entry.settings.get(k)) for k in others)), []).append(entry)
     shown = _most_telling(finished, others)
     rows = [
         [
@@ -132,12 +153,50 @@ def _averages(entries: Sequence[RunRecord], keys: list[str], metrics: list[str])
     return f"{title}\n{table(['runs', *map(_heading, shown), *metrics], rows)}"
 
 
-def _best(entries: Sequence[RunRecord]) -> str:
-    scored = [entry for entry in entries if entry.loss is not None]
-    if len(scored) < 2 or len({entry.monitor for entry in scored}) > 1:
-        return ""
-    best = min(scored, key=lambda entry: entry.loss or 0)
-    return f"Best {best.monitor}: {best.metrics[best.monitor]:.4f}, in {best.folder}"
+def _verdicts(entries: Sequence[RunRecord]) -> str:
+    scored, sets = [entry for entry in entries if entry.loss is not None], set_names(entries)
+    lines = [
+        f"{entry.folder} began from weights that may have been trained on its validation set, so "
+        "its scores may be too high. It is not compared."
+        for entry in scored
+        if entry.validation.may_be_seen and not _all_start_alike(scored)
+    ]
+    fair = [e for e in scored if not e.validation.may_be_seen or _all_start_alike(scored)]
+    for validation, name in sets.items():
+        rivals = [entry for entry in fair if entry.validation == validation]
+        lines += _best(rivals, f" on val set {name}" if len(sets) > 1 else "")
+    if len(sets) > 1:
+        lines.append(
+            f"These runs have {len(sets)} different validation sets, and scores on different sets "
+            "cannot be compared. Score each run on one folder that none was trained on: "
+            "onward eval ckpt_path=RUN data.root=FOLDER"
+        )
+    return "\n".join(lines)
+
+
+def _all_start_alike(entries: Sequence[RunRecord]) -> bool:
+    """If so, whatever their weights have seen favours none of them."""
+    return len(_values(entries, "model.weights")) == 1
+
+
+def _best(entries: Sequence[RunRecord], where: str) -> Iterator[str]:
+    if len(entries) < 2 or len({entry.monitor for entry in entries}) > 1:
+        return
+    best, *others = sorted(entries, key=lambda entry: entry.loss or 0)
+    monitor = best.monitor
+    yield f"Best {monitor}{where}: {best.metrics[monitor]:.4f}, in {best.folder}"
+    if (top := best.intervals.get(monitor)) and all(monitor in e.intervals for e in others):
+        if close := [e.folder for e in others if e.intervals[monitor].is_within_noise_of(top)]:
+            yield f"  Its lead is within noise over {some(close)}."
+        else:
+            yield "  Its lead is more than noise."
+    data = [key for key in differing_settings(entries) if key.startswith("data.")]
+    if best.validation.size is None and (data := [key for key in data if key not in LOADING]):
+        yield f"  That holds only if {some(data)} leaves the validation set as it is."
+
+
+def _score(entry: RunRecord, name: str) -> str:
+    return f"{entry.metrics[name]:.4f}" if name in entry.metrics else ABSENT
 
 
 def _spread(values: list[float]) -> str:

@@ -144,6 +144,10 @@ class Checkpointer(ModelCheckpoint):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self.validations = dict(checkpoint[KEY]["validations"])
+        was, now = (ours.get("task", {}) for ours in (checkpoint[KEY], self.description))
+        if self.validations and was.get("fingerprint") != now.get("fingerprint"):
+            self.validations = {}
+            log.info("Earlier scores are of other data, so the best checkpoint is chosen anew.")
 
     def _require_monitor(self, logged: list[str]) -> None:
         """A stock Trainer needs none, so a run that was given none goes on without."""

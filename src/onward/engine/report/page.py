@@ -19,6 +19,8 @@ import jinja2
 
 from onward.engine.errors import UserError
 from onward.engine.files import write_text
+from onward.engine.intervals import intervals_of
+from onward.engine.outputs import writing_output
 from onward.engine.run import Run, read_metrics
 from onward.engine.text import leaves
 
@@ -159,17 +161,11 @@ def write_page(
         settings = run.read_settings() or {}
     except UserError as error:
         settings = {"not readable": error.cause}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("onward", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"figure": _figure, "percent": "{:.1%}".format, "leaves": leaves}
-    environment.filters["json"] = partial(json.dumps, ensure_ascii=False, default=str)
-    page = environment.get_template(template).render(
+    page = render(
+        template,
         name=folder.resolve().name,
         summary=summary,
+        intervals=intervals_of(summary, settings),
         events=summary.get("events") or [],
         charts=curves.charts,
         notes=[*notes, *curves.notes],
@@ -178,6 +174,24 @@ def write_page(
     )
     write_text(run.report_file, page)
     return run.report_file
+
+
+def write_findings(path: Path, key: str = "output", /, **page: Any) -> None:
+    """A page outside any run, at the place that `key` named."""
+    with writing_output(path, key) as temporary:
+        write_text(temporary, render(**page))
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("onward", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": _figure, "percent": "{:.1%}".format, "leaves": leaves}
+    environment.filters["json"] = partial(json.dumps, ensure_ascii=False, default=str)
+    return environment.get_template(template).render(**values)
 
 
 def _figure(value: Any) -> str:

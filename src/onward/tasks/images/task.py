@@ -11,23 +11,25 @@ from lightning import Callback, LightningModule
 from onward.config.build import build, keywords_of, locate
 from onward.config.model_weights import model_node
 from onward.config.settings import Settings
+from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
-from onward.task import Factory, Task, Unread, factories_not_taken, starting_weights
+from onward.task import Factory, Findings, Recorder, Task, Unread, factories_not_taken, starting_weights
 from onward.tasks.images import checks, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.data.preparing import DataStats, prepare_data
+from onward.tasks.images.data.preparing import DataStats, changes_since_training, prepare_data
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
 from onward.tasks.images.model.carry_over import CarryOver
 from onward.tasks.images.model.classifier import ImageClassifier
 from onward.tasks.images.model.freezing import Freezing
-from onward.tasks.images.model.head_fit import HeadStart
+from onward.tasks.images.model.head_fit import HeadRefit, HeadStart
 from onward.tasks.images.model.reference_keeper import ReferenceKeeper
 from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
-from onward.tasks.images.report.dense import dense_sections
-from onward.tasks.images.report.predictions import ValidationPredictions, score
-from onward.tasks.images.report.sections import TEMPLATE, picture_sections
+from onward.tasks.images.report.evaluation import PictureRecorder
+from onward.tasks.images.report.predictions import ValidationPredictions
+from onward.tasks.images.report.reporter import Reporter
+from onward.tasks.images.review.findings import review
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=PictureConfig)
@@ -70,6 +72,10 @@ class PictureTask(Task[C]):
     def predictions(self) -> ValidationPredictions:
         return ValidationPredictions()
 
+    @cached_property
+    def reporter(self) -> Reporter:
+        return Reporter(self.predictions, torch.device(self.config.trainer.accelerator))
+
     def preprocessing(self) -> Preprocessing:
         size = self.config.data.image_size
         return Preprocessing(size, size, "bilinear", IMAGENET_MEAN, IMAGENET_STD)
@@ -103,12 +109,17 @@ class PictureTask(Task[C]):
         return {"transform": checks.transformed_pictures, "audit": checks.audit}
 
     def report(self, data: ImageData, model: Any, step: int) -> dict[str, Any]:
-        device = torch.device(self.config.trainer.accelerator)
-        if data.objective.problem != "multiclass":
-            return dense_sections(model, data, device) | {"step": step}
-        predictions = self.predictions.by_step.get(step) or score(model, data, device)
-        sections = picture_sections(predictions, data.classes, data.picture_sets)
-        return sections | {"template": TEMPLATE, "step": step}
+        return self.reporter.sections(data, model, step)
+
+    def recorder(self, data: ImageData) -> Recorder:
+        if self.config.trainer.is_sharded:
+            raise UserError("FSDP cannot give each picture's answer.", "Add trainer.strategy=auto.")
+        return PictureRecorder(data, self.config.data.root or "The run's data")
+
+    def data_changes(self) -> str:
+        if not (self.config.data.root or self.config.data.labels):
+            return ""  # a named data set stays as it is
+        return changes_since_training(self.config, self.context, self.stats, self.preprocessing())
 
 
 class ImageTask(PictureTask[ImageConfig]):
@@ -204,8 +215,9 @@ class ImageTask(PictureTask[ImageConfig]):
         if config.model.references:
             callbacks.append(ReferenceKeeper(data, cache, config.model.references))
         is_fresh = not self.context.remembered
-        if is_fresh and config.finetune.fit_head and not self.context.rehearsal:
-            callbacks.append(HeadStart(data, cache))
+        fits_head = config.finetune.fit_head and not self.context.rehearsal
+        if fits_head and (is_fresh or not config.trainer.is_sharded):
+            callbacks.append((HeadStart if is_fresh else HeadRefit)(data, cache))
         if is_fresh and config.model.carry_over:
             callbacks.append(CarryOver(str(config.model.weights)))
         return callbacks
@@ -220,4 +232,11 @@ class ImageTask(PictureTask[ImageConfig]):
 
     def report(self, data: ImageData, model: Any, step: int) -> dict[str, Any]:
         views = self.builder.caches(self.config) and self.config.finetune.views
-        return super().report(data, model, step) | {"cached_views": views}
+        is_flat = self.config.finetune.strategy == "probe" and self.config.finetune.fit_head
+        return super().report(data, model, step) | {"cached_views": views, "flat_curves": is_flat}
+
+    def standard_errors(self, data: ImageData, model: Any, step: int) -> dict[str, float]:
+        return self.reporter.standard_errors(data, model, step)
+
+    def review(self, checkpoint: Checkpoint) -> Findings:
+        return review(self.config, self.context, self.stats, checkpoint)

@@ -76,16 +76,21 @@ def require_same_data(
             "Start a new run from its weights: model.weights=CHECKPOINT run_dir=NEW_FOLDER, "
             "without ckpt_path.",
         )
-    if fingerprint(selection.pictures) == remembered["fingerprint"]:
+    if not (changes := changes_in(selection, manifest, remembered)):
         return
-    changes = manifest.changes(selection.pictures) if manifest.splitter else ""
-    changes = changes or _changed_counts(remembered["counts"], selection.counts())
     if not allow_change:
         raise UserError(
             f"The data has changed since the run began:{changes}",
             "Put it back as it was, or add allow_data_change=true to go on with it as it is.",
         )
     log.warning("The data has changed, so the run is no longer the same bit for bit:%s", changes)
+
+
+def changes_in(selection: Selection, manifest: SplitManifest, remembered: dict[str, Any]) -> str:
+    if fingerprint(selection.pictures) == remembered["fingerprint"]:
+        return ""
+    changes = manifest.changes(selection.pictures) if manifest.splitter else ""
+    return changes or _changed_counts(remembered["counts"], selection.counts())
 
 
 def _changed_counts(before: dict[str, int], now: dict[str, int]) -> str:

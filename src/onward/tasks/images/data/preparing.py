@@ -16,7 +16,7 @@ from onward.tasks.images.config import PictureConfig, PictureSettings
 from onward.tasks.images.data import signal_checks
 from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation
 from onward.tasks.images.data.cache import Header, PictureCache, Reader, typical_header
-from onward.tasks.images.data.continuity import require_same_data, select_to_score, select_to_train
+from onward.tasks.images.data.continuity import changes_in, require_same_data, select_to_score, select_to_train
 from onward.tasks.images.data.copies import with_originals
 from onward.tasks.images.data.datamodule import ImageData, TrainTransform
 from onward.tasks.images.data.history import history_of, warn_of_leaks, with_departed
@@ -122,6 +122,16 @@ def prepare_data(
     return module
 
 
+def changes_since_training(
+    config: PictureConfig, context: Context, stats: DataStats, preprocessing: Preprocessing
+) -> str:
+    """As lines to end a message with. Empty if a resume would find the data as it was."""
+    assert context.remembered
+    listing, cache = decoded(config.data, stats, preprocessing)
+    listing, splitter, manifest, _ = _before_splitting(config, context, listing, cache)
+    return changes_in(select_to_train(listing, splitter, manifest), manifest, context.remembered)
+
+
 def _objective(selection: Selection, context: Context) -> Objective:
     if context.remembered:  # whatever the data is now, the weights are for the scale that it had
         return stored_objective(context.remembered)
@@ -129,10 +139,10 @@ def _objective(selection: Selection, context: Context) -> Objective:
     return OBJECTIVES[selection.problem].for_training_on(labels)
 
 
-def _select(
+def _before_splitting(
     config: PictureConfig, context: Context, listing: Listing, cache: PictureCache
-) -> Selection:
-    remembered, weights = context.remembered, config.model.weights
+) -> tuple[Listing, Splitter, SplitManifest, History]:
+    remembered = context.remembered
     manifest = SplitManifest.read(context.origin) if remembered else SplitManifest()
     history = _history(config, manifest, listing.pictures)
     splitter = splitter_for(config.data, history)
@@ -141,6 +151,14 @@ def _select(
         listing = with_originals(listing, cache)
     if remembered:
         manifest = manifest.checked(listing.pictures, remembered)
+    return listing, splitter, manifest, history
+
+
+def _select(
+    config: PictureConfig, context: Context, listing: Listing, cache: PictureCache
+) -> Selection:
+    remembered, weights = context.remembered, config.model.weights
+    listing, splitter, manifest, history = _before_splitting(config, context, listing, cache)
     if remembered and not context.training:
         return select_to_score(listing, splitter, manifest, remembered)
     selection = select_to_train(listing, splitter, manifest)

@@ -1,43 +1,53 @@
 """The values that multilabel.html and regression.html show."""
 
+import math
+import statistics
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from torch import Tensor
 
 from onward.engine.report.page import Axis
-from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.datamodule import PictureSet
 from onward.tasks.images.objectives import Multilabel, Regression
-from onward.tasks.images.report.predictions import ClassScore, outputs_of, sample
-from onward.tasks.images.report.sections import MISTAKES, augmented, thumbnail
+from onward.tasks.images.report.predictions import MOST_PICTURES, ClassScore, Outputs
+from onward.tasks.images.report.sections import MISTAKES, Heat, gallery
+
+RESAMPLES = 200
+MOST_RESAMPLED_LABELS = 20_000  # labels times resamples, each of which is a sort
 
 
-def dense_sections(model: LightningModule, data: ImageData, device: torch.device) -> dict[str, Any]:
-    index, val = sample(data), data.picture_sets["val"]
-    batches = zip(*outputs_of(model, data, device, index), strict=True)
-    outputs, targets = (torch.cat(part).float().cpu().view(len(index), -1) for part in batches)
-    objective: Any = getattr(model, "objective", data.objective)  # the model's has the thresholds
+def dense_sections(
+    answers: Outputs, objective: Any, pictures: PictureSet, heat: Heat | None
+) -> dict[str, Any]:
+    places, outputs, targets = answers
     describe = _labels if isinstance(objective, Multilabel) else _values
-    values, errors = describe(objective, outputs.nan_to_num(), targets)
+    values, errors = describe(objective, outputs, targets.float())
     worst = errors.argsort(descending=True, stable=True)[:MISTAKES]
     worst = worst[errors[worst] > 0]
-    mistakes = [
-        {
-            "picture": thumbnail(val.plain(index[row])),
-            "path": val.describe(index[row]),
-            "label": val.label_texts[index[row]],
-            "answer": answer,
-        }
-        for row, answer in zip(worst.tolist(), objective.decode(outputs[worst]), strict=True)
-    ]
+    index = [places[row] for row in worst.tolist()]
+    rows = zip(index, gallery(pictures, index, heat), objective.decode(outputs[worst]), strict=True)
     return values | {
-        "template": f"tasks/images/report/{objective.problem}.html",
-        "scored": len(index),
-        "validation_size": len(val),
-        "mistakes": mistakes,
-        "augmented": augmented(data.picture_sets["train"]),
+        "problem": objective.problem,
+        "scored": len(places),
+        "validation_size": len(pictures),
+        "mistakes": [
+            shown | {"label": pictures.label_texts[place], "answer": answer}
+            for place, shown, answer in rows
+        ],
     }
+
+
+def standard_error(answers: Outputs, objective: Any, pictures: int) -> float:
+    """Of the monitored score on `pictures`, by the bootstrap. `answers` may be a sample of them."""
+    count, generator = len(answers.places), torch.Generator().manual_seed(0)
+    resamples = min(RESAMPLES, max(20, MOST_RESAMPLED_LABELS // len(objective.classes)))
+    scores = [
+        objective.scores(answers.outputs[rows], answers.targets[rows].float())[objective.monitor]
+        for rows in torch.randint(count, (resamples, count), generator=generator)
+    ]
+    finite = [score.item() for score in scores if score.isfinite()]
+    return statistics.pstdev(finite or [0.0]) * math.sqrt(count / pictures)
 
 
 def _labels(
@@ -68,6 +78,6 @@ def _values(
     values = {
         "scores": scores,
         "baseline": (targets - objective.scale[0]).abs().mean().item(),
-        "scatter": {"x": x, "y": y, "points": pairs.tolist()},
+        "scatter": {"x": x, "y": y, "points": pairs[:MOST_PICTURES].tolist()},
     }
     return values, (outputs - targets).abs()[:, 0]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -67,6 +67,22 @@ def score(model: LightningModule, data: ImageData, device: torch.device) -> Pred
     return Predictions.of([_rows(*pair) for pair in outputs_of(model, data, device, index)], index)
 
 
+class Outputs(NamedTuple):
+    """A model's whole answer to some pictures of a split."""
+
+    places: list[int]
+    outputs: Tensor
+    targets: Tensor
+
+    @classmethod
+    def of(cls, batches: Iterable[tuple[Tensor, Tensor]], places: list[int]) -> "Outputs":
+        outputs, targets = (torch.cat(part).cpu() for part in zip(*batches, strict=True))
+        return cls(places, outputs.float().view(len(places), -1).nan_to_num(), targets)
+
+    def as_predictions(self) -> Predictions:
+        return Predictions.of([_rows(self.outputs, self.targets)], self.places)
+
+
 def sample(data: ImageData) -> list[int]:
     """Positions in the validation set: all of them, or a fixed random sample of a large one."""
     order = np.random.default_rng(0).permutation(len(data.picture_sets["val"]))
@@ -75,11 +91,15 @@ def sample(data: ImageData) -> list[int]:
 
 @torch.no_grad()
 def outputs_of(
-    model: LightningModule, data: ImageData, device: torch.device, index: list[int]
+    model: LightningModule,
+    data: ImageData,
+    device: torch.device,
+    index: list[int],
+    split: str = "val",
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The outputs and the targets of these validation pictures, a batch at a time."""
+    """The outputs and the targets of these pictures, a batch at a time."""
     model.to(device).eval()
-    loader = DataLoader(data.datasets["val"], 32, sampler=index)
+    loader = DataLoader(data.datasets[split], 32, sampler=index)
     for batch in track(loader, "Scoring for the report"):
         batch = data.on_after_batch_transfer(data.transfer_batch_to_device(batch, device, 0), 0)
         yield model(batch[0]), batch[1]

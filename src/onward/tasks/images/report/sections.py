@@ -3,15 +3,22 @@
 import base64
 import io
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
+from lightning import LightningModule
 from PIL import Image
 from torch import Tensor
 
 from onward.engine.report.page import Chart
 from onward.engine.resume.seeding import seeded
-from onward.tasks.images.data.datamodule import PictureSet
+from onward.inference.predictor import in_batches
+from onward.tasks.images.data.datamodule import ImageData, PictureSet
+from onward.tasks.images.heat_maps import heat_maps, overlaid
+from onward.tasks.images.model.classifier import ImageClassifier
+from onward.tasks.images.objectives import Objective
 from onward.tasks.images.report import predictions
 from onward.tasks.images.report.predictions import Confusions, Predictions
 
@@ -23,11 +30,25 @@ _AUGMENTED_PICTURES = 6
 _VIEWS = 3
 _THUMBNAIL = 160
 _LARGEST_MAP = 500
+_EXPLAINED_AT_ONCE = 4  # gradients take as much memory as training does
+Heat = Callable[[list[Tensor]], Iterator[Tensor]]
+"""From uint8 pictures to their heat maps."""
 
 
 def picture_sections(
-    answers: Predictions, classes: list[str], splits: dict[str, PictureSet]
+    answers: Predictions,
+    classes: list[str],
+    splits: dict[str, PictureSet],
+    heat: Heat | None = None,
 ) -> dict[str, Any]:
+    scored = class_sections(answers, classes, splits["val"], heat)
+    return scored | {"split": "validation", "augmented": augmented(splits["train"])}
+
+
+def class_sections(
+    answers: Predictions, classes: list[str], pictures: PictureSet, heat: Heat | None
+) -> dict[str, Any]:
+    """The values that multiclass.html shows."""
     counts = predictions.confusions(answers)
     bins = predictions.calibration(answers)
     reliability = {
@@ -36,9 +57,10 @@ def picture_sections(
     }
     many = len(classes) > _MATRIX_CLASSES
     return {
+        "problem": "multiclass",
         "classes": classes,
         "scored": len(answers.index),
-        "validation_size": len(splits["val"]),
+        "validation_size": len(pictures),
         "wrong": int((answers.label != answers.predicted).sum()),
         "confusions": counts,
         "matrix_classes": predictions.most_confused(counts, len(classes), _MATRIX_CLASSES),
@@ -47,22 +69,53 @@ def picture_sections(
         "bins": bins,
         "calibration_error": predictions.calibration_error(bins),
         "reliability": Chart("Accuracy", reliability, "confidence", 1.0),
-        "mistakes": _mistakes(answers, classes, splits["val"]),
-        "augmented": augmented(splits["train"]),
+        "mistakes": _mistakes(answers, classes, pictures, heat),
     }
 
 
-def _mistakes(scored: Predictions, classes: list[str], val: PictureSet) -> list[dict[str, Any]]:
+def _mistakes(
+    scored: Predictions, classes: list[str], pictures: PictureSet, heat: Heat | None
+) -> list[dict[str, Any]]:
+    rows = predictions.confident_mistakes(scored, MISTAKES)
     return [
-        {
-            "picture": thumbnail(val.plain(int(scored.index[row]))),
-            "path": val.describe(int(scored.index[row])),
+        shown
+        | {
             "label": classes[scored.label[row]],
             "predicted": classes[scored.predicted[row]],
             "confidence": float(scored.confidence[row]),
         }
-        for row in predictions.confident_mistakes(scored, MISTAKES)
+        for row, shown in zip(rows, gallery(pictures, scored.index[rows].tolist(), heat), strict=True)
     ]
+
+
+def gallery(pictures: PictureSet, index: list[int], heat: Heat | None) -> list[dict[str, Any]]:
+    """What mistake.html shows of each of these pictures."""
+    plain = list(map(pictures.plain, index))
+    shown = [
+        {"picture": thumbnail(pixels), "path": pictures.describe(place)}
+        for place, pixels in zip(index, plain, strict=True)
+    ]
+    for entry, pixels, grid in zip(shown, plain, heat(plain) if heat else (), strict=False):
+        entry["heat"] = small(overlaid(_as_image(pixels), grid.numpy()))
+    return shown
+
+
+def objective_of(model: LightningModule, data: ImageData) -> Objective:
+    """The model's own has the thresholds."""
+    return model.objective if isinstance(model, ImageClassifier) else data.objective
+
+
+def heat_of(model: LightningModule, data: ImageData, device: torch.device) -> Heat:
+    network: Any = model.network if isinstance(model, ImageClassifier) else model
+    evidence = objective_of(model, data).evidence
+
+    def heat(pictures: list[Tensor]) -> Iterator[Tensor]:
+        model.to(device).eval()
+        for batch in in_batches(pictures, _EXPLAINED_AT_ONCE):
+            inputs = data.on_after_batch_transfer((torch.stack(batch).to(device), None), 0)[0]
+            yield from heat_maps(network, inputs, evidence)
+
+    return heat
 
 
 def augmented(pictures: PictureSet) -> list[dict[str, Any]]:
@@ -78,7 +131,10 @@ def augmented(pictures: PictureSet) -> list[dict[str, Any]]:
 
 
 def thumbnail(pixels: Tensor) -> str:
-    picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+    return small(_as_image(pixels))
+
+
+def small(picture: Image.Image) -> str:
     picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
     return _data_url(picture, "png" if picture.width <= 64 else "jpeg")
 
@@ -96,6 +152,10 @@ def confusion_map(counts: Confusions, class_count: int) -> str:
         spot = (predicted * side // class_count, true * side // class_count)
         picture.putpixel(spot, (*colour, opacity))
     return _data_url(picture, "png")
+
+
+def _as_image(pixels: Tensor) -> Image.Image:
+    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
 
 
 def _data_url(picture: Image.Image, kind: str) -> str:

@@ -1,0 +1,35 @@
+"""`onward review`: what may be wrong with a run's data. It changes nothing in the data."""
+
+import logging
+from pathlib import Path
+
+from onward.config.compose import split_options
+from onward.config.request import Request
+from onward.config.settings import CheckpointOptions
+from onward.engine.checkpoint.store import open_checkpoint
+from onward.engine.diagnose.known_errors import explaining
+from onward.engine.errors import UserError
+from onward.engine.outputs import check_folder, paths_in, write_rows
+from onward.engine.report.page import write_findings
+from onward.launch.tasks import bare_task, scoring_settings
+
+log = logging.getLogger(__name__)
+
+
+def run(request: Request) -> None:
+    options, rest = split_options(CheckpointOptions, request)
+    checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
+    config, output = scoring_settings(checkpoint, rest), options.output or "review"
+    inputs = [*paths_in(checkpoint.settings), *paths_in(config.to_dict())]
+    folder = check_folder(output, inputs)
+    if held := [name for name in inputs if Path(name).resolve().parent == folder]:
+        raise UserError(
+            f"output={output} holds {held[0]}, which this run reads.",
+            f"Give this review a folder of its own, such as output={output.rstrip('/')}2.",
+        )
+    with explaining():
+        findings = bare_task(config, checkpoint).review(checkpoint)
+    for name, rows in findings.tables.items():
+        write_rows(folder / f"{name}.csv", rows)
+    write_findings(folder / "review.html", **findings.page)
+    log.info("%s\nReview: %s", findings.summary, Path(output, "review.html"))

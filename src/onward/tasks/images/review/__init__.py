@@ -1,0 +1,1 @@
+"""`onward review`: wrong labels, outliers and duplicates."""

@@ -1,0 +1,76 @@
+"""Features for a review, from weights that have not learnt the labels under review."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.errors import UserError
+from onward.tasks.images.config import ImageConfig
+from onward.tasks.images.data.cache import PictureCache
+from onward.tasks.images.data.listing import Picture
+from onward.tasks.images.data.manifest import SplitManifest
+from onward.tasks.images.model.backbones import BUILT_IN, OWN
+from onward.tasks.images.model.encoding import Encoder
+from onward.tasks.images.model.feature_store import KeyedRows
+from onward.tasks.images.model.network import FrozenPrefix, Network, restore_network
+
+log = logging.getLogger(__name__)
+BATCH = 1024
+MEMORISED = (
+    "This model's backbone was trained on some of these labels, so it may have learnt the wrong "
+    "ones, which then go unseen. For a fair review, review a run with finetune=probe on a "
+    "pretrained backbone."
+)
+
+
+@dataclass(frozen=True)
+class Features:
+    """On disk, in the feature cache, so that their number is not bounded by the memory."""
+
+    rows: KeyedRows
+    widths: list[int]
+
+    def batches(self, places: Tensor) -> Iterator[Tensor]:
+        for part in places.split(BATCH):
+            yield torch.stack([self.rows[place] for place in part.tolist()])
+
+
+def fair_network(
+    config: ImageConfig, checkpoint: Checkpoint, pictures: list[Picture]
+) -> tuple[Network, list[str]]:
+    """The run's own, or else its backbone as first published. With a note if neither is fair."""
+    manifest, architecture = SplitManifest.read(checkpoint.run_folder), checkpoint.task["architecture"]
+    history, present = getattr(manifest.splitter, "history", None), {p.digest for p in pictures}
+    is_new = not config.model.weights or bool(history and not history.trained & present)
+    is_fair = is_new and config.finetune.strategy == "probe"
+    is_published = architecture["library"] not in (OWN, *BUILT_IN.values())
+    if not is_fair and is_published and config.starts_trained:
+        try:
+            return Network(architecture | {"lora": None}, 1, pretrained=True).eval(), []
+        except UserError as error:
+            log.warning("The backbone's published weights are not at hand. %s", error.cause)
+    own = restore_network(checkpoint.task, checkpoint.contents["state_dict"])
+    return own, [] if is_fair else [MEMORISED]
+
+
+def features_of(
+    config: ImageConfig, network: Network, cache: PictureCache, pictures: list[Picture]
+) -> Features:
+    """A probe has left most of them in the cache."""
+    finetune, preprocessing = config.finetune, cache.reader.preprocessing
+    device = torch.device(config.trainer.accelerator)
+    precision = finetune.cache_precision if device.type == "cuda" else "32-true"
+    prefix = FrozenPrefix(network.head.in_features)
+    encoder = Encoder(network.to(device), prefix, preprocessing, finetune.cache_batch_size, precision)
+
+    def plain(slot: int) -> Tensor:
+        return preprocessing.fit_pixels(cache[slot])
+
+    loaders = {picture.digest: partial(plain, picture.slot) for picture in pictures}
+    store = encoder.store(loaders, int(finetune.cache_gb * 10**9))
+    return Features(store.rows([picture.digest for picture in pictures]), network.widths)

@@ -1,0 +1,93 @@
+"""A review from start to end: the pictures of every split, and the tables and the page."""
+
+import logging
+from collections import defaultdict
+from typing import Any
+
+from PIL import Image
+
+from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.text import some
+from onward.task import Context, Findings
+from onward.tasks.images.config import ImageConfig
+from onward.tasks.images.data.copies import with_originals
+from onward.tasks.images.data.listing import Picture
+from onward.tasks.images.data.manifest import SplitManifest
+from onward.tasks.images.data.preparing import DataStats, decoded
+from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.report.sections import small
+from onward.tasks.images.review.features import fair_network, features_of
+from onward.tasks.images.review.outliers import outliers
+from onward.tasks.images.review.suspects import FEWEST, suspects, too_rare
+
+log = logging.getLogger(__name__)
+MOST_SUSPECTS, MOST_OUTLIERS, MOST_GROUPS, MOST_COPIES = 300, 60, 40, 6  # on the page
+
+
+def review(
+    config: ImageConfig, context: Context, stats: DataStats, checkpoint: Checkpoint
+) -> Findings:
+    preprocessing = Preprocessing.from_dict(checkpoint.task["preprocessing"])
+    listing, cache = decoded(config.data, stats, preprocessing)
+    pictures, problem = with_originals(listing, cache).pictures, listing.problem
+    labels, originals = [p.label for p in pictures], [p.original or p.digest for p in pictures]
+    network, notes = fair_network(config, checkpoint, pictures)
+    if rare := too_rare(labels, problem):
+        notes.append(f"Classes of under {FEWEST} pictures are not judged: {some(sorted(rare))}.")
+    for note in notes:
+        log.warning("%s", note)
+    features = features_of(config, network, cache, pictures)
+    wrong, far = suspects(features, labels, problem), outliers(features, originals)
+    groups = _duplicates(pictures, originals)
+    splits = {p.digest: p.split for p in SplitManifest.read(context.origin).pictures}
+
+    def split(picture: Picture) -> str:
+        return picture.split or splits.get(picture.digest) or ""
+
+    def cell(label: str) -> str | float:
+        return float(label) if problem == "regression" else label
+
+    def row(picture: Picture) -> list[Any]:
+        return [listing.store.describe(picture.name), cell(picture.label)]
+
+    def card(picture: Picture, **more: Any) -> dict[str, Any]:
+        about = {"path": row(picture)[0], "label": picture.label, "split": split(picture)}
+        return about | more | {"picture": small(Image.fromarray(cache[picture.slot]))}
+
+    tables = {
+        "suspects": [["path", "label", "suggested", "score"]]
+        + [[*row(pictures[s.place]), cell(s.suggested), round(s.score, 2)] for s in wrong],
+        "outliers": [["path", "label", "distance"]]
+        + [[*row(pictures[place]), round(distance, 4)] for place, distance in far],
+        "duplicates": [["path", "label", "split", "copy_set"]]
+        + [[*row(p), split(p), number] for number, group in enumerate(groups, 1) for p in group],
+    }
+    counts = {"suspects": len(wrong), "outliers": len(far), "duplicates": len(groups)}
+    page = {
+        "template": "tasks/images/review/review.html",
+        "name": f"Review of {config.data.root or 'the data'}",
+        "total": len(pictures),
+        "counts": counts,
+        "notes": notes,
+        "problem": problem,
+        "suspects": [card(pictures[s.place], **s._asdict()) for s in wrong[:MOST_SUSPECTS]],
+        "outliers": [card(pictures[place], distance=d) for place, d in far[:MOST_OUTLIERS]],
+        "duplicates": [
+            (len(group), list(map(card, group[:MOST_COPIES]))) for group in groups[:MOST_GROUPS]
+        ],
+    }
+    summary = (
+        f"Of {len(pictures)} pictures, {len(wrong)} have a suspect label and {len(far)} are "
+        f"outliers. There are {len(groups)} sets of duplicates.\nTo correct a label, edit `label` "
+        "in suspects.csv; a blank drops the picture. Then train with that file as data.corrections."
+    )
+    return Findings(page, tables, summary)
+
+
+def _duplicates(pictures: list[Picture], originals: list[int]) -> list[list[Picture]]:
+    """Those whose labels disagree come first."""
+    copies = defaultdict(list)
+    for picture, original in zip(pictures, originals, strict=True):
+        copies[original].append(picture)
+    groups = [group for group in copies.values() if len(group) > 1]
+    return sorted(groups, key=lambda group: len({picture.label for picture in group}) == 1)

@@ -1,0 +1,96 @@
+"""Labels that a head, fitted to all the other pictures, firmly contradicts."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from onward.tasks.images.data.listing import JOINER
+from onward.tasks.images.model.calibration import as_classes, as_labels, as_values
+from onward.tasks.images.model.ridge import DENSE_PENALTIES, Calibrate, HeadFit, Ridge
+from onward.tasks.images.objectives import OBJECTIVES
+from onward.tasks.images.review.features import BATCH, Features
+
+FEWEST = 3  # pictures of a class; with fewer, leaving one out leaves nothing to learn it from
+CLEAR_MARGIN = 0.1  # in the regression's own unit, in which a class is 1 and the others 0
+CUT_OFFS = {"multiclass": math.log(100), "multilabel": math.log(19), "regression": 4.0}
+"""Log odds against the label; for a regression, its error in robust standard deviations."""
+
+
+class Suspect(NamedTuple):
+    place: int
+    suggested: str
+    score: float
+
+
+def too_rare(labels: list[str], problem: str) -> set[str]:
+    """The classes that are not judged."""
+    counts = Counter(name for label in labels for name in OBJECTIVES[problem].classes_in(label))
+    return {name for name, count in counts.items() if count < FEWEST}
+
+
+def suspects(features: Features, labels: list[str], problem: str) -> list[Suspect]:
+    """Those past the cut-off, the likeliest first."""
+    judge = {"multiclass": _of_classes, "multilabel": _of_labels, "regression": _of_values}[problem]
+    found = [suspect for suspect in judge(features, labels) if suspect.score > CUT_OFFS[problem]]
+    return sorted(found, key=lambda suspect: -suspect.score)
+
+
+def _of_classes(features: Features, labels: list[str]) -> Iterator[Suspect]:
+    """Twice: wrong labels blur the first head, so the second learns the first one's corrections."""
+    rare = too_rare(labels, "multiclass")
+    places = torch.tensor([place for place, label in enumerate(labels) if label not in rare])
+    objective = OBJECTIVES["multiclass"].for_training_on([labels[p] for p in places.tolist()])
+    given = targets = torch.tensor(objective.targets([labels[p] for p in places.tolist()]))
+    classes = objective.classes
+    calibrate = partial(as_classes, log_prior=torch.zeros(len(classes)))
+    for _ in range(2):
+        fit, outputs = _out_of_sample(features, places, targets, len(classes), calibrate)
+        rivals, margins = map(torch.cat, zip(*map(_rival, outputs, given.split(BATCH)), strict=True))
+        assert fit.calibration
+        targets = rivals.where(margins / fit.calibration.gain > CLEAR_MARGIN, given)
+    for place, rival, margin in zip(places.tolist(), rivals.tolist(), margins.tolist(), strict=True):
+        yield Suspect(place, classes[rival], margin)
+
+
+def _rival(outputs: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+    """The likeliest other class, and by how much it is ahead of the given one."""
+    best, rival = outputs.scatter(1, given[:, None], -math.inf).max(1)
+    return rival, best - outputs.gather(1, given[:, None])[:, 0]
+
+
+def _of_labels(features: Features, labels: list[str]) -> Iterator[Suspect]:
+    objective = OBJECTIVES["multilabel"].for_training_on(labels)
+    targets, classes = torch.as_tensor(objective.targets(labels)), objective.classes
+    places = torch.arange(len(labels))
+    outputs = torch.cat([*_out_of_sample(features, places, targets, len(classes), as_labels)[1]])
+    against = (outputs * (1 - 2 * targets)).where(targets.sum(0) >= FEWEST, -math.inf)
+    mended = targets.bool() ^ (against > CUT_OFFS["multilabel"])
+    for place, score in enumerate(against.amax(1).tolist()):
+        names = (name for name, has in zip(classes, mended[place].tolist(), strict=True) if has)
+        yield Suspect(place, JOINER.join(names), score)
+
+
+def _of_values(features: Features, labels: list[str]) -> Iterator[Suspect]:
+    objective = OBJECTIVES["regression"].for_training_on(labels)
+    mean, deviation = objective.scale or (0, 1)
+    targets = (torch.as_tensor(objective.targets(labels)) - mean) / deviation
+    places = torch.arange(len(labels))
+    outputs = torch.cat([*_out_of_sample(features, places, targets, 1, as_values)[1]])[:, 0]
+    errors = (outputs - targets[:, 0]).abs()
+    # The median of a normal error is 0.6745 deviations.
+    scores = errors / (errors.median() / 0.6745).clamp(min=0.01)
+    for place, (output, score) in enumerate(zip(outputs.tolist(), scores.tolist(), strict=True)):
+        yield Suspect(place, f"{mean + deviation * output:.6g}", score)
+
+
+def _out_of_sample(
+    features: Features, places: Tensor, targets: Tensor, outputs: int, calibrate: Calibrate
+) -> tuple[HeadFit, Iterator[Tensor]]:
+    ridge = Ridge(features.batches(places), targets, outputs, sum(features.widths))
+    fit = ridge.best(DENSE_PENALTIES, features.widths, calibrate)
+    return fit, ridge.out_of_sample(fit, features.batches(places))
