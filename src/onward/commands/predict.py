@@ -136,7 +136,9 @@ def _name_files(world: World, job: tuple[PredictOptions, str, set[str]]) -> None
     with _opened(output) as stream:
         # Printed rows may be on their way to another program, so nothing else is printed then.
         shown = track(outcomes, "Files") if output else outcomes
-        tally = write_table(shown, top_k, stream, not output, predictor.answer, bool(options.reject))
+        tally = write_table(
+            shown, top_k, stream, not output, predictor.answer, bool(options.reject)
+        )
     if output:
         log.info("Named %d files on %s: %s", tally.named, device, options.output)
     if output and options.reject:

@@ -14,7 +14,14 @@ from onward.engine.errors import UserError, missing_path
 from onward.engine.outputs import check_output, paths_in, write_rows
 from onward.engine.run import RUNS, Run
 from onward.engine.walk import walk_folders
-from onward.sweep.comparison import RunRecord, describe, differing_settings, held_by_any, metric_names, set_names
+from onward.sweep.comparison import (
+    RunRecord,
+    describe,
+    differing_settings,
+    held_by_any,
+    metric_names,
+    set_names,
+)
 
 
 class RunsOptions(Section):

@@ -141,7 +141,9 @@ def export(
     for tensor in (*network.parameters(), *network.buffers()):
         tensor.data = tensor.clone(memory_format=torch.contiguous_format)  # no shared storage
     predictor = locate(name := str(predictor_name(checkpoint)), "model._predictor_")
-    task = predictor.as_trained(checkpoint.task | checkpoint.learnt, checkpoint.contents["state_dict"])
+    task = predictor.as_trained(
+        checkpoint.task | checkpoint.learnt, checkpoint.contents["state_dict"]
+    )
     original = predictor.around(network, task, torch.device("cpu"))
     with staged(folder, format) as model:
         write_model(format, network, original.example(2), model)

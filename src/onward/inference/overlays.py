@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 def with_overlays(
     outcomes: Iterable[tuple[str, Outcome]], predictor: Predictor, source: Path, folder: Path
 ) -> Iterator[tuple[str, Outcome]]:
-    """Passes `outcomes` on. A map's name keeps the file's suffix, as a.jpg and a.png may both be."""
+    """Passes `outcomes` on. A map's name keeps the file's suffix, to tell a.jpg from a.png."""
     mark, base, has_warned = PngInfo(), source if source.is_dir() else source.parent, False
     mark.add_text("Software", "Onward")
     for file, outcome in outcomes:

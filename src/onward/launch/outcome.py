@@ -104,7 +104,7 @@ def say_nothing_to_do(plan: RunPlan) -> None:
     step, way_on = plan.checkpoint.step, plan.way_to_train_on()
     if changes := retraining.data_changes(plan):
         log.warning(
-            "%s is finished, but its data has changed since:%s\nTo retrain on the data as it is:\n  %s",
+            "%s is finished, but its data has changed since:%s\nTo retrain:\n  %s",
             *(plan.run.folder, changes, retraining.command(plan)),
         )
     else:

@@ -34,7 +34,7 @@ class RunRecord:
     automatic: frozenset[str]
     """The settings that were left at `auto`."""
     intervals: dict[str, Interval] = field(default_factory=dict)
-    validation: ValidationSet = ValidationSet()
+    validation: ValidationSet = field(default_factory=ValidationSet)
 
     @classmethod
     def read(cls, run: Run) -> "RunRecord":
@@ -87,7 +87,14 @@ def describe(entries: Sequence[RunRecord], always: Sequence[str] = ()) -> str:
     parts = [table(["run", "status", "step", *columns], rows)]
     if hidden := len(set(keys) - set(shown)):
         parts.append(f"{hidden} more settings differ; `onward runs output=FILE.csv` has them all.")
-    return "\n\n".join([*parts, _averages(entries, keys, metrics) or _verdicts(entries)]).rstrip()
+    parts.append(_averages(entries, keys, metrics) or _verdicts(entries))
+    if len(sets) > 1 and "data.fold" not in keys:
+        parts.append(
+            f"These runs have {len(sets)} different validation sets, whose scores cannot be "
+            "compared. Score each run on one folder that none was trained on:\n"
+            "  onward eval ckpt_path=RUN data.root=FOLDER"
+        )
+    return "\n\n".join(filter(None, parts))
 
 
 def held_by_any(entries: Sequence[RunRecord], keys: Sequence[str]) -> list[str]:
@@ -165,12 +172,6 @@ def _verdicts(entries: Sequence[RunRecord]) -> str:
     for validation, name in sets.items():
         rivals = [entry for entry in fair if entry.validation == validation]
         lines += _best(rivals, f" on val set {name}" if len(sets) > 1 else "")
-    if len(sets) > 1:
-        lines.append(
-            f"These runs have {len(sets)} different validation sets, and scores on different sets "
-            "cannot be compared. Score each run on one folder that none was trained on: "
-            "onward eval ckpt_path=RUN data.root=FOLDER"
-        )
     return "\n".join(lines)
 
 

@@ -20,7 +20,10 @@ class ValidationSet:
     @classmethod
     def of(cls, run: Run, settings: dict[str, Any]) -> "ValidationSet":
         """`settings` are flat."""
-        limit, has_weights = settings.get("trainer.limit_val_batches"), settings.get("model.weights")
+        limit, has_weights = (
+            settings.get("trainer.limit_val_batches"),
+            settings.get("model.weights"),
+        )
         part = "" if limit is None or repr(limit) == "1.0" else f" {limit!r}"
         with suppress(OSError, ValueError, TypeError), (run.folder / SPLIT_FILE).open("rb") as file:
             history = dict(json.loads(file.readline())).get("history", {})

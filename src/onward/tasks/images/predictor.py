@@ -120,7 +120,7 @@ class Classifier(Predictor):
         if self.references is None:
             raise UserError(
                 "reject= needs the features of training pictures, and this model has none. Only "
-                "an ImageClassifier's validated checkpoints, such as the best, and their exports do.",
+                "an ImageClassifier's validated checkpoints and their exports have them.",
                 "Use ckpt_path=best. If that has none, train with model.weights=RUN "
                 "model.references=2048.",
             )

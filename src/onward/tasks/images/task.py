@@ -14,7 +14,15 @@ from onward.config.settings import Settings
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
-from onward.task import Factory, Findings, Recorder, Task, Unread, factories_not_taken, starting_weights
+from onward.task import (
+    Factory,
+    Findings,
+    Recorder,
+    Task,
+    Unread,
+    factories_not_taken,
+    starting_weights,
+)
 from onward.tasks.images import checks, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData

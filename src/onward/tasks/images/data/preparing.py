@@ -16,7 +16,12 @@ from onward.tasks.images.config import PictureConfig, PictureSettings
 from onward.tasks.images.data import signal_checks
 from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation
 from onward.tasks.images.data.cache import Header, PictureCache, Reader, typical_header
-from onward.tasks.images.data.continuity import changes_in, require_same_data, select_to_score, select_to_train
+from onward.tasks.images.data.continuity import (
+    changes_in,
+    require_same_data,
+    select_to_score,
+    select_to_train,
+)
 from onward.tasks.images.data.copies import with_originals
 from onward.tasks.images.data.datamodule import ImageData, TrainTransform
 from onward.tasks.images.data.history import history_of, warn_of_leaks, with_departed

@@ -87,12 +87,14 @@ class ReferenceKeeper(Callback):
         chosen = _in_turns(groups)[: min(count, self.most)]
         # FSDP gathers weights in the wrapper's `forward`. That of DDP would wait for other ranks.
         wrapper = trainer.strategy.model
-        model = module if isinstance(wrapper, nn.parallel.DistributedDataParallel) else wrapper
+        model: Any = module if isinstance(wrapper, nn.parallel.DistributedDataParallel) else wrapper
         for batch in chosen.split(self.data.scoring_batch_size):
             if rows:
                 inputs = torch.stack([rows[0][i] for i in batch.tolist()]).to(module.device)
             else:
-                inputs = as_input(self.data, list(map(pictures.plain, batch.tolist())), module.network)
+                inputs = as_input(
+                    self.data, list(map(pictures.plain, batch.tolist())), module.network
+                )
             with trainer.precision_plugin.val_step_context():
                 model(inputs)
         features, self._heard = torch.cat(self._heard).cpu(), []

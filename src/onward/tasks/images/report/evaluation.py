@@ -30,7 +30,13 @@ class PictureRecorder(Recorder):
         self.device = trainer.strategy.root_device
 
     def on_validation_batch_end(
-        self, trainer: Trainer, _: LightningModule, outputs: Any, batch: Any, *__: Any, **___: Any
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         is_logits = getattr(outputs, "shape", None) == (len(batch[1]), len(self.data.classes))
         if trainer.world_size == 1 and is_logits:
@@ -39,7 +45,7 @@ class PictureRecorder(Recorder):
     on_test_batch_end = on_validation_batch_end
 
     def findings(self, model: Any, step: int) -> Findings:
-        data, rendered, rows = self.data, [], []
+        data, rendered, rows = self.data, [], list[list[Any]]()
         objective, heat = objective_of(model, data), heat_of(model, data, self.device)
         for split in filter(data.picture_sets.get, SPLIT_NAMES):
             answers, pictures = self._answers(model, split), data.picture_sets[split]

@@ -84,7 +84,9 @@ def _mistakes(
             "predicted": classes[scored.predicted[row]],
             "confidence": float(scored.confidence[row]),
         }
-        for row, shown in zip(rows, gallery(pictures, scored.index[rows].tolist(), heat), strict=True)
+        for row, shown in zip(
+            rows, gallery(pictures, scored.index[rows].tolist(), heat), strict=True
+        )
     ]
 
 

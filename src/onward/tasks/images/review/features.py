@@ -44,7 +44,10 @@ def fair_network(
     config: ImageConfig, checkpoint: Checkpoint, pictures: list[Picture]
 ) -> tuple[Network, list[str]]:
     """The run's own, or else its backbone as first published. With a note if neither is fair."""
-    manifest, architecture = SplitManifest.read(checkpoint.run_folder), checkpoint.task["architecture"]
+    manifest, architecture = (
+        SplitManifest.read(checkpoint.run_folder),
+        checkpoint.task["architecture"],
+    )
     history, present = getattr(manifest.splitter, "history", None), {p.digest for p in pictures}
     is_new = not config.model.weights or bool(history and not history.trained & present)
     is_fair = is_new and config.finetune.strategy == "probe"
@@ -66,7 +69,9 @@ def features_of(
     device = torch.device(config.trainer.accelerator)
     precision = finetune.cache_precision if device.type == "cuda" else "32-true"
     prefix = FrozenPrefix(network.head.in_features)
-    encoder = Encoder(network.to(device), prefix, preprocessing, finetune.cache_batch_size, precision)
+    encoder = Encoder(
+        network.to(device), prefix, preprocessing, finetune.cache_batch_size, precision
+    )
 
     def plain(slot: int) -> Tensor:
         return preprocessing.fit_pixels(cache[slot])

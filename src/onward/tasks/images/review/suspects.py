@@ -50,10 +50,14 @@ def _of_classes(features: Features, labels: list[str]) -> Iterator[Suspect]:
     calibrate = partial(as_classes, log_prior=torch.zeros(len(classes)))
     for _ in range(2):
         fit, outputs = _out_of_sample(features, places, targets, len(classes), calibrate)
-        rivals, margins = map(torch.cat, zip(*map(_rival, outputs, given.split(BATCH)), strict=True))
+        rivals, margins = map(
+            torch.cat, zip(*map(_rival, outputs, given.split(BATCH)), strict=True)
+        )
         assert fit.calibration
         targets = rivals.where(margins / fit.calibration.gain > CLEAR_MARGIN, given)
-    for place, rival, margin in zip(places.tolist(), rivals.tolist(), margins.tolist(), strict=True):
+    for place, rival, margin in zip(
+        places.tolist(), rivals.tolist(), margins.tolist(), strict=True
+    ):
         yield Suspect(place, classes[rival], margin)
 
 
