@@ -1,0 +1,71 @@
+"""Suspects and outliers, on features whose truth is known."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from onward.tasks.images.model.calibration import as_values
+from onward.tasks.images.model.ridge import Ridge
+from onward.tasks.images.review.features import Features
+from onward.tasks.images.review.outliers import outliers
+from onward.tasks.images.review.suspects import suspects
+
+COUNT = 1200  # more than a batch
+
+
+@pytest.fixture
+def noise():
+    return partial(torch.randn, generator=torch.Generator().manual_seed(0))
+
+
+def found(rows, labels, problem):
+    return {s.place: s.suggested for s in suspects(Features(rows, [rows.shape[1]]), labels, problem)}
+
+
+def test_a_left_out_prediction_is_that_of_a_fit_without_the_picture(noise):
+    rows, targets = noise(30, 8), noise(30, 1)
+    ridge = Ridge([rows], targets, 1, 8)
+    fit = ridge.best([0.5], [8], as_values)
+    left_out = torch.cat([*ridge.out_of_sample(fit, rows.split(7))]) + targets.mean()
+    design = torch.cat([(rows / ridge.scale).float(), torch.ones(30, 1)], dim=1)
+    penalty = torch.cat([fit.penalties, torch.zeros(1)]).diag()
+    for place in (0, 13, 29):
+        others = design[rest := torch.arange(30) != place]
+        weight = torch.linalg.solve(others.T @ others + penalty, others.T @ targets[rest])
+        assert left_out[place].item() == pytest.approx((design[place] @ weight).item(), abs=1e-4)
+
+
+def test_flipped_classes_are_found_and_a_rare_class_is_left_alone(noise):
+    truth = torch.arange(COUNT) % 4
+    rows, labels = noise(4, 32)[truth] + noise(COUNT, 32), list(map(str, truth.tolist()))
+    assert found(rows, labels, "multiclass") == {}
+    flipped = {place: labels[place] for place in range(1, COUNT, 11)}
+    for place, label in flipped.items():
+        labels[place] = str((int(label) + 1) % 4)
+    labels[0] = "rare"
+    assert found(rows, labels, "multiclass") == flipped
+
+
+def test_a_missing_and_an_extra_label_are_found(noise):
+    has = noise(COUNT, 3) > 0
+    has[5], has[1100] = torch.tensor([True, True, False]), torch.tensor([False, False, True])
+    rows = has.float() @ noise(3, 32) + 0.3 * noise(COUNT, 32)
+    labels = [";".join(n for n, yes in zip("abc", row, strict=True) if yes) for row in has]
+    labels[5], labels[1100] = "a", "b;c"
+    assert found(rows, labels, "multilabel") == {5: "a;b", 1100: "c"}
+
+
+def test_a_value_in_the_wrong_unit_is_found(noise):
+    rows = noise(COUNT, 8)
+    values = (50 + 5 * rows[:, 0] + 0.3 * noise(COUNT).clamp(-3, 3)).tolist()
+    labels = [repr(value / (2.54 if place == 7 else 1)) for place, value in enumerate(values)]
+    [(place, suggested)] = found(rows, labels, "regression").items()
+    assert (place, float(suggested)) == (7, pytest.approx(values[7], abs=1))
+
+
+def test_copies_of_an_outlier_do_not_vouch_for_each_other(noise):
+    rows, originals = noise(32) + 0.3 * noise(COUNT, 32), list(range(COUNT))
+    assert outliers(Features(rows, [32]), originals) == []
+    rows[1100:1110], originals[1100:1110] = noise(32), [1100] * 10
+    assert sorted(dict(outliers(Features(rows, [32]), originals))) == list(range(1100, 1110))

@@ -1,0 +1,138 @@
+"""docs/second-round.md, followed on a folder with some wrong labels, and what it relies on."""
+
+import csv
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from onward.tasks.images.data.manifest import SplitManifest
+from tests.runs import load, summary
+from tests.tasks.images.model.hugging_face import save_model
+from tests.tasks.images.picture_folders import write_pictures
+
+PAGE = (Path(__file__).parents[3] / "docs" / "second-round.md").read_text(encoding="utf-8")
+STEPS = [
+    [shlex.split(line)[1:] for line in block.splitlines()]
+    for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+]
+QUICK = ("threads=1", "logger=csv")
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    save_model(folder := tmp_path_factory.mktemp("backbone"))
+    return f"model.name={folder}", "finetune=probe"
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+
+
+def mislabel(root, pairs=(("cat", "dog"), ("dog", "owl"), ("owl", "cat")), each=2):
+    """Returns the true label of each file that it moves."""
+    truth = {}
+    for true, wrong in pairs:
+        for number in range(each):
+            target = root / wrong / f"{true}-{number}.png"
+            truth[str((root / true / f"{number:03}.png").rename(target))] = true
+    return truth
+
+
+def digests(run, split):
+    return SplitManifest.read(run).digests(split)
+
+
+def test_every_step_of_the_page_works(onward, tmp_path, backbone):
+    photos, runs = write_pictures(tmp_path / "photos", per_class=40), tmp_path / "runs"
+    write_pictures(tmp_path / "field", per_class=6)
+    truth = mislabel(photos)
+    files = {path: path.read_bytes() for path in photos.rglob("*.png")}
+    [train], [review], correct, add, [compare], check, [use] = STEPS
+
+    assert "The 95% interval of val/acc is" in onward(*train, *backbone, *QUICK).output
+    onward(*review)
+    suspects = rows_of(tmp_path / "review" / "suspects.csv")
+    assert {row["path"]: row["suggested"] for row in suspects} == truth
+    assert all(path in (tmp_path / "review" / "review.html").read_text() for path in truth)
+
+    lines = [f"{row['path']},{row['suggested']},,{row['score']}\n" for row in suspects]
+    (tmp_path / "review/suspects.csv").write_text("".join(["path,label,suggested,score\n", *lines]))
+    retrained, rescored = (onward(*words, "threads=1").output for words in correct)
+    assert "6 pictures are relabelled" in retrained
+    assert "finetune=probe" in retrained
+    assert "Caching features" not in retrained
+    assert summary(runs / "corrected")["metrics"]["val/acc"] == 1
+    assert re.search(r"val/acc +1\.0000", rescored)
+    assert "output=review2" in onward("review", "ckpt_path=runs/corrected", status=2).output
+
+    new = write_pictures(tmp_path / "new", ("cat", "dog", "owl", "fox"), per_class=10)
+    for path in new.rglob("*.png"):
+        (photos / path.parent.name).mkdir(exist_ok=True)
+        shutil.copy(path, photos / path.parent.name / f"new-{path.name}")
+    notice, _ = (onward(*words).output for words in add)
+    assert "40 added" in notice
+    assert "fox" in summary(runs / "more")["classes"]
+    assert not digests(runs / "more", "val") & digests(runs / "first", "train")
+    assert digests(runs / "more", "val") > digests(runs / "first", "val")
+    onward(*shlex.split(notice.strip().splitlines()[-1])[1:], "run_dir=as_told")
+    assert digests(tmp_path / "as_told", "val") == digests(runs / "more", "val")
+    assert summary(tmp_path / "as_told")["metrics"]["val/acc"] == 1
+
+    table = onward(*compare).output
+    assert "different validation sets" in table
+    assert not re.search("^Best val/acc:", table, re.MULTILINE)
+    assert table.count("probe") == 3
+
+    assert all("18 pictures are scored as val" in onward(*words).output for words in check)
+    assert [row["correct"] for row in rows_of(tmp_path / "field.csv")] == ["true"] * 18
+    assert "Confusion matrix" in (tmp_path / "field.html").read_text()
+    onward(*use)
+    assert sum(row["known"] == "true" for row in rows_of(tmp_path / "predictions.csv")) >= 14
+    assert len([*tmp_path.glob("heat/*/*.png.png")]) == 18
+    assert all(path.read_bytes() == content for path, content in files.items())
+
+
+def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
+    photos = write_pictures(tmp_path / "photos", per_class=20)
+    words = ("train", "data.root=photos", *backbone, *QUICK, "finetune.views=2", "data.augment=light")
+    warm, cold = ({"ONWARD_CACHE": str(tmp_path / name)} for name in ("warm", "cold"))
+    onward(*words, "run_dir=first", env=warm)
+    mislabel(photos, each=1)
+    shutil.copy(write_pictures(tmp_path / "new") / "cat" / "000.png", photos / "cat" / "0.png")
+    (photos / "owl" / "007.png").unlink()
+    onward(*words, "run_dir=second", env=warm)
+    onward(*words, "run_dir=afresh", env=cold)
+    second, afresh = (load(tmp_path / name) for name in ("second", "afresh"))
+    assert all(value.equal(afresh["state_dict"][key]) for key, value in second["state_dict"].items())
+    assert second["onward"]["learnt"] == afresh["onward"]["learnt"]
+
+
+@pytest.mark.parametrize("more", [(), pytest.param(("callbacks=ema",), marks=pytest.mark.slow)])
+def test_a_resume_on_changed_data_learns_the_new_labels(onward, tmp_path, backbone, more):
+    photos = write_pictures(tmp_path / "photos", per_class=20)
+    onward("train", "data.root=photos", "run_dir=run", *backbone, *QUICK, *more)
+    first_end = summary(tmp_path / "run")["global_step"]
+    assert "nothing to do" in onward("train", "ckpt_path=run").output
+    for old, new in (("cat", "spare"), ("dog", "cat"), ("spare", "dog")):
+        (photos / old).rename(photos / new)
+    onward("train", "ckpt_path=run", "allow_data_change=true", "trainer.max_epochs=4")
+    assert summary(tmp_path / "run")["best_step"] > first_end
+    assert summary(tmp_path / "run")["metrics"]["val/acc"] == 1
+    photos.rename(tmp_path / "gone")
+    assert "cannot be told" in onward("train", "ckpt_path=run").output
+
+
+@pytest.mark.slow
+def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(onward, tmp_path, backbone):
+    write_pictures(tmp_path / "photos", per_class=10)
+    words = ("train", "data.root=photos", *QUICK)
+    onward(*words, *backbone, "run_dir=runs/first")
+    shutil.copy(tmp_path / "runs/first/checkpoints/best.ckpt", tmp_path / "lone.ckpt")
+    assert "cannot know" in onward(*words, "model.weights=lone.ckpt", "run_dir=runs/lone").output
+    assert "Warning" not in onward(*words, "model.weights=runs/first", "run_dir=runs/next").output
+    table = onward("runs").output
+    assert "runs/lone began from weights that may have been trained on" in table
+    assert re.search(r"Best val/acc: .*\n  Its lead is within noise over runs/(first|next)\.", table)

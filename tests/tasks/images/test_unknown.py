@@ -1,0 +1,97 @@
+"""`reject=` and `.embed()`."""
+
+import csv
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import onward as package
+from onward.engine.errors import UserError
+from onward.inference.formats import FORMATS
+from onward.tasks.images.references import References
+from tests.runs import load
+from tests.tasks.images.picture_folders import write_pictures
+
+STRIPES = np.zeros((16, 16, 3), np.uint8)
+STRIPES[::2] = 255
+
+
+def test_the_threshold_rejects_the_share_asked_for_and_a_class_that_was_never_seen():
+    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    centres, groups = noise(4, 32), torch.arange(3000) % 3
+    train, val, fresh = (centres[groups] + 0.7 * noise(3000, 32) for _ in range(3))
+    kept = References.from_dict(References.of(train[:300], groups[:300], val).to_dict())
+    for share in (0.01, 0.05, 0.2):
+        rejected = (kept.novelty(fresh) > kept.threshold(share)).float().mean()
+        assert rejected == pytest.approx(share, rel=0.2, abs=0.005)
+    assert (kept.novelty(centres[3] + 0.7 * noise(200, 32)) > kept.threshold(0.05)).sum() > 190
+
+
+def test_a_share_that_validation_cannot_support_names_the_least_that_it_can():
+    kept = References.of(torch.eye(4), torch.arange(4), torch.rand(14, 4))
+    with pytest.raises(UserError, match=r"on 14 validation pictures(?s:.*)reject=0\.0667"):
+        kept.threshold(0.05)
+    assert kept.threshold(0.0667) == kept.familiar[-1]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(k, marks=[pytest.mark.slow] * (k in ("onnx", "pt2"))) for k in FORMATS],
+)
+def test_an_export_embeds_rejects_and_explains_as_its_checkpoint_does(onward, trained, pictures, kind):
+    onward("export", f"ckpt_path={trained}", f"format={kind}", "output=out")
+    files = [*sorted(pictures.glob("val/*/*.png")), STRIPES]
+    model, exported = package.load(trained), package.load(onward.cwd / "out")
+    features, head = model.embed(files), model.forward.head
+    np.testing.assert_allclose(exported.embed(files, batch_size=5), features, atol=1e-4)
+    chances = head(torch.from_numpy(features)).softmax(1).amax(1).tolist()
+    assert [answer.confidence for answer in model.predict(files)] == pytest.approx(chances)
+    assert exported.references.familiar == model.references.familiar
+    for one in (model, exported):
+        known = [answer.known for answer in one.predict(files, reject=0.2)]
+        assert not known[-1]
+        assert 12 <= sum(known) <= 13  # one of these pictures is the threshold
+        assert one.predict(STRIPES)[0].known is None
+        assert one.explain(files[0]).shape == (16, 16)
+    assert model.embed([]).shape == (0, features.shape[1])
+
+
+def test_predict_adds_the_column_and_the_heat_maps(onward, trained, tmp_path):
+    folder = write_pictures(tmp_path / "in", ["cat"], per_class=2)
+    Image.fromarray(STRIPES).resize((40, 16)).save(folder / "stripes.png")
+    (folder / "broken.png").write_text("no picture")
+    words = ("predict", f"ckpt_path={trained}", "input=in", "reject=0.1")
+    onward(*words, "explain=a, b", "output=out.csv")
+    rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
+    assert rows[0] == ["path", "label", "confidence", "known", "error"]
+    assert {row[0]: row[3] for row in rows}.items() >= {"in/stripes.png": "false", "in/broken.png": ""}.items()
+    with Image.open(tmp_path / "a, b" / "stripes.png.png") as overlay:
+        assert overlay.size == (40, 16)
+    assert "inside the input" in onward(*words, "explain=in/heat", status=2).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words", [("callbacks=ema",), ("trainer.devices=2",), ("trainer.devices=2", "trainer.strategy=fsdp")]
+)
+def test_the_references_are_those_of_the_stored_weights(onward, pictures, words):
+    usual = (f"data.root={pictures}", "model=small_cnn", "data.batch_size=4", "trainer.max_epochs=2")
+    onward("train", "run_dir=run", "threads=1", "logger=csv", "model.references=30", *usual, *words)
+    model = package.load(onward.cwd / "run" / "checkpoints" / "last.ckpt")
+    kept, features = model.references, model.embed(sorted(pictures.glob("val/*/*.png")))
+    assert kept.counts == [10, 10, 10]
+    assert sorted(kept.novelty(torch.from_numpy(features)).tolist()) == pytest.approx(kept.familiar, rel=0.02)
+    train = torch.from_numpy(model.embed(sorted(pictures.glob("train/*/*.png"))))
+    likeness = torch.cosine_similarity(kept.features.float()[:, None], train, dim=-1)
+    assert likeness.amax(1).min() > 0.9999
+
+
+def test_a_model_without_references_says_how_to_get_them(onward, pictures):
+    words = (f"data.root={pictures}", "model=small_cnn", "trainer.max_epochs=1", "model.references=0")
+    onward("train", "run_dir=run", "threads=1", "logger=csv", *words)
+    assert "learnt" not in load(onward.cwd / "run")["onward"]
+    with pytest.raises(UserError, match=r"model\.references=2048"):
+        package.load(onward.cwd / "run").predict(STRIPES, reject=0.1)
