@@ -11,22 +11,31 @@ from onward.tasks.images.objectives import Multiclass
 from onward.tasks.images.preprocessing import Preprocessing
 
 SIZE, PATCH = 32, 8
-SMALL = {"num_classes": 2, "img_size": SIZE, "patch_size": 4, "embed_dim": 24}
+CHEQUER = torch.tensor([[2.0, -2.0], [-2.0, 2.0]]).repeat(PATCH // 2, PATCH // 2)
+SMALL = {"num_classes": 4, "img_size": SIZE, "patch_size": 4, "embed_dim": 24}
 MODELS = {
-    "convolutional": lambda: timm.create_model("resnet10t", num_classes=2, channels=(8, 8, 16, 16), output_stride=8),
-    "transformer": lambda: timm.models.VisionTransformer(**SMALL, depth=3, num_heads=2, reg_tokens=2),
-    "windowed": lambda: timm.models.SwinTransformer(**SMALL, depths=(2, 2), num_heads=(2, 2), window_size=4),
+    "convolutional": lambda: timm.create_model(
+        "resnet10t", num_classes=4, channels=(8, 8, 16, 16), output_stride=8
+    ),
+    "transformer": lambda: timm.models.VisionTransformer(
+        **SMALL, depth=3, num_heads=2, reg_tokens=2
+    ),
+    "windowed": lambda: timm.models.SwinTransformer(
+        **SMALL, depths=(2, 2), num_heads=(2, 2), window_size=4
+    ),
 }
 
 
-def patched(count):
-    """Noise with a red or a green patch, and with a brighter blue one that decides nothing."""
-    pictures, labels = 0.3 * torch.randn(count, 3, SIZE, SIZE), torch.randint(2, (count,))
+def patched(count, classes=3):
+    """Noise with a red, green or blue patch, and with a chequered one that decides nothing."""
+    pictures, labels = 0.3 * torch.randn(count, 3, SIZE, SIZE), torch.randint(classes, (count,))
     masks = torch.zeros(count, SIZE, SIZE, dtype=torch.bool)
     for picture, label, mask in zip(pictures, labels, masks, strict=True):
         (top, left), (y, x) = torch.randint(SIZE - PATCH + 1, (2, 2))
-        picture[2, y : y + PATCH, x : x + PATCH] += 3
-        picture[label, top : top + PATCH, left : left + PATCH] += 2
+        picture[:, y : y + PATCH, x : x + PATCH] += CHEQUER
+        if label < 3:
+            colour = 3 * torch.eye(3)[label] - 1
+            picture[:, top : top + PATCH, left : left + PATCH] = colour[:, None, None]
         mask[max(top - 2, 0) : top + PATCH + 2, max(left - 2, 0) : left + PATCH + 2] = True
     return pictures, labels, masks
 
@@ -36,8 +45,8 @@ def model(request):
     torch.manual_seed(0)
     model = MODELS[request.param]()
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
-    for _ in range(80):
-        pictures, labels, _ = patched(16)
+    for _ in range(150):
+        pictures, labels, _ = patched(16, classes=4)  # or one colour could be told by absence
         optimizer.zero_grad()
         cross_entropy(model(pictures), labels).backward()
         optimizer.step()
@@ -50,7 +59,7 @@ def test_the_hottest_place_is_on_the_patch_that_decides(model, is_program):
     pictures, labels, masks = patched(20)
     assert (model(pictures).argmax(1) == labels).all()
     forward = model.forward if is_program else model
-    heat = heat_maps(forward, pictures, Multiclass(["red", "green"]).evidence)
+    heat = heat_maps(forward, pictures, Multiclass(["red", "green", "blue", "none"]).evidence)
     assert (heat.amax((1, 2)) == 1).all()
     hits = masks.flatten(1).gather(1, heat.flatten(1).argmax(1, keepdim=True))
     assert hits.sum() >= 18  # chance would give 3

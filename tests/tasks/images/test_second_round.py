@@ -97,7 +97,14 @@ def test_every_step_of_the_page_works(onward, tmp_path, backbone):
 
 def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
     photos = write_pictures(tmp_path / "photos", per_class=20)
-    words = ("train", "data.root=photos", *backbone, *QUICK, "finetune.views=2", "data.augment=light")
+    words = (
+        "train",
+        "data.root=photos",
+        *backbone,
+        *QUICK,
+        "finetune.views=2",
+        "data.augment=standard",
+    )
     warm, cold = ({"ONWARD_CACHE": str(tmp_path / name)} for name in ("warm", "cold"))
     onward(*words, "run_dir=first", env=warm)
     mislabel(photos, each=1)
@@ -106,7 +113,9 @@ def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
     onward(*words, "run_dir=second", env=warm)
     onward(*words, "run_dir=afresh", env=cold)
     second, afresh = (load(tmp_path / name) for name in ("second", "afresh"))
-    assert all(value.equal(afresh["state_dict"][key]) for key, value in second["state_dict"].items())
+    assert all(
+        value.equal(afresh["state_dict"][key]) for key, value in second["state_dict"].items()
+    )
     assert second["onward"]["learnt"] == afresh["onward"]["learnt"]
 
 
@@ -126,7 +135,9 @@ def test_a_resume_on_changed_data_learns_the_new_labels(onward, tmp_path, backbo
 
 
 @pytest.mark.slow
-def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(onward, tmp_path, backbone):
+def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(
+    onward, tmp_path, backbone
+):
     write_pictures(tmp_path / "photos", per_class=10)
     words = ("train", "data.root=photos", *QUICK)
     onward(*words, *backbone, "run_dir=runs/first")
@@ -135,4 +146,6 @@ def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(onwar
     assert "Warning" not in onward(*words, "model.weights=runs/first", "run_dir=runs/next").output
     table = onward("runs").output
     assert "runs/lone began from weights that may have been trained on" in table
-    assert re.search(r"Best val/acc: .*\n  Its lead is within noise over runs/(first|next)\.", table)
+    assert re.search(
+        r"Best val/acc: .*\n  Its lead is within noise over runs/(first|next)\.", table
+    )

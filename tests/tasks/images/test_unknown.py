@@ -41,7 +41,9 @@ def test_a_share_that_validation_cannot_support_names_the_least_that_it_can():
     "kind",
     [pytest.param(k, marks=[pytest.mark.slow] * (k in ("onnx", "pt2"))) for k in FORMATS],
 )
-def test_an_export_embeds_rejects_and_explains_as_its_checkpoint_does(onward, trained, pictures, kind):
+def test_an_export_embeds_rejects_and_explains_as_its_checkpoint_does(
+    onward, trained, pictures, kind
+):
     onward("export", f"ckpt_path={trained}", f"format={kind}", "output=out")
     files = [*sorted(pictures.glob("val/*/*.png")), STRIPES]
     model, exported = package.load(trained), package.load(onward.cwd / "out")
@@ -67,7 +69,10 @@ def test_predict_adds_the_column_and_the_heat_maps(onward, trained, tmp_path):
     onward(*words, "explain=a, b", "output=out.csv")
     rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
     assert rows[0] == ["path", "label", "confidence", "known", "error"]
-    assert {row[0]: row[3] for row in rows}.items() >= {"in/stripes.png": "false", "in/broken.png": ""}.items()
+    assert {row[0]: row[3] for row in rows}.items() >= {
+        "in/stripes.png": "false",
+        "in/broken.png": "",
+    }.items()
     with Image.open(tmp_path / "a, b" / "stripes.png.png") as overlay:
         assert overlay.size == (40, 16)
     assert "inside the input" in onward(*words, "explain=in/heat", status=2).output
@@ -75,22 +80,35 @@ def test_predict_adds_the_column_and_the_heat_maps(onward, trained, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "words", [("callbacks=ema",), ("trainer.devices=2",), ("trainer.devices=2", "trainer.strategy=fsdp")]
+    "words",
+    [("callbacks=ema",), ("trainer.devices=2",), ("trainer.devices=2", "trainer.strategy=fsdp")],
 )
 def test_the_references_are_those_of_the_stored_weights(onward, pictures, words):
-    usual = (f"data.root={pictures}", "model=small_cnn", "data.batch_size=4", "trainer.max_epochs=2")
+    usual = (
+        f"data.root={pictures}",
+        "model=small_cnn",
+        "data.batch_size=4",
+        "trainer.max_epochs=2",
+    )
     onward("train", "run_dir=run", "threads=1", "logger=csv", "model.references=30", *usual, *words)
     model = package.load(onward.cwd / "run" / "checkpoints" / "last.ckpt")
     kept, features = model.references, model.embed(sorted(pictures.glob("val/*/*.png")))
     assert kept.counts == [10, 10, 10]
-    assert sorted(kept.novelty(torch.from_numpy(features)).tolist()) == pytest.approx(kept.familiar, rel=0.02)
+    assert sorted(kept.novelty(torch.from_numpy(features)).tolist()) == pytest.approx(
+        kept.familiar, rel=0.02
+    )
     train = torch.from_numpy(model.embed(sorted(pictures.glob("train/*/*.png"))))
     likeness = torch.cosine_similarity(kept.features.float()[:, None], train, dim=-1)
     assert likeness.amax(1).min() > 0.9999
 
 
 def test_a_model_without_references_says_how_to_get_them(onward, pictures):
-    words = (f"data.root={pictures}", "model=small_cnn", "trainer.max_epochs=1", "model.references=0")
+    words = (
+        f"data.root={pictures}",
+        "model=small_cnn",
+        "trainer.max_epochs=1",
+        "model.references=0",
+    )
     onward("train", "run_dir=run", "threads=1", "logger=csv", *words)
     assert "learnt" not in load(onward.cwd / "run")["onward"]
     with pytest.raises(UserError, match=r"model\.references=2048"):

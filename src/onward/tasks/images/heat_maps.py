@@ -16,6 +16,7 @@ from onward.tasks.images.model.layers import find_blocks
 from onward.tasks.images.preprocessing import Preprocessing
 
 FINEST_GRID = 16  # finer maps show mostly noise
+HOTTEST = 0.15  # of a picture
 COVERS = 7  # along each side
 Evidence = Callable[[Tensor], Tensor]
 
@@ -29,10 +30,14 @@ def heat_maps(model: Forward, inputs: Tensor, evidence: Evidence) -> Tensor:
     is_open = isinstance(model, nn.Module) and not isinstance(
         model, torch.jit.ScriptModule | torch.fx.GraphModule
     )
-    grids = _by_gradients(model, inputs, evidence) if is_open else []
-    grids = grids or [torch.stack([_by_occlusion(model, one, evidence) for one in inputs])]
-    scaled = [interpolate(grid[:, None], inputs.shape[-2:], mode="bilinear") for grid in grids]
-    heat = torch.cat(scaled, dim=1).sum(1).nan_to_num().clamp(min=0).cpu()
+    candidates = _by_gradients(model, inputs, evidence) if is_open else []
+    if candidates:
+        heat = _most_telling(model, inputs, evidence, candidates)
+    else:
+        heat = _enlarged(
+            torch.stack([_by_occlusion(model, one, evidence) for one in inputs]), inputs
+        )
+    heat = heat.nan_to_num().clamp(min=0).cpu()
     return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
 
 
@@ -56,7 +61,7 @@ def overlaid(picture: Image.Image, heat: np.ndarray) -> Image.Image:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _by_gradients(model: Any, inputs: Tensor, evidence: Evidence) -> list[Tensor]:
-    """For each later block, how much the evidence would fall if a place held the mean of all."""
+    """Three maps, each summed over the blocks. None of them is right for every network."""
     blocks = list(find_blocks(getattr(model, "backbone", model)).values())
     seen: list[Tensor] = []
 
@@ -69,19 +74,46 @@ def _by_gradients(model: Any, inputs: Tensor, evidence: Evidence) -> list[Tensor
         return (passed_on, *output[1:]) if isinstance(output, tuple) else passed_on
 
     with ExitStack() as hooks:
-        for block in blocks[len(blocks) // 3 :]:
+        for block in blocks:
             hooks.enter_context(block.register_forward_hook(watch))
-        outputs = model(inputs.clone()).float().view(len(inputs), -1)
+        outputs = _outputs(model, inputs.clone())
     if not (seen and outputs.requires_grad):
         return []
     total = (outputs * evidence(outputs.detach())).sum()
-    grids = []
+    by_block = []
     for pair in zip(seen, torch.autograd.grad(total, seen, materialize_grads=True), strict=True):
         hidden, slope = (_as_grid(tensor.detach().float(), len(inputs)) for tensor in pair)
         assert hidden is not None and slope is not None
-        grid = ((hidden - hidden.mean((1, 2), keepdim=True)) * slope).sum(-1)
-        grids.append(adaptive_avg_pool2d(grid, min(len(grid[0]), FINEST_GRID)) * grid[0].numel())
-    return grids
+        unusual = hidden - hidden.mean((1, 2), keepdim=True)
+        maps = (
+            (unusual * slope.mean((1, 2), keepdim=True)).sum(-1).relu(),  # Grad-CAM
+            (unusual * slope).sum(-1),  # HiResCAM
+            unusual.norm(dim=-1) * slope.norm(dim=-1),  # how much a place could change
+        )
+        by_block.append([_enlarged(grid, inputs) * grid[0].numel() for grid in maps])
+    return [torch.stack(maps).sum(0) for maps in zip(*by_block, strict=True)]
+
+
+@torch.no_grad()
+def _most_telling(model: Forward, inputs: Tensor, evidence: Evidence, maps: list[Tensor]) -> Tensor:
+    """For each picture, the map whose hottest part takes the most evidence away when covered."""
+    weights, plain = evidence(_outputs(model, inputs)), inputs.mean((2, 3), keepdim=True)
+    left = []
+    for heat in maps:
+        least = heat.flatten(1).quantile(1 - HOTTEST, dim=1)[:, None, None]
+        left.append(
+            (weights * _outputs(model, plain.where((heat > least)[:, None], inputs))).sum(1)
+        )
+    return torch.stack(maps)[torch.stack(left).argmin(0), torch.arange(len(inputs))]
+
+
+def _outputs(model: Forward, inputs: Tensor) -> Tensor:
+    return model(inputs).float().view(len(inputs), -1)
+
+
+def _enlarged(grids: Tensor, inputs: Tensor) -> Tensor:
+    coarse = adaptive_avg_pool2d(grids[:, None], min(grids.shape[-1], FINEST_GRID))
+    return interpolate(coarse, inputs.shape[-2:], mode="bilinear")[:, 0]
 
 
 def _as_grid(hidden: Tensor, count: int) -> Tensor | None:
@@ -101,9 +133,11 @@ def _by_occlusion(model: Forward, picture: Tensor, evidence: Evidence) -> Tensor
     places = (torch.arange(picture.shape[-1], device=picture.device) + 0.5) / picture.shape[-1]
     near = [(COVERS * places - cell - 0.5).abs() < 1 for cell in range(COVERS)]
     plain = picture.mean((1, 2), keepdim=True)
-    whole = model(picture[None]).float()
+    whole = _outputs(model, picture[None])
     rows = [
-        model(torch.stack([plain.where(row[:, None] & column, picture) for column in near]))
+        _outputs(
+            model, torch.stack([plain.where(row[:, None] & column, picture) for column in near])
+        )
         for row in near
     ]
-    return ((whole - torch.stack(rows).float()) * evidence(whole)).sum(-1)
+    return ((whole - torch.stack(rows)) * evidence(whole)).sum(-1)

@@ -55,7 +55,7 @@ def data(config: C, stats: DataStats, device: str) -> C:
 
 
 def situation(config: PictureConfig, stats: DataStats, device: str) -> Situation:
-    count, side = stats.train_count(config.data), stats.typical.short_side
+    count, side = max(stats.train_count(config.data), 1), stats.typical.short_side
     return Situation(count, side, device, total_bytes(device), config.data.problem)
 
 

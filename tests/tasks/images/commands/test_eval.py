@@ -17,7 +17,7 @@ def test_every_picture_gets_a_row_that_agrees_with_the_scores(onward, trained, t
     words = ("eval", f"ckpt_path={trained}", "data.root=field", f"trainer.devices={devices}")
     output = onward(*words, "output=s.json", "report=a, b.html", "predictions=rows.csv").output
     rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
-    assert sorted(row["path"] for row in rows) == sorted(map(str, field.rglob("*.png")))
+    assert sorted(tmp_path / row["path"] for row in rows) == sorted(field.rglob("*.png"))
     assert [row["path"].endswith("broken.png") for row in rows if row["error"]] == [True]
     scores = json.loads((tmp_path / "s.json").read_text())
     for split in ("val", "test"):

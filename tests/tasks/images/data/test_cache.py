@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,12 @@ import torch
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.cache import Reader
+from onward.tasks.images.preprocessing import Preprocessing
 from tests.runs import flip_bit
-from tests.tasks.images.data.building import build, fitting, photo, write, write_classes
+from tests.tasks.images.data import building
+from tests.tasks.images.data.building import fitting, photo, write, write_classes
+
+build = partial(building.build, split_by="order")  # which needs no second entry, of thumbnails
 
 
 @pytest.fixture
@@ -45,6 +50,21 @@ def test_each_picture_is_decoded_once(photos, reads):
     items(build(photos))
     items(build(photos, seed=1, augment="strong"))
     assert len(reads) == len(set(reads)) == 22
+
+
+def test_after_a_change_only_new_pictures_are_decoded(photos, cache_folder, monkeypatch):
+    building.build(photos)
+    (photos / "cat/0.jpg").rename(photos / "dog/moved.jpg")
+    (photos / "cat/1.jpg").unlink()
+    write(photos, "cat/new.jpg", size=(200, 150))
+    decoded, reduced = set(), Preprocessing.reduced
+    monkeypatch.setattr(
+        Preprocessing, "reduced", lambda self, file: decoded.add(file) or reduced(self, file)
+    )
+    warm = items(building.build(photos))
+    assert [Path(file).name for file in decoded] == ["new.jpg"]
+    shutil.rmtree(cache_folder)
+    assert torch.equal(items(building.build(photos)), warm)
 
 
 def test_cold_warm_deleted_partial_and_absent_caches_give_the_same_bits(photos, cache_folder, said):

@@ -15,7 +15,9 @@ def root(tmp_path):
 
 def labels(root, *tables, **data):
     corrections = list(map(str, tables))
-    return {p.name: p.label for p in build(root, corrections=corrections, **data).selection.pictures}
+    return {
+        p.name: p.label for p in build(root, corrections=corrections, **data).selection.pictures
+    }
 
 
 @pytest.mark.parametrize(

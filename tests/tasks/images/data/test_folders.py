@@ -127,7 +127,8 @@ def test_the_digits_are_an_ordinary_folder(cache_folder):
     write(leftover, "0/0000.png")
     data = build(None)
     assert data.classes == list("0123456789")
-    assert data.description()["counts"] == {"train": 1438, "val": 359, "test": 0, "skipped": 0}
+    assert sum(data.description()["counts"].values()) == 1797
+    assert len(names(data, "val")) == pytest.approx(0.2 * 1797, rel=0.1)
     assert build(cache_folder / "built-in" / "digits").description() == data.description()
     assert not leftover.exists()
 

@@ -41,8 +41,8 @@ def test_a_batch_is_what_its_pictures_would_be_one_by_one(photos, device):
 
 @devices
 def test_validation_sees_the_same_pixels_in_larger_batches(photos, device):
-    usual = build(photos, batch_size=1, resident=False)
-    data = build(photos, Context(device=device), batch_size=1, resident=True)
+    usual = build(photos, batch_size=1, resident=False, split_by="order")
+    data = build(photos, Context(device=device), batch_size=1, resident=True, split_by="order")
     pictures, _ = data.datasets["val"].batch([0, 1, 2, 3], draws_at(0, 4))
     assert pictures.cpu().equal(torch.cat([batch[0] for batch in usual.val_dataloader()]))
     assert data.val_dataloader().batch_size == 4

@@ -83,6 +83,7 @@ def by_decay(model):
     ids=["adamw", "sgd"],
 )
 def test_the_next_step_is_the_one_that_the_old_loop_would_take(carry, make, groups):
+    torch.manual_seed(0)  # AdamW magnifies the rounding of a gradient that happens to be near 0
     theirs = their_model()
     optimizer = make(groups(theirs))
     for _ in range(3):

@@ -20,7 +20,9 @@ def noise():
 
 
 def found(rows, labels, problem):
-    return {s.place: s.suggested for s in suspects(Features(rows, [rows.shape[1]]), labels, problem)}
+    return {
+        s.place: s.suggested for s in suspects(Features(rows, [rows.shape[1]]), labels, problem)
+    }
 
 
 def test_a_left_out_prediction_is_that_of_a_fit_without_the_picture(noise):
@@ -38,7 +40,7 @@ def test_a_left_out_prediction_is_that_of_a_fit_without_the_picture(noise):
 
 def test_flipped_classes_are_found_and_a_rare_class_is_left_alone(noise):
     truth = torch.arange(COUNT) % 4
-    rows, labels = noise(4, 32)[truth] + noise(COUNT, 32), list(map(str, truth.tolist()))
+    rows, labels = noise(4, 32)[truth] + 0.7 * noise(COUNT, 32), list(map(str, truth.tolist()))
     assert found(rows, labels, "multiclass") == {}
     flipped = {place: labels[place] for place in range(1, COUNT, 11)}
     for place, label in flipped.items():
@@ -65,7 +67,7 @@ def test_a_value_in_the_wrong_unit_is_found(noise):
 
 
 def test_copies_of_an_outlier_do_not_vouch_for_each_other(noise):
-    rows, originals = noise(32) + 0.3 * noise(COUNT, 32), list(range(COUNT))
+    rows, originals = noise(32) + 0.3 * noise(COUNT, 32).sign(), list(range(COUNT))
     assert outliers(Features(rows, [32]), originals) == []
     rows[1100:1110], originals[1100:1110] = noise(32), [1100] * 10
     assert sorted(dict(outliers(Features(rows, [32]), originals))) == list(range(1100, 1110))

@@ -53,7 +53,7 @@ class Splitter:
             else:
                 fresh.append(unit)
         random.Random(self.seed).shuffle(fresh)
-        chosen = self._fold(fresh, self.folds) if self.folds else self._share(fresh)
+        chosen = self.fold_of(fresh, self.folds) if self.folds else self._share(fresh)
         decided |= {picture.name: "train" for unit in fresh for picture in unit}
         return decided | {picture.name: "val" for unit in chosen for picture in unit}
 
@@ -75,7 +75,7 @@ class Splitter:
                 wanted[label] -= count
         return chosen or sorted(too_large, key=len)[:1]
 
-    def _fold(self, units: list[Unit], folds: int) -> list[Unit]:
+    def fold_of(self, units: list[Unit], folds: int) -> list[Unit]:
         """Deal each unit, the large ones first, to the fold that has least of its classes."""
         totals = Counter(picture.label for unit in units for picture in unit)
         held: list[Counter[str]] = [Counter() for _ in range(folds)]

@@ -75,7 +75,7 @@ class StableSplitter(Splitter):
             else:
                 fresh.append(unit)
         if self.folds:
-            chosen = self._slice(fresh, self.folds) or self._fold(fresh, self.folds)
+            chosen = self._slice(fresh, self.folds) or self.fold_of(fresh, self.folds)
         else:
             settled = [p for unit in units for p in unit if decided.get(p.name) == "val"]
             totals = Counter(picture.label for unit in units for picture in unit)
@@ -107,7 +107,7 @@ class StableSplitter(Splitter):
         wanted = {label: count * self.val_fraction for label, count in totals.items()}
         least = {label: math.ceil(count * (1 - SLACK)) for label, count in wanted.items()}
         all_but_one = {label: count - 1 for label, count in totals.items()}
-        most = {c: min(max(1, round(n * (1 + SLACK))), all_but_one[c]) for c, n in wanted.items()}
+        most = {c: min(max(1, int(n * (1 + SLACK))), all_but_one[c]) for c, n in wanted.items()}
         chosen: list[Unit] = []
 
         def take(unit: Unit, limits: dict[str, int]) -> bool:

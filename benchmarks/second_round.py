@@ -1,0 +1,152 @@
+"""Measures `review`, `reject=` and retraining, with the real commands and default settings.
+
+    python benchmarks/second_round.py review FOLDER [--seeds 0 1 2]
+    python benchmarks/second_round.py reject FOLDER OTHER_DOMAIN [OTHER_DOMAIN ...]
+    python benchmarks/second_round.py retrain FOLDER [FOLDER ...]
+
+Each folder holds `train` and `val`, with class folders in them. Nothing in it is changed. With
+cleanlab installed, `review` also scores `find_label_issues` on the same features.
+"""
+
+import argparse
+import csv
+import importlib.util
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+import onward
+
+FLIPPED, CHANGED, REJECT, PHOTOS, MOST_HELD_OUT = 0.1, 0.05, 0.05, 2000, 5
+
+
+def command(work: Path, *words: str, cache: str = "cache") -> float:
+    """Its seconds."""
+    start, environment = time.monotonic(), os.environ | {"ONWARD_CACHE": str(work / cache)}
+    program = [sys.executable, "-m", "onward", *words]
+    subprocess.run(program, cwd=work, env=environment, check=True, capture_output=True)
+    return time.monotonic() - start
+
+
+def pictures_in(*folders: Path) -> dict[Path, str]:
+    return {file: file.parent.name for folder in folders for file in sorted(folder.glob("*/*"))}
+
+
+def lay_out(root: Path, labels: dict[Path, str]) -> dict[Path, Path]:
+    """Copies the files into class folders, and returns where each has gone."""
+    shutil.rmtree(root, ignore_errors=True)
+    places = {file: root / label / "-".join(file.parts[-4:]) for file, label in labels.items()}
+    for file, place in places.items():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, place)
+    return places
+
+
+def flipped(labels: dict[Path, str], share: float, draw: random.Random) -> dict[Path, str]:
+    classes, chosen = sorted(set(labels.values())), draw.sample([*labels], int(share * len(labels)))
+    return {file: draw.choice([c for c in classes if c != labels[file]]) for file in chosen}
+
+
+def f1(found: set[Path], wrong: set[Path]) -> str:
+    right = len(found & wrong)
+    return f"F1 {2 * right / (len(found) + len(wrong)):.3f} ({right} of {len(found)} flagged)"
+
+
+def review(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
+    truth = pictures_in(folders[0] / "train", folders[0] / "val")
+    for seed in seeds:
+        flips = flipped(truth, FLIPPED, random.Random(seed))
+        places = lay_out(work / "photos", truth | flips)
+        command(work, "train", "data.root=photos", f"run_dir=run{seed}")
+        seconds = command(work, "review", f"ckpt_path=run{seed}", f"output=review{seed}")
+        with (work / f"review{seed}" / "suspects.csv").open(encoding="utf-8") as table:
+            found = {Path(row["path"]) for row in csv.DictReader(table)}
+        wrong = {places[file] for file in flips}
+        yield f"seed {seed}, {len(wrong)} flipped: Onward {f1(found, wrong)} in {seconds:.0f} s"
+        if importlib.util.find_spec("cleanlab"):
+            yield f"  cleanlab {f1(by_cleanlab(work / f'run{seed}', [*places.values()]), wrong)}"
+
+
+def by_cleanlab(run: Path, files: list[Path]) -> set[Path]:
+    """From the out-of-sample probabilities of a logistic regression."""
+    from sklearn.linear_model import LogisticRegressionCV
+    from sklearn.model_selection import cross_val_predict
+    from sklearn.preprocessing import scale
+
+    features = scale(onward.load(run).embed(files))
+    classes = sorted({file.parent.name for file in files})
+    labels = [classes.index(file.parent.name) for file in files]
+    model = LogisticRegressionCV(Cs=[1e-4, 1e-3, 1e-2, 1e-1], cv=3, scoring="neg_log_loss")
+    chances = cross_val_predict(model, features, labels, method="predict_proba")
+    issues = importlib.import_module("cleanlab.filter").find_label_issues(labels, chances, n_jobs=1)
+    return {file for file, is_issue in zip(files, issues, strict=True) if is_issue}
+
+
+def reject(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
+    """Each class is held out in turn. Fresh pictures are those of `val`, which no run has read."""
+    train, fresh = pictures_in(folders[0] / "train"), pictures_in(folders[0] / "val")
+    classes = sorted(set(train.values()))
+    for held in classes[:: -(-len(classes) // MOST_HELD_OUT)]:
+        lay_out(work / "photos", {file: label for file, label in train.items() if label != held})
+        command(work, "train", "data.root=photos", f"run_dir=without {held}")
+        model = onward.load(work / f"without {held}")
+        groups = {
+            "familiar": [file for file, label in fresh.items() if label != held],
+            "unseen class": [file for file, label in (train | fresh).items() if label == held],
+        } | {other.name: [*pictures_in(other / "val")] for other in folders[1:]}
+        shares = {
+            name: fmean(
+                not p.known for p in model.predict(files[:: 1 + len(files) // 300], reject=REJECT)
+            )
+            for name, files in groups.items()
+        }
+        yield f"without {held}, rejected: " + ", ".join(f"{k} {v:.2f}" for k, v in shares.items())
+
+
+def retrain(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
+    """After adding some pictures and relabelling as many."""
+    every = pictures_in(*(folder / split for folder in folders for split in ("train", "val")))
+    draw, more = random.Random(seeds[0]), int(CHANGED * PHOTOS)
+    files = draw.sample([*every], PHOTOS + more)
+    before = {file: every[file] for file in files[:PHOTOS]}
+    lay_out(work / "photos", before)
+    words = ("train", "data.root=photos")
+    yield f"first run: {command(work, *words, 'run_dir=first'):.0f} s"
+    added = {file: every[file] for file in files[PHOTOS:]}
+    lay_out(work / "photos", before | flipped(before, CHANGED, draw) | added)
+    yield f"second run: {command(work, *words, 'run_dir=second'):.0f} s"
+    yield f"from its weights: {command(work, *words, 'run_dir=third', 'model.weights=second'):.0f} s"
+    yield f"with a cold cache: {command(work, *words, 'run_dir=cold', cache='cold cache'):.0f} s"
+    warm, cold = (
+        torch.load(work / run / "checkpoints" / "last.ckpt")["state_dict"]
+        for run in ("second", "cold")
+    )
+    yield f"the same bits: {all(value.equal(cold[name]) for name, value in warm.items())}"
+
+
+def main() -> None:
+    measures = {"review": review, "reject": reject, "retrain": retrain}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    options = parser.parse_args()
+    folders = [folder.resolve() for folder in options.folders]
+    with tempfile.TemporaryDirectory() as work:
+        for line in measures[options.measure](Path(work).resolve(), folders, options.seeds):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
