@@ -92,24 +92,31 @@ def by_cleanlab(run: Path, files: list[Path]) -> set[Path]:
 
 
 def reject(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
-    """Each class is held out in turn. Fresh pictures are those of `val`, which no run has read."""
-    train, fresh = pictures_in(folders[0] / "train"), pictures_in(folders[0] / "val")
-    classes = sorted(set(train.values()))
-    for held in classes[:: -(-len(classes) // MOST_HELD_OUT)]:
-        lay_out(work / "photos", {file: label for file, label in train.items() if label != held})
-        command(work, "train", "data.root=photos", f"run_dir=without {held}")
-        model = onward.load(work / f"without {held}")
-        groups = {
-            "familiar": [file for file, label in fresh.items() if label != held],
-            "unseen class": [file for file, label in (train | fresh).items() if label == held],
-        } | {other.name: [*pictures_in(other / "val")] for other in folders[1:]}
-        shares = {
-            name: fmean(
-                not p.known for p in model.predict(files[:: 1 + len(files) // 300], reject=REJECT)
-            )
-            for name, files in groups.items()
-        }
-        yield f"without {held}, rejected: " + ", ".join(f"{k} {v:.2f}" for k, v in shares.items())
+    """Some classes are held out in turn. The threshold comes from `val`, or from part of `train`.
+
+    Only in the second case are the familiar pictures, those of `val`, new to the threshold.
+    """
+    splits = {split: pictures_in(folders[0] / split) for split in ("train", "val")}
+    every, classes = splits["train"] | splits["val"], sorted(set(splits["train"].values()))
+    for used in (["train", "val"], ["train"]):
+        for held in classes[:: -(-len(classes) // MOST_HELD_OUT)]:
+            shutil.rmtree(work / "photos", ignore_errors=True)
+            for split in used:
+                kept = {file: label for file, label in splits[split].items() if label != held}
+                lay_out(work / "photos" / split, kept)
+            run = work / f"{'+'.join(used)} without {held}"
+            command(work, "train", "data.root=photos", f"run_dir={run}")
+            groups = {
+                "familiar": [file for file, label in splits["val"].items() if label != held],
+                "unseen class": [file for file, label in every.items() if label == held],
+            } | {other.name: [*pictures_in(other / "val")] for other in folders[1:]}
+            shares = (f"{name} {rejected(run, files):.2f}" for name, files in groups.items())
+            yield f"{run.name}, rejected: {', '.join(shares)}"
+
+
+def rejected(run: Path, files: list[Path]) -> float:
+    answers = onward.load(run).predict(files[:: 1 + len(files) // 300], reject=REJECT)
+    return fmean(not answer.known for answer in answers)
 
 
 def retrain(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:

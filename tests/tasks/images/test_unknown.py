@@ -95,7 +95,7 @@ def test_the_references_are_those_of_the_stored_weights(onward, pictures, words)
     kept, features = model.references, model.embed(sorted(pictures.glob("val/*/*.png")))
     assert kept.counts == [10, 10, 10]
     assert sorted(kept.novelty(torch.from_numpy(features)).tolist()) == pytest.approx(
-        kept.familiar, rel=0.02
+        kept.familiar, abs=0.02
     )
     train = torch.from_numpy(model.embed(sorted(pictures.glob("train/*/*.png"))))
     likeness = torch.cosine_similarity(kept.features.float()[:, None], train, dim=-1)

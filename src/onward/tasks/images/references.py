@@ -12,8 +12,11 @@ from torch.nn.functional import normalize
 
 from onward.engine.errors import UserError
 
-NEIGHBOURS = 5
+NEIGHBOURS = 3
 CONTRAST = 2 / 3  # 0 judges by the distance alone, and 1 only by how it compares with other classes
+KERNEL_WIDTH = 1 / 3.5  # of the median distance between two references
+PENALTY = 0.1
+MEMBERSHIP = 2  # its weight beside the logarithm of the remoteness
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,10 @@ class References:
         return replace(references, familiar=references.novelty(validation).sort().values.tolist())
 
     def novelty(self, features: Tensor) -> Tensor:
-        """High for a picture that is far from its nearest class, and about as far from the next."""
+        """Two opinions, each of which sees unknown classes that the other misses."""
         own = features[:, -self.features.shape[1] :]  # the backbone's output follows the taps
-        distances = (1 - normalize(own.float().nan_to_num()) @ self._directions.T).clamp(min=1e-6)
-        by_class = [
-            part.topk(min(NEIGHBOURS, part.shape[1]), largest=False).values.mean(1)
-            for part in distances.split(self.counts, dim=1)
-        ]
-        if len(by_class) == 1:
-            return by_class[0]
-        nearest, second = torch.stack(by_class).topk(2, dim=0, largest=False).values
-        return nearest / second**CONTRAST
+        distances = self._distances(normalize(own.float().nan_to_num()))
+        return self._remoteness(distances).log() - MEMBERSHIP * self._membership(distances)
 
     def threshold(self, share: float) -> float:
         """The novelty that at most `share` of familiar pictures exceed (split conformal)."""
@@ -68,6 +64,35 @@ class References:
     def from_dict(cls, values: dict[str, Any]) -> Self:
         flat = torch.frombuffer(bytearray(base64.b64decode(values["features"])), dtype=torch.int8)
         return cls(flat.view(sum(values["counts"]), -1), values["counts"], values["familiar"])
+
+    def _remoteness(self, distances: Tensor) -> Tensor:
+        """High for a picture that is far from its nearest class, and about as far from the rest."""
+        by_class = torch.stack(
+            [
+                part.topk(min(NEIGHBOURS, part.shape[1]), largest=False).values.mean(1)
+                for part in distances.split(self.counts, dim=1)
+            ]
+        )
+        nearest = by_class.amin(0)
+        if len(by_class) == 1:
+            return nearest
+        return nearest / ((by_class.sum(0) - nearest) / (len(by_class) - 1)) ** CONTRAST
+
+    def _membership(self, distances: Tensor) -> Tensor:
+        """Kernel ridge regression: about 1 amid a class, less between two, and 0 far from all."""
+        width, weights = self._kernel_ridge
+        return ((-distances / width).exp() @ weights).amax(1)
+
+    def _distances(self, directions: Tensor) -> Tensor:
+        return (1 - directions @ self._directions.T).clamp(min=1e-6)
+
+    @cached_property
+    def _kernel_ridge(self) -> tuple[Tensor, Tensor]:
+        distances = self._distances(self._directions)
+        width = (KERNEL_WIDTH * distances.median()).clamp(min=1e-4)  # above float32's rounding
+        kernel = (-distances / width).exp() + PENALTY * torch.eye(len(distances))
+        classes = torch.eye(len(self.counts)).repeat_interleave(torch.tensor(self.counts), dim=0)
+        return width, torch.linalg.solve(kernel, classes)
 
     @cached_property
     def _directions(self) -> Tensor:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from onward.tasks.images.references import NEIGHBOURS
 from onward.tasks.images.review.features import BATCH, Features
 
+NEIGHBOURS = 5
 MOST_COMPARED = 8192
 FENCE = 3  # interquartile ranges above the third quartile: Tukey's "far out"
 
