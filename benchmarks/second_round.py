@@ -131,7 +131,7 @@ def retrain(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
     added = {file: every[file] for file in files[PHOTOS:]}
     lay_out(work / "photos", before | flipped(before, CHANGED, draw) | added)
     yield f"second run: {command(work, *words, 'run_dir=second'):.0f} s"
-    yield f"from its weights: {command(work, *words, 'run_dir=third', 'model.weights=second'):.0f} s"
+    yield f"from weights: {command(work, *words, 'run_dir=third', 'model.weights=second'):.0f} s"
     yield f"with a cold cache: {command(work, *words, 'run_dir=cold', cache='cold cache'):.0f} s"
     warm, cold = (
         torch.load(work / run / "checkpoints" / "last.ckpt")["state_dict"]

@@ -22,7 +22,7 @@ Evidence = Callable[[Tensor], Tensor]
 
 
 def heat_maps(model: Forward, inputs: Tensor, evidence: Evidence) -> Tensor:
-    """(pictures, size, size), from 0 to 1 at each picture's strongest evidence.
+    """(pictures, size, size), from 0 at a picture's median evidence to 1 at its strongest.
 
     Gradients need a network whose blocks keep a grid. Any other, and an exported program, is asked
     again with one part after another covered.
@@ -38,6 +38,7 @@ def heat_maps(model: Forward, inputs: Tensor, evidence: Evidence) -> Tensor:
             torch.stack([_by_occlusion(model, one, evidence) for one in inputs]), inputs
         )
     heat = heat.nan_to_num().clamp(min=0).cpu()
+    heat = (heat - heat.flatten(1).median(1).values[:, None, None]).clamp(min=0)
     return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
 
 

@@ -67,7 +67,8 @@ def test_a_value_in_the_wrong_unit_is_found(noise):
 
 
 def test_copies_of_an_outlier_do_not_vouch_for_each_other(noise):
-    rows, originals = noise(32) + 0.3 * noise(COUNT, 32).sign(), list(range(COUNT))
-    assert outliers(Features(rows, [32]), originals) == []
+    rows, originals = noise(32) + 0.3 * noise(COUNT, 32), list(range(COUNT))
     rows[1100:1110], originals[1100:1110] = noise(32), [1100] * 10
-    assert sorted(dict(outliers(Features(rows, [32]), originals))) == list(range(1100, 1110))
+    places = [place for place, _ in outliers(Features(rows, [32]), originals)]
+    assert sorted(places[:10]) == list(range(1100, 1110))
+    assert len(places) < 0.04 * COUNT

@@ -77,8 +77,8 @@ def review(
         ],
     }
     summary = (
-        f"Of {len(pictures)} pictures, {len(wrong)} have a suspect label and {len(far)} are "
-        f"outliers. There are {len(groups)} sets of duplicates.\nTo correct a label, edit `label` "
+        f"Reviewed {len(pictures)} pictures. Suspect labels: {len(wrong)}. Outliers: {len(far)}. "
+        f"Sets of duplicates: {len(groups)}.\nTo correct a label, edit `label` "
         "in suspects.csv; a blank drops the picture. Then train with that file as data.corrections."
     )
     return Findings(page, tables, summary)

@@ -8,7 +8,7 @@ from onward.tasks.images.review.features import BATCH, Features
 
 NEIGHBOURS = 5
 MOST_COMPARED = 8192
-FENCE = 3  # interquartile ranges above the third quartile: Tukey's "far out"
+FENCE = 1.5  # interquartile ranges above the third quartile, as in a box plot
 
 
 def outliers(features: Features, originals: list[int]) -> list[tuple[int, float]]:
