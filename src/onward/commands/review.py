@@ -14,6 +14,7 @@ from onward.engine.report.page import write_findings
 from onward.launch.tasks import bare_task, scoring_settings
 
 log = logging.getLogger(__name__)
+PAGE = "review.html"
 
 
 def run(request: Request) -> None:
@@ -22,14 +23,22 @@ def run(request: Request) -> None:
     config, output = scoring_settings(checkpoint, rest), options.output or "review"
     inputs = [*paths_in(checkpoint.settings), *paths_in(config.to_dict())]
     folder = check_folder(output, inputs)
-    if held := [name for name in inputs if Path(name).resolve().parent == folder]:
+    if held := _corrections_in(folder, inputs):
         raise UserError(
-            f"output={output} holds {held[0]}, which this run reads.",
+            f"output={output} holds {held[0]}, which was edited or which this run reads.",
             f"Give this review a folder of its own, such as output={output.rstrip('/')}2.",
         )
     with explaining():
         findings = bare_task(config, checkpoint).review(checkpoint)
     for name, rows in findings.tables.items():
         write_rows(folder / f"{name}.csv", rows)
-    write_findings(folder / "review.html", **findings.page)
-    log.info("%s\nReview: %s", findings.summary, Path(output, "review.html"))
+    write_findings(folder / PAGE, **findings.page)
+    log.info("%s\nReview: %s", findings.summary, Path(output, PAGE))
+
+
+def _corrections_in(folder: Path, inputs: list[str]) -> list[str]:
+    """A review writes its page last, so a table that is newer has been edited."""
+    page = folder / PAGE
+    tables = sorted(folder.glob("*.csv")) if page.is_file() else []
+    edited = [table.name for table in tables if table.stat().st_mtime > page.stat().st_mtime]
+    return edited + [Path(name).name for name in inputs if Path(name).resolve().parent == folder]

@@ -22,7 +22,11 @@ from onward.engine.run import Run
 from onward.engine.text import as_text, leaves
 
 log = logging.getLogger(__name__)
-CSV_HEADERS = (b"path,label,confidence", b"run,status,step", b"path,label,predicted,")
+SCORED_HEADERS = (
+    b"path,label,predicted,confidence,correct,split",
+    b"path,label,predicted,difference,split",
+)
+CSV_HEADERS = (b"path,label,confidence", b"run,status,step", *SCORED_HEADERS)
 PAGE_MARK = b'<meta name="generator" content="Onward">'
 PICTURE_MARK = b"tEXtSoftware\0Onward"
 JSON_KEYS = (
@@ -113,6 +117,11 @@ def is_output(path: Path) -> bool:
         is_table = file.read(64).startswith(CSV_HEADERS)
         return is_table or _has_mark(path, PAGE_MARK) or bool(_report_in(path))
     return False
+
+
+def is_scored_table(path: Path) -> bool:
+    """Whether `eval` wrote it. Its labels are only a copy of some that it was given."""
+    return any(_has_mark(path, header) for header in SCORED_HEADERS)
 
 
 def _has_mark(path: Path, mark: bytes) -> bool:

@@ -87,8 +87,10 @@ def describe(entries: Sequence[RunRecord], always: Sequence[str] = ()) -> str:
     parts = [table(["run", "status", "step", *columns], rows)]
     if hidden := len(set(keys) - set(shown)):
         parts.append(f"{hidden} more settings differ; `onward runs output=FILE.csv` has them all.")
-    parts.append(_averages(entries, keys, metrics) or _verdicts(entries))
-    if len(sets) > 1 and "data.fold" not in keys:
+    averages = _averages(entries, keys, metrics)
+    parts += [_doubts(entries), averages or _verdicts(entries)]
+    is_one_data = len({entry.validation.drawn_from for entry in entries if entry.metrics}) == 1
+    if len(sets) > 1 and not (averages and is_one_data):
         parts.append(
             f"These runs have {len(sets)} different validation sets, whose scores cannot be "
             "compared. Score each run on one folder that none was trained on:\n"
@@ -142,7 +144,7 @@ def _averages(entries: Sequence[RunRecord], keys: list[str], metrics: list[str])
     others = [key for key in keys if key not in REPEATS]
     groups: dict[tuple[str, ...], list[RunRecord]] = {}
     for entry in finished:
-        data = "" if "data.fold" in repeats else entry.validation.identity
+        data = entry.validation.drawn_from
         groups.setdefault((data, *(str(entry.settings.get(k)) for k in others)), []).append(entry)
     shown = _most_telling(finished, others)
     rows = [
@@ -160,24 +162,28 @@ def _averages(entries: Sequence[RunRecord], keys: list[str], metrics: list[str])
     return f"{title}\n{table(['runs', *map(_heading, shown), *metrics], rows)}"
 
 
-def _verdicts(entries: Sequence[RunRecord]) -> str:
-    scored, sets = [entry for entry in entries if entry.loss is not None], set_names(entries)
-    lines = [
+def _doubtful(entries: Sequence[RunRecord]) -> list[RunRecord]:
+    """If all start alike, whatever their weights have seen favours none of them."""
+    scored = [entry for entry in entries if entry.loss is not None]
+    start_alike = len(_values(scored, "model.weights")) == 1
+    return [entry for entry in scored if entry.validation.may_be_seen and not start_alike]
+
+
+def _doubts(entries: Sequence[RunRecord]) -> str:
+    return "\n".join(
         f"{entry.folder} began from weights that may have been trained on its validation set, so "
-        "its scores may be too high. It is not compared."
-        for entry in scored
-        if entry.validation.may_be_seen and not _all_start_alike(scored)
-    ]
-    fair = [e for e in scored if not e.validation.may_be_seen or _all_start_alike(scored)]
+        "its scores may be too high. It is never named the best."
+        for entry in _doubtful(entries)
+    )
+
+
+def _verdicts(entries: Sequence[RunRecord]) -> str:
+    sets, doubtful, lines = set_names(entries), _doubtful(entries), list[str]()
+    fair = [entry for entry in entries if entry.loss is not None and entry not in doubtful]
     for validation, name in sets.items():
         rivals = [entry for entry in fair if entry.validation == validation]
         lines += _best(rivals, f" on val set {name}" if len(sets) > 1 else "")
     return "\n".join(lines)
-
-
-def _all_start_alike(entries: Sequence[RunRecord]) -> bool:
-    """If so, whatever their weights have seen favours none of them."""
-    return len(_values(entries, "model.weights")) == 1
 
 
 def _best(entries: Sequence[RunRecord], where: str) -> Iterator[str]:

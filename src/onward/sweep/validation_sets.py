@@ -16,6 +16,8 @@ class ValidationSet:
     """None where the run has no record of its samples. `identity` is then only the data's name."""
     may_be_seen: bool = field(default=False, compare=False)
     """Whether the run's starting weights may have been trained on some of it."""
+    drawn_from: str = field(default="", compare=False)
+    """The identity of all the data. Another seed or fold draws another set from the same."""
 
     @classmethod
     def of(cls, run: Run, settings: dict[str, Any]) -> "ValidationSet":
@@ -27,10 +29,14 @@ class ValidationSet:
         part = "" if limit is None or repr(limit) == "1.0" else f" {limit!r}"
         with suppress(OSError, ValueError, TypeError), (run.folder / SPLIT_FILE).open("rb") as file:
             history = dict(json.loads(file.readline())).get("history", {})
-            rows = [row for row in map(json.loads, file) if row[2:3] == ["val"]]
-            samples = sorted((digest, label) for _, label, _, digest in rows)
-            identity = hashlib.sha256(json.dumps(samples).encode()).hexdigest() + part
+            rows = sorted((digest, label, s) for _, label, s, digest in map(json.loads, file))
+            samples = [(digest, label) for digest, label, split in rows if split == "val"]
+            identity, whole = _digest(samples) + part, _digest([row[:2] for row in rows])
             trained = set(history.get("trained", ()))
             is_clean = history.get("is_whole") and trained.isdisjoint(d for d, _ in samples)
-            return cls(identity, len(samples), bool(has_weights and not is_clean))
+            return cls(identity, len(samples), bool(has_weights and not is_clean), whole)
         return cls(f"{settings.get('data._target_')} {settings.get('data.root')}{part}")
+
+
+def _digest(samples: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(samples).encode()).hexdigest()

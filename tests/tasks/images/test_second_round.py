@@ -149,3 +149,28 @@ def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(
     assert re.search(
         r"Best val/acc: .*\n  Its lead is within noise over runs/(first|next)\.", table
     )
+
+
+@pytest.mark.slow
+def test_no_table_of_corrections_is_lost_without_a_word(onward, tmp_path, backbone):
+    photos = write_pictures(tmp_path / "photos", per_class=10)
+    for name, row in (("a", "cat/000.png,dog"), ("b", "owl/000.png,")):
+        (tmp_path / f"{name}.csv").write_text(f"path,label\n{row}\n")
+    words = ("train", "data.root=photos", *QUICK)
+    onward(*words, *backbone, "data.corrections=[a.csv,b.csv]", "run_dir=first")
+    output = onward(*words, "data.corrections=b.csv", "model.weights=first").output
+    assert "a.csv, and this one has not" in output
+    assert "b.csv, and this one has not" not in output
+    assert "b.csv,NEW_FILE]" in onward("review", "ckpt_path=first").output
+    assert "typed again" in onward("eval", "ckpt_path=first", "data.root=photos").output
+    (photos / "dog" / "001.png").unlink()
+    told = shlex.split(onward("train", "ckpt_path=first").output.strip().splitlines()[-1])[1:]
+    assert "1 pictures are relabelled and 1 dropped" in onward(*told).output
+
+
+@pytest.mark.slow
+def test_seeds_that_draw_other_validation_sets_are_still_averaged(onward, tmp_path, backbone):
+    write_pictures(tmp_path / "photos", per_class=10)
+    output = onward("train", "-m", "data.root=photos", "seed=0,1", *backbone, *QUICK).output
+    assert "Mean ± standard deviation over seed" in output
+    assert "cannot be compared" not in output

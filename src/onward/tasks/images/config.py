@@ -124,6 +124,10 @@ class PictureSettings(DataSettings):
     balanced: bool
     grow_epochs: Epochs
 
+    @property
+    def correction_tables(self) -> list[str]:
+        return [self.corrections] if isinstance(self.corrections, str) else self.corrections or []
+
 
 class ClassifierSettings(ModelSettings):
     is_open = False

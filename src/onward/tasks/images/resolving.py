@@ -1,6 +1,7 @@
 """Resolving the picture task's `auto`s, step by step. The values are those of defaults.py."""
 
 import logging
+from pathlib import Path
 from typing import TypeVar
 
 from torch import nn
@@ -24,7 +25,7 @@ from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=PictureConfig)
-NOT_KEPT = {"data.fit": "crop", "data.bands": None, "data.corrections": None}
+NOT_KEPT = {"data.fit": "crop", "data.bands": None}
 """These have no `auto` that an earlier run could fill, so leaving one out is pointed out."""
 
 
@@ -113,6 +114,14 @@ def _as_earlier_run(config: ImageConfig, earlier: Tree) -> ImageConfig:
     for key, usual in NOT_KEPT.items():
         if now[key] == usual != earlier.get(key, usual):
             log.warning("The earlier run had %s=%s, and this one has not.", key, earlier[key])
+    tables, kept = earlier.get("data.corrections") or [], config.data.correction_tables
+    for table in [tables] if isinstance(tables, str) else tables:
+        if Path(table).resolve() not in {Path(name).expanduser().resolve() for name in kept}:
+            log.warning(
+                "The earlier run had the corrections in %s, and this one has not. To keep them, "
+                "list them first: data.corrections=[OLD,NEW].",
+                table,
+            )
     return config
 
 

@@ -34,3 +34,10 @@ def test_an_output_never_takes_the_place_of_another_file(onward, trained):
     words = ("eval", f"ckpt_path={trained}")
     assert "name one file" in onward(*words, "report=x", "predictions=x", status=2).output
     assert "belongs to a run" in onward(*words, f"report={trained}/report.html", status=2).output
+
+
+def test_its_own_table_is_not_taken_for_the_labels(onward, trained, tmp_path):
+    words = ("eval", f"ckpt_path={trained}", "data.root=field", "predictions=field/rows.csv")
+    for count in (3, 4):
+        write_pictures(tmp_path / "field", per_class=count)
+        assert f"{3 * count} pictures are scored" in onward(*words).output

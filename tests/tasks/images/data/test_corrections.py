@@ -76,3 +76,13 @@ def test_numbers_are_corrected_too(tmp_path):
         csv.writer(file).writerows([("file", "label"), *((f"{n}.png", n / 8) for n in range(12))])
     write_rows(tmp_path / "fixes.csv", [("path", "label"), ("3.png", -2.5)])
     assert labels(root, tmp_path / "fixes.csv", problem="regression")["3.png"] == "-2.5"
+
+
+def test_a_multi_label_picture_can_be_given_no_label_or_be_dropped(tmp_path):
+    root = write(tmp_path / "photos", *(f"{n}.png" for n in range(12)))
+    rows = [(f"{n}.png", ["a", "b", "a;b"][n % 3]) for n in range(12)]
+    write_rows(root / "labels.csv", [("file", "label"), *rows])
+    fixes = [("path", "label"), ("0.png", "(none)"), ("1.png", ""), ("3.png", "b; a")]
+    write_rows(tmp_path / "fixes.csv", fixes)
+    found = labels(root, tmp_path / "fixes.csv", problem="multilabel")
+    assert [found.get(f"{n}.png") for n in range(4)] == ["", None, "a;b", "a;b"]

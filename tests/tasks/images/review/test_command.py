@@ -17,8 +17,8 @@ def test_duplicates_rare_classes_and_a_trained_backbone_are_told(onward, trained
     assert [(row["label"], row["copy_set"]) for row in rows] == [("cat", "1"), ("dog", "1")]
 
     (tmp_path / "review" / "suspects.csv").write_text(edits := "path,label\ncat/001.png,dog\n")
-    assert "kept as suspects.csv.old" in onward(*words).output
-    assert (tmp_path / "review" / "suspects.csv.old").read_text() == edits
+    assert "output=review2" in onward(*words, status=2).output
+    assert (tmp_path / "review" / "suspects.csv").read_text() == edits
     assert "inside the input" in onward(*words, "output=photos/review", status=2).output
     assert not (root / "review").exists()
 

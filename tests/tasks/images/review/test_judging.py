@@ -19,9 +19,10 @@ def noise():
     return partial(torch.randn, generator=torch.Generator().manual_seed(0))
 
 
-def found(rows, labels, problem):
+def found(rows, labels, problem, originals=range(COUNT)):
     return {
-        s.place: s.suggested for s in suspects(Features(rows, [rows.shape[1]]), labels, problem)
+        s.place: s.suggested
+        for s in suspects(Features(rows, [rows.shape[1]]), labels, originals, problem)
     }
 
 
@@ -47,6 +48,15 @@ def test_flipped_classes_are_found_and_a_rare_class_is_left_alone(noise):
         labels[place] = str((int(label) + 1) % 4)
     labels[0] = "rare"
     assert found(rows, labels, "multiclass") == flipped
+
+
+def test_a_copy_does_not_vouch_for_a_wrong_label(noise):
+    truth = torch.arange(60) % 3
+    rows, labels = noise(3, 400)[truth] + noise(60, 400), list(map(str, truth.tolist()))
+    rows[:4], labels[:4] = rows[0].clone(), ["1"] * 4
+    originals = [0] * 4 + list(range(4, 60))
+    assert found(rows, labels, "multiclass", originals) == dict.fromkeys(range(4), "0")
+    assert found(rows[4:8], labels[4:8], "multiclass", range(4)) == {}
 
 
 def test_a_missing_and_an_extra_label_are_found(noise):

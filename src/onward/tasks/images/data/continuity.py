@@ -12,6 +12,9 @@ from onward.tasks.images.data.split import Splitter
 from onward.tasks.images.data.stable_split import StableSplitter
 
 log = logging.getLogger(__name__)
+RELABELLED = (
+    "\nBeside data.root, the run's data.labels and data.corrections count only if typed again."
+)
 
 
 def select_to_train(listing: Listing, splitter: Splitter, manifest: SplitManifest) -> Selection:
@@ -48,7 +51,9 @@ def select_to_score(
     if fingerprint(usable) == remembered["fingerprint"]:
         return for_training(replace(listing, pictures=pictures))
     if manifest.is_mostly_in(pictures):
-        log.warning("The data has changed since training:%s", manifest.changes(pictures))
+        changes = manifest.changes(pictures)
+        advice = RELABELLED if " relabelled:" in changes else ""
+        log.warning("The data has changed since training:%s%s", changes, advice)
         return for_scoring(replace(listing, pictures=pictures), classes)
     selection = for_scoring(listing, classes)
     log.info(

@@ -17,6 +17,7 @@ from onward.tasks.images.objectives import OBJECTIVES
 
 log = logging.getLogger(__name__)
 HEADER_ROWS = 20  # titles may stand above the header
+NO_LABEL = "(none)"  # for a multi-label picture, as a blank cell would drop it
 FORM = "Head one column `path` and one `label`, as in the suspects.csv of `onward review`."
 
 
@@ -122,7 +123,11 @@ def _header(rows: list[Row], finder: _Finder, table: Path) -> tuple[int, list[st
 def _as_labels_of(listing: Listing, given: list[Picture]) -> list[Picture]:
     """In the form of the listing's problem, and with its classes spelt as it spells them."""
     problem, classes_in = listing.problem, OBJECTIVES[listing.problem].classes_in
-    if problem != "multiclass":
+    unlabelled = []
+    if problem == "multilabel":
+        unlabelled = [p._replace(label="") for p in given if p.label.casefold() == NO_LABEL]
+        given = [picture for picture in given if picture.label.casefold() != NO_LABEL]
+    if given and problem != "multiclass":
         unsplit = replace(listing, pictures=[p._replace(split=None) for p in given])
         read = settle(unsplit, LabelRules(problem, separator=JOINER)).pictures
         labels = {picture.name: picture.label for picture in read}
@@ -138,7 +143,8 @@ def _as_labels_of(listing: Listing, given: list[Picture]) -> list[Picture]:
             guess = suggest(name, sorted(classes)).partition("Choose")[0]
             log.warning("A correction makes %r a new class. %s", name, guess)
     spelt = (sorted({spelling.get(name, name) for name in classes_in(p.label)}) for p in given)
-    return [p._replace(label=JOINER.join(names)) for p, names in zip(given, spelt, strict=True)]
+    pairs = zip(given, spelt, strict=True)
+    return unlabelled + [picture._replace(label=JOINER.join(names)) for picture, names in pairs]
 
 
 def _loosely(name: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 from onward.engine.errors import UserError
+from onward.engine.outputs import is_scored_table
 from onward.tasks.images.data import tables
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.file_index import FileIndex
@@ -41,6 +42,8 @@ def open_tables(
     """Those of `files` whose rows mostly name pictures, and what is wrong with unreadable ones."""
     found, errors = [], []
     for file in files:
+        if is_scored_table(index.root / file):
+            continue
         try:
             table = LabelTable(index.root / file, index, given, split_of_table(file))
             named = table.sampled_files()

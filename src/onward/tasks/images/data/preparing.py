@@ -52,14 +52,13 @@ class DataStats:
     @classmethod
     def of(cls, data: PictureSettings, resolved: Collection[str] = ()) -> "DataStats":
         root, labels = Path(data.root).expanduser() if data.root else None, data.labels
-        tables = data.corrections if isinstance(data.corrections, list) else [data.corrections]
         rules = LabelRules(
             data.problem,
             data.labels_from,
             data.name_pattern,
             data.separator,
             "data.problem" in resolved,
-            tuple(Path(table).expanduser() for table in tables if table),
+            tuple(Path(table).expanduser() for table in data.correction_tables if table),
         )
         listing = list_pictures(root, labels, data.dataset, data.columns.to_dict(), rules)
         splits = [picture.split for picture in listing.pictures if picture.split != "test"]

@@ -39,7 +39,8 @@ class Reporter:
         if (objective := objective_of(model, data)).problem == "multiclass":
             return {}
         answers, count = self._answers(data, model, step), len(data.picture_sets["val"])
-        return {f"val/{objective.monitor}": standard_error(answers, objective, count)}
+        error = standard_error(answers, objective, count)
+        return {f"val/{objective.monitor}": error} if error else {}  # a perfect score never varies
 
     def _answers(self, data: ImageData, model: Any, step: int) -> Outputs:
         if step not in self._outputs:

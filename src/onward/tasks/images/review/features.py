@@ -34,9 +34,11 @@ class Features:
 
     rows: KeyedRows
     widths: list[int]
+    chosen: Tensor | None = None
+    """If given, place 0 is the first of these rows, and so on."""
 
     def batches(self, places: Tensor) -> Iterator[Tensor]:
-        for part in places.split(BATCH):
+        for part in (places if self.chosen is None else self.chosen[places]).split(BATCH):
             yield torch.stack([self.rows[place] for place in part.tolist()])
 
 

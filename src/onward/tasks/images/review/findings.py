@@ -6,11 +6,13 @@ from typing import Any
 
 from PIL import Image
 
+from onward.config.tree import Tree
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.text import some
 from onward.task import Context, Findings
 from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.data.copies import with_originals
+from onward.tasks.images.data.corrections import NO_LABEL
 from onward.tasks.images.data.listing import Picture
 from onward.tasks.images.data.manifest import SplitManifest
 from onward.tasks.images.data.preparing import DataStats, decoded
@@ -18,7 +20,7 @@ from onward.tasks.images.preprocessing import Preprocessing
 from onward.tasks.images.report.sections import small
 from onward.tasks.images.review.features import fair_network, features_of
 from onward.tasks.images.review.outliers import outliers
-from onward.tasks.images.review.suspects import FEWEST, suspects, too_rare
+from onward.tasks.images.review.suspects import FEWEST, suspects, too_rare, twins
 
 log = logging.getLogger(__name__)
 MOST_SUSPECTS, MOST_OUTLIERS, MOST_GROUPS, MOST_COPIES = 300, 60, 40, 6  # on the page
@@ -32,20 +34,28 @@ def review(
     pictures, problem = with_originals(listing, cache).pictures, listing.problem
     labels, originals = [p.label for p in pictures], [p.original or p.digest for p in pictures]
     network, notes = fair_network(config, checkpoint, pictures)
-    if rare := too_rare(labels, problem):
-        notes.append(f"Classes of under {FEWEST} pictures are not judged: {some(sorted(rare))}.")
+    if rare := too_rare([labels[group[0]] for group in twins(labels, originals)], problem):
+        notes.append(
+            f"Classes of under {FEWEST} distinct pictures are not judged: {some(sorted(rare))}."
+        )
+    manifest, earlier = SplitManifest.read(context.origin), config.data.correction_tables
+    if earlier:
+        both = ",".join([*earlier, "NEW_FILE"])
+        notes.append(f"These labels are corrected already. Keep that: data.corrections=[{both}]")
+    elif Tree(checkpoint.settings).get("data.corrections") and manifest.is_mostly_in(pictures):
+        notes.append("The run's data.corrections are left out. Type them again beside data.root.")
     for note in notes:
         log.warning("%s", note)
     features = features_of(config, network, cache, pictures)
-    wrong, far = suspects(features, labels, problem), outliers(features, originals)
+    wrong, far = suspects(features, labels, originals, problem), outliers(features, originals)
     groups = _duplicates(pictures, originals)
-    splits = {p.digest: p.split for p in SplitManifest.read(context.origin).pictures}
+    splits = {p.digest: p.split for p in manifest.pictures}
 
     def split(picture: Picture) -> str:
         return picture.split or splits.get(picture.digest) or ""
 
     def cell(label: str) -> str | float:
-        return float(label) if problem == "regression" else label
+        return float(label) if problem == "regression" else label or NO_LABEL
 
     def row(picture: Picture) -> list[Any]:
         return [listing.store.describe(picture.name), cell(picture.label)]

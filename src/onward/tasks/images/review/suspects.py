@@ -1,8 +1,9 @@
 """Labels that a head, fitted to all the other pictures, firmly contradicts."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -33,16 +34,32 @@ def too_rare(labels: list[str], problem: str) -> set[str]:
     return {name for name, count in counts.items() if count < FEWEST}
 
 
-def suspects(features: Features, labels: list[str], problem: str) -> list[Suspect]:
-    """Those past the cut-off, the likeliest first."""
+def twins(labels: list[str], originals: Sequence[int]) -> list[list[int]]:
+    """The places of the copies of each picture that share a label."""
+    places = defaultdict(list)
+    for place, key in enumerate(zip(originals, labels, strict=True)):
+        places[key].append(place)
+    return list(places.values())
+
+
+def suspects(
+    features: Features, labels: list[str], originals: Sequence[int], problem: str
+) -> list[Suspect]:
+    """Those past the cut-off, the likeliest first. Twins are judged as one, or each would vouch."""
     judge = {"multiclass": _of_classes, "multilabel": _of_labels, "regression": _of_values}[problem]
-    found = [suspect for suspect in judge(features, labels) if suspect.score > CUT_OFFS[problem]]
-    return sorted(found, key=lambda suspect: -suspect.score)
+    groups = twins(labels, originals)
+    firsts = [group[0] for group in groups]
+    verdicts = judge(replace(features, chosen=torch.tensor(firsts)), [labels[p] for p in firsts])
+    found = [verdict for verdict in verdicts if verdict.score > CUT_OFFS[problem]]
+    found.sort(key=lambda verdict: -verdict.score)
+    return [verdict._replace(place=place) for verdict in found for place in groups[verdict.place]]
 
 
 def _of_classes(features: Features, labels: list[str]) -> Iterator[Suspect]:
     """Twice: wrong labels blur the first head, so the second learns the first one's corrections."""
     rare = too_rare(labels, "multiclass")
+    if len(set(labels) - rare) < 2:
+        return
     places = torch.tensor([place for place, label in enumerate(labels) if label not in rare])
     objective = OBJECTIVES["multiclass"].for_training_on([labels[p] for p in places.tolist()])
     given = targets = torch.tensor(objective.targets([labels[p] for p in places.tolist()]))
