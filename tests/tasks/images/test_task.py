@@ -117,7 +117,7 @@ def test_other_weights_of_the_same_name_are_refused(onward, killed, weights, tmp
     ],
 )
 def test_another_strategy_gets_its_own_recipe(onward, tune, killed, tmp_path, first, then, step):
-    run = killed(first, step=step)
+    run = killed(first, "model.keep_strategy=false", step=step)  # or a probe would fit a new head
     before = settings(run)
     onward(*RESUME, then)
     onward(*tune, then, "run_dir=fresh")
