@@ -43,13 +43,10 @@ class Features:
 
 
 def fair_network(
-    config: ImageConfig, checkpoint: Checkpoint, pictures: list[Picture]
+    config: ImageConfig, checkpoint: Checkpoint, manifest: SplitManifest, pictures: list[Picture]
 ) -> tuple[Network, list[str]]:
     """The run's own, or else its backbone as first published. With a note if neither is fair."""
-    manifest, architecture = (
-        SplitManifest.read(checkpoint.run_folder),
-        checkpoint.task["architecture"],
-    )
+    architecture = checkpoint.task["architecture"]
     history, present = getattr(manifest.splitter, "history", None), {p.digest for p in pictures}
     is_new = not config.model.weights or bool(history and not history.trained & present)
     is_fair = is_new and config.finetune.strategy == "probe"

@@ -33,13 +33,13 @@ def review(
     listing, cache = decoded(config.data, stats, preprocessing)
     pictures, problem = with_originals(listing, cache).pictures, listing.problem
     labels, originals = [p.label for p in pictures], [p.original or p.digest for p in pictures]
-    network, notes = fair_network(config, checkpoint, pictures)
+    manifest = SplitManifest.read(context.origin)
+    network, notes = fair_network(config, checkpoint, manifest, pictures)
     if rare := too_rare([labels[group[0]] for group in twins(labels, originals)], problem):
         notes.append(
             f"Classes of under {FEWEST} distinct pictures are not judged: {some(sorted(rare))}."
         )
-    manifest, earlier = SplitManifest.read(context.origin), config.data.correction_tables
-    if earlier:
+    if earlier := config.data.correction_tables:
         both = ",".join([*earlier, "NEW_FILE"])
         notes.append(f"These labels are corrected already. Keep that: data.corrections=[{both}]")
     elif Tree(checkpoint.settings).get("data.corrections") and manifest.is_mostly_in(pictures):
@@ -79,7 +79,6 @@ def review(
         "total": len(pictures),
         "counts": counts,
         "notes": notes,
-        "problem": problem,
         "suspects": [card(pictures[s.place], **s._asdict()) for s in wrong[:MOST_SUSPECTS]],
         "outliers": [card(pictures[place], distance=d) for place, d in far[:MOST_OUTLIERS]],
         "duplicates": [
