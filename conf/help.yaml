@@ -9,6 +9,7 @@ train:
   keys:
     run_dir: 'the run folder; default: runs/<time>_<name>'
     ckpt_path: last, best, a .ckpt file or a run folder to continue from
+    budget: wall time for the whole command, such as 90s, 10m or 2h
     trainer.*: any argument of Lightning's Trainer
     --cfg job: print every setting, and do not train
     -m: one run for each combination of comma-separated values

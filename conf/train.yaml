@@ -18,6 +18,8 @@ ckpt_path: null # last, best, a file or a run folder
 allow_data_change: false # go on although the data is not what the run began with
 tags: null # labels of your own, kept in config.yaml
 test: true # score the test split at the end, with the best checkpoint
+budget: null # wall time for the whole command, such as 90s, 10m or 2h; see docs/budget.md
+end_step: null # finish at this step, with the schedule of the whole run; a budget may set it
 seed: 0
 threads: auto # torch's CPU threads in each process
 cuda_graph: false # replay the network's passes as CUDA graphs; see docs/gpu-step.md

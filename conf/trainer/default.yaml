@@ -8,7 +8,7 @@ deterministic: warn
 
 max_epochs: auto
 max_steps: -1
-max_time: null # DD:HH:MM:SS for each launch; the run then stops and can be continued
+max_time: null # 90s, 10m, 2h or DD:HH:MM:SS, for each launch; the run then stops and can be continued
 
 accumulate_grad_batches: 1 # splits data.batch_size into micro-batches; auto finds the fewest
 gradient_clip_val: null

@@ -13,6 +13,7 @@ from onward.config.build import build, locate, parameters_of
 from onward.config.model_weights import model_node, starting_file
 from onward.config.settings import Settings
 from onward.config.stored import course_changes
+from onward.engine.budget import Budget
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.starting_weights import StartingWeights
 from onward.engine.diagnose.doctor import Checks
@@ -101,6 +102,14 @@ class Task(ABC, Generic[C]):
         """The settings, with none of the task's own `auto`s left. The first rank goes first."""
         return self.config
 
+    def choose(self, asked: C, budget: Budget) -> dict[str, Any]:
+        """Values for keys that are open in `asked`, from trials. It follows a new run's `resolve`.
+
+        The task is then built again with them.
+        """
+        budget.require(0, "starting alone")
+        return {}
+
     @abstractmethod
     def build_data(self) -> LightningDataModule: ...
 
@@ -137,6 +146,10 @@ class Task(ABC, Generic[C]):
     def standard_errors(self, data: Any, model: Any, step: int) -> dict[str, float]:
         """Of validation scores, by their names. That of an accuracy follows from `counts`."""
         return {}
+
+    def advice(self, metrics: dict[str, float]) -> str:
+        """What more time would buy, for the end of a run that reached these scores."""
+        return ""
 
     def data_changes(self) -> str:
         """How the data now differs from `context.remembered`, as lines to end a message with."""

@@ -49,6 +49,15 @@ def private_uses(code):
     }
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_8_bit_product_is_exact():
+    draws = torch.Generator().manual_seed(0)
+    inputs, weight = (torch.randint(*r, (9, 32), generator=draws) for r in ((0, 256), (-63, 64)))
+    packed, steps = internals.packed_int8(weight.to(torch.int8)), 2.0 ** torch.arange(9)
+    product = internals.int8_product(inputs.to(torch.uint8), packed, steps)
+    assert torch.equal(product, inputs @ weight.T * steps)
+
+
 def test_private_names_are_used_in_one_place_for_each_library():
     uses = {path: private_uses(path.read_text()) for path in SOURCE.rglob("*.py")}
     found = {path.relative_to(SOURCE).as_posix(): names for path, names in uses.items() if names}

@@ -2,6 +2,7 @@
 train:
   examples:
     - data.root=photos
+    - data.root=photos budget=10m
     - data.root=photos model=resnet50 finetune=full trainer.max_epochs=20
   keys:
     data.root: a folder with one subfolder of pictures for each class

@@ -1,6 +1,7 @@
 """The settings that every task has. conf/train.yaml and its groups explain each key."""
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -36,6 +37,14 @@ Clock = Annotated[
     str,
     Field(pattern=r"^\d{1,5}(:\d{1,9}){3}$", description="DD:HH:MM:SS, under 100000 days"),
 ]
+SPAN_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+Span = Annotated[
+    str,
+    Field(
+        pattern=r"^([0-9]{1,5}(\.[0-9]{1,9})?[smhd]){1,4}$",
+        description="a time such as 90s, 10m or 2h",
+    ),
+]
 Units = Annotated[
     dict[
         Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds"],
@@ -56,6 +65,8 @@ Mode = Literal["min", "max"]
 def _duration(span: str | Mapping[Any, float]) -> timedelta:
     if not isinstance(span, str):
         return timedelta(**span)
+    if parts := re.findall(r"([\d.]+)([smhd])", span):
+        return sum((timedelta(**{SPAN_UNITS[u]: float(n)}) for n, u in parts), timedelta())
     days, hours, minutes, seconds = map(int, span.split(":"))
     return timedelta(days, seconds, hours=hours, minutes=minutes)
 
@@ -111,7 +122,7 @@ class TrainerSettings(Section):
     deterministic: bool | Literal["warn"] = False
     max_epochs: PositiveInt | Literal[-1] | Auto | None
     max_steps: PositiveInt | Literal[-1]
-    max_time: Annotated[Clock | Units | None, HARMLESS] = None
+    max_time: Annotated[Span | Clock | Units | None, HARMLESS] = None
     accumulate_grad_batches: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Auto
     gradient_clip_val: NonNegativeFloat | None = None
     gradient_clip_algorithm: Literal["norm", "value"] | None = None
@@ -211,6 +222,8 @@ class Settings(Section):
     allow_data_change: Annotated[bool, HARMLESS]
     tags: Annotated[Any, HARMLESS] = None
     test: Annotated[bool, HARMLESS] = True
+    budget: Annotated[Span | None, HARMLESS] = None  # what it chooses is stored as settings
+    end_step: Annotated[PositiveInt | None, HARMLESS] = None
     seed: NonNegativeInt
     threads: PositiveInt | Auto
     cuda_graph: Annotated[bool, HARMLESS] = False  # a replay is checked to give the same bits
@@ -233,6 +246,10 @@ class Settings(Section):
     """The keys that an interpolation read. Among them, the user may have keys of their own."""
     run_paths: Annotated[dict[str, Any] | None, HARMLESS] = None
     """How the settings that name the run folder or the working folder were made."""
+
+    @property
+    def budget_seconds(self) -> float:
+        return math.inf if self.budget is None else _duration(self.budget).total_seconds()
 
     @property
     def run_name(self) -> str:

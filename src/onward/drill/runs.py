@@ -14,7 +14,7 @@ from onward.launch.child import last_error, start_command
 def shortening(config: Settings) -> list[str]:
     """Beside what the `Drill` callback does to the epochs. Every step is saved and logged."""
     words = [
-        *("trainer.max_time=null", "trainer.limit_test_batches=2"),
+        *("trainer.max_time=null", "budget=null", "trainer.limit_test_batches=2"),
         *("trainer.log_every_n_steps=1", "logger=csv"),
         *("checkpoint.every_n_steps=1", "checkpoint.keep_last=2", "checkpoint.keep_best=1"),
         "checkpoint.mirror=null",

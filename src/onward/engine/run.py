@@ -60,6 +60,8 @@ class _Summary(BaseModel, strict=True, defer_build=True):
     counts: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     events: list[_Event] = []
+    search: dict[str, Any] = {}
+    advice: str = ""
 
 
 class Run:

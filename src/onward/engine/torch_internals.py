@@ -44,3 +44,16 @@ def shard_layout(metadata: Any) -> dict[str, list[tuple[int, str, int, int]]]:
     for piece, place in metadata.storage_data.items():
         layout[piece.fqn].append((piece.offset[0], place.relative_path, place.offset, place.length))
     return {name: sorted(pieces) for name, pieces in layout.items()}
+
+
+# oneDNN's kernels, to which torchao compiles a quantized model. They take ordinary tensors.
+def packed_int8(weight: torch.Tensor) -> torch.Tensor:
+    return torch.ops.onednn.qlinear_prepack(weight, None)
+
+
+def int8_product(inputs: torch.Tensor, packed: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+    """`inputs @ weight.T * steps` as floats, for uint8 inputs and an int8 weight."""
+    zeros = torch.zeros(len(steps), dtype=torch.long)
+    return torch.ops.onednn.qlinear_pointwise(
+        inputs, 1.0, 0, packed, steps, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    )

@@ -40,6 +40,7 @@ from onward.engine.resume.signals import Stopped, stop_request
 from onward.engine.resume.stock_callbacks import with_escorts
 from onward.launch import outcome
 from onward.launch import trainer as building
+from onward.launch.budgeting import ending
 from onward.launch.hardware import check_batch, environment, resolve_hardware
 from onward.launch.parts import Parts, builds_late
 from onward.launch.planning import RunPlan
@@ -120,10 +121,11 @@ class Launch:
         return strategy
 
     def callbacks(self) -> list[Callback]:
-        """Those under `callbacks`, `cuda_graph`, and for a user's module, what differs."""
+        """Those that the settings ask for, and for a user's module, one that says what differs."""
         is_own = not is_onwards(locate(self.config.model.target, "model._target_"))
         replay = [GraphReplay()] if self.config.cuda_graph else []
-        return [*self._callbacks, *replay, *([StockDifferences()] if is_own else [])]
+        differences = [StockDifferences()] if is_own else []
+        return [*self._callbacks, *replay, *ending(self._plan, self.world), *differences]
 
     @cached_property
     def _callbacks(self) -> list[Callback]:

@@ -73,6 +73,7 @@ def announce_finish(
         best_step=best.step,
         metrics=metrics,
         standard_errors=errors,
+        advice=(advice := parts.task.advice(metrics)),
     )
     intervals = in_words(intervals_of(plan.run.summary, plan.stored_settings()))
     report = write_report(plan.run, plan.request, parts)
@@ -89,10 +90,16 @@ def announce_finish(
         step,
         duration(time.time() - plan.request.started),
         best.step,
-        "\n  ".join([figures(headline) or "(no validation)", *intervals]),
+        "\n  ".join([figures(headline) or "(no validation)", *intervals, *_on_time(plan, advice)]),
         report,
         "\n  ".join([*commands, shlex.join(["tensorboard", "--logdir", str(plan.run.folder)])]),
     )
+
+
+def _on_time(plan: RunPlan, advice: str) -> list[str]:
+    chosen = plan.config.budget and (plan.run.summary.get("search") or {}).get("chosen")
+    again = f"For the same bits, type in place of budget=: {shlex.join(chosen)}" if chosen else ""
+    return [line for line in (again, advice) if line]
 
 
 def say_nothing_to_do(plan: RunPlan) -> None:

@@ -70,6 +70,8 @@ class RunPlan:
             and self.before.callbacks == self.config.callbacks
         ):
             return "It stopped early; raise callbacks.early_stopping.patience to train on."
+        if (end := self.config.end_step) and end <= self.checkpoint.step:
+            return "To train on, add end_step=null."
         limits = {
             "max_steps": (trainer.max_steps, self.checkpoint.step),
             "max_epochs": (trainer.max_epochs, saved["position"]["epoch"]),

@@ -26,6 +26,7 @@ from onward.engine.recipe.lr_finder import RATES, LrFinder, choose_rate, plot
 from onward.engine.resume.differences import is_onwards
 from onward.engine.resume.lightning_internals import logged_names, set_max_epochs
 from onward.engine.resume.metric_state import metrics_of
+from onward.launch.budgeting import chosen_settings
 from onward.launch.hardware import claim_device
 from onward.launch.parts import Parts
 from onward.launch.planning import RunPlan
@@ -60,6 +61,12 @@ def task_after_trials(world: World, plan: RunPlan) -> Task[Any]:
     """It is seeded and built afresh after them, as if the values found had been typed."""
     _refuse_mistyped_monitor(world, plan)
     task = _agreed_task(world, plan, plan.config)
+    if chosen := world.broadcast(chosen_settings(plan, task) if world.is_rank_zero else {}):
+        del task
+        release_memory()
+        plan.config = plan.config.resolve(chosen)
+        with silenced():
+            task = _agreed_task(world, plan, plan.config)
     config = task.config
     is_open = (plan.config.checkpoint.monitor, config.checkpoint.monitor) == (AUTO, task.monitor)
     seeks_monitor = is_open and _may_log_another_name(config)

@@ -26,6 +26,7 @@ fold: 0
 
 batch_size: auto # of one optimizer step, over all devices: 48, or more for much data on a GPU
 image_size: auto
+try_larger: true # let `auto` go on to larger pictures where a sample shows a clear gain
 fit: crop # to a square; pad and squash keep the whole picture
 levels: auto # [black, white] for pictures of more than 8 bits; auto measures one pair for the set
 bands: null # which bands are red, green and blue, counted from 1, such as [4,3,2]

@@ -113,6 +113,7 @@ class PictureSettings(DataSettings):
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | Auto
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
+    try_larger: bool = False
     fit: Annotated[Literal["crop", "pad", "squash"], Decides(("model.crop",))] = "crop"
     levels: Levels | Auto | None = None
     bands: Annotated[Bands | None, Decides(("data.levels",))] = None
@@ -172,11 +173,12 @@ class FinetuneSettings(Section):
     layer_decay: Annotated[float, Field(ge=0.01, le=1)] | Auto
     freeze_batchnorm: Annotated[bool | Auto, Decides(BACKBONE_RATES)]
     fit_head: bool | Auto
+    validate_first: bool | Auto = False
     cache: bool | Auto
     views: Count | Auto
     cache_by: Literal["picture", "split"] = "split"
     cache_batch_size: Count | Auto = 16
-    cache_precision: Literal["32-true", "16-mixed", "bf16-mixed"] | Auto = "32-true"
+    cache_precision: Literal["32-true", "16-mixed", "bf16-mixed", "int8"] | Auto = "32-true"
     cache_gb: Annotated[Gigabytes, HARMLESS]  # where it turns the cache off, `cache` says so
 
 

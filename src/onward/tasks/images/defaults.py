@@ -2,14 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from onward.config.settings import USUAL_BATCH
 from onward.tasks.images.model.backbones import BUILT_IN, SMALL_CNN, BackboneSpec
 
 BACKBONE = "facebook/dinov2-small"
+STRONGER_BACKBONE = "facebook/dinov2-base"
+DINOV2 = (BACKBONE, STRONGER_BACKBONE)
 SMALL = (BACKBONE, SMALL_CNN)
 TAPS = 3
 LEAST_STEPS_AN_EPOCH = 200
+LARGER_SIZE = 196
+GOOD_ENOUGH = 0.94
+"""Above this accuracy, a few hundred pictures could not show a gain worth the time."""
+USUAL_GAIN = 0.2
+"""The share of the mistakes that a higher rung removes."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,57 @@ class Situation:
     def details_count(self) -> bool:
         """A class is the picture's subject. Labels and amounts may be small, or at its edge."""
         return self.problem != "multiclass"
+
+
+class Rung(NamedTuple):
+    """A backbone at a picture size."""
+
+    name: str
+    size: int
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> "Rung":
+        return cls(settings["model.name"], settings["data.image_size"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"model.name": self.name, "data.image_size": self.size}
+
+    @property
+    def work(self) -> float:
+        """For comparing two rungs' times. Attention grows faster than the pixels do."""
+        return self.size**2.2 * (3.2 if self.name == STRONGER_BACKBONE else 1)
+
+    def is_much_like(self, other: "Rung") -> bool:
+        return self.name == other.name and self.size < 1.25 * other.size
+
+
+def larger(situation: Situation, rung: Rung) -> Rung | None:
+    """What a run with no budget tries, if its pictures have that much more to show."""
+    size = 14 * math.floor(min(situation.side, LARGER_SIZE) / 14)
+    is_quick = rung.name == BACKBONE and situation.on_cpu and not situation.details_count
+    return Rung(BACKBONE, size) if is_quick and size >= 1.25 * rung.size else None
+
+
+def backbones_from(name: str, is_open: bool) -> list[str]:
+    return [name, STRONGER_BACKBONE] if is_open and name == BACKBONE else [name]
+
+
+def rungs_above(situation: Situation, rung: Rung, name: str, card: BackboneSpec) -> list[Rung]:
+    """Largest first. More pixels beat a larger backbone, so that may give up only a few."""
+    if card.fixed_size:
+        return []
+    most = min(card.preprocessing.size, situation.side)  # enlarging a picture buys nothing
+    least = 1.25 * rung.size if name == rung.name else 0.75 * rung.size
+    stride = 14 if name in DINOV2 else card.stride
+    sizes = range(max(most, rung.size) // stride * stride, math.ceil(least) - 1, -stride)
+    return [Rung(name, size) for size in sizes]
+
+
+def worth_trying(situation: Situation, rung: Rung, card: BackboneSpec) -> list[Rung]:
+    """The next thing that a budget would try, if there is one."""
+    names = backbones_from(rung.name, is_open=True)
+    return [above for name in names for above in rungs_above(situation, rung, name, card)][:1]
 
 
 def model_name(own_pictures: bool) -> str:
@@ -80,7 +139,7 @@ def image_size(situation: Situation, name: str, card: BackboneSpec, trained: boo
         wanted = _within(2 * situation.side, 128, native)
     size = math.ceil(wanted / card.stride) * card.stride
     # The usual backbone is known to take any size, which saves it the trial.
-    return size if wanted != native and (name == BACKBONE or card.takes_size(size)) else native
+    return size if wanted != native and (name in DINOV2 or card.takes_size(size)) else native
 
 
 def crop(situation: Situation, card: BackboneSpec, size: int) -> float:
@@ -131,6 +190,11 @@ def cache_batch_size(situation: Situation, size: int) -> int:
     if situation.device != "cuda":
         return 16
     return round(_within(128 * min(1, situation.memory / 8e9) * (224 / size) ** 2, 16, 128))
+
+
+def worth_quantizing(situation: Situation, name: str) -> bool:
+    """These backbones are known to lose nothing by it. An amount would feel the rounding."""
+    return name in DINOV2 and situation.problem == "multiclass" and situation.count >= 200
 
 
 def learning_rate(trained: bool, head_fitted: bool, adaptive: bool) -> float:

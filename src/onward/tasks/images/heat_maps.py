@@ -30,9 +30,8 @@ def heat_maps(model: Forward, inputs: Tensor, evidence: Evidence) -> Tensor:
     is_open = isinstance(model, nn.Module) and not isinstance(
         model, torch.jit.ScriptModule | torch.fx.GraphModule
     )
-    candidates = _by_gradients(model, inputs, evidence) if is_open else []
-    if candidates:
-        heat = _most_telling(model, inputs, evidence, candidates)
+    if found := is_open and _by_gradients(model, inputs, evidence):
+        heat = _most_telling(model, inputs, *found)
     else:
         heat = _enlarged(
             torch.stack([_by_occlusion(model, one, evidence) for one in inputs]), inputs
@@ -61,8 +60,10 @@ def overlaid(picture: Image.Image, heat: np.ndarray) -> Image.Image:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _by_gradients(model: Any, inputs: Tensor, evidence: Evidence) -> list[Tensor]:
-    """Three maps, each summed over the blocks. None of them is right for every network."""
+def _by_gradients(
+    model: Any, inputs: Tensor, evidence: Evidence
+) -> tuple[Tensor, list[Tensor]] | None:
+    """The evidence, and three maps summed over the blocks. No map is right for every network."""
     blocks = list(find_blocks(getattr(model, "backbone", model)).values())
     seen: list[Tensor] = []
 
@@ -79,8 +80,9 @@ def _by_gradients(model: Any, inputs: Tensor, evidence: Evidence) -> list[Tensor
             hooks.enter_context(block.register_forward_hook(watch))
         outputs = _outputs(model, inputs.clone())
     if not (seen and outputs.requires_grad):
-        return []
-    total = (outputs * evidence(outputs.detach())).sum()
+        return None
+    weights = evidence(outputs.detach())
+    total = (outputs * weights).sum()
     by_block = []
     for pair in zip(seen, torch.autograd.grad(total, seen, materialize_grads=True), strict=True):
         hidden, slope = (_as_grid(tensor.detach().float(), len(inputs)) for tensor in pair)
@@ -92,14 +94,13 @@ def _by_gradients(model: Any, inputs: Tensor, evidence: Evidence) -> list[Tensor
             unusual.norm(dim=-1) * slope.norm(dim=-1),  # how much a place could change
         )
         by_block.append([_enlarged(grid, inputs) * grid[0].numel() for grid in maps])
-    return [torch.stack(maps).sum(0) for maps in zip(*by_block, strict=True)]
+    return weights, [torch.stack(maps).sum(0) for maps in zip(*by_block, strict=True)]
 
 
 @torch.no_grad()
-def _most_telling(model: Forward, inputs: Tensor, evidence: Evidence, maps: list[Tensor]) -> Tensor:
+def _most_telling(model: Forward, inputs: Tensor, weights: Tensor, maps: list[Tensor]) -> Tensor:
     """For each picture, the map whose hottest part takes the most evidence away when covered."""
-    weights, plain = evidence(_outputs(model, inputs)), inputs.mean((2, 3), keepdim=True)
-    left = []
+    plain, left = inputs.mean((2, 3), keepdim=True), []
     for heat in maps:
         least = heat.flatten(1).quantile(1 - HOTTEST, dim=1)[:, None, None]
         left.append(

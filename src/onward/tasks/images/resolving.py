@@ -20,7 +20,9 @@ from onward.tasks.images.data.split import usual_val_fraction
 from onward.tasks.images.defaults import Situation
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
 from onward.tasks.images.model.building import NetworkBuilder
+from onward.tasks.images.model.cheap_pass import has_int8_kernels
 from onward.tasks.images.model.compiling import compile_obstacle
+from onward.tasks.images.model.encoding import INT8
 from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -185,7 +187,14 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     last_unfreeze = max(builder.first_epochs(config).values(), default=0)
     epochs = defaults.epochs(situation, strategy, trained, fitted, last_unfreeze)
     frozen = batchnorm and defaults.freeze_batchnorm(trained, fitted)
-    config = config.resolve({"trainer.max_epochs": epochs, "finetune.freeze_batchnorm": frozen})
+    has_head = config.finetune.fit_head or (trained and not builder.has_new_head)
+    config = config.resolve(
+        {
+            "trainer.max_epochs": epochs,
+            "finetune.freeze_batchnorm": frozen,
+            "finetune.validate_first": has_head and strategy != "probe" and not config.is_glance,
+        }
+    )
     if config.optimizer.lr is None:  # `auto` is the rate finder's
         adaptive = not config.optimizer.target.endswith("SGD")
         rate = defaults.learning_rate(trained, fitted, adaptive)
@@ -209,8 +218,6 @@ def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder
     if compiles and (lack := compile_obstacle(situation.device)):
         log.warning("This long run would be quicker compiled, which needs %s. %s", *lack)
         compiles = False
-    precision = str(config.trainer.precision)
-    is_mixed = precision.endswith("-mixed") and is_native(precision, situation.device)
     config = config.resolve(
         {
             "finetune.views": views,
@@ -219,12 +226,26 @@ def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder
             "finetune.cache_batch_size": defaults.cache_batch_size(
                 situation, config.data.image_size
             ),
-            "finetune.cache_precision": precision
-            if is_mixed and situation.device == "cuda"
-            else "32-true",
         }
     )
+    config = _with_cache_precision(config, situation)
     if config.finetune.cache and (obstacle := builder.cache_obstacle(config)):
         log.warning("Features are not cached: %s.", obstacle)
         return config.updated({"finetune.cache": False})
+    return config
+
+
+def _with_cache_precision(config: ImageConfig, situation: Situation) -> ImageConfig:
+    precision, usual = str(config.trainer.precision), "32-true"
+    can_quantize = has_int8_kernels(situation.device) and not config.model.compile
+    if situation.device == "cuda" and precision.endswith("-mixed") and is_native(precision, "cuda"):
+        usual = precision
+    elif can_quantize and defaults.worth_quantizing(situation, config.model.name):
+        usual = INT8
+    config = config.resolve({"finetune.cache_precision": usual})
+    if config.finetune.cache_precision == INT8 and not can_quantize:  # a resume may have moved
+        log.warning(
+            "finetune.cache_precision=int8 needs an x86 CPU and no model.compile. Using %s.", usual
+        )
+        return config.updated({"finetune.cache_precision": usual})
     return config

@@ -11,9 +11,12 @@ from lightning import Callback, LightningModule
 from onward.config.build import build, keywords_of, locate
 from onward.config.model_weights import model_node
 from onward.config.settings import Settings
+from onward.engine.budget import Budget
 from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.console import silenced
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
+from onward.engine.recipe.ends import ValidateFirst
 from onward.task import (
     Factory,
     Findings,
@@ -38,6 +41,7 @@ from onward.tasks.images.report.evaluation import PictureRecorder
 from onward.tasks.images.report.predictions import ValidationPredictions
 from onward.tasks.images.report.reporter import Reporter
 from onward.tasks.images.review.findings import review
+from onward.tasks.images.search import choosing
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=PictureConfig)
@@ -183,6 +187,16 @@ class ImageTask(PictureTask[ImageConfig]):
         self.monitor = f"val/{self.data.objective.monitor}"
         return self.config
 
+    def choose(self, asked: ImageConfig, budget: Budget) -> dict[str, Any]:
+        def builder_with(settings: dict[str, Any]) -> NetworkBuilder:
+            other = type(self)(asked.resolve(settings), self.context)
+            other.stats, other.data = self.stats, self.data  # for the split, not for the pixels
+            with silenced():
+                other.resolve()
+            return other.builder
+
+        return choosing.choose(self.builder, builder_with, asked, self.stats, budget)
+
     def build_model(
         self, data: ImageData, optimizer: Factory, scheduler: Factory
     ) -> ImageClassifier:
@@ -228,6 +242,8 @@ class ImageTask(PictureTask[ImageConfig]):
             callbacks.append((HeadStart if is_fresh else HeadRefit)(data, cache))
         if is_fresh and config.model.carry_over:
             callbacks.append(CarryOver(str(config.model.weights)))
+        if is_fresh and config.finetune.validate_first and not self.context.rehearsal:
+            callbacks.append(ValidateFirst())
         return callbacks
 
     def describe(self, data: ImageData, model: ImageClassifier) -> dict[str, Any]:
@@ -245,6 +261,9 @@ class ImageTask(PictureTask[ImageConfig]):
 
     def standard_errors(self, data: ImageData, model: Any, step: int) -> dict[str, float]:
         return self.reporter.standard_errors(data, model, step)
+
+    def advice(self, metrics: dict[str, float]) -> str:
+        return choosing.advice(self.builder, self.stats, metrics)
 
     def review(self, checkpoint: Checkpoint) -> Findings:
         return review(self.config, self.context, self.stats, checkpoint)

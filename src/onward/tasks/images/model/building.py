@@ -27,6 +27,7 @@ from onward.tasks.images.model.backbones import (
 )
 from onward.tasks.images.model.classifier import balancing_weights
 from onward.tasks.images.model.compiling import compile_obstacle
+from onward.tasks.images.model.encoding import Encoder
 from onward.tasks.images.model.feature_cache import FeatureCache, bytes_needed
 from onward.tasks.images.model.freezing import FreezeSchedule, first_epochs
 from onward.tasks.images.model.layers import checkpoint_blocks, compile_blocks, divide
@@ -215,6 +216,18 @@ class NetworkBuilder:
         return self._cache(config, self.prefix) if config.finetune.cache and self.prefix else None
 
     @cached_property
+    def encoder(self) -> Encoder:
+        """For a network that has a frozen prefix."""
+        assert self.prefix is not None
+        data, finetune = self.task.config.data, self.task.config.finetune
+        fit = self.preprocessing().with_options(
+            data.fit, self.data.preprocessing.levels, data.bands
+        )
+        return Encoder(
+            self.network, self.prefix, fit, finetune.cache_batch_size, finetune.cache_precision
+        )
+
+    @cached_property
     def _first_training(self) -> str | None:
         training = self.schedule.layers_training(0)
         return next((la.name for la in divide(self.network.backbone) if la.name in training), None)
@@ -243,6 +256,7 @@ class NetworkBuilder:
             config.finetune.cache_batch_size,
             config.finetune.cache_precision,
             config.finetune.cache_by == "picture",
+            self.encoder,
         )
 
     def _warn_of_waste(self, config: ImageConfig) -> None:

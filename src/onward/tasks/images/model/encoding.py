@@ -1,26 +1,35 @@
 """Running the frozen layers so that a picture's row has the same bits in any company."""
 
 import hashlib
+import math
 import platform
+import statistics
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import zip_longest
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from onward.engine.budget import OutOfTime
 from onward.engine.console import track
 from onward.engine.errors import UserError
-from onward.tasks.images.model.feature_store import BYTES_A_VALUE, KeyedStore
+from onward.engine.resume.seeding import derive_seed
+from onward.tasks.images.data.listing import Picture
+from onward.tasks.images.model import cheap_pass
+from onward.tasks.images.model.feature_store import BYTES_A_VALUE, KeyedRows, KeyedStore
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import FrozenPrefix, Network
 from onward.tasks.images.preprocessing import Preprocessing
 
 PART_BYTES = 2**27
 PART_CHUNKS = 32  # a kill loses one part at most
+INT8 = "int8"
 HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 Loaders = Mapping[int, Callable[[], Tensor]]
 """For each row's key, what gives its uint8 picture."""
@@ -36,29 +45,62 @@ class Encoder:
     chunk: int
     """Kernels round by the batch size, so every batch has this one."""
     precision: str = "32-true"
+    """`int8` is for training pictures only, so that scores are those of the float model."""
+    deadline: float = math.inf
+    """By `time.time`. A pass that is not done by then raises OutOfTime."""
+    times: dict[bool, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """The seconds that each batch took, by whether it was in 8 bits."""
 
-    def store(self, loaders: Loaders, bound: int, rank: int = 0) -> KeyedStore:
+    def pace(self, training: bool) -> float:
+        """The seconds that a picture has taken of late. The first batch is slow, and left out."""
+        way = training and self.precision == INT8
+        while len(self.times[way]) < 2:
+            self._timed(self._noise(), way)
+        return statistics.mean(self.times[way][1:][-PART_CHUNKS:]) / self.chunk
+
+    def row_key(self, key: int, training: bool) -> int:
+        """A picture's 8-bit row is not its float row."""
+        return derive_seed(key, INT8) if training and self.precision == INT8 else key
+
+    def store(
+        self, loaders: Loaders, bound: int, rank: int = 0, training: Collection[int] = ()
+    ) -> KeyedStore:
         """With a row for each key. Only those that are not on disk are computed."""
-        store = KeyedStore(self.key(self.preprocessing, self._trial[0]), self.prefix.width)
+        store = KeyedStore(self._store_key, self.prefix.width)
         store.open(set(loaders), bound)
-        batches = self._batches([key for key in loaders if key not in store.places])
-        length = self.chunks_a_part()
-        parts = [batches[start : start + length] for start in range(0, len(batches), length)]
-        for number, part in enumerate(parts[rank:] + parts[:rank], 1):  # ranks begin far apart
+        parts, length = [], self.chunks_a_part()
+        for kind in (True, False):
+            keys = [k for k in loaders if k not in store.places and (k in training) == kind]
+            batches = self._batches(keys, kind)
+            parts += [(kind, batches[at : at + length]) for at in range(0, len(batches), length)]
+        for number, (kind, part) in enumerate(parts[rank:] + parts[:rank], 1):  # ranks begin apart
             title = f"Caching features, part {number} of {len(parts)}"
             keys = [key for batch in part for key in batch if key is not None]
-            store.add(keys, partial(self._fill, loaders, part, title))
+            store.add(keys, partial(self._fill, loaders, part, kind, title))
         return store
+
+    def rows(
+        self, pictures: Sequence[Picture], plain: Callable[[Picture], Tensor], bound: int
+    ) -> KeyedRows:
+        """Of unaugmented pictures. They are the rows that a run on these splits reads."""
+        keys = [self.row_key(picture.digest, picture.split == "train") for picture in pictures]
+        loaders = {key: partial(plain, p) for key, p in zip(keys, pictures, strict=True)}
+        training = {key for key, p in zip(keys, pictures, strict=True) if p.split == "train"}
+        return self.store(loaders, bound, training=training).rows(keys)
 
     def chunks_a_part(self) -> int:
         chunks = PART_BYTES // (self.chunk * self.prefix.width * BYTES_A_VALUE)
         return min(max(chunks, 1), PART_CHUNKS)
 
-    def encode(self, pictures: list[Tensor]) -> Tensor:
+    def encode(self, pictures: list[Tensor], training: bool = False) -> Tensor:
         device, half = self.network.head.weight.device, HALVES.get(self.precision)
         batch = self.preprocessing.normalize(torch.stack(pictures).to(device))
         batch = batch.contiguous(memory_format=torch.channels_last)
-        with self.network.evaluating(), torch.autocast(device.type, half, enabled=bool(half)):
+        with self.network.evaluating(), ExitStack() as modes:
+            modes.enter_context(torch.autocast(device.type, half, enabled=bool(half)))
+            if self.precision == INT8:
+                modes.enter_context(cheap_pass.class_token_only(self.network))
+                modes.enter_context(cheap_pass.with_forwards(self._int8 if training else {}))
             rows = self.prefix.start(self.network, batch).float().cpu()
         if half and not rows.isfinite().all():
             raise UserError(
@@ -85,25 +127,50 @@ class Encoder:
         return digest.hexdigest()
 
     @cached_property
-    def _trial(self) -> Tensor:
-        """The rows of one picture of noise, from every place of a batch."""
+    def _int8(self) -> dict[nn.Module, cheap_pass.Int8Linear]:
+        return cheap_pass.int8_forwards(self.network.blocks().values())
+
+    @cached_property
+    def _store_key(self) -> str:
+        rows = torch.cat([trial[0] for trial in self._trials.values()])
+        return self.key(self.preprocessing, rows)
+
+    @cached_property
+    def _trials(self) -> dict[bool, Tensor]:
+        """For each way to encode, the rows of one picture of noise from every place of a batch."""
+        ways = (False, True) if self.precision == INT8 else (False,)
+        return {way: self._timed(self._noise(), way) for way in ways}
+
+    def _noise(self) -> list[Tensor]:
         shape = 3, self.preprocessing.size, self.preprocessing.size
         noise = torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
-        return self.encode([noise.to(torch.uint8)] * self.chunk)
+        return [noise.to(torch.uint8)] * self.chunk
 
-    def _batches(self, keys: list[int]) -> list[Batch]:
+    def _timed(self, pictures: Iterable[Tensor], training: bool) -> Tensor:
+        started = time.monotonic()
+        rows = self.encode(list(pictures), training)
+        self.times[training and self.precision == INT8].append(time.monotonic() - started)
+        return rows
+
+    def _batches(self, keys: list[int], training: bool) -> list[Batch]:
         """Where kernels also round by the place in the batch, a key always gets the same place."""
-        by_order = bool((self._trial == self._trial[0]).all())
+        trial = self._trials.get(training, self._trials[False])
+        by_order = bool((trial == trial[0]).all())
         places = defaultdict(list)
         for number, key in enumerate(keys):
             places[(number if by_order else key) % self.chunk].append(key)
         return list(zip_longest(*(places[place] for place in range(self.chunk))))
 
-    def _fill(self, loaders: Loaders, batches: list[Batch], title: str, rows: np.ndarray) -> None:
+    def _fill(
+        self, loaders: Loaders, batches: list[Batch], training: bool, title: str, rows: np.ndarray
+    ) -> None:
         size, done = self.preprocessing.size, 0
         blank = torch.zeros(3, size, size, dtype=torch.uint8)
         for batch in track(batches, title):
-            output = self.encode([blank if key is None else loaders[key]() for key in batch])
+            if time.time() > self.deadline:
+                raise OutOfTime
+            pictures = (blank if key is None else loaders[key]() for key in batch)
+            output = self._timed(pictures, training)
             output = output[[key is not None for key in batch]]
             rows[done : done + len(output)] = output.numpy()
             done += len(output)

@@ -92,7 +92,10 @@ class FeatureCache(Callback):
         chunk: int = CHUNK,
         precision: str = "32-true",
         by_picture: bool = False,
+        encoder: Encoder | None = None,
     ) -> None:
+        """`encoder` is one for the same network and settings, if that exists already."""
+        self.encoder = encoder
         self.data, self.prefix, self.views = data, prefix, views
         self.until, self.seed, self.bound = until, seed, bound
         self.chunk, self.precision, self.by_picture = chunk, precision, by_picture
@@ -122,7 +125,9 @@ class FeatureCache(Callback):
         """Map every view, computing what is not on disk."""
         if self.rows["val"]:
             return
-        encoder = Encoder(network, self.prefix, self.data.preprocessing, self.chunk, self.precision)
+        encoder = self.encoder or Encoder(
+            network, self.prefix, self.data.preprocessing, self.chunk, self.precision
+        )
         views = [*(("train", view) for view in range(self.views)), ("val", 0)]
         fill = self._by_picture if self.by_picture else self._by_split
         for (split, _), rows in zip(views, fill(encoder, views, rank), strict=True):
@@ -133,10 +138,12 @@ class FeatureCache(Callback):
         for split, view in views:
             digests = [picture.digest for picture in self.data.selection.of(split)]
             recipe = self.seed, view, repr(self.data.variation)
-            keys[split, view] = [derive_seed(*recipe, d) if view else d for d in digests]
+            drawn = [derive_seed(*recipe, d) if view else d for d in digests]
+            keys[split, view] = [encoder.row_key(key, split == "train") for key in drawn]
             for index, key in enumerate(keys[split, view]):
-                loaders[key] = partial(self._picture, split, view, index, key)
-        store = encoder.store(loaders, self.bound, rank)
+                loaders[key] = partial(self._picture, split, view, index, drawn[index])
+        training = loaders.keys() - keys["val", 0]
+        store = encoder.store(loaders, self.bound, rank, training)
         return [store.rows(keys[view]) for view in views]
 
     def _by_split(self, encoder: Encoder, views: list[View], rank: int) -> list[Any]:
@@ -155,7 +162,7 @@ class FeatureCache(Callback):
             name = f"{split}-{part.start}" + (f"-view{view}-seed{self.seed}" if view else "")
             pictures = (self._picture(split, view, index, index) for index in part)
             shown = track(pictures, f"Caching features, part {number} of {len(jobs)}", len(part))
-            compute = partial(_compute, encoder, shown)
+            compute = partial(_compute, encoder, shown, split == "train")
             mapped[job] = store.part(name, (len(part), self.prefix.width), compute)
         return [Rows([mapped[split, view, part] for part in parts[split]]) for split, view in views]
 
@@ -167,10 +174,12 @@ class FeatureCache(Callback):
             return pictures[index][0]
 
 
-def _compute(encoder: Encoder, pictures: Iterator[Tensor], rows: np.ndarray) -> None:
+def _compute(
+    encoder: Encoder, pictures: Iterator[Tensor], training: bool, rows: np.ndarray
+) -> None:
     for start in range(0, len(rows), encoder.chunk):
         chunk = list(islice(pictures, encoder.chunk))
-        rows[start : start + encoder.chunk] = encoder.encode(chunk).numpy()
+        rows[start : start + encoder.chunk] = encoder.encode(chunk, training).numpy()
     next(pictures, None)  # which ends its progress bar
 
 

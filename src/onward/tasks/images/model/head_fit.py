@@ -40,19 +40,10 @@ class HeadStart(Callback):
         free = self.cache is not None and self.cache.prefix.block is None
         chosen = torch.arange(len(labels)) if free else _evenly(labels, MOST_PICTURES)
         features, weights = self._features(network, chosen), pl_module.class_weights
-        name, fit = self._fit(features, labels[chosen], network.widths, weights)
+        name, fit = fitted_head(self.data, features, labels[chosen], network.widths, weights)
         network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
         score = f"leave-one-out {name} {fit.accuracy:.3f}"
         log.info("Fitted the head to %d pictures: %s.", len(chosen), score)
-
-    def _fit(
-        self, features: Iterable[Tensor], labels: Tensor, widths: list[int], weights: Tensor | None
-    ) -> tuple[str, HeadFit]:
-        if labels.ndim == 1:
-            return "accuracy", fit_head(features, labels, self._log_prior(weights), widths)
-        if scale := self.data.objective.scale:
-            return "R²", fit_dense_head(features, (labels - scale[0]) / scale[1], widths, as_values)
-        return "mAP", fit_dense_head(features, labels, widths, partial(as_labels, weights=weights))
 
     def _features(self, network: Network, chosen: Tensor) -> Iterator[Tensor]:
         for indices in track(chosen.split(4 * CHUNK), "Fitting the head"):
@@ -66,15 +57,6 @@ class HeadStart(Callback):
                 parts = inputs.to(network.head.weight.device).split(CHUNK)
                 features = torch.cat([network.features(part) for part in parts])
             yield features
-
-    def _log_prior(self, class_weights: Tensor | None) -> Tensor:
-        """How much of the training loss each class will have."""
-        shares = torch.tensor(self.data.class_counts, dtype=torch.float32)
-        if self.data.balanced:
-            shares = shares.clamp(max=1)
-        if class_weights is not None:
-            shares = shares * class_weights.cpu()
-        return (shares / shares.sum()).clamp(min=1e-8).log()
 
 
 class HeadRefit(HeadStart):
@@ -93,6 +75,32 @@ class HeadRefit(HeadStart):
         head = pl_module.network.head.state_dict(prefix="network.head.")
         for name in {"state_dict", "current_model_state"} & checkpoint.keys():
             checkpoint[name].update(head)  # weight averaging has yet to load these
+
+
+def fitted_head(
+    data: ImageData,
+    features: Iterable[Tensor],
+    labels: Tensor,
+    widths: list[int],
+    class_weights: Tensor | None,
+) -> tuple[str, HeadFit]:
+    """With the name of its leave-one-out score."""
+    if labels.ndim == 1:
+        return "accuracy", fit_head(features, labels, _log_prior(data, class_weights), widths)
+    if scale := data.objective.scale:
+        return "R²", fit_dense_head(features, (labels - scale[0]) / scale[1], widths, as_values)
+    calibrate = partial(as_labels, weights=class_weights)
+    return "mAP", fit_dense_head(features, labels, widths, calibrate)
+
+
+def _log_prior(data: ImageData, class_weights: Tensor | None) -> Tensor:
+    """How much of the training loss each class will have."""
+    shares = torch.tensor(data.class_counts, dtype=torch.float32)
+    if data.balanced:
+        shares = shares.clamp(max=1)
+    if class_weights is not None:
+        shares = shares * class_weights.cpu()
+    return (shares / shares.sum()).clamp(min=1e-8).log()
 
 
 def _evenly(labels: Tensor, most: int) -> Tensor:

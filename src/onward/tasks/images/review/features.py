@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +14,8 @@ from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import Picture
 from onward.tasks.images.data.manifest import SplitManifest
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
-from onward.tasks.images.model.encoding import Encoder
+from onward.tasks.images.model.cheap_pass import has_int8_kernels
+from onward.tasks.images.model.encoding import INT8, Encoder
 from onward.tasks.images.model.feature_store import KeyedRows
 from onward.tasks.images.model.network import FrozenPrefix, Network, restore_network
 
@@ -66,15 +66,16 @@ def features_of(
     """A probe has left most of them in the cache."""
     finetune, preprocessing = config.finetune, cache.reader.preprocessing
     device = torch.device(config.trainer.accelerator)
-    precision = finetune.cache_precision if device.type == "cuda" else "32-true"
+    precision = finetune.cache_precision
+    if not (has_int8_kernels(device.type) if precision == INT8 else device.type == "cuda"):
+        precision = "32-true"
     prefix = FrozenPrefix(network.head.in_features)
     encoder = Encoder(
         network.to(device), prefix, preprocessing, finetune.cache_batch_size, precision
     )
 
-    def plain(slot: int) -> Tensor:
-        return preprocessing.fit_pixels(cache[slot])
+    def plain(picture: Picture) -> Tensor:
+        return preprocessing.fit_pixels(cache[picture.slot])
 
-    loaders = {picture.digest: partial(plain, picture.slot) for picture in pictures}
-    store = encoder.store(loaders, int(finetune.cache_gb * 10**9))
-    return Features(store.rows([picture.digest for picture in pictures]), network.widths)
+    rows = encoder.rows(pictures, plain, int(finetune.cache_gb * 10**9))
+    return Features(rows, network.widths)

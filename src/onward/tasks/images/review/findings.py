@@ -46,13 +46,14 @@ def review(
         notes.append("The run's data.corrections are left out. Type them again beside data.root.")
     for note in notes:
         log.warning("%s", note)
-    features = features_of(config, network, cache, pictures)
-    wrong, far = suspects(features, labels, originals, problem), outliers(features, originals)
-    groups = _duplicates(pictures, originals)
     splits = {p.digest: p.split for p in manifest.pictures}
 
     def split(picture: Picture) -> str:
         return picture.split or splits.get(picture.digest) or ""
+
+    features = features_of(config, network, cache, [p._replace(split=split(p)) for p in pictures])
+    wrong, far = suspects(features, labels, originals, problem), outliers(features, originals)
+    groups = _duplicates(pictures, originals)
 
     def cell(label: str) -> str | float:
         return float(label) if problem == "regression" else label or NO_LABEL

@@ -1,0 +1,125 @@
+"""Choosing a rung of the ladder, and then as much fine-tuning as there is time for."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+from onward.config.schema import AUTO
+from onward.engine.budget import MARGIN, Budget, as_span
+from onward.tasks.images import defaults, resolving
+from onward.tasks.images.config import ImageConfig
+from onward.tasks.images.data.preparing import DataStats
+from onward.tasks.images.defaults import Rung
+from onward.tasks.images.model.building import NetworkBuilder
+from onward.tasks.images.search import timing
+from onward.tasks.images.search.ladder import Ladder
+from onward.tasks.images.search.probe import Probe, Sample
+from onward.tasks.images.search.timing import Pace
+
+log = logging.getLogger(__name__)
+Build = Callable[[dict[str, Any]], NetworkBuilder]
+"""The run's builder as it would be with these settings."""
+PLANNED_SHARE = 0.9  # of the time that is left, so that the schedule usually reaches its end
+FEWEST_EPOCHS = 3  # fewer do not improve on a fitted head
+MOST_EPOCHS = 4  # times the default
+
+
+def choose(
+    builder: NetworkBuilder, build: Build, asked: ImageConfig, stats: DataStats, budget: Budget
+) -> dict[str, Any]:
+    config = builder.task.config
+    situation = resolving.situation(config, stats, builder.task.context.device)
+    if not _starts_as_a_probe(builder):
+        return _length(builder, asked, budget, is_encoded=False) if budget.is_set else {}
+    budget.base_on(_basis(builder))
+    first = Probe(builder, stats)
+    ladder = Ladder(first, lambda r: Probe(build(r.settings), stats), asked, situation, budget)
+    rung = ladder.climb()
+    chosen = {key: value for key, value in rung.settings.items() if asked.to_tree()[key] == AUTO}
+    if not budget.is_set:
+        return {} if rung == first.rung else chosen
+    winner, pace = ladder.probe(rung).builder, ladder.pace(rung)
+    budget.record.closing = timing.closing(winner, pace)
+    if asked.finetune.strategy == "probe":
+        return chosen
+    if asked.finetune.strategy != AUTO:
+        return chosen | _length(winner, asked, budget, is_encoded=True)
+    left = budget.left - timing.probe_run(winner, pace)
+    if left >= FEWEST_EPOCHS * timing.epoch(winner, pace.in_training()):
+        tuning = chosen | {"finetune.strategy": "probe_then_full"}
+        return tuning | _length(build(tuning), asked, budget, is_encoded=True)
+    return chosen | ({} if config.finetune.strategy == "probe" else {"finetune.strategy": "probe"})
+
+
+def advice(builder: NetworkBuilder, stats: DataStats, metrics: dict[str, float]) -> str:
+    """For a probe whose backbone was left to Onward."""
+    config = builder.task.config
+    is_ours = config.finetune.strategy == "probe" and "model.name" in config.resolved
+    if not (is_ours and metrics and _starts_as_a_probe(builder)):
+        return ""
+    if (accuracy := metrics.get("val/acc")) == 1:
+        return "More time would buy nothing that this validation split could show."
+    now, pace = Rung.of(config.to_tree().flat()), timing.frozen_pace(builder)
+    situation = resolving.situation(config, stats, builder.task.context.device)
+    rungs = [now, *defaults.worth_trying(situation, now, builder.spec)]
+    train, val = Sample.whole(builder.data).counts
+    paces = [pace.times(rung.work / now.work) for rung in rungs]
+    seconds = sum(train * p.train + val * p.val for p in paces) + timing.probe_run(
+        builder, paces[-1]
+    )
+    steps = [f"{rung.name} at {rung.size} px" for rung in rungs[1:]]
+    if not steps:
+        seconds += 2 * FEWEST_EPOCHS * timing.epoch(builder, pace.in_training())
+    line = f"budget={as_span(MARGIN * seconds)} would try {' and '.join(steps) or 'fine-tuning'}"
+    if accuracy is None:
+        return f"With more time, {line}."
+    gain = defaults.USUAL_GAIN * (1 - accuracy)
+    return f"With more time, {line}. A rough guess at the gain: {gain:.3f} of val/acc."
+
+
+def _starts_as_a_probe(builder: NetworkBuilder) -> bool:
+    """Then a trial's features and head are the run's own."""
+    config = builder.task.config
+    if not (config.model.pretrained and config.finetune.fit_head and config.finetune.cache):
+        return False
+    is_whole = builder.prefix is not None and builder.prefix.block is None
+    return is_whole and not config.model.weights and config.finetune.cache_by == "picture"
+
+
+def _basis(builder: NetworkBuilder) -> str:
+    """Of all that a trial's score depends on."""
+    config = builder.task.config
+    facts = builder.data.fingerprint, config.model.to_dict(), config.data.balanced
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _length(
+    builder: NetworkBuilder, asked: ImageConfig, budget: Budget, is_encoded: bool
+) -> dict[str, Any]:
+    """As many epochs as fit. A length that was typed is kept, and ends early if it must."""
+    config, counts = builder.task.config, builder.data.selection.counts()
+    pace, finetune = timing.training_pace(builder), config.finetune
+    passes = finetune.views - is_encoded if finetune.cache else int(finetune.fit_head is True)
+    before = passes * counts["train"] + (0 if is_encoded else counts["val"])
+    budget.record.closing = timing.closing(builder, pace)
+    fixed = timing.restart(builder, pace) + before * pace.val + budget.record.closing
+    if is_encoded:  # validation on cached features says nothing of how long the last one takes
+        budget.record.closing += counts["val"] * pace.val
+    is_cached = finetune.cache and finetune.strategy == "probe"
+    epoch = timing.epoch(builder, Pace(0, 0) if is_cached else pace)
+    if not is_encoded:
+        budget.require(fixed + epoch, "one epoch with these settings")
+    if asked.trainer.max_epochs not in (AUTO, None) or asked.trainer.max_steps > 0:
+        return {}
+    usual = config.trainer.max_epochs or 1
+    free = min(builder.schedule.changes(), default=0) if is_encoded else 0
+    epochs = free + max(1, math.floor(PLANNED_SHARE * (budget.left - fixed) / epoch))
+    epochs = min(epochs, usual if finetune.strategy == "probe" else MOST_EPOCHS * usual)
+    if epochs < usual:
+        needed = budget.enough_for(fixed + (usual - free) * epoch / PLANNED_SHARE)
+        log.warning(
+            "There is time for %d epochs. The usual %d need budget=%s.", epochs, usual, needed
+        )
+    return {"trainer.max_epochs": epochs}

@@ -1,0 +1,157 @@
+"""From the cheap probe to larger pictures and a stronger backbone.
+
+Where it stands follows from the recorded trials, so it goes on from there after a kill. Without
+a budget no choice reads the clock, and the same data always gives the same run.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from functools import cache
+
+from onward.config.schema import AUTO
+from onward.engine.budget import Budget, Trial
+from onward.engine.errors import UserError
+from onward.tasks.images import defaults
+from onward.tasks.images.config import ImageConfig
+from onward.tasks.images.defaults import Rung, Situation
+from onward.tasks.images.search import timing
+from onward.tasks.images.search.probe import Probe, Sample
+from onward.tasks.images.search.timing import Pace
+
+log = logging.getLogger(__name__)
+SLACK = 1.05  # on the estimate of work that is of no use unless it is finished
+
+
+class Ladder:
+    def __init__(
+        self,
+        first: Probe,
+        build: Callable[[Rung], Probe],
+        asked: ImageConfig,
+        situation: Situation,
+        budget: Budget,
+    ) -> None:
+        self.first, self.asked, self.situation, self.budget = first, asked, situation, budget
+        self.probe = cache(lambda rung: first if rung == first.rung else build(rung))
+        self.part, self.whole = Sample.part(first.data), Sample.whole(first.data)
+        self.missing: set[str] = set()
+
+    def climb(self) -> Rung:
+        """The default's rung is scored in full first, and only a better score replaces it."""
+        if not self.budget.is_set:
+            return self._by_default()
+        if not self._winners(self.whole) or self.part == self.whole:
+            self.budget.require(self._seconds(self.first.rung), "the quickest run on this data")
+            self._attempt(self._by_default(), self.whole)
+        while True:
+            leader = self.leader
+            for name in defaults.backbones_from(leader.name, self._is_backbone_open):
+                self._try_on_a_part(name)
+            if rung := next(filter(self._is_affordable, reversed(self._promising())), None):
+                self._attempt(rung, self.whole, against=self.leader)
+            elif self.leader == leader:
+                return leader
+
+    @property
+    def leader(self) -> Rung:
+        return self._winners(self.whole)[-1]
+
+    def pace(self, rung: Rung) -> Pace:
+        """Measured, or else guessed from the last rung that was."""
+        paces = {Rung.of(t.settings): Pace(*t.pace) for t in self.budget.record.trials if t.pace}
+        paces = paces or {self.first.rung: timing.frozen_pace(self.first.builder)}
+        known = rung if rung in paces else list(paces)[-1]
+        return paces[known].times(rung.work / known.work)
+
+    def _by_default(self) -> Rung:
+        first = self.first.rung
+        larger = defaults.larger(self.situation, first)
+        if not (larger and self.asked.data.try_larger and self.asked.data.image_size == AUTO):
+            return first
+        if (self._attempt(first, self.part).score or 0) >= defaults.GOOD_ENOUGH:
+            return first
+        if self._trials(larger) or self._is_affordable(larger):
+            trial = self._attempt(larger, self.part, against=first)
+            if not (trial.is_better if self.part == self.whole else trial.is_clear):
+                return first
+            if self.part == self.whole or self._is_affordable(larger, slack=1):
+                return larger
+        log.warning(
+            "This budget has no room for %d px, which a run with no budget may go on to. "
+            "That needs budget=%s.",
+            *(larger.size, self.budget.enough_for(self._seconds(larger))),
+        )
+        return first
+
+    def _try_on_a_part(self, name: str) -> None:
+        """At the largest size that there would be time to finish."""
+        best = [self.leader, *self._promising()][-1]
+        rungs = defaults.rungs_above(self.situation, self.leader, name, self.first.builder.spec)
+        if self.asked.data.image_size != AUTO:
+            rungs = [Rung(name, self.leader.size)]
+        rung = next(filter(self._is_affordable, rungs), None)
+        tried = [Rung.of(trial.settings) for trial in self.budget.record.trials]
+        if not rung or name in self.missing or any(rung.is_much_like(other) for other in tried):
+            return
+        try:
+            self.probe(rung)
+        except UserError as error:
+            self.missing.add(name)
+            log.warning("%s is not tried. %s", name, error.cause)
+            return
+        self._attempt(rung, self.part, against=best)
+
+    def _attempt(self, rung: Rung, sample: Sample, against: Rung | None = None) -> Trial:
+        def carry_out(trial: Trial) -> None:
+            probe = self.probe(rung)
+            has_fallback = self.budget.is_set and self._winners(self.whole)
+            closing = timing.probe_run(probe.builder, self.pace(rung)) if has_fallback else 0
+            result = probe.result(sample, self.budget.deadline - closing if closing else math.inf)
+            other = against and self.probe(against).result(sample)
+            is_better = result.beats if sample == self.whole else result.is_promising_against
+            trial.score, trial.is_better = result.score, not other or is_better(other)
+            trial.is_clear = bool(other and result.clearly_beats(other))
+            if self.budget.is_set:
+                trial.pace = list(timing.frozen_pace(probe.builder))
+
+        train, val = sample.counts
+        metric = f"val/{self.first.data.objective.monitor}"
+        planned = Trial(settings=rung.settings, train=train, val=val, metric=metric)
+        return self.budget.attempt(planned, carry_out)
+
+    @property
+    def _is_backbone_open(self) -> bool:
+        return self.asked.model.name == self.asked.model.revision == AUTO
+
+    def _trials(self, rung: Rung) -> list[Trial]:
+        return [trial for trial in self.budget.record.trials if trial.settings == rung.settings]
+
+    def _winners(self, sample: Sample) -> list[Rung]:
+        """Each beat the one before it."""
+        trials = (t for t in self.budget.record.trials if (t.train, t.val) == sample.counts)
+        return [Rung.of(trial.settings) for trial in trials if trial.is_better]
+
+    def _promising(self) -> list[Rung]:
+        """Those above the leader that won on a part, and have not been tried on the whole."""
+        above = (rung for rung in self._winners(self.part) if rung.work > self.leader.work)
+        return [rung for rung in above if len(self._trials(rung)) == 1 and self.part != self.whole]
+
+    def _is_affordable(self, rung: Rung, slack: float = SLACK) -> bool:
+        """Where the default fine-tunes, a higher rung must leave time for as much of that."""
+        if not self.budget.is_set:
+            return True
+        config, tuning = self.first.config, 0.0
+        if config.finetune.strategy != "probe":
+            epoch = timing.epoch(self.first.builder, self.pace(rung).in_training())
+            tuning = epoch * (config.trainer.max_epochs or 0)
+        return slack * (self._seconds(rung) + tuning) <= self.budget.left
+
+    def _seconds(self, rung: Rung) -> float:
+        """To finish a run that is this rung's probe."""
+        done = [(t.train, t.val) for t in self._trials(rung) if t.score is not None]
+        train, val = (
+            a - b for a, b in zip(self.whole.counts, max(done, default=(0, 0)), strict=True)
+        )
+        pace = self.pace(rung)
+        return train * pace.train + val * pace.val + timing.probe_run(self.first.builder, pace)
