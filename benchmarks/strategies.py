@@ -19,6 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 STRATEGIES = ("probe", "partial", "gradual", "probe_then_full", "full", "lora")
 GROUP_ROW = re.compile(r"^  \S+(?: to \S+)? +([\d,]+) +[\d,]+ +\S", re.MULTILINE)
 
@@ -28,6 +30,8 @@ class Result:
     accuracy: float
     seconds: float
     trainable: int
+    settings: dict
+    last_accuracy: float
 
 
 def train(settings: list[str]) -> Result:
@@ -41,9 +45,11 @@ def train(settings: list[str]) -> Result:
         if done.returncode:
             raise SystemExit(f"{' '.join(settings)} failed:\n{done.stderr}")
         accuracy = json.loads((run / "summary.json").read_text())["metrics"]["val/acc"]
+        stored = yaml.safe_load((run / "config.yaml").read_text())
+    last_accuracy = float(re.findall(r"step \d+ .*val/acc ([\d.]+)", done.stdout)[-1])
     last_table = done.stdout.rpartition("peak rate")[2]
     trainable = sum(int(count.replace(",", "")) for count in GROUP_ROW.findall(last_table))
-    return Result(accuracy, seconds, trainable)
+    return Result(accuracy, seconds, trainable, stored, last_accuracy)
 
 
 def row(name: str, strategy: str, seeds: list[int], results: list[Result]) -> str:
@@ -53,6 +59,7 @@ def row(name: str, strategy: str, seeds: list[int], results: list[Result]) -> st
         name,
         f"`{strategy}`",
         f"{statistics.mean(accuracies):.3f}{spread}",
+        f"{statistics.mean(result.last_accuracy for result in results):.3f}",
         f"{statistics.median(result.seconds for result in results):.0f} s",
         f"{results[0].trainable:,}",
         ", ".join(map(str, seeds)),
@@ -74,7 +81,11 @@ def main() -> None:
     if not folders or not all("=" in word for word in shared):
         parser.error("give existing folders, and settings as key=value")
 
-    print("| data | strategy | val/acc | time | trainable | seeds |\n" + "| --- " * 6 + "|")
+    print(
+        "| data | strategy | val/acc | last epoch | time | trainable | seeds |\n"
+        + "| --- " * 7
+        + "|"
+    )
     with ThreadPoolExecutor(options.jobs) as pool:
         rows = []
         for folder, _, own in (word.partition("::") for word in folders):

@@ -29,8 +29,9 @@ class Trial(BaseModel, defer_build=True):
     score: float | None = None
     """None if it ran out of time."""
     is_better: bool = False
+    """Whether it beat the leader before it, on the same samples."""
     is_clear: bool = False
-    """Whether it beat the leader before it on the same samples, and whether beyond noise."""
+    """Whether the result is reason enough to take these settings."""
     seconds: float = 0
     pace: list[float] = []
     """The seconds that a training sample and a validation sample took."""

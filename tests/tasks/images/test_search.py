@@ -11,10 +11,10 @@ from PIL import Image
 from onward.tasks.images import defaults
 from onward.tasks.images.defaults import BACKBONE, STRONGER_BACKBONE, Rung, Situation
 from tests.runs import assert_same_runs, load, summary
-from tests.tasks.images.model.hugging_face import DINOV2, save_model
+from tests.tasks.images.model.hugging_face import DINOV2, new_task, save_model
 from tests.tasks.images.picture_folders import write_pictures
 
-SIDE = defaults.LARGER_SIZE
+SIDE = 196
 TRAIN = ("train", "threads=1", "logger=csv", "data.num_workers=0", "data.augment=none")
 STRIPES = (*TRAIN, "data.root=stripes")
 AMPLE = ("budget=2h", "trainer.max_epochs=2")
@@ -162,6 +162,20 @@ def test_too_small_a_budget_says_what_the_least_would_be(onward, model):
     assert not (onward.cwd / "short").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("folder", "preset"), [("stripes", "shift"), ("plain", "turn")])
+def test_turns_are_chosen_only_if_they_leave_the_class_as_it_is(onward, folder, preset):
+    if folder == "plain":
+        write_pictures(onward.cwd / folder, per_class=60, size=56)
+    words = f"data.root={folder}", "data.augment=auto", f"model.name={BACKBONE}", "end_step=1"
+    onward(*TRAIN, *words, *AMPLE, f"run_dir=turns-{folder}")
+    assert (
+        "data.augment"
+        in summary(onward.cwd / f"turns-{folder}")["search"]["trials"][-1]["settings"]
+    )
+    assert settings_of(onward.cwd / f"turns-{folder}")["data"]["augment"] == preset
+
+
 def test_from_scratch_a_budget_chooses_the_length(onward, pictures):
     words = f"data.root={pictures}", "model=small_cnn", "checkpoint.every_n_epochs=null"
     onward(*TRAIN, *words, "budget=2h", "end_step=2", "run_dir=scratch")
@@ -170,8 +184,17 @@ def test_from_scratch_a_budget_chooses_the_length(onward, pictures):
 
 @pytest.mark.parametrize(
     ("side", "size", "device", "expected"),
-    [(500, 112, "cpu", SIDE), (150, 112, "cpu", 140), (64, 84, "cpu", 0), (500, 112, "cuda", 0)],
+    [(500, 112, "cpu", 224), (150, 112, "cpu", 140), (64, 84, "cpu", 0), (500, 112, "cuda", 0)],
 )
 def test_larger_pictures_are_tried_only_where_they_hold_more(side, size, device, expected):
     larger = defaults.larger(Situation(1000, side, device), Rung(BACKBONE, size))
     assert (larger.size if larger else 0) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "preset"),
+    [([], "flip"), (["finetune.recipe=1"], "standard"), (["data.image_size=28"], "standard")],
+)
+def test_a_picture_with_no_pixels_to_spare_is_not_cropped(onward, tmp_path, words, preset):
+    pictures, name = write_pictures(tmp_path, size=56), f"model.name={onward.cwd / BACKBONE}"
+    assert new_task(pictures, name, *words).config.data.augment == preset

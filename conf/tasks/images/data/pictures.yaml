@@ -33,7 +33,7 @@ bands: null # which bands are red, green and blue, counted from 1, such as [4,3,
 num_workers: auto
 cache_gb: 20 # the bound on decoded pictures kept on disk, for all runs together
 
-augment: auto # none, shift, no_flip, standard, overhead, strong
+augment: auto # none, shift, flip, turn, no_flip, standard, overhead, strong
 augment_on: auto # cpu (by the picture) or device (by the batch)
 resident: auto # keep the decoded pictures on the device; auto does on a GPU where they fit
 transform: null # a _target_ that is called on each uint8 training picture, after `augment`

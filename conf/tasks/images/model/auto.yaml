@@ -12,6 +12,7 @@ carry_over: false # take that file's optimizer moments, scaler and epoch too
 crop: auto # the share of a picture's shorter side that validation keeps
 taps: auto # how many earlier blocks the head reads beside the last
 tap_spread: auto # also how much each of those, and the last, varies over the picture
+flip_average: false # score and predict each picture with its mirror image, at twice the cost
 
 dropout: 0.0 # before the head
 label_smoothing: 0.0

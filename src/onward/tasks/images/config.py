@@ -142,6 +142,7 @@ class ClassifierSettings(ModelSettings):
     crop: Annotated[float, Field(ge=0.25, le=1)] | Auto
     taps: Index | Auto
     tap_spread: bool | Auto = False
+    flip_average: Annotated[bool, FIXED] = False
     dropout: Rate
     label_smoothing: Rate
     mixup: Alpha
@@ -163,6 +164,7 @@ class ClassifierSettings(ModelSettings):
 
 
 class FinetuneSettings(Section):
+    recipe: Annotated[Literal[1, 2], FIXED] = 1
     strategy: Annotated[Strategy | Auto, Decides(RECIPE)]
     blocks: Count | str | Annotated[list[Any], Field(min_length=1)] | Null
     probe_epochs: Epochs

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from onward.config.settings import USUAL_BATCH
 from onward.tasks.images.model.backbones import BUILT_IN, SMALL_CNN, BackboneSpec
+from onward.tasks.images.model.ridge import PENALTIES
 
 BACKBONE = "facebook/dinov2-small"
 STRONGER_BACKBONE = "facebook/dinov2-base"
@@ -13,7 +14,7 @@ DINOV2 = (BACKBONE, STRONGER_BACKBONE)
 SMALL = (BACKBONE, SMALL_CNN)
 TAPS = 3
 LEAST_STEPS_AN_EPOCH = 200
-LARGER_SIZE = 196
+LARGER_SIZE = 224
 GOOD_ENOUGH = 0.94
 """Above this accuracy, a few hundred pictures could not show a gain worth the time."""
 USUAL_GAIN = 0.2
@@ -115,6 +116,11 @@ def tap_spread(situation: Situation, name: str) -> bool:
     return situation.problem == "regression" and name == BACKBONE
 
 
+def penalties(recipe: int) -> tuple[float, ...]:
+    """Those that the fit of a head for classes chooses from. Many fine classes want the lowest."""
+    return PENALTIES if recipe == 1 else (0.01, *PENALTIES)
+
+
 def freeze_batchnorm(trained: bool, head_fitted: bool) -> bool:
     """A fitted head relies on the stored statistics, and a batch's own are far from them."""
     return trained and head_fitted
@@ -147,6 +153,20 @@ def crop(situation: Situation, card: BackboneSpec, size: int) -> float:
     if situation.details_count or (situation.side <= size and not card.fixed_size):
         return 1.0
     return card.preprocessing.size / card.preprocessing.resize
+
+
+def augmentation(situation: Situation, usual: str, size: int, trained: bool) -> str:
+    """A crop of a picture that has no pixels to spare is blurred, and validation's is not."""
+    if trained and situation.on_cpu and situation.side <= size:
+        return {"standard": "flip", "no_flip": "shift"}.get(usual, usual)
+    return usual
+
+
+def with_turns(preset: str) -> str | None:
+    """For pictures that prove to have no up."""
+    return {"standard": "overhead", "no_flip": "overhead", "flip": "turn", "shift": "turn"}.get(
+        preset
+    )
 
 
 def blocks(strategy: str, block_count: int) -> int:

@@ -171,6 +171,15 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
     return config.resolve({"model.crop": 1.0})
 
 
+def augmentation(config: ImageConfig, situation: Situation, asked: ImageConfig) -> ImageConfig:
+    """Now that the size and the weights are known."""
+    if asked.data.augment not in (AUTO, None) or config.finetune.recipe == 1:
+        return config
+    usual, size = str(config.data.augment), config.data.image_size
+    preset = defaults.augmentation(situation, usual, size, config.starts_trained)
+    return config.updated({"data.augment": preset})
+
+
 def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:
     """The length and the rates, which depend on the strategy and on how the head starts."""
     network, strategy, trained = builder.network, config.finetune.strategy, config.starts_trained

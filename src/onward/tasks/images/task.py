@@ -26,7 +26,7 @@ from onward.task import (
     factories_not_taken,
     starting_weights,
 )
-from onward.tasks.images import checks, resolving, true_precision
+from onward.tasks.images import checks, defaults, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.preparing import DataStats, changes_since_training, prepare_data
@@ -172,11 +172,12 @@ class ImageTask(PictureTask[ImageConfig]):
 
     def resolve(self) -> ImageConfig:
         """Each step reads what the steps before it have resolved. defaults.py has the values."""
-        stats, device = self.stats, self.context.device
+        stats, device, asked = self.stats, self.context.device, self.config
         self.config = resolving.data(self.config, stats, device)
         situation = resolving.situation(self.config, stats, device)
         self.config = resolving.backbone(self.config, situation, self.builder, stats.built_in)
         self.config = resolving.size(self.config, situation, self.builder)
+        self.config = resolving.augmentation(self.config, situation, asked)
         self.config = resolving.residence(self.config, situation, stats, self.preprocessing())
         if not self.context.remembered:
             self.config = resolving.batch(self.config, situation)
@@ -239,7 +240,8 @@ class ImageTask(PictureTask[ImageConfig]):
         is_fresh = not self.context.remembered
         fits_head = config.finetune.fit_head and not self.context.rehearsal
         if fits_head and (is_fresh or not config.trainer.is_sharded):
-            callbacks.append((HeadStart if is_fresh else HeadRefit)(data, cache))
+            penalties = defaults.penalties(config.finetune.recipe)
+            callbacks.append((HeadStart if is_fresh else HeadRefit)(data, cache, penalties))
         if is_fresh and config.model.carry_over:
             callbacks.append(CarryOver(str(config.model.weights)))
         if is_fresh and config.finetune.validate_first and not self.context.rehearsal:

@@ -75,6 +75,8 @@ NONE = Augmentation()
 PRESETS = {
     "none": NONE,
     "shift": Augmentation(shift=0.08),
+    "flip": Augmentation(flip=True),
+    "turn": Augmentation(turn=True),
     "no_flip": Augmentation(min_area=0.5),
     "standard": Augmentation(min_area=0.5, flip=True),
     "overhead": Augmentation(min_area=0.5, turn=True),

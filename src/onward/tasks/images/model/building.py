@@ -126,11 +126,11 @@ class NetworkBuilder:
         # Left out where they do not apply, so that an older run's description stays as it is.
         scale = list(self.data.objective.scale or ())
         extras = {"revision": self.commit, "bgr": self.spec.bgr, "scale": scale}
-        extras["tap_spread"] = model.tap_spread
+        extras |= {"tap_spread": model.tap_spread, "flip_average": model.flip_average}
         architecture |= {key: value for key, value in extras.items() if value}
         if self.remembered:
             was = self.stored_architecture
-            keys = ("name", "taps", "tap_spread", "lora")
+            keys = ("name", "taps", "tap_spread", "flip_average", "lora")
             if changed := [k for k in keys if architecture.get(k) != was.get(k)]:
                 raise cannot_continue(
                     "; ".join(f"{k}: {was.get(k)} -> {architecture.get(k)}" for k in changed)
@@ -189,6 +189,8 @@ class NetworkBuilder:
             return "data.grow_epochs changes the picture size"
         if config.trainer.strategy == "fsdp":
             return "FSDP shards the frozen layers"
+        if config.model.flip_average and self._first_training:
+            return "model.flip_average needs a second pass through the layers that train"
         if self.prefix is None:
             return f"this backbone cannot be cut in two before {self._first_training}"
         needed = bytes_needed(self.data, self.prefix, config.finetune.views)

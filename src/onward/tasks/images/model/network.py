@@ -19,8 +19,8 @@ class Network(nn.Module):
     """Normalised pictures in, logits out.
 
     `architecture` holds the plain values that rebuild it: `library`, `name`, `config`,
-    `image_size`, `taps` and `lora`; also `revision`, `bgr`, `tap_spread` and a regression's
-    `scale` where they apply. With taps, the head also reads the mean output of that many earlier
+    `image_size`, `taps` and `lora`; also `revision`, `bgr`, `tap_spread`, `flip_average` and a
+    regression's `scale` where they apply. With taps, the head also reads the mean output of that many earlier
     blocks, which suit unusual pictures better than the last one does. `tap_spread` adds the last
     block to those, and each one's deviation over the picture.
     """
@@ -76,6 +76,9 @@ class Network(nn.Module):
         """What the head reads, from pictures or from rows that the frozen prefix made of them."""
         if self.prefix is not None and inputs.ndim == 2:
             return self.prefix.finish(self, inputs)
+        if self.architecture.get("flip_average") and not self.training:
+            both = torch.cat(self.feature_parts(torch.cat([inputs, inputs.flip(3)])), dim=1)
+            return both.reshape(2, -1, both.shape[1]).mean(0)
         return torch.cat(self.feature_parts(inputs), dim=1)
 
     def feature_parts(self, pictures: Tensor) -> list[Tensor]:
@@ -229,6 +232,8 @@ def cut_before(network: Network, block: str | None) -> FrozenPrefix | None:
     """
     if block is None:
         return FrozenPrefix(network.head.in_features)
+    if network.architecture.get("flip_average"):
+        return None
     size = network.architecture["image_size"]
     pictures = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     training = network.training

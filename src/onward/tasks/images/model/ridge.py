@@ -37,7 +37,11 @@ Calibrate = Callable[[Tensor, Tensor], Calibration]
 
 
 def fit_head(
-    batches: Iterable[Tensor], labels: Tensor, log_prior: Tensor, widths: list[int]
+    batches: Iterable[Tensor],
+    labels: Tensor,
+    log_prior: Tensor,
+    widths: list[int],
+    penalties: Iterable[float] = PENALTIES,
 ) -> HeadFit:
     """Fit to `batches` of features, in the order of `labels`, in memory that does not grow.
 
@@ -45,7 +49,7 @@ def fit_head(
     `widths` are those of the taps and, last, of the backbone's own output.
     """
     problem = Ridge(batches, labels, len(log_prior), sum(widths))
-    return problem.best(PENALTIES, widths, partial(as_classes, log_prior=log_prior))
+    return problem.best(penalties, widths, partial(as_classes, log_prior=log_prior))
 
 
 def fit_dense_head(

@@ -49,6 +49,10 @@ def choose(
     left = budget.left - timing.probe_run(winner, pace)
     if left >= FEWEST_EPOCHS * timing.epoch(winner, pace.in_training()):
         tuning = chosen | {"finetune.strategy": "probe_then_full"}
+        turns = defaults.with_turns(str(winner.task.config.data.augment))
+        if turns and asked.data.augment == AUTO and ladder.tolerates_turns(rung, turns):
+            tuning |= {"data.augment": turns}
+            tuning |= {"finetune.views": 1} if asked.finetune.views == AUTO else {}
         return tuning | _length(build(tuning), asked, budget, is_encoded=True)
     return chosen | ({} if config.finetune.strategy == "probe" else {"finetune.strategy": "probe"})
 

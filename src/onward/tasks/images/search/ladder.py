@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from onward.config.schema import AUTO
 from onward.engine.budget import Budget, Trial
@@ -64,6 +65,16 @@ class Ladder:
         known = rung if rung in paces else list(paces)[-1]
         return paces[known].times(rung.work / known.work)
 
+    def tolerates_turns(self, rung: Rung, preset: str) -> bool:
+        """Whether a head that has seen only upright pictures does as well on turned ones."""
+
+        def carry_out(trial: Trial) -> None:
+            upright, turned = self.probe(rung).result(self.part), self.probe(rung).turned(self.part)
+            trial.score, trial.is_clear = turned.score, turned.is_as_good_as(upright)
+
+        planned = self._planned(rung.settings | {"data.augment": preset}, self.part)
+        return self.budget.attempt(planned, carry_out).is_clear
+
     def _by_default(self) -> Rung:
         first = self.first.rung
         larger = defaults.larger(self.situation, first)
@@ -115,10 +126,11 @@ class Ladder:
             if self.budget.is_set:
                 trial.pace = list(timing.frozen_pace(probe.builder))
 
-        train, val = sample.counts
-        metric = f"val/{self.first.data.objective.monitor}"
-        planned = Trial(settings=rung.settings, train=train, val=val, metric=metric)
-        return self.budget.attempt(planned, carry_out)
+        return self.budget.attempt(self._planned(rung.settings, sample), carry_out)
+
+    def _planned(self, settings: dict[str, Any], sample: Sample) -> Trial:
+        (train, val), monitor = sample.counts, self.first.data.objective.monitor
+        return Trial(settings=settings, train=train, val=val, metric=f"val/{monitor}")
 
     @property
     def _is_backbone_open(self) -> bool:

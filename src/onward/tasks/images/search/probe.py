@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -16,13 +17,17 @@ from onward.tasks.images.data.cache import PictureCache, Reader
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.listing import Picture
 from onward.tasks.images.data.preparing import DataStats, decoded
-from onward.tasks.images.defaults import Rung
+from onward.tasks.images.defaults import Rung, penalties
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
+from onward.tasks.images.model.feature_cache import CHUNK
 from onward.tasks.images.model.head_fit import fitted_head
+from onward.tasks.images.model.ridge import HeadFit
 
 SAMPLE_TRAIN, SAMPLE_VAL = 480, 300
 PICTURES_A_CLASS = 4
-BATCH = 1024
+NEAR = 1.25  # of two losses
+BATCH = 4 * CHUNK  # as the run's own fit sums them
+Pixels = Callable[[Picture], Tensor]
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,10 @@ class Result:
         noise = Z * gains.std(correction=0) / math.sqrt(len(gains))
         return self.beats(other) and bool(gains.mean() > noise)
 
+    def is_as_good_as(self, other: "Result") -> bool:
+        is_near = self.losses.mean() <= NEAR * other.losses.mean()
+        return bool(is_near) and not other.clearly_beats(self)
+
 
 class Probe:
     """Its features go to the cache, where the run finds them if it is chosen."""
@@ -92,40 +101,61 @@ class Probe:
         self._pixels: PictureCache | None = None
         if self.encoder.preprocessing == self.data.preprocessing:
             self._pixels = self.data.picture_sets["train"].cache
-        self._results: dict[tuple[int, int], Result] = {}
+        self._heads: dict[tuple[int, int], HeadFit] = {}
 
     def result(self, sample: Sample, deadline: float = math.inf) -> Result:
-        if sample.counts not in self._results:
-            self.encoder.deadline = deadline
-            try:
-                self._results[sample.counts] = self._scored(sample)
-            finally:
-                self.encoder.deadline = math.inf
-        return self._results[sample.counts]
+        self.encoder.deadline = deadline
+        try:
+            return self._scored(self._head(sample), sample.val, self._plain)
+        finally:
+            self.encoder.deadline = math.inf
 
-    def _scored(self, sample: Sample) -> Result:
-        data, objective, count = self.data, self.data.objective, len(sample.train)
-        if self._pixels is None and sample == Sample.whole(data):
-            with silenced():  # the run has said what is wrong with its files
-                self._pixels = decoded(self.config.data, self.stats, self.encoder.preprocessing)[1]
-        pictures, bound = sample.train + sample.val, int(self.config.finetune.cache_gb * 10**9)
-        rows = self.encoder.rows(pictures, self._plain, bound)
-        targets = torch.as_tensor(objective.targets([picture.label for picture in pictures]))
-        train, val = (
-            (torch.stack([rows[place] for place in batch.tolist()]) for batch in part.split(BATCH))
-            for part in torch.arange(len(pictures)).split([count, len(sample.val)])
+    def turned(self, sample: Sample) -> Result:
+        """As `result`, with each validation picture turned or mirrored in one of the seven ways."""
+        twins = {p._replace(digest=derive_seed(p.digest, "turned")): p for p in sample.val}
+
+        def pixels(twin: Picture) -> Tensor:
+            way, plain = 1 + twin.digest % 7, self._plain(twins[twin])
+            return (plain.flip(2) if way >= 4 else plain).rot90(way % 4, (1, 2))
+
+        return self._scored(self._head(sample), list(twins), pixels)
+
+    def _head(self, sample: Sample) -> HeadFit:
+        if sample.counts not in self._heads:
+            data, config = self.data, self.config
+            if self._pixels is None and sample == Sample.whole(data):
+                with silenced():  # the run has said what is wrong with its files
+                    self._pixels = decoded(config.data, self.stats, self.encoder.preprocessing)[1]
+            _, self._heads[sample.counts] = fitted_head(
+                data,
+                self._features(sample.train, self._plain),
+                self._targets(sample.train),
+                self.network.widths,
+                class_weights(config.model.class_weights, data),
+                penalties(config.finetune.recipe),
+            )
+        return self._heads[sample.counts]
+
+    def _scored(self, head: HeadFit, pictures: list[Picture], pixels: Pixels) -> Result:
+        objective, targets = self.data.objective, self._targets(pictures)
+        outputs = torch.cat(
+            [f @ head.weight.T + head.bias for f in self._features(pictures, pixels)]
         )
-        weights = class_weights(self.config.model.class_weights, data)
-        head = fitted_head(data, train, targets[:count], self.network.widths, weights)[1]
-        outputs = torch.cat([batch @ head.weight.T + head.bias for batch in val])
         if objective.scale:
             outputs = objective.scale[0] + objective.scale[1] * outputs
-        losses, scores = objective.losses(outputs, targets[count:]), objective.metric()
+        losses, scores = objective.losses(outputs, targets), objective.metric()
         scores.distributed_available_fn = lambda: False  # the other ranks are waiting
-        scores.update(outputs, targets[count:], losses)
-        return Result(
-            f"val/{objective.monitor}", float(scores.compute()[objective.monitor]), losses
-        )
+        scores.update(outputs, targets, losses)
+        score = float(scores.compute()[objective.monitor])
+        return Result(f"val/{objective.monitor}", score, losses)
+
+    def _features(self, pictures: list[Picture], pixels: Pixels) -> Iterator[Tensor]:
+        rows = self.encoder.rows(pictures, pixels, int(self.config.finetune.cache_gb * 10**9))
+        for places in torch.arange(len(pictures)).split(BATCH):
+            yield torch.stack([rows[place] for place in places.tolist()])
+
+    def _targets(self, pictures: list[Picture]) -> Tensor:
+        return torch.as_tensor(self.data.objective.targets([p.label for p in pictures]))
 
     def _plain(self, picture: Picture) -> Tensor:
         """A sample is not worth decoding all pictures at this size."""
