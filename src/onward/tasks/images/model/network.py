@@ -20,9 +20,9 @@ class Network(nn.Module):
 
     `architecture` holds the plain values that rebuild it: `library`, `name`, `config`,
     `image_size`, `taps` and `lora`; also `revision`, `bgr`, `tap_spread`, `flip_average` and a
-    regression's `scale` where they apply. With taps, the head also reads the mean output of that many earlier
-    blocks, which suit unusual pictures better than the last one does. `tap_spread` adds the last
-    block to those, and each one's deviation over the picture.
+    regression's `scale` where they apply. With taps, the head also reads the mean output of that
+    many earlier blocks, which suit unusual pictures better than the last one does. `tap_spread`
+    adds the last block to those, and each one's deviation over the picture.
     """
 
     def __init__(
