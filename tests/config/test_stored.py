@@ -19,16 +19,16 @@ KILLED = ("trainer.max_epochs=2", "run_dir=run", SELF_KILL.format([8]))
 
 
 def test_a_stored_run_gets_each_new_key_at_the_schemas_default():
-    class Budget(Section):
+    class Allowance(Section):
         minutes: int | None = None
 
     class Later(Settings):
-        budget: Budget = Budget()
+        allowance: Allowance = Allowance()
         shuffle: bool = True
 
     stored = compose(Request("train", ("experiment=tabular",))).values
     upgraded = upgrade(stored, Later)
-    assert (upgraded["shuffle"], upgraded["budget"]) == (True, {"minutes": None})
+    assert (upgraded["shuffle"], upgraded["allowance"]) == (True, {"minutes": None})
     assert upgrade(stored | {"shuffle": False}, Later)["shuffle"] is False
     assert upgraded["trainer"] == stored["trainer"] and upgraded["data"] == stored["data"]
     assert upgrade(upgraded.values, Later).values == upgraded.values

@@ -71,7 +71,7 @@ def test_a_budget_that_starting_uses_up_is_refused_and_leaves_no_run(onward):
 
 def test_end_step_keeps_the_schedule_and_the_run_can_go_on_to_its_own_end(onward):
     onward(*NOISY, "run_dir=whole")
-    onward(*NOISY, "run_dir=run", "end_step=6")
+    onward(*NOISY, "run_dir=run", "end_step=6", "trainer.min_epochs=3")
     run, whole = onward.cwd / "run", onward.cwd / "whole"
     assert (summary(run)["status"], summary(run)["global_step"]) == ("finished", 6)
     assert 6 in load(run)["onward"]["validations"]

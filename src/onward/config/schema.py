@@ -29,8 +29,10 @@ class Mark(Enum):
     PER_MACHINE = "if it is `auto`, every launch chooses it again"
     SOURCE = "says where the data is, so eval clears it when given another data.root"
 
+    KEPT = "a run that has its old behaviour keeps that when the group is typed again"
 
-PATH, HARMLESS, FIXED, PER_MACHINE, SOURCE = Mark
+
+PATH, HARMLESS, FIXED, PER_MACHINE, SOURCE, KEPT = Mark
 
 
 @dataclass(frozen=True)

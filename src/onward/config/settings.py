@@ -122,7 +122,7 @@ class TrainerSettings(Section):
     deterministic: bool | Literal["warn"] = False
     max_epochs: PositiveInt | Literal[-1] | Auto | None
     max_steps: PositiveInt | Literal[-1]
-    max_time: Annotated[Span | Clock | Units | None, HARMLESS] = None
+    max_time: Annotated[Clock | Span | Units | None, HARMLESS] = None
     accumulate_grad_batches: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Auto
     gradient_clip_val: NonNegativeFloat | None = None
     gradient_clip_algorithm: Literal["norm", "value"] | None = None

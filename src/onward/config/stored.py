@@ -70,6 +70,14 @@ def reopened(saved: Tree) -> Tree:
     return tree
 
 
+def keep_old_behaviour(tree: Tree, saved: Tree, schema: type[Section], typed: list[str]) -> None:
+    """A group's file has today's defaults, and a scheduler resumes by repeating the command."""
+    for key, field, _ in schema.walk():
+        is_old = saved.get(key) == field.default and key not in saved["resolved"]
+        if Mark.KEPT in field.metadata and is_old and key not in typed:
+            tree[key] = field.default
+
+
 def keep_resolved(tree: Tree, saved: Tree, schema: type[Section]) -> None:
     """A key that is still open keeps the value it was given, unless the reason for that changed."""
     kept = [key for key in saved["resolved"] if tree.get(key, ...) in (AUTO, None)]

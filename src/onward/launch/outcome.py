@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from onward.engine.budget import as_words
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import Store
 from onward.engine.diagnose.incident import NonFinite
@@ -41,6 +42,7 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
         status="running",
         error=None,
         standard_errors={},
+        advice="",
         launched=datetime.now(UTC).isoformat(),
         process=f"{os.getpid()} on {socket.gethostname()}",
         global_step=checkpoint.step if checkpoint else 0,
@@ -73,8 +75,9 @@ def announce_finish(
         best_step=best.step,
         metrics=metrics,
         standard_errors=errors,
-        advice=(advice := parts.task.advice(metrics)),
     )
+    if advice := parts.task.advice(metrics):
+        plan.run.update(advice=advice)
     intervals = in_words(intervals_of(plan.run.summary, plan.stored_settings()))
     report = write_report(plan.run, plan.request, parts)
     monitor = plan.config.checkpoint.monitor
@@ -98,8 +101,9 @@ def announce_finish(
 
 def _on_time(plan: RunPlan, advice: str) -> list[str]:
     chosen = plan.config.budget and (plan.run.summary.get("search") or {}).get("chosen")
-    again = f"For the same bits, type in place of budget=: {shlex.join(chosen)}" if chosen else ""
-    return [line for line in (again, advice) if line]
+    still_holds = chosen and set(chosen) <= set(as_words(plan.config.to_tree().flat()))
+    again = f"For the same bits, type in place of budget=: {shlex.join(chosen or ())}"
+    return [line for line in (again if still_holds else "", advice) if line]
 
 
 def say_nothing_to_do(plan: RunPlan) -> None:

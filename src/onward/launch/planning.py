@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.config import stored
-from onward.config.compose import compose, configured_runs, overlay
+from onward.config.compose import compose, configured_runs, overlay, typed_keys
 from onward.config.request import Request, path_keys
 from onward.config.schema import AUTO, PATH
 from onward.config.settings import Settings
@@ -230,6 +230,7 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
     saved = opened(point.settings, request)
     schema = task_class(saved).Config
     tree = _for_storing(overlay(stored.reopened(saved), request), request, schema)
+    stored.keep_old_behaviour(tree, saved, schema, typed_keys(request))
     stored.keep_resolved(tree, saved, schema)
     stored.refuse_unknown_targets(tree.values, request.trusted)
     before = None

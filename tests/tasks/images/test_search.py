@@ -4,12 +4,14 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 import transformers
 import yaml
 from PIL import Image
 
 from onward.tasks.images import defaults
 from onward.tasks.images.defaults import BACKBONE, STRONGER_BACKBONE, Rung, Situation
+from onward.tasks.images.search.probe import Result
 from tests.runs import assert_same_runs, load, summary
 from tests.tasks.images.model.hugging_face import DINOV2, new_task, save_model
 from tests.tasks.images.picture_folders import write_pictures
@@ -76,6 +78,13 @@ def test_the_default_stays_quick_where_that_is_enough_or_asked_for(onward, words
     assert ("With more time, budget=" in output) == (summary(run)["metrics"]["val/acc"] < 1)
 
 
+def test_a_large_class_does_not_make_a_score_good_enough():
+    def result(balanced):
+        return Result("val/acc", {"val/acc": 0.97, "val/balanced_acc": balanced}, torch.ones(9))
+
+    assert result(0.95).is_good_enough and not result(0.6).is_good_enough
+
+
 @pytest.fixture(scope="module")
 def ample(onward):
     output = onward(*STRIPES, *AMPLE, "run_dir=ample").output
@@ -121,9 +130,11 @@ def test_a_kill_loses_no_finished_trial(onward, ample, moment, tmp_path):
 @pytest.mark.slow
 def test_a_budget_keeps_what_was_typed_and_never_encodes_a_test_picture(onward, tmp_path):
     words = f"model.name={BACKBONE}", "finetune=probe", "data.image_size=112", "run_dir=kept"
+    words += ("checkpoint.monitor=val/f1",)
     onward(*STRIPES, *AMPLE, *words, env={"ONWARD_CACHE": str(tmp_path)})
     assert [trial[:4] for trial in trials_of(onward.cwd / "kept")] == [(BACKBONE, 112, 500, 60)]
-    assert summary(onward.cwd / "kept")["search"]["chosen"] == []
+    search = summary(onward.cwd / "kept")["search"]
+    assert (search["chosen"], search["trials"][0]["metric"]) == ([], "val/f1")
     assert sum(keys.stat().st_size // 8 for keys in tmp_path.rglob("*.keys")) == 560
 
 

@@ -9,6 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from onward.engine.hardware.world import World
 from onward.engine.resume import lightning_internals
+from onward.engine.resume.seeding import RandomState
 
 
 class ValidateFirst(Callback):
@@ -17,7 +18,9 @@ class ValidateFirst(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """By this hook every callback has started."""
         if trainer.global_step == 0 and trainer.enable_validation:
+            state = RandomState.now()  # a resume does not come this way
             lightning_internals.validate_now(trainer)
+            state.restore()
 
 
 class EndStep(Callback):
@@ -53,8 +56,7 @@ class EndStep(Callback):
             self.record(step)
             self.step = step
         if step >= (self.step or math.inf):
-            trainer.should_stop = True
-            lightning_internals.validate_after_this_batch(trainer)
+            lightning_internals.stop_after_this_batch(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == self.step:

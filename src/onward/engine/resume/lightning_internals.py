@@ -191,6 +191,13 @@ def validate_after_this_batch(trainer: Trainer) -> None:
     trainer.check_val_every_n_epoch = trainer.val_check_batch = 1
 
 
+def stop_after_this_batch(trainer: Trainer) -> None:
+    """And validate, whatever the least length that was asked for."""
+    trainer.should_stop = True
+    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+    validate_after_this_batch(trainer)
+
+
 def validate_now(trainer: Trainer) -> None:
     """Within a fit, between two of its hooks."""
     trainer.validating = True

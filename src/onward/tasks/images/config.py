@@ -13,6 +13,7 @@ from onward.config.build import keywords_of, locate
 from onward.config.schema import (
     FIXED,
     HARMLESS,
+    KEPT,
     PATH,
     PER_MACHINE,
     SOURCE,
@@ -34,6 +35,7 @@ Alpha = Annotated[float, Field(ge=0, le=100)]
 Strategy = Literal["probe", "partial", "gradual", "probe_then_full", "full", "lora"]
 STRATEGIES = get_args(Strategy)
 Problem = Literal["multiclass", "multilabel", "regression"]
+CachePrecision = Literal["32-true", "16-mixed", "bf16-mixed", "int8"]
 BACKBONE_RATES = ("finetune.backbone_lr", "finetune.layer_decay")
 RECIPE = (
     *BACKBONE_RATES,
@@ -107,13 +109,13 @@ class PictureSettings(DataSettings):
     max_skipped: Annotated[Share, HARMLESS]
     val_fraction: Annotated[float, Field(ge=0.001, le=0.9)] | Auto
     split_seed: NonNegativeInt | Auto
-    split_by: Literal["content", "order"] = "order"
+    split_by: Annotated[Literal["content", "order"], KEPT] = "order"
     folds: Annotated[int, Field(ge=2, le=1000)] | None
     fold: NonNegativeInt
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | Auto
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
-    try_larger: bool = False
+    try_larger: Annotated[bool, KEPT] = False
     fit: Annotated[Literal["crop", "pad", "squash"], Decides(("model.crop",))] = "crop"
     levels: Levels | Auto | None = None
     bands: Annotated[Bands | None, Decides(("data.levels",))] = None
@@ -164,7 +166,7 @@ class ClassifierSettings(ModelSettings):
 
 
 class FinetuneSettings(Section):
-    recipe: Annotated[Literal[1, 2], FIXED] = 1
+    recipe: Annotated[Literal[1, 2], FIXED, KEPT] = 1
     strategy: Annotated[Strategy | Auto, Decides(RECIPE)]
     blocks: Count | str | Annotated[list[Any], Field(min_length=1)] | Null
     probe_epochs: Epochs
@@ -175,12 +177,12 @@ class FinetuneSettings(Section):
     layer_decay: Annotated[float, Field(ge=0.01, le=1)] | Auto
     freeze_batchnorm: Annotated[bool | Auto, Decides(BACKBONE_RATES)]
     fit_head: bool | Auto
-    validate_first: bool | Auto = False
+    validate_first: Annotated[bool | Auto, KEPT] = False
     cache: bool | Auto
     views: Count | Auto
-    cache_by: Literal["picture", "split"] = "split"
-    cache_batch_size: Count | Auto = 16
-    cache_precision: Literal["32-true", "16-mixed", "bf16-mixed", "int8"] | Auto = "32-true"
+    cache_by: Annotated[Literal["picture", "split"], KEPT] = "split"
+    cache_batch_size: Annotated[Count | Auto, KEPT] = 16
+    cache_precision: Annotated[CachePrecision | Auto, KEPT] = "32-true"
     cache_gb: Annotated[Gigabytes, HARMLESS]  # where it turns the cache off, `cache` says so
 
 

@@ -82,17 +82,12 @@ def rungs_above(situation: Situation, rung: Rung, name: str, card: BackboneSpec)
     """Largest first. More pixels beat a larger backbone, so that may give up only a few."""
     if card.fixed_size:
         return []
-    most = min(card.preprocessing.size, situation.side)  # enlarging a picture buys nothing
+    native = LARGER_SIZE if name in DINOV2 else card.preprocessing.size
+    most = min(native, situation.side)  # enlarging a picture buys nothing
     least = 1.25 * rung.size if name == rung.name else 0.75 * rung.size
     stride = 14 if name in DINOV2 else card.stride
     sizes = range(max(most, rung.size) // stride * stride, math.ceil(least) - 1, -stride)
     return [Rung(name, size) for size in sizes]
-
-
-def worth_trying(situation: Situation, rung: Rung, card: BackboneSpec) -> list[Rung]:
-    """The next thing that a budget would try, if there is one."""
-    names = backbones_from(rung.name, is_open=True)
-    return [above for name in names for above in rungs_above(situation, rung, name, card)][:1]
 
 
 def model_name(own_pictures: bool) -> str:

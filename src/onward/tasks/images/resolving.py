@@ -197,11 +197,14 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     epochs = defaults.epochs(situation, strategy, trained, fitted, last_unfreeze)
     frozen = batchnorm and defaults.freeze_batchnorm(trained, fitted)
     has_head = config.finetune.fit_head or (trained and not builder.has_new_head)
+    monitors = [str(v) for k, v in config.to_tree().flat().items() if k.endswith(".monitor") and v]
+    is_scored = all(name == AUTO or name.startswith("val") for name in monitors)  # before a step
+    is_tuned = has_head and strategy != "probe" and not config.is_glance
     config = config.resolve(
         {
             "trainer.max_epochs": epochs,
             "finetune.freeze_batchnorm": frozen,
-            "finetune.validate_first": has_head and strategy != "probe" and not config.is_glance,
+            "finetune.validate_first": is_tuned and is_scored,
         }
     )
     if config.optimizer.lr is None:  # `auto` is the rate finder's

@@ -88,6 +88,11 @@ class Encoder:
         training = {key for key, p in zip(keys, pictures, strict=True) if p.split == "train"}
         return self.store(loaders, bound, training=training).rows(keys)
 
+    def missing(self, pictures: Sequence[Picture]) -> int:
+        """How many of them `rows` would have to compute."""
+        keys = {self.row_key(picture.digest, picture.split == "train") for picture in pictures}
+        return len(keys - KeyedStore(self._store_key, self.prefix.width).has(keys))
+
     def chunks_a_part(self) -> int:
         chunks = PART_BYTES // (self.chunk * self.prefix.width * BYTES_A_VALUE)
         return min(max(chunks, 1), PART_CHUNKS)

@@ -101,6 +101,10 @@ class KeyedStore(FeatureStore):
             if any(key in wanted and key not in self.places for key in keys):
                 self._reuse(path, keys)
 
+    def has(self, wanted: set[int]) -> set[int]:
+        """Those of `wanted` that are on disk."""
+        return wanted & {key for _, keys in self._stored(wanted) for key in keys}
+
     def add(self, keys: list[int], fill: Callable[[np.ndarray], None]) -> None:
         listed = np.array(keys, np.uint64).tobytes()
         path = self.folder / f"{_name(listed)}.keys"

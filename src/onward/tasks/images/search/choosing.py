@@ -8,6 +8,7 @@ from typing import Any
 
 from onward.config.schema import AUTO
 from onward.engine.budget import MARGIN, Budget, as_span
+from onward.engine.recipe.lr_finder import RATES
 from onward.tasks.images import defaults, resolving
 from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.data.preparing import DataStats
@@ -32,7 +33,8 @@ def choose(
     config = builder.task.config
     situation = resolving.situation(config, stats, builder.task.context.device)
     if not _starts_as_a_probe(builder):
-        return _length(builder, asked, budget, is_encoded=False) if budget.is_set else {}
+        is_timed = budget.is_set and not config.is_glance
+        return _length(builder, asked, budget, is_encoded=False) if is_timed else {}
     budget.base_on(_basis(builder))
     first = Probe(builder, stats)
     ladder = Ladder(first, lambda r: Probe(build(r.settings), stats), asked, situation, budget)
@@ -58,29 +60,29 @@ def choose(
 
 
 def advice(builder: NetworkBuilder, stats: DataStats, metrics: dict[str, float]) -> str:
-    """For a probe whose backbone was left to Onward."""
+    """For a probe that had no budget, and whose model was left to Onward."""
     config = builder.task.config
-    is_ours = config.finetune.strategy == "probe" and "model.name" in config.resolved
-    if not (is_ours and metrics and _starts_as_a_probe(builder)):
+    is_ours = {"model.name", "data.image_size"} <= set(config.resolved) and not config.budget
+    if not (is_ours and config.finetune.strategy == "probe" and _starts_as_a_probe(builder)):
         return ""
-    if (accuracy := metrics.get("val/acc")) == 1:
+    if not metrics or (accuracy := metrics.get("val/acc")) == 1:
         return "More time would buy nothing that this validation split could show."
     now, pace = Rung.of(config.to_tree().flat()), timing.frozen_pace(builder)
     situation = resolving.situation(config, stats, builder.task.context.device)
-    rungs = [now, *defaults.worth_trying(situation, now, builder.spec)]
-    train, val = Sample.whole(builder.data).counts
-    paces = [pace.times(rung.work / now.work) for rung in rungs]
-    seconds = sum(train * p.train + val * p.val for p in paces) + timing.probe_run(
-        builder, paces[-1]
-    )
-    steps = [f"{rung.name} at {rung.size} px" for rung in rungs[1:]]
-    if not steps:
-        seconds += 2 * FEWEST_EPOCHS * timing.epoch(builder, pace.in_training())
-    line = f"budget={as_span(MARGIN * seconds)} would try {' and '.join(steps) or 'fine-tuning'}"
+    stronger = Rung(defaults.STRONGER_BACKBONE, now.size)
+    whole, part = Sample.whole(builder.data), Sample.part(builder.data)
+    passes = [(now, whole), (stronger, whole)]
+    passes += [
+        (rung, part) for rung in defaults.rungs_above(situation, now, now.name, builder.spec)[:1]
+    ]
+    seconds = sum(pace.times(rung.work / now.work).of(*sample.counts) for rung, sample in passes)
+    seconds += timing.probe_run(builder, pace.times(stronger.work / now.work))
+    line = f"With more time, budget={as_span(MARGIN * seconds)} has room for {stronger.name}."
     if accuracy is None:
-        return f"With more time, {line}."
-    gain = defaults.USUAL_GAIN * (1 - accuracy)
-    return f"With more time, {line}. A rough guess at the gain: {gain:.3f} of val/acc."
+        return line
+    return (
+        f"{line} A rough guess at the gain: {defaults.USUAL_GAIN * (1 - accuracy):.3f} of val/acc."
+    )
 
 
 def _starts_as_a_probe(builder: NetworkBuilder) -> bool:
@@ -95,7 +97,8 @@ def _starts_as_a_probe(builder: NetworkBuilder) -> bool:
 def _basis(builder: NetworkBuilder) -> str:
     """Of all that a trial's score depends on."""
     config = builder.task.config
-    facts = builder.data.fingerprint, config.model.to_dict(), config.data.balanced
+    facts = [builder.data.fingerprint, config.model.to_dict(), config.data.balanced]
+    facts += [config.finetune.cache_precision, config.checkpoint.monitor]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
@@ -109,6 +112,8 @@ def _length(
     before = passes * counts["train"] + (0 if is_encoded else counts["val"])
     budget.record.closing = timing.closing(builder, pace)
     fixed = timing.restart(builder, pace) + before * pace.val + budget.record.closing
+    if config.optimizer.lr == AUTO:
+        fixed += len(RATES) * config.data.batch_size * pace.train / config.trainer.world_size
     if is_encoded:  # validation on cached features says nothing of how long the last one takes
         budget.record.closing += counts["val"] * pace.val
     is_cached = finetune.cache and finetune.strategy == "probe"

@@ -43,7 +43,9 @@ class Ladder:
         if not self.budget.is_set:
             return self._by_default()
         if not self._winners(self.whole) or self.part == self.whole:
-            self.budget.require(self._seconds(self.first.rung), "the quickest run on this data")
+            if (least := self._seconds(self.first.rung)) > self.budget.left and self._larger:
+                least = min(least, self._seconds(self._larger))  # it may be in the cache
+            self.budget.require(least, "the quickest run on this data")
             self._attempt(self._by_default(), self.whole)
         while True:
             leader = self.leader
@@ -70,17 +72,15 @@ class Ladder:
 
         def carry_out(trial: Trial) -> None:
             upright, turned = self.probe(rung).result(self.part), self.probe(rung).turned(self.part)
-            trial.score, trial.is_clear = turned.score, turned.is_as_good_as(upright)
+            trial.metric, trial.score = turned.metric, turned.score
+            trial.is_clear = turned.is_as_good_as(upright)
 
         planned = self._planned(rung.settings | {"data.augment": preset}, self.part)
         return self.budget.attempt(planned, carry_out).is_clear
 
     def _by_default(self) -> Rung:
-        first = self.first.rung
-        larger = defaults.larger(self.situation, first)
-        if not (larger and self.asked.data.try_larger and self.asked.data.image_size == AUTO):
-            return first
-        if (self._attempt(first, self.part).score or 0) >= defaults.GOOD_ENOUGH:
+        first, larger = self.first.rung, self._larger
+        if larger is None or self._attempt(first, self.part).is_clear:
             return first
         if self._trials(larger) or self._is_affordable(larger):
             trial = self._attempt(larger, self.part, against=first)
@@ -122,7 +122,8 @@ class Ladder:
             other = against and self.probe(against).result(sample)
             is_better = result.beats if sample == self.whole else result.is_promising_against
             trial.score, trial.is_better = result.score, not other or is_better(other)
-            trial.is_clear = bool(other and result.clearly_beats(other))
+            trial.is_clear = result.clearly_beats(other) if other else result.is_good_enough
+            trial.metric = result.metric
             if self.budget.is_set:
                 trial.pace = list(timing.frozen_pace(probe.builder))
 
@@ -131,6 +132,12 @@ class Ladder:
     def _planned(self, settings: dict[str, Any], sample: Sample) -> Trial:
         (train, val), monitor = sample.counts, self.first.data.objective.monitor
         return Trial(settings=settings, train=train, val=val, metric=f"val/{monitor}")
+
+    @property
+    def _larger(self) -> Rung | None:
+        is_open = self.asked.data.try_larger and self.asked.data.image_size == AUTO
+        is_probe = self.first.config.finetune.strategy == "probe"
+        return defaults.larger(self.situation, self.first.rung) if is_open and is_probe else None
 
     @property
     def _is_backbone_open(self) -> bool:
@@ -160,10 +167,9 @@ class Ladder:
         return slack * (self._seconds(rung) + tuning) <= self.budget.left
 
     def _seconds(self, rung: Rung) -> float:
-        """To finish a run that is this rung's probe."""
-        done = [(t.train, t.val) for t in self._trials(rung) if t.score is not None]
-        train, val = (
-            a - b for a, b in zip(self.whole.counts, max(done, default=(0, 0)), strict=True)
-        )
+        """To finish a run that is this rung's probe. Only a loaded one knows what is cached."""
+        train, val = self.whole.counts
+        if rung in (self.first.rung, self._larger) or self._trials(rung):
+            train, val = map(self.probe(rung).encoder.missing, (self.whole.train, self.whole.val))
         pace = self.pace(rung)
-        return train * pace.train + val * pace.val + timing.probe_run(self.first.builder, pace)
+        return pace.of(train, val) + timing.probe_run(self.first.builder, pace)

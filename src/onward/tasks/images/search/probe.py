@@ -17,7 +17,7 @@ from onward.tasks.images.data.cache import PictureCache, Reader
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.listing import Picture
 from onward.tasks.images.data.preparing import DataStats, decoded
-from onward.tasks.images.defaults import Rung, penalties
+from onward.tasks.images.defaults import GOOD_ENOUGH, Rung, penalties
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
 from onward.tasks.images.model.feature_cache import CHUNK
 from onward.tasks.images.model.head_fit import fitted_head
@@ -66,9 +66,21 @@ class Sample:
 @dataclass(frozen=True)
 class Result:
     metric: str
-    score: float
+    scores: dict[str, float]
     losses: Tensor
     """One a validation picture."""
+
+    @property
+    def score(self) -> float:
+        return self.scores[self.metric]
+
+    @property
+    def is_good_enough(self) -> bool:
+        """A large class must not hide the small ones."""
+        return (
+            min(self.scores.get(f"val/{name}", 0) for name in ("acc", "balanced_acc"))
+            >= GOOD_ENOUGH
+        )
 
     def beats(self, other: "Result") -> bool:
         sign = 1 if direction(self.metric) == "max" else -1
@@ -143,11 +155,16 @@ class Probe:
         )
         if objective.scale:
             outputs = objective.scale[0] + objective.scale[1] * outputs
-        losses, scores = objective.losses(outputs, targets), objective.metric()
+        losses, scores = (
+            objective.losses(outputs, targets),
+            objective.metric(self.config.model.top_k),
+        )
         scores.distributed_available_fn = lambda: False  # the other ranks are waiting
         scores.update(outputs, targets, losses)
-        score = float(scores.compute()[objective.monitor])
-        return Result(f"val/{objective.monitor}", score, losses)
+        named = {f"val/{name}": float(value) for name, value in scores.compute().items()}
+        monitor = self.config.checkpoint.monitor
+        is_usable = monitor in named and direction(monitor)
+        return Result(monitor if is_usable else f"val/{objective.monitor}", named, losses)
 
     def _features(self, pictures: list[Picture], pixels: Pixels) -> Iterator[Tensor]:
         rows = self.encoder.rows(pictures, pixels, int(self.config.finetune.cache_gb * 10**9))

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from onward.engine.hardware.memory import is_out_of_memory, release_memory
 from onward.tasks.images.model.building import NetworkBuilder
+from onward.tasks.images.model.encoding import HALVES
 from onward.tasks.images.model.reference_keeper import FEWEST_ENCODED, SHARE_ENCODED
 from onward.tasks.images.report.sections import MISTAKES
 
@@ -29,37 +31,52 @@ class Pace(NamedTuple):
     def times(self, factor: float) -> "Pace":
         return Pace(self.train * factor, self.val * factor)
 
+    def of(self, train: int, val: int) -> float:
+        return train * self.train + val * self.val
+
     def in_training(self) -> "Pace":
         """A guess from a frozen pass."""
         return Pace(PASSES_A_STEP * self.val, self.val)
 
 
 def frozen_pace(builder: NetworkBuilder) -> Pace:
+    builder.network.to(builder.task.context.device)
     return Pace(builder.encoder.pace(training=True), builder.encoder.pace(training=False))
 
 
 def training_pace(builder: NetworkBuilder) -> Pace:
     """With every layer that will ever train. No weight and no statistic changes."""
     config, device = builder.task.config, builder.task.context.device
-    network, size = builder.network.to(device), config.data.image_size
-    share = config.data.batch_size // (config.trainer.world_size * config.trainer.micro_batches)
-    count = max(1, min(share, CPU_BATCH * max(1, (112 // size) ** 2)) if device == "cpu" else share)
-    pictures = torch.zeros(count, 3, size, size, device=device)
-    pictures = pictures.contiguous(memory_format=torch.channels_last)
-    half = torch.bfloat16 if config.trainer.precision == "bf16-mixed" else torch.float16
-    builder.schedule.apply(network, math.inf)
+    count = config.data.batch_size // (config.trainer.world_size * config.trainer.micro_batches)
+    if device == "cpu":
+        count = min(count, CPU_BATCH * max(1, (112 // config.data.image_size) ** 2))
+    builder.schedule.apply(builder.network.to(device).eval(), math.inf)
+    try:
+        while True:
+            try:
+                _timed_step(builder, max(count, 1))  # the first is slow
+                return _timed_step(builder, max(count, 1))
+            except Exception as error:  # the run itself may accumulate, recompute or shard
+                if count <= 1 or not is_out_of_memory(error):
+                    raise
+            count //= 2
+            release_memory()
+    finally:
+        builder.schedule.apply(builder.network.train(), 0)
+
+
+def _timed_step(builder: NetworkBuilder, count: int) -> Pace:
+    config, device, network = builder.task.config, builder.task.context.device, builder.network
+    pictures = torch.zeros(count, 3, config.data.image_size, config.data.image_size, device=device)
+    half = HALVES.get(str(config.trainer.precision))
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    network.eval()
-    for _ in range(2):  # the first is slow
-        started = time.monotonic()
-        with torch.autocast(device, half, enabled=str(config.trainer.precision).endswith("-mixed")):
-            total = network(pictures).sum()
-        total.item()  # waits for a GPU
-        forward = time.monotonic() - started
-        torch.autograd.grad(total, trained, materialize_grads=True)[0].sum().item()
-        both = time.monotonic() - started
-    builder.schedule.apply(network.train(), 0)
-    return Pace(both / count, forward / count)
+    started = time.monotonic()
+    with torch.autocast(device, half, enabled=bool(half)):
+        total = network(pictures.contiguous(memory_format=torch.channels_last)).sum()
+    total.item()  # waits for a GPU
+    forward = time.monotonic() - started
+    torch.autograd.grad(total, trained, materialize_grads=True)[0].sum().item()
+    return Pace((time.monotonic() - started) / count, forward / count)
 
 
 def closing(builder: NetworkBuilder, pace: Pace) -> float:
@@ -83,10 +100,21 @@ def restart(builder: NetworkBuilder, pace: Pace) -> float:
 
 def epoch(builder: NetworkBuilder, pace: Pace) -> float:
     config, counts = builder.task.config, builder.data.selection.counts()
-    scored = counts["val"] + max(FEWEST_ENCODED, counts["train"] // SHARE_ENCODED)
-    work = counts["train"] * (pace.train + SECONDS_A_PICTURE) + scored * pace.val
-    steps = counts["train"] / config.data.batch_size * SECONDS_A_STEP
+    trainer, batch = config.trainer, config.data.batch_size
+    train = _limited(counts["train"], trainer.limit_train_batches, batch)
+    train = _limited(train, trainer.max_steps if trainer.max_steps > 0 else None, batch)
+    val = _limited(counts["val"], trainer.limit_val_batches, batch)
+    scored = val and val + max(FEWEST_ENCODED, counts["train"] // SHARE_ENCODED)
+    work = train * (pace.train + SECONDS_A_PICTURE) + scored * pace.val
+    steps = train / batch * SECONDS_A_STEP
     return work / config.trainer.world_size + steps + _saving(builder)
+
+
+def _limited(count: float, limit: float | None, batch: int) -> float:
+    """A whole number counts batches, and a fraction is a share."""
+    if limit is None:
+        return count
+    return min(count, limit * batch) if isinstance(limit, int) else count * limit
 
 
 def _saving(builder: NetworkBuilder) -> float:
