@@ -7,6 +7,7 @@ weights are fetched beforehand. Keep the machine otherwise idle.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -43,8 +44,12 @@ def main() -> None:
     print("| data | budget | val/acc | whole command | model |\n" + "| --- " * 5 + "|")
     for folder, _, budgets in (word.partition("::") for word in folders):
         for budget in [""] * (not options.only_budgets) + list(filter(None, budgets.split(","))):
-            result = train([f"data.root={folder}", f"budget={budget or 'null'}", *shared])
-            print(row(Path(folder).name, budget, result), flush=True)
+            try:
+                result = train([f"data.root={folder}", f"budget={budget or 'null'}", *shared])
+            except SystemExit as failure:  # a budget may be too short for this machine
+                print(failure, file=sys.stderr)
+            else:
+                print(row(Path(folder).name, budget, result), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 # Every `auto` here is chosen in src/onward/tasks/images/defaults.py.
 strategy: auto
-recipe: 2 # 1 gives the rates, the augmentation and the head fit of the first release
+recipe: 2 # 1 gives the augmentation and the head fit of the first release
 
 blocks: auto # partial: the last N blocks, or a list of names; gradual: how many at a time
 probe_epochs: 1 # probe_then_full, gradual: epochs in which only the head trains

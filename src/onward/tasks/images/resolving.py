@@ -199,7 +199,7 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     has_head = config.finetune.fit_head or (trained and not builder.has_new_head)
     monitors = [str(v) for k, v in config.to_tree().flat().items() if k.endswith(".monitor") and v]
     is_scored = all(name == AUTO or name.startswith("val") for name in monitors)  # before a step
-    is_tuned = has_head and strategy != "probe" and not config.is_glance
+    is_tuned = has_head and (strategy != "probe" or bool(config.budget)) and not config.is_glance
     config = config.resolve(
         {
             "trainer.max_epochs": epochs,

@@ -42,6 +42,8 @@ def choose(
     chosen = {key: value for key, value in rung.settings.items() if asked.to_tree()[key] == AUTO}
     if not budget.is_set:
         return {} if rung == first.rung else chosen
+    if asked.finetune.validate_first == AUTO and config.finetune.validate_first:
+        chosen["finetune.validate_first"] = True  # so the run never ends below its best trial
     winner, pace = ladder.probe(rung).builder, ladder.pace(rung)
     budget.record.closing = timing.closing(winner, pace)
     if asked.finetune.strategy == "probe":

@@ -19,7 +19,8 @@ SECONDS_A_PICTURE = 0.0004
 SAVED_BYTES_A_SECOND = 2e8
 PASSES_A_HEAT_MAP = 7
 PASSES_A_STEP = 3.2
-CPU_BATCH = 8
+CPU_PIXELS = 20 * 112**2
+"""In a timed batch. With fewer, what is done once a step would count too much."""
 
 
 class Pace(NamedTuple):
@@ -49,7 +50,7 @@ def training_pace(builder: NetworkBuilder) -> Pace:
     config, device = builder.task.config, builder.task.context.device
     count = config.data.batch_size // (config.trainer.world_size * config.trainer.micro_batches)
     if device == "cpu":
-        count = min(count, CPU_BATCH * max(1, (112 // config.data.image_size) ** 2))
+        count = min(count, max(CPU_PIXELS // config.data.image_size**2, 4))
     builder.schedule.apply(builder.network.to(device).eval(), math.inf)
     try:
         while True:
