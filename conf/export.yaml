@@ -1,4 +1,7 @@
+# The export is scored on the run's data. Type data.root=FOLDER if that has moved.
 ckpt_path: best # best, last, a checkpoint or a run folder
 run_dir: null # where best and last are looked for; null is the newest run
-format: safetensors # or state_dict, torchscript, pt2, onnx
-output: null # a folder; null is exports/FORMAT
+format: null # safetensors, state_dict, torchscript, pt2 or onnx; null is safetensors, or onnx to quantize
+quantize: null # int8 or fp16
+score: auto # on the validation split; auto scores a program, as tensors are the checkpoint's own
+output: null # a folder; null is exports/FORMAT, or exports/onnx-int8

@@ -7,6 +7,8 @@ output: null # a CSV file, or for your own task also .pt or .jsonl; null prints 
 top_k: 1
 reject: null # adds the column known; the share of familiar pictures that may be rejected, say 0.05
 explain: null # a folder for heat maps
+sort: null # a folder for copies of the files, with a subfolder for each label
+threads: auto # CPU threads in each process
 
 data:
   batch_size: 32 # for each process

@@ -1,5 +1,6 @@
 """Onward's command as a real process, which a test can wait for, signal or kill."""
 
+import csv
 import itertools
 import os
 import time
@@ -17,6 +18,13 @@ _numbers = itertools.count()
 class Result:
     status: int
     output: str
+
+    @property
+    def rows(self):
+        """What `predict` printed, below the line that names the model."""
+        model, *lines = self.output.splitlines()
+        assert model.startswith("Model: ")
+        return list(csv.DictReader(lines))
 
 
 class Command:

@@ -1,6 +1,7 @@
 """pyproject.toml against what the source imports."""
 
 import ast
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -16,6 +17,8 @@ EXTRAS = [
     line for extra, lines in PROJECT["optional-dependencies"].items() if extra != "dev"
     for line in lines
 ]  # fmt: skip
+OF_AN_EXTRA = ("standalone.py", "quantizing.py", "server.py")
+"""Modules that are imported only once their extra is known to be there."""
 
 
 def requirements(lines):
@@ -40,7 +43,8 @@ def test_every_imported_package_is_declared():
     undeclared = []
     for path in (ROOT / "src").rglob("*.py"):
         tree = ast.parse(path.read_text(encoding="utf-8"))
-        for nodes, declared in ((tree.body, always), (ast.walk(tree), anywhere)):
+        at_top = anywhere if path.name in OF_AN_EXTRA else always
+        for nodes, declared in ((tree.body, at_top), (ast.walk(tree), anywhere)):
             packages = {name.partition(".")[0] for name in imports(nodes)}
             for package in packages - sys.stdlib_module_names - {"onward"}:
                 if declared.isdisjoint(map(canonicalize_name, providers.get(package, [package]))):
@@ -62,3 +66,17 @@ def test_every_range_has_a_lower_bound_and_holds_the_tested_version():
 )
 def test_versions_that_are_known_to_fail_are_left_out(name, version):
     assert version not in requirements(PROJECT["dependencies"] + EXTRAS)[name]
+
+
+@pytest.mark.slow
+def test_the_commands_import_no_extra():
+    script = """
+import pkgutil, sys
+sys.modules.update(dict.fromkeys(["onnx", "onnxruntime", "fastapi", "starlette", "uvicorn"]))
+import onward.commands, onward.tasks
+for package in (onward.commands, onward.tasks):
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        if not module.name.endswith(("standalone", "onnx_classifier")):
+            __import__(module.name)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

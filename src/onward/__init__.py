@@ -3,11 +3,28 @@
 from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onward import moved
+from onward.engine.errors import OnwardError, UserError
+
+if TYPE_CHECKING:
+    from onward.engine.run import Run
+
+__all__ = ["OnwardError", "UserError", "load", "train"]
 
 moved.keep_importable()
+
+
+def train(*overrides: str, **settings: object) -> "Run":
+    """Run `onward train` with these settings, and return the run, with `.folder` and `.metrics`.
+
+    An interrupt saves the run, and the same call then continues it.
+    """
+    from onward.launch.calling import train_in_a_process
+
+    keywords = (f"{key}={'null' if value is None else value}" for key, value in settings.items())
+    return train_in_a_process([*overrides, *keywords])
 
 
 def load(
@@ -23,6 +40,10 @@ def load(
     `configs` in the working directory, unless you give another.
     """
     # Deferred, so that `import onward` and `onward --help` do not wait for torch.
+    from onward.inference.without_torch import load_onnx
+
+    if (model := load_onnx(Path(path), device)) is not None:
+        return model
     from onward.launch.loading import load_model
 
     return load_model(Path(path), device, trust, config_dir)

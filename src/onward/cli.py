@@ -12,7 +12,7 @@ from pathlib import Path
 from onward.commands import usage
 from onward.config.request import Request
 from onward.engine.console import show, start_console
-from onward.engine.errors import OnwardError, UserError, suggest
+from onward.engine.errors import NotASetting, OnwardError, UserError, suggest
 from onward.engine.lightning_alias import alias_pytorch_lightning
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
@@ -23,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     _prepare_process()
     try:
-        if not words or {"-h", "--help"} & set(words) or words[0] == "help":
+        if "--version" in words:
+            show(usage.versions())
+        elif not words or {"-h", "--help"} & set(words) or words[0] == "help":
             show(usage.text(next((word for word in words if word in usage.VERBS), None)))
         elif words[0] not in usage.VERBS:
             raise UserError(
@@ -34,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             verb = "show" if request.show_config else "sweep" if request.multirun else request.verb
             importlib.import_module(f"onward.commands.{verb}").run(request)
     except OnwardError as error:
+        if isinstance(error, NotASetting):
+            error.fix = usage.fix_for(error, words)
         log.error("%s", error)
         return error.exit_status
     except Stopped as stop:

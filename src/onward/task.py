@@ -2,12 +2,13 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from lightning import Callback, LightningDataModule, LightningModule
+from torch import Tensor
 
 from onward.config.build import build, locate, parameters_of
 from onward.config.model_weights import model_node, starting_file
@@ -70,6 +71,30 @@ class Recorder(Callback, ABC):
     @abstractmethod
     def findings(self, model: Any, step: int) -> Findings:
         """With the table `predictions`."""
+
+
+class Holdout(ABC):
+    """A run's data, for scoring a Predictor without a Trainer. That is how exports are scored."""
+
+    headline: str
+    """The score in which a loss is counted. Higher is better, and 0.01 is a point."""
+    counts: dict[str, int]
+
+    @abstractmethod
+    def score(self, predictor: Any, split: str, most: int | None = None) -> dict[str, float]:
+        """On all of the split, or on a fixed sample of `most`."""
+
+    @abstractmethod
+    def findings(self, predictor: Any, step: int) -> Findings:
+        """As a Recorder's, of the splits that were scored."""
+
+    @abstractmethod
+    def training_inputs(self, most: int) -> Iterator[Tensor]:
+        """Batches for `forward`, on which quantization is calibrated."""
+
+    @abstractmethod
+    def references(self, predictor: Any, most: int) -> dict[str, Any]:
+        """The predictor's, with `reject=` calibrated again on its own features."""
 
 
 class Task(ABC, Generic[C]):
@@ -160,6 +185,13 @@ class Task(ABC, Generic[C]):
         raise UserError(
             "report= and predictions= need a task that knows its samples, such as pictures.",
             "Leave them out. `onward predict` writes what your predict_step returns.",
+        )
+
+    def holdout(self) -> Holdout:
+        """For `export`, and for `eval` of an export. `resolve` has not been called."""
+        raise UserError(
+            f"{type(self).__name__} cannot score an export.",
+            "Score its checkpoint, or give the task a `holdout`.",
         )
 
     def review(self, checkpoint: Checkpoint) -> Findings:

@@ -24,7 +24,8 @@ PUBLIC = {"_replace", "_make", "_asdict", "_fields", "_exit"}  # of named tuples
 def private_uses(code):
     """Private names that the code reaches for and does not define, and Lightning's loops."""
     nodes = list(ast.walk(ast.parse(code)))
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    own = {node.name for node in nodes if isinstance(node, definitions)}
     own |= {node.id for node in nodes if isinstance(node, ast.Name)}
     names = []
     for node in nodes:

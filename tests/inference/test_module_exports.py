@@ -1,7 +1,10 @@
 import json
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -95,3 +98,26 @@ def test_a_program_needs_an_example(run, tmp_path):
     with pytest.raises(UserError, match=r"set self\.example_input_array"):
         export(run, "Net", "onnx", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_exported_weights_are_scored_on_their_runs_data(onward, command, run, tmp_path):
+    onward("export", f"ckpt_path={run}", "output=out")
+    command("eval", "output=run.json")
+    words = (f"--config-dir={run.parent / 'conf'}", "ckpt_path=out", f"run_dir={run}")
+    onward("eval", *words, "output=export.json")
+    ours, theirs = (json.loads((tmp_path / f"{n}.json").read_text()) for n in ("export", "run"))
+    assert ours["metrics"] == theirs["metrics"] and ours["checkpoint"] == "out/model.safetensors"
+    assert f"{CODE}.Net" in onward("inspect", "ckpt_path=out").output
+    assert "onnxruntime.quantization" in command("export", "quantize=int8", status=2)
+    assert "not a classifier" in command("serve", "port=0", status=2)
+
+
+@SLOW
+def test_an_onnx_export_has_a_script_that_takes_arrays(run, tmp_path):
+    export(run, "TwoInputs", "onnx", tmp_path)
+    inputs = {"x.npy": rows(7), "shift.npy": torch.arange(7)}
+    for name, tensor in inputs.items():
+        np.save(tmp_path / name, tensor.numpy())
+    printed = subprocess.check_output([sys.executable, "predict.py", *inputs], cwd=tmp_path)
+    expected = best_net(run, own_code.TwoInputs)(*inputs.values())
+    assert_close({key: torch.tensor(value) for key, value in json.loads(printed).items()}, expected)

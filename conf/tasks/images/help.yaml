@@ -4,18 +4,34 @@ train:
     - data.root=photos
     - data.root=photos budget=10m
     - data.root=photos model=resnet50 finetune=full trainer.max_epochs=20
-  keys:
+  main keys:
     data.root: a folder with one subfolder of pictures for each class
+    data.image_size: the side of the square that the model sees, in pixels
+    model.name: the backbone, such as timm/convnext_tiny or facebook/dinov2-base
+    finetune: how much of it trains, from probe (only the head) to full
+  guesses: &training
+    (?:data\.)?(?:imgsz|img_size|imsize|input_size|size|resolution)=(.*): Write data.image_size={}.
+    data=(.*): For a folder of pictures, write data.root={}. {usual}
+    (?:data[._]dir|data[._]path|folder|input)=(.*): For a folder of pictures, write data.root={}.
+    (?:model|arch|backbone)=(.*\.(?:ckpt|pth?|safetensors)): To start from that file, write model.weights={}.
+    (?:model|arch|backbone)=(.*/.*): Write model.name={}.
+    model=(.*): For a model of timm, write model.name=timm/{}. {usual}
+    (?:arch|backbone)=(.*): For a model of timm, write model.name=timm/{}.
+    (?!resume$)([^=]+): For a folder of pictures, write data.root={}. {usual}
 eval:
   examples: [ckpt_path=runs/mine data.root=new_photos report=field.html predictions=field.csv]
+  guesses:
+    (?:data|input)=(.*): For a folder of pictures, write data.root={}.
 predict:
   examples: [ckpt_path=best input=photo.jpg, ckpt_path=best input=photos output=predictions.csv]
 runs:
   always: [model.name, data.image_size, finetune.strategy] # shown even where all runs agree
 doctor:
   examples: [data.root=photos]
+  guesses: *training
 drill:
   examples: [data.root=photos]
+  guesses: *training
 cache:
   folders: # `onward cache` lists and clears these, and no others
     pictures: decoded pictures

@@ -16,7 +16,7 @@ from onward.config.settings import Settings
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.diagnose.doctor import Broken, Doctor, Finding
 from onward.engine.diagnose.incident import read_kept
-from onward.engine.errors import UserError
+from onward.engine.errors import NotASetting, UserError
 from onward.engine.outputs import check_output, paths_in, write_output
 from onward.launch import examination
 from onward.launch.tasks import checked, restored
@@ -60,7 +60,10 @@ def run(request: Request) -> None:
             },
         )
     if broken:
-        raise UserError(f"The first check that fails: {broken.check}. {broken.cause}", broken.fix)
+        cause = f"The first check that fails: {broken.check}. {broken.cause}"
+        if isinstance(doctor.crash, NotASetting):
+            raise NotASetting(cause, broken.fix, doctor.crash.key)
+        raise UserError(cause, broken.fix)
     log.info("No check fails; %s.", f"{warnings} warning(s)" if warnings else "nothing to warn of")
 
 

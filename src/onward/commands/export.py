@@ -1,43 +1,75 @@
 """`onward export`: write a checkpoint's model for inference elsewhere."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from onward.config.compose import compose_options
 from onward.config.request import Request
+from onward.config.schema import AUTO, Auto
 from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
-from onward.engine.errors import require_choice
+from onward.engine.errors import UserError, require_choice
 from onward.engine.files import writing
 from onward.engine.outputs import check_output, paths_in
 from onward.inference.exports import export, is_own_module
-from onward.inference.formats import FORMATS, manifest_of
+from onward.inference.formats import FORMATS
+from onward.inference.manifests import manifest_of
+from onward.inference.staging import SCRIPT_NAME
+from onward.launch.export_scores import ExportScores
 from onward.launch.exporting import export_module
 
 log = logging.getLogger(__name__)
 
 
 class ExportOptions(CheckpointOptions):
-    format: str
+    format: str | None
+    quantize: Literal["int8", "fp16"] | None = None
+    score: bool | Auto = AUTO
 
 
 def run(request: Request) -> None:
-    options = compose_options(ExportOptions, request)
-    require_choice("format", options.format, FORMATS)
+    data, ours = request.split(["data"])
+    options = compose_options(ExportOptions, ours)
     checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
-    folder = Path(options.output or f"exports/{options.format}")
-    is_own = is_own_module(checkpoint)
+    format, is_own = _format(options, checkpoint), is_own_module(checkpoint)
+    folder = Path(options.output or f"exports/{'-'.join(filter(None, (format, options.quantize)))}")
+    is_worth_scoring = bool(FORMATS[format].read_program or data.paths) and not is_own
+    score = is_worth_scoring if options.score == AUTO else options.score is True
+    vouching = ours.with_classes_only("train").overrides
+    data = replace(data, verb="train", overrides=(*vouching, *data.overrides))
     with writing(folder):
-        _check_files(folder / FORMATS[options.format].file_name, checkpoint)
-        write = export_module if is_own else export
-        model, difference = write(checkpoint, options.format, folder, request.trusted)
+        _check_files(folder / FORMATS[format].file_name, checkpoint)
+        scores = ExportScores(checkpoint, data, options.quantize, score)
+        job = checkpoint, format, folder, request.trusted
+        model, difference = export_module(*job) if is_own else export(*job, scores.finish)
     log.info("Exported %s (step %d) to", checkpoint.path, checkpoint.step)
     log.info("  %s (%.1f MB)\n  %s", model, model.stat().st_size / 1e6, manifest_of(model))
-    compared = "values" if is_own else "logits"
-    log.info("Reloaded, its %s differ from the checkpoint's by at most %.2g.", compared, difference)
+    if format == "onnx":
+        log.info("  %s, which runs it without Onward or torch", folder / SCRIPT_NAME)
+    if not options.quantize:
+        compared = "values" if is_own else "logits"
+        log.info(
+            "Reloaded, its %s differ from the checkpoint's by at most %.2g.", compared, difference
+        )
+    scores.report()
     command = request.command("predict", f"ckpt_path={model}", "input=FILES")
     log.info("Try it: %s", f"onward.load({str(model)!r})" if is_own else command)
+
+
+def _format(options: ExportOptions, checkpoint: Checkpoint) -> str:
+    format = options.format or ("onnx" if options.quantize else "safetensors")
+    require_choice("format", format, FORMATS)
+    if options.quantize and format != "onnx":
+        raise UserError(f"quantize= makes an ONNX file, and format={format}.", "Use format=onnx.")
+    if (options.quantize or options.score is True) and is_own_module(checkpoint):
+        raise UserError(
+            "quantize= and score= need a task that can score an export, such as ImageClassifier's.",
+            "Leave them out. onnxruntime.quantization takes the file that format=onnx writes.",
+        )
+    return format
 
 
 def _check_files(model: Path, checkpoint: Checkpoint) -> None:

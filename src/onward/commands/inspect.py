@@ -1,9 +1,11 @@
-"""`onward inspect`: what a checkpoint holds, and whether it is sound."""
+"""`onward inspect`: what a checkpoint or an export holds, and whether it is sound."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
+
+import torch
 
 from onward.config.compose import compose_options
 from onward.config.request import Request
@@ -11,12 +13,13 @@ from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.renaming import renamed
 from onward.engine.checkpoint.snapshot import tensors_in
-from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.console import show
 from onward.engine.errors import UserError
 from onward.engine.outputs import check_output, paths_in, write_output
 from onward.engine.text import table
-from onward.inference.exports import predictor_name, trained_network
+from onward.inference.exports import as_predictor, open_model, predictor_name, trained_network
+from onward.inference.formats import FORMATS
+from onward.inference.manifests import FORMAT_VERSION, Export, ExportManifest, manifest_of
 
 
 class InspectOptions(CheckpointOptions):
@@ -26,11 +29,16 @@ class InspectOptions(CheckpointOptions):
 
 def run(request: Request) -> None:
     options = compose_options(InspectOptions, request)
-    checkpoint = open_checkpoint(options.ckpt_path or "last", options.run_dir)
-    problem = _non_finite(checkpoint) or _misfit(checkpoint, request)
-    facts = {"sound": problem is None} | describe(checkpoint, options.tensors)
+    saved = open_model(options.ckpt_path or "last", options.run_dir)
+    inputs: list[str | Path]
+    if isinstance(saved, Checkpoint):
+        problem = _non_finite(saved.contents["state_dict"], saved.path) or _misfit(saved, request)
+        facts, inputs = describe(saved, options.tensors), [saved.path, *paths_in(saved.settings)]
+    else:
+        facts, problem = describe_export(saved, options.tensors, request)
+        inputs = [saved[0], manifest_of(saved[0])]
+    facts = {"sound": problem is None} | facts
     if options.output:
-        inputs = [str(checkpoint.path), *paths_in(checkpoint.settings)]
         write_output(check_output(options.output, inputs, "facts.json"), facts)
     show(json.dumps(facts, indent=2) if options.format == "json" else table((), _rows(facts)))
     if problem:
@@ -52,7 +60,7 @@ def describe(checkpoint: Checkpoint, with_tensors: bool) -> dict[str, Any]:
         "samples_into_epoch": ours["position"]["samples"],
         "finished": ours["finished"],
         "seed": ours["seed"],
-        "metrics": {name: value for name, value in ours["metrics"].items() if name.count("/") < 2},
+        "metrics": _headlines(ours["metrics"]),
         "best": {"step": best, ours["monitor"]: ours["validations"][best][ours["monitor"]]}
         if best
         else None,
@@ -75,6 +83,45 @@ def describe(checkpoint: Checkpoint, with_tensors: bool) -> dict[str, Any]:
     return facts
 
 
+def describe_export(
+    export: Export, with_tensors: bool, request: Request
+) -> tuple[dict[str, Any], UserError | None]:
+    """Its SHA-256 has been checked. A program is not opened, as that may run what is in it."""
+    model, manifest = export
+    about, read = vars(manifest), FORMATS[manifest.format].read_tensors
+    task, weights = about.get("task", about), dict(tensors_in(read(model))) if read else {}
+    facts = {
+        "path": str(model),
+        "format_version": FORMAT_VERSION,
+        "format": manifest.format,
+        "quantization": about.get("quantization"),
+        "model": task.get("architecture", {}).get("name")
+        or about.get("settings", {}).get("model", {}).get("_target_"),
+        "global_step": manifest.source["step"],
+        "metrics": _headlines(about.get("scores") or {}),
+        "checkpoint_metrics": _headlines(manifest.source["metrics"]),
+        **{key: task.get(key) for key in ("classes", "preprocessing", "objective")},
+        "signature": about.get("signature"),
+        "can_reject": bool(about.get("references")),
+        "sizes": {"file_bytes": model.stat().st_size},
+        "sha256": manifest.sha256,
+        "environment": manifest.source["versions"],
+    }
+    if with_tensors:
+        facts["tensors"] = {name: f"{list(t.shape)} {t.dtype}" for name, t in weights.items()}
+    try:
+        if read and isinstance(manifest, ExportManifest):
+            as_predictor(export, torch.device("cpu"), request.trusted)
+    except UserError as error:
+        return facts, error
+    return facts, _non_finite(weights, model)
+
+
+def _headlines(metrics: dict[str, float]) -> dict[str, float]:
+    """Without those of each class."""
+    return {name: value for name, value in metrics.items() if name.count("/") < 2}
+
+
 def _rows(facts: dict[str, Any], indent: str = "") -> Iterator[tuple[str, object]]:
     for name, value in facts.items():
         if isinstance(value, dict) and value:
@@ -86,12 +133,10 @@ def _rows(facts: dict[str, Any], indent: str = "") -> Iterator[tuple[str, object
             yield indent + name, "-" if value in (None, {}) else value
 
 
-def _non_finite(checkpoint: Checkpoint) -> UserError | None:
-    for name, weight in tensors_in(checkpoint.contents["state_dict"]):
+def _non_finite(weights: dict[str, Any], path: Path) -> UserError | None:
+    for name, weight in tensors_in(weights):
         if weight.isnan().any():
-            return UserError(
-                f"{name} in {checkpoint.path} holds NaN.", "Use an earlier checkpoint."
-            )
+            return UserError(f"{name} in {path} holds NaN.", "Use an earlier checkpoint.")
     return None
 
 

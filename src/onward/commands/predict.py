@@ -16,7 +16,7 @@ from onward.config.request import Request
 from onward.config.schema import AUTO, Auto, Section
 from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.console import printing, track
+from onward.engine.console import aside, printing, track
 from onward.engine.errors import UserError, missing_path
 from onward.engine.hardware.cores import available_cores
 from onward.engine.hardware.devices import (
@@ -28,15 +28,17 @@ from onward.engine.hardware.devices import (
 from onward.engine.hardware.world import World
 from onward.engine.outputs import check_folder, check_output, paths_in, writing_output
 from onward.engine.walk import walk_files
-from onward.inference.exports import open_model
-from onward.inference.formats import Export, manifest_of
+from onward.inference.answers import Value
+from onward.inference.exports import name_of, open_model
+from onward.inference.manifests import Export, manifest_of
 from onward.inference.overlays import with_overlays
 from onward.inference.prediction_files import write_csv, writer_for
 from onward.inference.predictor import classify_together, write_table
+from onward.inference.sorting import with_copies
 from onward.launch.loading import file_predictor, reads_files
 
 log = logging.getLogger(__name__)
-FOR_FILES = {"input": None, "top_k": 1, "reject": None, "explain": None}
+FOR_FILES = {"input": None, "top_k": 1, "reject": None, "explain": None, "sort": None}
 
 
 class Batches(Section):
@@ -54,6 +56,8 @@ class PredictOptions(CheckpointOptions):
     top_k: PositiveInt
     reject: Annotated[float, Field(gt=0, lt=1)] | None = None
     explain: str | None = None
+    sort: str | None = None
+    threads: PositiveInt | Auto = AUTO
     data: Batches
     trainer: Devices
 
@@ -104,6 +108,7 @@ def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest:
     if not loaders:
         log.warning("predict_step ran and returned None, so there are no rows.")
     elif output is None:
+        aside(f"Model: {name_of(saved)}")
         with printing() as stream:
             write_csv(loaders, stream, escape=True)
     else:
@@ -116,9 +121,14 @@ def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest:
 def _name_files(world: World, job: tuple[PredictOptions, str, set[str]]) -> None:
     options, accelerator, trusted = job
     cores = available_cores() // world.local_size
-    torch.set_num_threads(max(1, min(torch.get_num_threads(), cores)))
+    usual = max(1, min(torch.get_num_threads(), cores))
+    torch.set_num_threads(usual if options.threads == AUTO else options.threads)
     device = str(rank_device(accelerator, world.local_rank))
-    predictor = file_predictor(open_model(options.ckpt_path, options.run_dir), device, trusted)
+    saved = open_model(options.ckpt_path, options.run_dir)
+    predictor, name = file_predictor(saved, device, trusted), name_of(saved)
+    del saved  # with its optimizer's state
+    if options.sort and predictor.answer is Value:
+        raise UserError("sort= needs labels, and this model gives a number.", "Leave it out.")
     top_k = min(options.top_k, len(predictor.classes))
     if top_k < options.top_k:
         log.warning("top_k is %d, as there are no more classes.", top_k)
@@ -130,6 +140,9 @@ def _name_files(world: World, job: tuple[PredictOptions, str, set[str]]) -> None
     if not world.is_rank_zero:
         deque(outcomes, maxlen=0)
         return
+    aside(f"Model: {name}")
+    if options.sort:
+        outcomes = with_copies(outcomes, Path(options.sort))
     if options.explain:
         folders = Path(str(options.input)), Path(options.explain)
         outcomes = with_overlays(outcomes, predictor, *folders)
@@ -145,6 +158,8 @@ def _name_files(world: World, job: tuple[PredictOptions, str, set[str]]) -> None
         log.info("%d of them are unlike the training data: known is false.", tally.rejected)
     if output and options.explain:
         log.info("Heat maps: %s", options.explain)
+    if options.sort:
+        aside(f"Copied {tally.named} files into {options.sort}, by label.")
     if tally.unreadable:
         log.warning("%d of the files cannot be read; the error column says why.", tally.unreadable)
 
@@ -159,8 +174,15 @@ def _check_paths(options: PredictOptions, saved: Export | Checkpoint) -> None:
         raise UserError(f"input={source} holds no files.", "Name another folder.")
     if options.output:
         check_output(options.output, _inputs(options, saved), "predictions.csv")
-    if options.explain:
-        check_folder(options.explain, _inputs(options, saved), "explain")
+    for key, folder in {"explain": options.explain, "sort": options.sort}.items():
+        if folder:
+            check_folder(folder, _inputs(options, saved), key)
+    if (
+        options.sort
+        and source.is_dir()
+        and source.resolve().is_relative_to(Path(options.sort).resolve())
+    ):
+        raise UserError(f"sort={options.sort} holds the input.", "Give sort= a folder of its own.")
 
 
 def _inputs(options: PredictOptions, saved: Export | Checkpoint) -> Iterator[str | Path | None]:

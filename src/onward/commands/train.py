@@ -1,7 +1,12 @@
 """`onward train`: finds or makes the run, then has every rank run src/train.py."""
 
+import os
+from pathlib import Path
+
 from onward.config.request import Request
 from onward.engine.hardware.world import World
+from onward.engine.resume.signals import die_with_parent
+from onward.launch.calling import FOLDER_NOTE
 from onward.launch.planning import open_plan
 
 
@@ -12,7 +17,11 @@ def run(request: Request) -> None:
 
         follow()
         return
+    if note := os.environ.pop(FOLDER_NOTE, None):  # from `onward.train`
+        die_with_parent()
     with open_plan(request) as plan:
+        if note:
+            Path(note).write_bytes(bytes(plan.run.folder.absolute()))
         from onward.launch.launch import lead
         from onward.launch.mirroring import mirroring
 

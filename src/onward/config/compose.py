@@ -22,7 +22,7 @@ from onward.config.settings import USUAL_BATCH
 from onward.config.spellings import respell
 from onward.config.tree import Tree, is_under, map_text
 from onward.engine.console import silenced
-from onward.engine.errors import UserError, suggest
+from onward.engine.errors import NotASetting, UserError, suggest
 from onward.engine.run import Run
 
 Options = TypeVar("Options", bound=Section)
@@ -116,9 +116,10 @@ def parse_overrides(words: Sequence[str]) -> list[Override]:
         return OverridesParser.create().parse_overrides(list(words))
     except OverrideParseException as error:
         key, _, value = error.override.partition("=")
-        raise UserError(
+        raise NotASetting(
             f"Cannot read the setting {error.override}.",
             f"If the value is text with special characters, quote it twice: \"{key}='{value}'\".",
+            key,
         ) from None
 
 
@@ -138,7 +139,8 @@ def split_overrides(request: Request) -> tuple[list[Override], list[Override]]:
             continue
         for choice in value if isinstance(value, list) else [value]:
             if choice is not None and str(choice).removesuffix(".yaml") not in options[key]:
-                raise UserError(f"{key}={choice} is not a config.", suggest(choice, options[key]))
+                fix = suggest(choice, options[key])
+                raise NotASetting(f"{key}={choice} is not a config.", fix, key)
         is_off = value is None or override.is_delete()
         group = ("~" if is_off else "+" * override.is_add()) + _listed_as(override)
         word = group if is_off else f"{group}={override.get_value_element_as_str()}"

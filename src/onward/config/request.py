@@ -17,7 +17,7 @@ from onward.config.run_paths import PLACES
 from onward.config.schema import CLASS_KEYS, PATH
 from onward.config.settings import Settings
 from onward.config.tree import is_under
-from onward.engine.errors import UserError, missing_path, refuse_pipe, suggest
+from onward.engine.errors import NotASetting, UserError, missing_path, refuse_pipe, suggest
 from onward.engine.walk import walk_folders
 
 PACKAGE = Path(__file__).parents[1]
@@ -28,7 +28,7 @@ TASK_CONFS = tuple(sorted(CONF.glob("tasks/*/")))
 
 NAMED_CLASS = re.compile(rf"""(?:{"|".join(CLASS_KEYS)})['"]?\s*[:=]\s*['"]?([\w.]+)""")
 SEVERAL = ("data.labels", "data.corrections")  # may also be a list or a mapping of paths
-VERB_PLACES = {"eval": ("report", "predictions"), "predict": ("explain",)}
+VERB_PLACES = {"eval": ("report", "predictions"), "predict": ("explain", "sort")}
 HYDRA_WORD = re.compile(r"[+~]*hydra[./]")
 PLAIN_RUN_DIR = re.compile(r"""\+*hydra\.run\.dir=(['"]?)((?!.*\$\{).*)\1""")
 SWEPT_KEY = re.compile(r"""\+*([^=]+)=(\w+\(|[^\[{'"]*,)""")
@@ -41,7 +41,7 @@ FLAG_VALUES = {
     "--program": "FILE",
     "--swept": "KEY",
 }
-FLAGS = ("--multirun", *FLAG_VALUES, "--resolve", "--help")
+FLAGS = ("--multirun", *FLAG_VALUES, "--resolve", "--help", "--version")
 SWEEP_WORDS = ("search=", "launcher=", "launcher.")
 SHORT_FLAGS = {"-m": "--multirun", "-c": "--cfg"}
 SHORT_FLAGS |= {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-name"}
@@ -79,9 +79,10 @@ class Request:
                 word = f"run_dir={found[2]}"
             key, equals, value = word.partition("=")
             if not equals and not key.startswith("~"):
-                raise UserError(
+                raise NotASetting(
                     f"'{word}' is not a setting.",
                     "Write key=value with no space around the =, and quote a path that has spaces.",
+                    word,
                 )
             places = (*PLACES, *VERB_PLACES.get(self.verb, ()))
             is_path = key.lstrip("+") in places or is_under(key.lstrip("+"), *path_keys())

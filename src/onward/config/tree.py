@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onward.engine.errors import UserError, suggest
+from onward.engine.errors import NotASetting, UserError, suggest
 from onward.engine.text import leaves
 
 
@@ -51,7 +51,7 @@ class Tree:
         known = [k for k in (*self.flat(), *self.values) if not is_under(k, key, "hydra")]
         namesakes = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
         fix = f"Did you mean {namesakes[0]}?" if namesakes else suggest(key, dict.fromkeys(known))
-        return UserError(f"{key} is not a setting.", fix)
+        return NotASetting(f"{key} is not a setting.", fix, key)
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:

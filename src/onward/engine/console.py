@@ -64,6 +64,12 @@ def show(text: str) -> None:
         print(printable(text), file=stream)
 
 
+def aside(text: str) -> None:
+    """For the user, and not for a program that reads the command's result."""
+    with suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
+
+
 def _discard(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

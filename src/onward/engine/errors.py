@@ -30,6 +30,14 @@ class UserError(OnwardError):
     exit_status = 2
 
 
+class NotASetting(UserError):
+    """The command line has a word that means nothing. It may be a known first guess."""
+
+    def __init__(self, cause: str, fix: str, key: str = "") -> None:
+        super().__init__(cause, fix)
+        self.key = key
+
+
 class Explained(UserError):
     """A library's error that the user's input caused. Its traceback goes to run.log."""
 

@@ -83,6 +83,12 @@ class Run:
         self.lock_file = folder / ".lock"
         self.checkpoints = folder / "checkpoints"
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, {self.status})"
+
     @classmethod
     def create(cls, name: str, parent: Path = RUNS) -> "Run":
         """A new, empty folder named for the time."""
@@ -192,6 +198,15 @@ class Run:
         except (OSError, ValueError, TypeError, RecursionError):
             return {}
         return summary
+
+    @property
+    def status(self) -> str:
+        return self.summary.get("status", "")
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The best checkpoint's scores."""
+        return self.summary.get("metrics", {})
 
     def update(self, **fields: Any) -> None:
         with _updating:

@@ -9,6 +9,8 @@ from onward.engine.text import as_text
 class _Judged:
     known: bool | None = field(default=None, kw_only=True)
     """Whether the input is like those of training. None unless `reject` was given."""
+    path: str | None = field(default=None, kw_only=True, compare=False)
+    """Of the input, if it was a file."""
 
 
 @dataclass(frozen=True)

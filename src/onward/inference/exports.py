@@ -1,6 +1,6 @@
 """Opening a checkpoint or an export as a Predictor, and writing an export that answers alike."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from onward.engine.errors import UserError
 from onward.engine.files import digest
 from onward.engine.hardware.devices import available_accelerators
 from onward.inference.example_inputs import Example
-from onward.inference.formats import (
-    FORMATS,
+from onward.inference.formats import FORMATS
+from onward.inference.manifests import (
+    FILE_NAMES,
     Export,
     ExportManifest,
     ModuleManifest,
@@ -25,19 +26,33 @@ from onward.inference.formats import (
     manifest_of,
 )
 from onward.inference.predictor import Predictor
-from onward.inference.staging import CHECKED_SIZES, compare, source_of, staged, write_model
+from onward.inference.staging import (
+    CHECKED_SIZES,
+    compare,
+    source_of,
+    staged,
+    write_model,
+    write_script,
+)
 
 
 def open_model(path: str, run_dir: str | None = None) -> Export | Checkpoint:
     """`path` is an export, or anything that `ckpt_path` takes."""
     file = Path(path)
-    is_model = file.is_file() and file.name in {kind.file_name for kind in FORMATS.values()}
+    is_model = file.is_file() and file.name in FILE_NAMES.values()
     if is_model and not manifest_of(file).is_file():
         raise UserError(
             f"{path} has no {manifest_of(file).name} beside it, so its classes are unknown.",
             "Keep an export's two files together. To train from other weights, use model.weights.",
         )
     return find_export(file) or open_checkpoint(path, run_dir)
+
+
+def name_of(saved: Export | Checkpoint) -> str:
+    """Which model it is, for the user."""
+    if isinstance(saved, Checkpoint):
+        return f"{saved.path} (step {saved.step})"
+    return f"{saved[0]} (exported at step {saved[1].source['step']})"
 
 
 def is_own_module(saved: Export | Checkpoint) -> bool:
@@ -131,11 +146,16 @@ def choose_device(name: str) -> torch.device:
 
 
 def export(
-    checkpoint: Checkpoint, format: str, folder: Path, trusted: Collection[str] = ()
+    checkpoint: Checkpoint,
+    format: str,
+    folder: Path,
+    trusted: Collection[str] = (),
+    finish: Callable[[Path, Predictor], None] | None = None,
 ) -> tuple[Path, float]:
     """Returns the model file, and the largest difference from the checkpoint's logits.
 
     Files enter `folder` only once they have passed; what else is there is left alone.
+    Before that, `finish` is given the model file and the checkpoint's Predictor.
     """
     network: Any = trained_network(checkpoint, trusted)
     for tensor in (*network.parameters(), *network.buffers()):
@@ -154,6 +174,9 @@ def export(
         reloaded = load_predictor(str(model), None, "cpu", trusted)
         examples = [Example.of(original.example(count)) for count in CHECKED_SIZES]
         difference = compare(original.forward, reloaded.forward, examples, format)
+        write_script(format, predictor, model)
+        if finish:
+            finish(model, original)
     return folder / model.name, difference
 
 

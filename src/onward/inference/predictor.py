@@ -1,30 +1,40 @@
 """What a task gives `predict`, `export` and `onward.load`, and predicting for many files."""
 
+from __future__ import annotations
+
 import csv
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, ClassVar, Self, TextIO, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TextIO, TypeVar
 
-import torch
 from PIL.Image import Image
-from torch import Tensor, nn
 
 from onward.engine.errors import UserError
-from onward.engine.hardware.world import World
 from onward.engine.text import as_text, printable
 from onward.inference.answers import Answer
 from onward.inference.answers import Prediction as Prediction
 
-Forward = Callable[[Tensor], Tensor]
+if TYPE_CHECKING:  # an ONNX export is opened without torch
+    import torch
+    from torch import Tensor, nn
+
+    from onward.engine.hardware.world import World
+
+Forward = Callable[["Tensor"], "Tensor"]
 """A network, or an exported program that stands for it."""
 Item = TypeVar("Item")
 
 
 Outcome = Answer | Exception
 """An exception says why that one input could not be used."""
+
+
+class TooLarge(Exception):
+    """An input is past a limit on its size."""
 
 
 class Predictor(ABC):
@@ -36,6 +46,8 @@ class Predictor(ABC):
 
     STEPS: ClassVar[tuple[str, ...]] = ()
     """How to prepare an input without Onward. They are written beside every export."""
+    SCRIPT: ClassVar[Path] = Path(__file__).with_name("standalone.py")
+    """It becomes the predict.py of an ONNX export."""
     forward: Forward
     classes: list[str]
 
@@ -78,6 +90,13 @@ class Predictor(ABC):
     @abstractmethod
     def predict(self, inputs: Any, /) -> list[Any]:
         """One `answer` an input, for callers of `onward.load`."""
+
+    def prepare(self, content: bytes, most_pixels: int) -> Any:
+        """A request's file as `classify` takes it, or else the exception that says why not.
+
+        `serve` calls it for each file apart, so that a slow or bad one holds up no batch.
+        """
+        return content
 
     def rejecting(self, share: float) -> Self:
         """The same, with answers that say `known`. It rejects about `share` of familiar inputs."""

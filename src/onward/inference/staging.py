@@ -1,5 +1,6 @@
 """What every export goes through: it is written aside, checked, and only then put in place."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,23 +17,28 @@ from onward.engine.files import TEMPORARY_SUFFIX, commit
 from onward.engine.outputs import is_output, make_way
 from onward.engine.resume.seeding import seeded
 from onward.inference.example_inputs import Example
-from onward.inference.formats import FORMATS, Program, manifest_of
+from onward.inference.formats import FORMATS, Program
+from onward.inference.manifests import manifest_of
+from onward.inference.predictor import Predictor
 
 TOLERANCE = 1e-3
 """Of the largest output, or of 1 if that is smaller. Fused kernels round differently."""
 CHECKED_SIZES = (1, 3)
 """Other than the traced size, 2, which shows that the batch size is free."""
+SCRIPT_NAME = "predict.py"
 OTHER_FORMAT = "Choose another format=. safetensors and state_dict suit every model."
 
 
 @contextmanager
 def staged(folder: Path, format: str) -> Iterator[Path]:
-    """Yield a path for the model. It and its manifest enter `folder` if the block succeeds."""
+    """Yield a path for the model. It and its neighbours enter `folder` if the block succeeds."""
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
     with tempfile.TemporaryDirectory(TEMPORARY_SUFFIX, ".export.", nearest) as staging:
         yield (model := Path(staging) / FORMATS[format].file_name)
         folder.mkdir(parents=True, exist_ok=True)
         make_way(folder / model.name, model)
+        if (script := model.with_name(SCRIPT_NAME)).exists():
+            make_way(folder / SCRIPT_NAME, script)
         if not is_output(manifest := manifest_of(folder / model.name)):
             make_way(manifest, manifest_of(model))
         for file in sorted(Path(staging).iterdir()):
@@ -51,8 +57,14 @@ def write_model(format: str, network: nn.Module, example: Example | Tensor, path
         ) from error
 
 
+def write_script(format: str, predictor: type[Predictor], model: Path) -> None:
+    if format == "onnx":
+        shutil.copyfile(predictor.SCRIPT, model.with_name(SCRIPT_NAME))
+
+
 def source_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"step": checkpoint.step} | {k: checkpoint.ours[k] for k in ("metrics", "versions")}
+    run = {"step": checkpoint.step, "id": checkpoint.ours.get("settings", {}).get("id")}
+    return run | {key: checkpoint.ours[key] for key in ("metrics", "versions")}
 
 
 @torch.inference_mode()

@@ -22,7 +22,9 @@ from onward.engine.files import digest
 from onward.engine.text import some
 from onward.inference.example_inputs import Example
 from onward.inference.exports import predictor_for_module
-from onward.inference.formats import FORMATS, ModuleManifest
+from onward.inference.formats import FORMATS
+from onward.inference.manifests import ModuleManifest
+from onward.inference.predictor import Predictor
 from onward.inference.staging import (
     CHECKED_SIZES,
     OTHER_FORMAT,
@@ -30,6 +32,7 @@ from onward.inference.staging import (
     source_of,
     staged,
     write_model,
+    write_script,
 )
 from onward.launch.host import host_unchanged
 
@@ -62,6 +65,8 @@ def export_module(
             signature, difference = None, _write_weights(checkpoint, format, model)
         about = *_portable_settings(checkpoint), _without_paths(checkpoint.task), signature
         ModuleManifest(format, *about, source_of(checkpoint), digest(model)).write_beside(model)
+        predictor = predictor_for_module(checkpoint.settings, checkpoint.task, trusted)
+        write_script(format, predictor or Predictor, model)
     return folder / model.name, difference
 
 

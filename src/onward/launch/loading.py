@@ -20,7 +20,8 @@ from onward.inference.exports import (
     open_model,
     predictor_for_module,
 )
-from onward.inference.formats import FORMATS, Export, ModuleManifest, Program
+from onward.inference.formats import FORMATS, Program
+from onward.inference.manifests import Export, ModuleManifest
 from onward.inference.predictor import Predictor
 
 CONFIG_FOLDERS = ("conf", "configs")

@@ -188,7 +188,8 @@ def _new_run(held: ExitStack, request: Request, config: Settings, **summary: Any
     config = config.updated({"run_dir": str(run.folder), "id": uuid.uuid4().hex})
     plan = RunPlan(request, run, config.in_folder(run.folder))
     held.enter_context(_undone_if_refused(plan, was_there, owning))
-    run.update(status="running", global_step=0, launched=datetime.now(UTC).isoformat(), **summary)
+    summary |= {"launched": datetime.now(UTC).isoformat(), "command": request.words()}
+    run.update(status="running", global_step=0, **summary)
     run.write_settings(plan.stored_settings())
     return plan
 

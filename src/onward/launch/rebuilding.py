@@ -17,7 +17,8 @@ from onward.engine.checkpoint.state_dicts import uncompiled
 from onward.engine.console import silenced
 from onward.engine.errors import UserError
 from onward.engine.resume.seeding import seed_all
-from onward.inference.formats import FORMATS, Export, ModuleManifest
+from onward.inference.formats import FORMATS
+from onward.inference.manifests import Export, ModuleManifest
 from onward.launch.host import host_unchanged
 from onward.launch.parts import Parts, model_of
 from onward.launch.tasks import resolved_task, task_class

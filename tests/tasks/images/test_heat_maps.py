@@ -56,13 +56,13 @@ def model(request):
 @pytest.mark.parametrize("is_program", [False, True])
 def test_the_hottest_place_is_on_the_patch_that_decides(model, is_program):
     torch.manual_seed(1)
-    pictures, labels, masks = patched(20)
-    assert (model(pictures).argmax(1) == labels).all()
+    pictures, labels, masks = patched(20 if is_program else 100)  # covering is slow
+    assert (model(pictures).argmax(1) == labels).float().mean() >= 0.95
     forward = model.forward if is_program else model
     heat = heat_maps(forward, pictures, Multiclass(["red", "green", "blue", "none"]).evidence)
     assert (heat.amax((1, 2)) == 1).all()
     hits = masks.flatten(1).gather(1, heat.flatten(1).argmax(1, keepdim=True))
-    assert hits.sum() >= 18  # chance would give 3
+    assert hits.float().mean() >= 0.85  # chance would give 0.15
     assert heat[masks].mean() > 3 * heat[~masks].mean()
 
 

@@ -14,7 +14,9 @@ from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.errors import OnwardError, UserError
 from onward.inference.exports import export
 from onward.inference.formats import FORMATS, Format
+from onward.inference.predictor import Predictor
 from onward.tasks.images.model.weights import load_weights
+from onward.tasks.images.predictor import Classifier
 from onward.tasks.images.preprocessing import Preprocessing
 from tests.tasks.images.model.libraries import CLASSES, SIZE, batch, logits, our_network
 
@@ -47,13 +49,18 @@ def test_an_export_answers_as_its_network_at_any_batch_size(tmp_path, format, li
     network = our_network(library, taps=1)
     export(checkpoint_of(network), format, tmp_path)
     classifier = onward.load(tmp_path, device="cpu")
+    assert isinstance(classifier, Classifier) and isinstance(classifier, Predictor)
     assert (classifier.classes, classifier.preprocessing) == (CLASSES, PREPROCESSING)
     with torch.no_grad():
         for count in (1, 5):
             found = classifier.forward(batch(count))
             assert_close(found, network(batch(count)), atol=1e-4, rtol=1e-4)
     name = FORMATS[format].file_name
-    assert sorted(path.name for path in tmp_path.iterdir()) == [name, f"{name}.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        name,
+        f"{name}.json",
+        *["predict.py"] * (format == "onnx"),
+    ]
     (tmp_path / "plain").touch()
     assert {path.stat().st_mode for path in tmp_path.iterdir()} == {
         (tmp_path / "plain").stat().st_mode

@@ -1,5 +1,3 @@
-import csv
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,7 +9,7 @@ from tests.runs import TABULAR, summary
 
 def test_the_example_predicts_its_test_split_and_is_exported(onward, tmp_path):
     onward(*TABULAR, "trainer.max_epochs=1", "run_dir=run")
-    rows = list(csv.DictReader(onward("predict", "run_dir=run").output.splitlines()))
+    rows = onward("predict", "run_dir=run").rows
     errors = [(float(row["prediction"]) - float(row["target"])) ** 2 for row in rows]
     assert sum(errors) / 30 == pytest.approx(summary(tmp_path / "run")["metrics"]["test/loss"])
     onward("export", "run_dir=run", "format=torchscript", "output=out")

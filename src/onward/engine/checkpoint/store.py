@@ -161,6 +161,12 @@ def named_run(ckpt_path: str, run_dir: str | None) -> Run | None:
     path = Path(ckpt_path)
     if not path.exists():
         raise missing_path("ckpt_path", path, also=ALIASES)
+    if _is_export(path):
+        raise UserError(
+            f"ckpt_path={path} is an export, and this needs a checkpoint.",
+            "Name the run or its .ckpt file. predict, eval, inspect and serve take an export, and "
+            "train can start from its tensors with model.weights.",
+        )
     if not path.is_dir() or path.suffix == ".ckpt":  # a sharded checkpoint is a folder
         return None
     run = Run(path.parent if path.name == "checkpoints" else path)
@@ -170,6 +176,12 @@ def named_run(ckpt_path: str, run_dir: str | None) -> Run | None:
             f"Name a .ckpt file or a run folder, such as one under {RUNS}/.",
         )
     return run
+
+
+def _is_export(path: Path) -> bool:
+    if path.is_dir():
+        return any(path.glob("model.*.json")) and not Run(path).exists()
+    return path.suffix != ".ckpt" and path.with_name(f"{path.name}.json").is_file()
 
 
 def open_checkpoint(ckpt_path: str, run_dir: str | None = None, prefer: str = "best") -> Checkpoint:

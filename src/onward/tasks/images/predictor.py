@@ -1,10 +1,9 @@
 """A trained classifier, ready to name pictures."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,11 +14,13 @@ from torch.nn import functional
 
 from onward.engine.errors import UserError
 from onward.inference.answers import Answer
-from onward.inference.predictor import Forward, Item, Outcome, Predictor, in_batches
-from onward.tasks.images.data.decode import Source, UnreadablePicture
+from onward.inference.predictor import Forward, Predictor
+from onward.tasks.images.data.decode import Source
 from onward.tasks.images.heat_maps import heat_maps, on_whole_picture, overlaid
+from onward.tasks.images.inputs import as_source
 from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.objectives import Multiclass, Objective, stored_objective
+from onward.tasks.images.picture_model import PictureModel, no_references
 from onward.tasks.images.preprocessing import STEPS as CROP_STEPS
 from onward.tasks.images.preprocessing import Preprocessing
 from onward.tasks.images.references import References
@@ -30,8 +31,9 @@ STEPS = (*CROP_STEPS, f"{LAST_STEP} {Multiclass.output}")
 
 
 @dataclass(frozen=True, repr=False)
-class Classifier(Predictor):
+class Classifier(PictureModel, Predictor):
     STEPS = STEPS
+    SCRIPT = Path(__file__).with_name("standalone.py")
     forward: Forward
     classes: list[str]
     preprocessing: Preprocessing
@@ -51,6 +53,11 @@ class Classifier(Predictor):
         if references := description.get("references"):
             return replace(classifier, references=References.from_dict(references))
         return classifier
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        """What `onward.load` makes of an ONNX export counts as one too."""
+        return (cls is Classifier and issubclass(other, PictureModel)) or NotImplemented
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "objective", self.objective or Multiclass(self.classes))
@@ -78,36 +85,11 @@ class Classifier(Predictor):
         smooth = functional.interpolate(coarse, self.preprocessing.size, mode="bilinear")
         return self.preprocessing.normalize((smooth * 255).to(torch.uint8)).contiguous()
 
-    def predict(
-        self,
-        images: Source | Iterable[Source],
-        top_k: int = 1,
-        batch_size: int = 32,
-        reject: float | None = None,
-    ) -> list[Any]:
-        """One `answer` for each path, file content, PIL picture or (height, width, 3) array."""
-        if min(top_k, batch_size) < 1:
-            raise UserError("top_k and batch_size must be at least 1.", "Leave them out.")
-        judge = self if reject is None else self.rejecting(reject)
-        predictions: list[Answer] = []
-        for batch, outcomes in judge.classify(in_batches(_each(images), batch_size), top_k):
-            for picture, outcome in zip(batch, outcomes, strict=True):
-                predictions.append(_readable(outcome, picture, len(predictions)))
-        return predictions
-
-    def embed(self, images: Source | Iterable[Source], batch_size: int = 32) -> np.ndarray:
-        """What the head reads of each picture: float32, (pictures, features)."""
-        if batch_size < 1:
-            raise UserError("batch_size must be at least 1.", "Leave it out.")
-        loaded = (_readable(self._load(p), p, place) for place, p in enumerate(_each(images)))
-        parts = [self._with_features(torch.stack(b))[1] for b in in_batches(loaded, batch_size)]
-        blank = torch.zeros(1, 3, *[self.preprocessing.size] * 2, dtype=torch.uint8)
-        return torch.cat(parts or [self._with_features(blank)[1][:0]]).numpy()
-
     def explain(self, image: Source) -> np.ndarray:
         """The evidence for the answer at each pixel: float32, (height, width), from 0 to 1."""
         heat = self._heat(image)
-        size = self.preprocessing.sensor.decode(image, at_least=sys.maxsize).size
+        sensor = self.preprocessing.sensor
+        size = sensor.decode(as_source(image, sensor), at_least=sys.maxsize).size
         return on_whole_picture(heat, size, self.preprocessing)
 
     def overlay(self, file: Source) -> Image.Image:
@@ -118,24 +100,8 @@ class Classifier(Predictor):
 
     def rejecting(self, share: float) -> Self:
         if self.references is None:
-            raise UserError(
-                "reject= needs the features of training pictures, and this model has none. Only "
-                "an ImageClassifier's validated checkpoints and their exports have them.",
-                "Use ckpt_path=best. If that has none, train with model.weights=RUN "
-                "model.references=2048.",
-            )
+            raise no_references()
         return replace(self, most_novel=self.references.threshold(share))
-
-    def classify(
-        self, batches: Iterable[list[Source]], top_k: int = 1
-    ) -> Iterator[tuple[list[Source], list[Outcome]]]:
-        """Each batch with its outcomes. The next batch is decoded while this one is scored."""
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            decoding = ((batch, pool.map(self._load, batch)) for batch in batches)
-            current = next(decoding, None)
-            while current is not None:
-                (batch, loads), current = current, next(decoding, None)
-                yield batch, self._outcomes(list(loads), top_k)
 
     @torch.inference_mode()
     def logits(self, pictures: Tensor) -> Tensor:
@@ -143,7 +109,7 @@ class Classifier(Predictor):
         return self.forward(self._as_input(pictures)).float().cpu()
 
     @torch.inference_mode()
-    def _with_features(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_features(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
         if not (with_features := getattr(self.forward, "with_features", None)):
             raise UserError(
                 "This model gives no features: it is a module of your own, or an early "
@@ -153,50 +119,29 @@ class Classifier(Predictor):
         logits, features = with_features(self._as_input(pictures))
         return logits.float().cpu(), features.float().cpu()
 
+    def heat(self, pictures: Tensor) -> Tensor:
+        """A map for each picture of a uint8 batch."""
+        return heat_maps(self.forward, self._as_input(pictures), self.objective.evidence)
+
     def _heat(self, image: Source) -> Tensor:
-        inputs = self._as_input(_readable(self._load(image), image, 0)[None])
-        return heat_maps(self.forward, inputs, self.objective.evidence)[0]
+        return self.heat(_as_batch(self.pixels(image)[None]))[0]
 
     def _as_input(self, pictures: Tensor) -> Tensor:
         images = self.preprocessing.normalize(pictures.to(self.device))
         return images.contiguous(memory_format=torch.channels_last)
 
-    def _load(self, picture: Source) -> Tensor | UnreadablePicture:
-        if isinstance(picture, np.ndarray):
-            if picture.dtype != np.uint8 and not self.preprocessing.levels:
-                return UnreadablePicture(f"an array must be uint8, not {picture.dtype}")
-        elif not isinstance(picture, str | PathLike | bytes | Image.Image):
-            return UnreadablePicture(f"a {type(picture).__name__} is not a path, bytes or picture")
-        try:
-            return self.preprocessing.load(picture)
-        except UnreadablePicture as reason:
-            return reason
+    def _features(self, pixels: np.ndarray) -> np.ndarray:
+        return self.logits_and_features(_as_batch(pixels))[1].numpy()
 
-    def _outcomes(self, loaded: list[Tensor | UnreadablePicture], top_k: int) -> list[Outcome]:
-        pictures = [item for item in loaded if isinstance(item, Tensor)]
-        predictions = self._predictions(pictures, top_k)
-        return [next(predictions) if isinstance(item, Tensor) else item for item in loaded]
-
-    def _predictions(self, pictures: list[Tensor], top_k: int) -> Iterator[Answer]:
+    def _answers(self, pixels: np.ndarray, top_k: int) -> Iterator[Answer]:
         if self.references is None or self.most_novel is None:
-            yield from self.objective.decode(self.logits(torch.stack(pictures)), top_k)
+            yield from self.objective.decode(self.logits(_as_batch(pixels)), top_k)
             return
-        logits, features = self._with_features(torch.stack(pictures))
+        logits, features = self.logits_and_features(_as_batch(pixels))
         known = (self.references.novelty(features) <= self.most_novel).tolist()
         for answer, is_known in zip(self.objective.decode(logits, top_k), known, strict=True):
             yield replace(answer, known=is_known)
 
 
-def _each(images: Source | Iterable[Source]) -> Iterable[Source]:
-    several_arrays = isinstance(images, np.ndarray) and images.ndim == 4
-    single = isinstance(images, str | PathLike | bytes | Image.Image | np.ndarray)
-    return [images] if single and not several_arrays else images  # type: ignore[list-item, return-value]
-
-
-def _readable(outcome: Item | Exception, picture: Source, place: int) -> Item:
-    if isinstance(outcome, Exception):
-        name = picture if isinstance(picture, str | PathLike) else place
-        raise UserError(
-            f"Picture {name} cannot be read: {outcome}", "Repair it or leave it out."
-        ) from outcome
-    return outcome
+def _as_batch(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(pixels).movedim(-1, 1)

@@ -1,16 +1,23 @@
-"""How a picture becomes a network's input: one recipe for validation, prediction and export."""
+"""How a picture becomes a network's input: one recipe for validation, prediction and export.
+
+torch is imported only where a tensor is made, as an ONNX export is used without it.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from onward.tasks.images.data.decode import Source
 from onward.tasks.images.data.sensor import Sensor
+
+if TYPE_CHECKING:
+    import torch
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 LONGEST_ASPECT = 8
@@ -81,11 +88,13 @@ class Preprocessing:
 
     def fit(self, picture: Image.Image) -> torch.Tensor:
         """An RGB picture as a uint8 CHW square."""
+        return _as_tensor(self.square(picture))
+
+    def square(self, picture: Image.Image) -> np.ndarray:
+        """An RGB picture as a uint8 HWC square."""
         if self.fit_mode == "crop":
-            picture = _central(self._resized(_trimmed(picture)), self.size, self.size)
-        else:
-            picture = self._whole(picture)
-        return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+            return np.array(_central(self._resized(_trimmed(picture)), self.size, self.size))
+        return np.array(self._whole(picture))
 
     def fit_pixels(self, pixels: np.ndarray) -> torch.Tensor:
         """`fit` for an HWC array. At working size that is only a slice."""
@@ -95,12 +104,12 @@ class Preprocessing:
             return self.fit(Image.fromarray(pixels))
         top, left = _margin(height, self.size), _margin(width, self.size)
         square = pixels[top : top + self.size, left : left + self.size]
-        return torch.from_numpy(square.copy()).permute(2, 0, 1)
+        return _as_tensor(square.copy())
 
     def normalize(self, batch: torch.Tensor) -> torch.Tensor:
         """Values of 0 to 255, channels third from last, as the floats that the network expects."""
         mean, std = _along_a_row(tuple(self.mean), tuple(self.std), batch.shape[-1], batch.device)
-        return batch.to(torch.float32, copy=True).sub_(mean).div_(std)
+        return batch.to(mean.dtype, copy=True).sub_(mean).div_(std)
 
     def steps(self) -> tuple[str, ...]:
         """What `load` and `normalize` do, for those who have an export and no Onward."""
@@ -118,14 +127,14 @@ class Preprocessing:
         return sizes | {"mean": list(self.mean), "std": list(self.std)} | self.options()
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Preprocessing":
+    def from_dict(cls, values: dict[str, Any]) -> Preprocessing:
         mean, std = tuple(values["mean"]), tuple(values["std"])
         plain = cls(values["size"], values["resize"], values["interpolation"], mean, std)
         return plain.with_options(values.get("fit", "crop"), *map(values.get, ("levels", "bands")))
 
     def with_options(
         self, fit: str, levels: Sequence[float] | None, bands: Sequence[int] | None
-    ) -> "Preprocessing":
+    ) -> Preprocessing:
         return replace(
             self,
             resize=self.resize if fit == "crop" else self.size,
@@ -153,6 +162,12 @@ class Preprocessing:
         return picture.resize((width, height), Image.Resampling[self.interpolation.upper()])
 
 
+def _as_tensor(pixels: np.ndarray) -> torch.Tensor:
+    import torch
+
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
 def _trimmed(picture: Image.Image) -> Image.Image:
     longest = LONGEST_ASPECT * min(picture.size)
     return _central(picture, min(picture.width, longest), min(picture.height, longest))
@@ -174,6 +189,8 @@ def _along_a_row(
     mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
 ) -> tuple[torch.Tensor, ...]:
     """Repeated, so that the arithmetic on a channels-last batch is vectorised."""
+    import torch
+
     with torch.inference_mode(False):
         numbers = torch.tensor([mean, std], dtype=torch.float32) * 255
         return numbers.to(device).repeat(1, width).view(2, 1, -1, len(mean)).movedim(-1, 1).unbind()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ from onward.engine.recipe.ends import ValidateFirst
 from onward.task import (
     Factory,
     Findings,
+    Holdout,
     Recorder,
     Task,
     Unread,
@@ -30,6 +32,7 @@ from onward.tasks.images import checks, defaults, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.preparing import DataStats, changes_since_training, prepare_data
+from onward.tasks.images.holdout import PictureHoldout
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
 from onward.tasks.images.model.carry_over import CarryOver
 from onward.tasks.images.model.classifier import ImageClassifier
@@ -70,6 +73,9 @@ class PictureTask(Task[C]):
                 f"{model.__name__} has its own loaders, but the built-in digits are the data.",
                 "Add data=null to train on its own, or data=pictures to train on the digits.",
             )
+        is_digits = not (data.root or data.labels or data.dataset)
+        if is_digits and "data" in typed and Path("pictures").is_dir():
+            log.warning("This trains on the built-in digits. For your folder: data.root=pictures.")
 
     @cached_property
     def stats(self) -> DataStats:
@@ -127,6 +133,9 @@ class PictureTask(Task[C]):
         if self.config.trainer.is_sharded:
             raise UserError("FSDP cannot give each picture's answer.", "Add trainer.strategy=auto.")
         return PictureRecorder(data, self.config.data.root or "The run's data")
+
+    def holdout(self) -> Holdout:
+        return PictureHoldout(self.config, self.context)
 
     def data_changes(self) -> str:
         if not (self.config.data.root or self.config.data.labels):

@@ -1,17 +1,13 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
-from onward import load
+from tests.runs import summary
 from tests.tasks.images.model.hugging_face import save_model
-
-MANUAL = Path(__file__).parents[4] / "docs/export.md"
+from tests.tasks.images.picture_folders import write_pictures
 
 
 def test_an_export_describes_itself_and_predicts_as_its_run(onward, trained, pictures, tmp_path):
@@ -20,18 +16,26 @@ def test_an_export_describes_itself_and_predicts_as_its_run(onward, trained, pic
     assert about["classes"] == ["cat", "dog", "owl"]
     assert set(about["preprocessing"]) == {"size", "resize", "interpolation", "mean", "std"}
     from_run, from_export = (
-        onward("predict", f"ckpt_path={model}", f"input={pictures / 'val'}").output
+        onward("predict", f"ckpt_path={model}", f"input={pictures / 'val'}").output.splitlines()
         for model in (trained, "exports/safetensors")
     )
-    assert from_export == from_run
+    assert from_export[1:] == from_run[1:]
+    assert from_export[0].startswith("Model: exports/safetensors/model.safetensors (exported at")
 
 
 @pytest.mark.parametrize(
-    ("word", "said"), [("format=onxx", "Did you mean onnx?"), ("output=taken", "Cannot write")]
+    ("word", "said"),
+    [
+        ("format=onxx", "Did you mean onnx?"),
+        ("output=taken", "Cannot write"),
+        ("quantize=int4", "int8"),
+        ("format=pt2 quantize=int8", "format=onnx"),
+        ("data.root=nowhere", "does not exist"),
+    ],
 )
 def test_mistakes_are_refused(onward, trained, tmp_path, word, said):
     (tmp_path / "taken").touch()
-    assert said in onward("export", f"ckpt_path={trained}", word, status=2).output
+    assert said in onward("export", f"ckpt_path={trained}", *word.split(), status=2).output
 
 
 def test_a_run_starts_from_another_runs_weights_and_epoch(onward, trained, pictures, tmp_path):
@@ -44,24 +48,6 @@ def test_a_run_starts_from_another_runs_weights_and_epoch(onward, trained, pictu
     new = torch.load(tmp_path / "new/checkpoints/last.ckpt")
     assert (torch.load(old)["global_step"], new["global_step"]) == (24, 30)
     assert list(new["onward"]["validations"]) == [30]
-
-
-@pytest.mark.slow
-def test_the_manuals_python_runs(onward, trained, tmp_path, monkeypatch, capsys):
-    onward("export", f"ckpt_path={trained}", "format=onnx")
-    pixels = np.random.default_rng(0).integers(256, size=(23, 58, 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(tmp_path / "photo.jpg")
-    monkeypatch.chdir(tmp_path)
-    with_onward, onnx_alone = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)
-    assert "onward" not in onnx_alone
-    exec(onnx_alone, names := {})
-    exec(with_onward, {})
-    (expected,) = load(trained, "cpu").predict("photo.jpg")
-    printed = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in printed] == [expected.label] * 2
-    model = load(trained, "cpu")
-    logits = model.logits(model.preprocessing.load("photo.jpg")[None])[0]
-    np.testing.assert_allclose(names["logits"], logits, atol=1e-4)
 
 
 def test_only_replacing_another_model_is_said(onward, trained, tmp_path):
@@ -92,3 +78,39 @@ def test_an_export_does_not_name_the_folder_of_its_backbone(onward, pictures, tm
     shutil.rmtree(folder)
     assert not any(b"private" in file.read_bytes() for file in (tmp_path / "out").iterdir())
     assert "0 missing" in onward(*train, "model.weights=out", env={"HF_HUB_OFFLINE": "1"}).output
+
+
+def test_eval_and_inspect_take_an_export(onward, trained, pictures, tmp_path):
+    onward("export", f"ckpt_path={trained}", "output=out")
+    facts = json.loads(onward("inspect", "ckpt_path=out", "format=json").output)
+    assert (facts["sound"], facts["format"], facts["classes"]) == (
+        True,
+        "safetensors",
+        ["cat", "dog", "owl"],
+    )
+    assert "its run is not here" in onward("eval", "ckpt_path=out", status=2).output
+    shutil.copytree(trained, tmp_path / "runs/moved")
+    onward("eval", "ckpt_path=out", "output=own.json")
+    scores = json.loads((tmp_path / "own.json").read_text())["metrics"]
+    assert scores == pytest.approx(summary(trained)["metrics"], abs=1e-5)
+    shutil.rmtree(tmp_path / "runs")
+    write_pictures(tmp_path / "field", ("dog", "cat"), per_class=2)  # each has the other's colour
+    files = ("predictions=rows.csv", "report=field.html")
+    assert (
+        "not noticed"
+        in onward("eval", "ckpt_path=out/model.safetensors", "data.root=field", *files).output
+    )
+    assert (tmp_path / "rows.csv").read_text().count(",false,val") == 4
+    assert (tmp_path / "field.html").read_text().count('class="heat"') == 4
+    for verb in ("train", "review", "export"):
+        assert "is an export" in onward(verb, "ckpt_path=out", status=2).output
+
+
+def test_without_its_data_an_export_is_written_and_says_that_it_is_not_scored(
+    onward, pictures, tmp_path
+):
+    shutil.copytree(pictures, tmp_path / "photos")
+    onward("train", "data.root=photos", "model=small_cnn", "trainer.max_epochs=1", "logger=csv")
+    (tmp_path / "photos").rename(tmp_path / "moved")
+    assert "not scored" in onward("export", "score=true").output
+    assert "the same 15 validation" in onward("export", "data.root=moved").output

@@ -1,7 +1,5 @@
 """A LightningModule of the user's, on Onward's pictures."""
 
-import csv
-
 import pytest
 from lightning import LightningModule
 
@@ -43,10 +41,10 @@ def test_it_names_files_through_its_forward_and_so_do_its_exports(onward, pictur
     onward("train", conf, "model=mine", *words, "trainer.max_epochs=2", "run_dir=run")
     onward("export", conf, "run_dir=run", "format=torchscript", "output=program")
     from_run, from_program = (
-        onward("predict", conf, f"ckpt_path={model}", f"input={pictures / 'val'}").output
+        onward("predict", conf, f"ckpt_path={model}", f"input={pictures / 'val'}").rows
         for model in ("run", "program")
     )
     assert from_run == from_program
-    right = [f"/{row['label']}/" in row["path"] for row in csv.DictReader(from_run.splitlines())]
+    right = [f"/{row['label']}/" in row["path"] for row in from_run]
     assert sum(right) / 15 == pytest.approx(summary(tmp_path / "run")["metrics"]["val/acc"])
     assert isinstance(load(tmp_path / "run", config_dir=tmp_path / "conf"), LightningModule)

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from onward import load
@@ -30,10 +32,12 @@ def test_a_folder_gets_sorted_rows_that_repeat_the_validation(onward, trained, p
     assert accuracy > 0.9
 
 
-def test_without_an_output_only_the_rows_are_printed(onward, trained, pictures):
+def test_without_an_output_the_model_and_the_rows_are_printed(onward, trained, pictures):
     picture = pictures / "val/owl/000.png"
     result = onward("predict", f"run_dir={trained}", f"input={picture}", "top_k=3")
-    (row,) = csv.DictReader(result.output.splitlines())
+    model, *lines = result.output.splitlines()
+    assert model.startswith(f"Model: {trained}/checkpoints/")
+    (row,) = csv.DictReader(lines)
     assert (row["path"], row["label"]) == (str(picture), "owl")
     assert {row["label_2"], row["label_3"]} == {"cat", "dog"}
     chances = [float(row[key]) for key in ("confidence", "confidence_2", "confidence_3")]
@@ -70,6 +74,9 @@ def test_odd_names_stay_text_and_bad_files_get_a_reason(onward, trained, picture
         (["input=photos/a.png", "output=photos/a.png"], "is an input"),
         (["input=photos", "output=photos/a.png/out.csv"], "Cannot write"),
         (["input=photos", "top_k=0"], "top_k=0"),
+        (["input=photos", "threads=0"], "threads=0"),
+        (["input=photos", "sort=photos/sorted"], "lies inside the input"),
+        (["input=photos", "sort=."], "holds the input"),
     ],
 )
 def test_mistakes_are_refused_and_lose_nothing(onward, trained, tmp_path, words, said):
@@ -94,6 +101,28 @@ def test_python_takes_pictures_in_any_form(trained, pictures):
     assert model.predict([]) == []
     with pytest.raises(UserError, match=r"nowhere\.png cannot be read"):
         model.predict([path, "nowhere.png"])
+
+
+def test_python_takes_a_folder_a_tensor_and_a_batch(trained, pictures):
+    model, files = load(trained), sorted(pictures.glob("val/*/*.png"))
+    expected = model.predict(files)
+    assert [answer.path for answer in model.predict(pictures / "val")] == list(map(str, files))
+    arrays = np.stack([Image.open(file) for file in files])
+    batch = torch.from_numpy(arrays).movedim(-1, 1)
+    for form in (pictures / "val", arrays, batch, batch / 255, list(batch)):
+        assert model.predict(form) == expected
+    assert [answer.label for answer in model.predict(batch[-1])] == ["owl"]
+    with pytest.raises(UserError, match="Leave out Normalize"):
+        model.predict(model.preprocessing.normalize(batch))
+
+
+def test_sort_copies_each_picture_to_its_label(onward, trained, pictures, tmp_path):
+    words = (f"input={pictures / 'val'}", "sort=a,b", "threads=1", "output=rows.csv")
+    onward("predict", f"ckpt_path={trained}", *words)
+    copies = {(path.parent.name, path.read_bytes()) for path in tmp_path.glob("a,b/*/*")}
+    rows = read(tmp_path / "rows.csv")
+    assert copies == {(row["label"], Path(row["path"]).read_bytes()) for row in rows}
+    assert len(copies) == len(list(pictures.glob("val/*/*"))) == 15
 
 
 @pytest.mark.slow

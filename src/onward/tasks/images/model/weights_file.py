@@ -12,7 +12,8 @@ from onward.engine.checkpoint.format import KEY, Checkpoint
 from onward.engine.checkpoint.state_dicts import read_entries, state_dict_in
 from onward.engine.checkpoint.state_dicts import without_wrappers as without_wrappers
 from onward.inference.exports import predictor_name, trained_network
-from onward.inference.formats import FORMATS, ExportManifest, find_export
+from onward.inference.formats import FORMATS
+from onward.inference.manifests import ExportManifest, find_export
 from onward.tasks.images.model.backbones import OWN, TRANSFORMERS
 from onward.tasks.images.model.network import network_state
 from onward.tasks.images.objectives import stored_objective

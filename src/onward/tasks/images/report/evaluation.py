@@ -10,11 +10,11 @@ from torch import Tensor
 from onward.engine.report.page import render
 from onward.inference.answers import Value
 from onward.task import Findings, Recorder
-from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.datamodule import ImageData, PictureSet
 from onward.tasks.images.objectives import Objective
 from onward.tasks.images.report.dense import dense_sections
 from onward.tasks.images.report.predictions import Outputs, outputs_of
-from onward.tasks.images.report.sections import class_sections, heat_of, objective_of
+from onward.tasks.images.report.sections import Heat, class_sections, heat_of, objective_of
 
 SPLIT_NAMES = {"val": "validation", "test": "test"}
 
@@ -45,30 +45,10 @@ class PictureRecorder(Recorder):
     on_test_batch_end = on_validation_batch_end
 
     def findings(self, model: Any, step: int) -> Findings:
-        data, rendered, rows = self.data, [], list[list[Any]]()
+        data = self.data
+        answers = {s: self._answers(model, s) for s in filter(data.picture_sets.get, SPLIT_NAMES)}
         objective, heat = objective_of(model, data), heat_of(model, data, self.device)
-        for split in filter(data.picture_sets.get, SPLIT_NAMES):
-            answers, pictures = self._answers(model, split), data.picture_sets[split]
-            if objective.problem == "multiclass":
-                values = class_sections(answers.as_predictions(), data.classes, pictures, heat)
-            else:
-                values = dense_sections(answers, objective, pictures, heat)
-            template = f"tasks/images/report/{objective.problem}.html"
-            rendered.append(render(template, split=SPLIT_NAMES[split], step=step, **values))
-            rows += self._rows(answers, objective, split)
-        middle = ["difference"] if objective.answer is Value else ["confidence", "correct"]
-        header, skipped = ["path", "label", "predicted", *middle, "split"], data.selection.skipped
-        if skipped:
-            rows = [[*row, ""] for row in rows]
-            rows += [[path, *[""] * len(header[1:]), why] for path, why in skipped.items()]
-            header.append("error")
-        page = {
-            "template": "tasks/images/report/evaluation.html",
-            "name": self.title,
-            "rendered": rendered,
-            "notes": [f"{len(skipped)} files cannot be used, and are not scored."] * bool(skipped),
-        }
-        return Findings(page, {"predictions": [header, *rows]})
+        return findings_of(data, self.title, answers, objective, heat, step)
 
     def _answers(self, model: LightningModule, split: str) -> Outputs:
         places, kept = list(range(len(self.data.picture_sets[split]))), self.batches[split]
@@ -76,14 +56,49 @@ class PictureRecorder(Recorder):
             return Outputs.of(kept, places)
         return Outputs.of(outputs_of(model, self.data, self.device, places, split), places)
 
-    def _rows(self, answers: Outputs, objective: Objective, split: str) -> Iterator[list[Any]]:
-        pictures = self.data.picture_sets[split]
-        for place, answer in enumerate(objective.decode(answers.outputs)):
-            label = pictures.label_texts[place]
-            if isinstance(answer, Value):
-                numbers = float(label), answer.value, answer.value - float(label)
-                cells: list[Any] = [float(f"{number:.7g}") for number in numbers]
-            else:
-                is_right = str(answer.label == label).lower()
-                cells = [label, answer.label, round(answer.confidence, 4), is_right]
-            yield [pictures.describe(place), *cells, split]
+
+def findings_of(
+    data: ImageData,
+    title: str,
+    by_split: dict[str, Outputs],
+    objective: Objective,
+    heat: Heat,
+    step: int,
+) -> Findings:
+    rendered, rows = [], list[list[Any]]()
+    for split, answers in by_split.items():
+        pictures = data.picture_sets[split]
+        if objective.problem == "multiclass":
+            values = class_sections(answers.as_predictions(), data.classes, pictures, heat)
+        else:
+            values = dense_sections(answers, objective, pictures, heat)
+        template = f"tasks/images/report/{objective.problem}.html"
+        rendered.append(render(template, split=SPLIT_NAMES[split], step=step, **values))
+        rows += _rows(answers, objective, pictures, split)
+    middle = ["difference"] if objective.answer is Value else ["confidence", "correct"]
+    header, skipped = ["path", "label", "predicted", *middle, "split"], data.selection.skipped
+    if skipped:
+        rows = [[*row, ""] for row in rows]
+        rows += [[path, *[""] * len(header[1:]), why] for path, why in skipped.items()]
+        header.append("error")
+    page = {
+        "template": "tasks/images/report/evaluation.html",
+        "name": title,
+        "rendered": rendered,
+        "notes": [f"{len(skipped)} files cannot be used, and are not scored."] * bool(skipped),
+    }
+    return Findings(page, {"predictions": [header, *rows]})
+
+
+def _rows(
+    answers: Outputs, objective: Objective, pictures: PictureSet, split: str
+) -> Iterator[list[Any]]:
+    for place, answer in enumerate(objective.decode(answers.outputs)):
+        label = pictures.label_texts[place]
+        if isinstance(answer, Value):
+            numbers = float(label), answer.value, answer.value - float(label)
+            cells: list[Any] = [float(f"{number:.7g}") for number in numbers]
+        else:
+            is_right = str(answer.label == label).lower()
+            cells = [label, answer.label, round(answer.confidence, 4), is_right]
+        yield [pictures.describe(place), *cells, split]

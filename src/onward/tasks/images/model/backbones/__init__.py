@@ -95,10 +95,11 @@ def fetching(name: str, cache_variable: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        in_timm = "" if "/" in name else f"For a model of timm, write model.name=timm/{name}. "
         raise UserError(
             f"Could not load the pretrained model {name}: {reason}",
-            "Check the name, model.revision, the connection (HTTPS_PROXY, HF_HUB_OFFLINE) and, for "
-            "a private model, HF_TOKEN. Without a connection, copy the cache that "
-            f"{cache_variable} names from a machine that has the model, start from a file with "
-            "model.weights=FILE, or train from scratch with model=small_cnn.",
+            f"{in_timm}Check the name, model.revision, the connection (HTTPS_PROXY, "
+            "HF_HUB_OFFLINE) and, for a private model, HF_TOKEN. Without a connection, copy the "
+            f"cache that {cache_variable} names from a machine that has the model, start from a "
+            "file with model.weights=FILE, or train from scratch with model=small_cnn.",
         ) from error

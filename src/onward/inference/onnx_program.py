@@ -1,0 +1,89 @@
+"""Running an ONNX file. It takes NumPy arrays, and imports torch only if it is given tensors."""
+
+import logging
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onward.engine.errors import import_extra
+from onward.engine.hardware.cores import available_cores
+
+log = logging.getLogger(__name__)
+FEATURES = "features"
+CUDA = "CUDAExecutionProvider"
+
+
+class OnnxProgram:
+    """Stands for `forward`. ONNX knows no nesting, so several outputs come as a flat tuple."""
+
+    def __init__(self, path: Path, device: str = "auto") -> None:
+        self.path = path.absolute()
+        self.runtime: Any = import_extra("onnxruntime", "onnx", "An ONNX export")
+        kind, _, index = device.partition(":")
+        self.providers: list[Any] = ["CPUExecutionProvider"]
+        if kind in ("auto", "cuda") and CUDA in self.runtime.get_available_providers():
+            self.providers.insert(0, (CUDA, {"device_id": int(index or 0)}))
+        elif kind not in ("auto", "cpu"):
+            log.warning("This build of onnxruntime runs on the CPU only.")
+        self.session = self._start(self.path)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _run(self.session, args, kwargs)
+
+    def with_features(self, batch: Any) -> Any:
+        """The output, and what the head read."""
+        return _run(self._session_with_features, (batch,), {})
+
+    @cached_property
+    def _session_with_features(self) -> Any:
+        """The file itself keeps its one output."""
+        onnx: Any = import_extra("onnx", "onnx", "Reading an ONNX export's features")
+        model = onnx.load(self.path)
+        model.graph.output.append(onnx.ValueInfoProto(name=head_of(model.graph).input[0]))
+        return self._start(model.SerializeToString())
+
+    def _start(self, model: Path | bytes) -> Any:
+        options = self.runtime.SessionOptions()
+        options.intra_op_num_threads = usual_threads()
+        return self.runtime.InferenceSession(model, options, self.providers)
+
+
+def usual_threads() -> int:
+    """As many as torch is set to use, in a program that has torch."""
+    torch = sys.modules.get("torch")
+    return torch.get_num_threads() if torch else available_cores()
+
+
+def head_of(graph: Any) -> Any:
+    """The last linear layer's node."""
+    *_, head = (node for node in graph.node if node.op_type in ("Gemm", "MatMul"))
+    return head
+
+
+def name_features(graph: Any) -> None:
+    """Give what the head reads a fixed name, by which predict.py asks for it."""
+    old = head_of(graph).input[0]
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [FEATURES if name == old else name for name in names]
+    for value in graph.value_info:
+        value.name = FEATURES if value.name == old else value.name
+
+
+def _run(session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    names = [one.name for one in session.get_inputs()]
+    if all(isinstance(value, np.ndarray) for value in (*args, *kwargs.values())):
+        outputs = session.run(None, dict(zip(names, args, strict=False)) | kwargs)
+    else:
+        import torch
+
+        from onward.engine.checkpoint.snapshot import tensors_in
+
+        given = dict(zip(names, (tensor for _, tensor in tensors_in(args)), strict=False))
+        given |= {name.replace(".", "_"): tensor for name, tensor in tensors_in(kwargs)}
+        feed = {name: tensor.cpu().contiguous().numpy() for name, tensor in given.items()}
+        outputs = list(map(torch.from_numpy, session.run(None, feed)))
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -1,0 +1,71 @@
+"""What `onward.load` makes of an ONNX export: a Classifier that predicts without torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib import import_module
+from typing import Any, Self
+
+import numpy as np
+
+from onward.engine.errors import UserError
+from onward.inference.answers import Answer, Labels, Prediction, Value
+from onward.inference.onnx_program import OnnxProgram
+from onward.tasks.images import standalone
+from onward.tasks.images.picture_model import PictureModel, no_references
+from onward.tasks.images.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True, repr=False)
+class OnnxClassifier(PictureModel):
+    """Onward's decoder, and the arithmetic of the export's predict.py."""
+
+    forward: OnnxProgram
+    classes: list[str]
+    preprocessing: Preprocessing
+    description: dict[str, Any]
+    references: standalone.References | None = None
+    most_novel: float | None = None
+
+    @classmethod
+    def around(cls, forward: OnnxProgram, description: dict[str, Any]) -> Self:
+        preprocessing = Preprocessing.from_dict(description["preprocessing"])
+        kept = description.get("references")
+        references = standalone.References(**kept) if kept else None
+        return cls(forward, description["classes"], preprocessing, description, references)
+
+    def __getattr__(self, name: str) -> Any:
+        """The rest of a Classifier, such as `logits` and `explain`, needs torch."""
+        if name.startswith("_"):  # a notebook asks for many such names
+            raise AttributeError(name)
+        return getattr(self._in_torch, name)
+
+    def rejecting(self, share: float) -> Self:
+        if self.references is None:
+            raise no_references()
+        try:
+            return replace(self, most_novel=self.references.threshold(share))
+        except ValueError as error:
+            raise UserError(str(error), "Change it, or validate on more pictures.") from None
+
+    @cached_property
+    def _in_torch(self) -> Any:
+        torch, predictor = map(import_module, ("torch", "onward.tasks.images.predictor"))
+        return predictor.Classifier.around(self.forward, self.description, torch.device("cpu"))
+
+    def _features(self, pixels: np.ndarray) -> np.ndarray:
+        return self.forward.with_features(self._as_input(pixels))[1]
+
+    def _answers(self, pixels: np.ndarray, top_k: int) -> Iterator[Answer]:
+        if self.references is None or self.most_novel is None:
+            outputs, known = self.forward(self._as_input(pixels)), [None] * len(pixels)
+        else:
+            outputs, features = self.forward.with_features(self._as_input(pixels))
+            known = (self.references.novelty(features) <= self.most_novel).tolist()
+        for output, is_known in zip(outputs, known, strict=True):
+            fields = standalone.answer(output, self.description, top_k)
+            kind = Value if "value" in fields else Labels if "labels" in fields else Prediction
+            yield kind(**fields, known=is_known)
+
+    def _as_input(self, pixels: np.ndarray) -> np.ndarray:
+        return standalone.normalized(pixels, self.description["preprocessing"])

@@ -1,0 +1,146 @@
+"""An ONNX export: its scores, its predict.py, and opening it without torch."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from onward import load
+from onward.inference.exports import load_predictor
+from tests.runs import summary
+
+pytestmark = pytest.mark.slow
+MANUAL = Path(__file__).parents[3] / "docs/export.md"
+SITE = Path(np.__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def exported(module_onward, trained):
+    output = module_onward("export", f"ckpt_path={trained}", "quantize=int8").output
+    return module_onward.cwd / "exports/onnx-int8", output
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """It can import onnxruntime, NumPy and Pillow, and nothing else."""
+    site = tmp_path_factory.mktemp("site")
+    for name in ("onnxruntime", "numpy", "numpy.libs", "PIL", "pillow.libs"):
+        (site / name).symlink_to(SITE / name)
+
+    def run(*words, cwd=site):
+        command, env = [sys.executable, "-S", *words], os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
+
+    assert "No module named 'torch'" in run("-c", "import torch").stderr
+    return run
+
+
+@pytest.fixture(scope="module")
+def odd_pictures(tmp_path_factory, pictures):
+    folder, noise = tmp_path_factory.mktemp("odd"), np.random.default_rng(0)
+    shutil.copytree(pictures / "val", folder / "usual")
+
+    def blotches(width, height, mode="RGB"):
+        coarse = noise.integers(256, size=(3, 3, len(mode)), dtype=np.uint8)
+        return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
+
+    (exif := Image.Exif())[0x0112] = 6
+    blotches(300, 130).save(folder / "rotated.jpg", exif=exif)
+    blotches(40, 23, "RGBA").save(folder / "transparent.png")
+    blotches(7, 400).save(folder / "strip.png")
+    blotches(31, 20).convert("P").save(folder / "palette.gif")
+    blotches(31, 20).convert("CMYK").save(folder / "print.jpg")
+    deep = np.array(blotches(20, 33).convert("L")).astype(np.uint16) * 200
+    Image.fromarray(deep).save(folder / "deep.png")
+    return folder
+
+
+def test_it_is_scored_beside_its_checkpoint(onward, exported, trained, tmp_path):
+    folder, output = exported
+    rows = re.findall(r"  (checkpoint|int8 static) +([\d.]+) MB +([\d.]+) +[\d.]+ ms", output)
+    (_, size, accuracy), (_, small, kept) = ((name, *map(float, row)) for name, *row in rows)
+    assert accuracy == pytest.approx(summary(trained)["metrics"]["val/acc"], abs=1e-4)
+    assert small < size / 3 and "loses" not in output
+    facts = json.loads(onward("inspect", f"ckpt_path={folder}", "format=json").output)
+    assert facts["quantization"] == "int8 static"
+    onward("eval", f"ckpt_path={folder}", f"run_dir={trained}", "output=scores.json")
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert scores["val/acc"] == facts["metrics"]["val/acc"] == pytest.approx(kept, abs=1e-4)
+    assert scores["val/loss"] != pytest.approx(summary(trained)["metrics"]["val/loss"], rel=1e-4)
+
+
+def test_a_loss_is_a_warning_with_the_alternatives(onward, trained, tmp_path):
+    """One huge weight on a dead channel costs nothing, until it sets the scale of the others."""
+    saved = torch.load(trained / "checkpoints/best.ckpt")
+    state = saved["state_dict"]
+    *_, last = (key for key, value in state.items() if value.ndim == 4)
+    *_, shift = (key for key in list(state)[: list(state).index(last)] if key.endswith(".bias"))
+    state[shift][0], state[last][:, 0] = -1e4, 1e4
+    torch.save(saved, tmp_path / "touchy.ckpt")
+    output = onward("export", "ckpt_path=touchy.ckpt", "quantize=int8").output
+    assert "int8 static" in output and "int8 weights" in output
+    assert re.search(r"Warning: The export loses \d+\.\d points of val/acc.*quantize=fp16", output)
+
+
+@pytest.mark.parametrize(
+    ("preprocessing", "objective"),
+    [
+        ({"resize": 20}, None),
+        (
+            {"fit": "pad", "levels": [500, 40000]},
+            {"problem": "multilabel", "thresholds": [0.2, 0.5, 0.9]},
+        ),
+        ({"fit": "squash", "interpolation": "bicubic"}, None),
+    ],
+)
+def test_the_script_gives_onwards_answers_without_torch(
+    exported, bare_python, odd_pictures, tmp_path, preprocessing, objective
+):
+    shutil.copytree(exported[0], folder := tmp_path / "export")
+    about = json.loads((folder / "model.onnx.json").read_text())
+    about["preprocessing"] |= preprocessing
+    (folder / "model.onnx.json").write_text(json.dumps(about | {"objective": objective}))
+    done = bare_python(folder / "predict.py", odd_pictures, "--reject", "0.2", "--top-k", "3")
+    assert done.returncode == 0, done.stderr
+    rows = list(csv.DictReader(done.stdout.splitlines()))
+    files = [row["path"] for row in rows]
+    assert len(files) == 21 and {row["known"] for row in rows} == {"true", "false"}
+    for model in (load_predictor(str(folder), device="cpu"), load(folder)):
+        for row, answer in zip(rows, model.predict(files, 3, reject=0.2), strict=True):
+            assert (row["label"], row["known"]) == (answer.label, str(answer.known).lower()), row
+            assert float(row["confidence"]) == pytest.approx(answer.confidence, abs=1e-4), row
+
+
+def test_the_script_names_a_bad_file_and_goes_on(exported, bare_python, pictures, tmp_path):
+    (tmp_path / "bad.png").write_text("no picture")
+    done = bare_python(exported[0] / "predict.py", tmp_path, pictures / "val/owl/000.png")
+    assert done.returncode == 1 and "bad.png cannot be read" in done.stderr
+    assert ",owl," in done.stdout
+
+
+def test_load_imports_no_torch(exported, pictures):
+    script = (
+        "import sys, onward; model = onward.load(sys.argv[1]); model.embed(sys.argv[2]); "
+        "print(model.predict(sys.argv[2], reject=0.2)[0].label, 'torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, exported[0], pictures / "val/dog"]
+    assert subprocess.check_output(command, text=True) == "dog False\n"
+
+
+def test_the_manuals_python_runs(exported, bare_python, pictures, tmp_path, monkeypatch, capsys):
+    shutil.copytree(exported[0], tmp_path / "exports/onnx")
+    Image.open(pictures / "val/owl/000.png").save(tmp_path / "photo.jpg")
+    with_onward, alone = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    exec(with_onward, {})
+    assert capsys.readouterr().out.startswith("owl ")
+    assert bare_python("-c", alone, cwd=tmp_path).stdout.startswith("owl ")
