@@ -32,7 +32,7 @@ def test_each_loaders_outputs_keep_their_nesting_and_their_order(command, run, t
 
 
 def test_without_an_output_the_rows_are_printed(command, run):
-    model, hook, *lines = command("predict", "data.counts=[3]").splitlines()
+    hook, model, *lines = command("predict", "data.counts=[3]").splitlines()
     assert model.startswith("Model: ") and hook == "the hook ran"  # on stderr
     table = list(csv.DictReader(lines))
     assert list(table[0]) == ["name", "scores_0_0", "scores_0_1", "scores_1", "noise"]

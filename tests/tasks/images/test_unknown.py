@@ -11,7 +11,7 @@ from PIL import Image
 import onward as package
 from onward.engine.errors import UserError
 from onward.inference.formats import FORMATS
-from onward.tasks.images.references import References
+from onward.tasks.images.references import ROUNDING, References
 from tests.runs import load
 from tests.tasks.images.picture_folders import write_pictures
 
@@ -34,7 +34,7 @@ def test_a_share_that_validation_cannot_support_names_the_least_that_it_can():
     kept = References.of(torch.eye(4), torch.arange(4), torch.rand(14, 4))
     with pytest.raises(UserError, match=r"on 14 validation pictures(?s:.*)reject=0\.0667"):
         kept.threshold(0.05)
-    assert kept.threshold(0.0667) == kept.familiar[-1]
+    assert kept.threshold(0.0667) == kept.familiar[-1] + ROUNDING
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ CONTRAST = 2 / 3  # 0 judges by the distance alone, and 1 only by how it compare
 KERNEL_WIDTH = 1 / 3.5  # of the median distance between two references
 PENALTY = 0.1
 MEMBERSHIP = 2  # its weight beside the logarithm of the remoteness
+ROUNDING = 1e-3  # so the picture that sets a threshold is known on every runtime
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class References:
                 f"reject={share} cannot be calibrated on {count} validation pictures.",
                 f"Use reject={math.ceil(1e4 / (count + 1)) / 1e4} or more, or validate on more.",
             )
-        return self.familiar[max(place, 1) - 1]
+        return self.familiar[max(place, 1) - 1] + ROUNDING
 
     def to_dict(self) -> dict[str, Any]:
         features = base64.b64encode(self.features.contiguous().numpy().tobytes()).decode()

@@ -111,11 +111,8 @@ def normalized(pixels: np.ndarray, settings: dict[str, Any]) -> np.ndarray:
 
 
 def answer(output: np.ndarray, about: dict[str, Any], top_k: int) -> dict[str, Any]:
-    objective, classes, output = (
-        about.get("objective") or {},
-        about["classes"],
-        output.astype(float),
-    )
+    objective, classes = about.get("objective") or {}, about["classes"]
+    output = output.astype(float)
     if objective.get("problem") == "regression":
         return {"value": output.item()}
     thresholds = objective.get("thresholds")  # a multi-label model has one for each label
@@ -143,7 +140,7 @@ class References:
         if not 0 < share < 1 or place > count:
             least = math.ceil(1e4 / (count + 1)) / 1e4
             raise ValueError(f"On {count} validation pictures, reject goes from {least} up to 1.")
-        return self.familiar[max(place, 1) - 1]
+        return self.familiar[max(place, 1) - 1] + 1e-3  # room for rounding
 
     def novelty(self, features: np.ndarray) -> np.ndarray:
         """High if the nearest class is far, the others are no farther, and none surrounds it."""

@@ -1,6 +1,7 @@
 """A run from a label table, with awkward class names, and what may be written where."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -46,4 +47,4 @@ def test_predict_into_a_closed_pipe_from_a_notebook_ends_quietly(project):
         command, cwd=project, env=env, stdout=writer, stderr=subprocess.PIPE, check=False
     )
     os.close(writer)
-    assert (done.returncode, done.stderr) == (141, b"")
+    assert done.returncode == 141 and re.fullmatch(rb"Model: .*\n", done.stderr)
