@@ -41,7 +41,7 @@ class References:
     def novelty(self, features: Tensor) -> Tensor:
         """Two opinions, each of which sees unknown classes that the other misses."""
         own = features[:, -self.features.shape[1] :]  # the backbone's output follows the taps
-        distances = self._distances(normalize(own.float().nan_to_num()))
+        distances = self._distances(normalize(own.float().nan_to_num().double()))
         return self._remoteness(distances).log() - MEMBERSHIP * self._membership(distances)
 
     def threshold(self, share: float) -> float:
@@ -85,7 +85,8 @@ class References:
         return ((-distances / width).exp() @ weights).amax(1)
 
     def _distances(self, directions: Tensor) -> Tensor:
-        return (1 - directions @ self._directions.T).clamp(min=1e-6)
+        """From float64, as float32 would round away those between very similar pictures."""
+        return (1 - directions @ self._directions.T).float().clamp(min=1e-6)
 
     @cached_property
     def _kernel_ridge(self) -> tuple[Tensor, Tensor]:
@@ -97,4 +98,4 @@ class References:
 
     @cached_property
     def _directions(self) -> Tensor:
-        return normalize(self.features.float())
+        return normalize(self.features.double())

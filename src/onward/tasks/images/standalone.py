@@ -165,7 +165,7 @@ class References:
 
 
 def unit(rows: np.ndarray) -> np.ndarray:
-    rows = np.nan_to_num(rows.astype(np.float32))
+    rows = np.nan_to_num(rows).astype(np.float64)
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
 
 
