@@ -1,5 +1,6 @@
 """What a run chooses by trying. The two backbones are tiny folders under their hub names."""
 
+import json
 import signal
 
 import numpy as np
@@ -125,6 +126,28 @@ def test_a_kill_loses_no_finished_trial(onward, ample, moment, tmp_path):
     assert trials_of(run) == trials_of(ample[0])
     assert output.count("Tried") == len(trials_of(run)) - before
     assert_same_runs(run, ample[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seconds", "is_clear", "first"),
+    [(10, True, STRONGER_BACKBONE), (10, False, BACKBONE), (2, True, BACKBONE)],
+)
+def test_a_clear_winner_takes_the_defaults_place_if_only_one_fits(
+    onward, ample, tmp_path, seconds, is_clear, first
+):
+    """The record is made to say that a picture takes `seconds`, so 500 take most of two hours."""
+    run, words = tmp_path / "run", (*STRIPES, *AMPLE, "finetune=probe")
+    command = onward.start(*words, f"run_dir={run}", env={"ONWARD_CACHE": str(tmp_path / "a")})
+    command.wait_until(lambda: "Tried" in command.output)
+    command.send(signal.SIGKILL)
+    command.finish(-signal.SIGKILL)
+    stored, trials = summary(run), summary(ample[0])["search"]["trials"][:3]
+    trials[-1] |= {"is_better": True, "is_clear": is_clear}
+    stored["search"]["trials"] = [trial | {"pace": [seconds, 0]} for trial in trials]
+    (run / "summary.json").write_text(json.dumps(stored))
+    onward("train", "ckpt_path=last", f"run_dir={run}", env={"ONWARD_CACHE": str(tmp_path / "b")})
+    assert trials_of(run)[3][:4] == (first, SIDE, 500, 60)
 
 
 @pytest.mark.slow

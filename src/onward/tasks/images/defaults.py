@@ -61,7 +61,7 @@ class Rung(NamedTuple):
     @property
     def work(self) -> float:
         """For comparing two rungs' times. Attention grows faster than the pixels do."""
-        return self.size**2.2 * (3.2 if self.name == STRONGER_BACKBONE else 1)
+        return self.size**2.2 * (3.7 if self.name == STRONGER_BACKBONE else 1)
 
     def is_much_like(self, other: "Rung") -> bool:
         return self.name == other.name and self.size < 1.25 * other.size

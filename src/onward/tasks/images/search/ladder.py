@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import product
 from typing import Any
 
 from onward.config.schema import AUTO
@@ -22,6 +23,7 @@ from onward.tasks.images.search.timing import Pace
 
 log = logging.getLogger(__name__)
 SLACK = 1.05  # on the estimate of work that is of no use unless it is finished
+GUESS_SLACK = 1.15  # on that of a rung whose speed is not measured yet
 
 
 class Ladder:
@@ -39,19 +41,19 @@ class Ladder:
         self.missing: set[str] = set()
 
     def climb(self) -> Rung:
-        """The default's rung is scored in full first, and only a better score replaces it."""
+        """One rung is scored in full first, and only a better score replaces it."""
         if not self.budget.is_set:
             return self._by_default()
         if not self._winners(self.whole) or self.part == self.whole:
             if (least := self._seconds(self.first.rung)) > self.budget.left and self._larger:
                 least = min(least, self._seconds(self._larger))  # it may be in the cache
             self.budget.require(least, "the quickest run on this data")
-            self._attempt(self._by_default(), self.whole)
+            self._attempt(self._first_in_full(), self.whole)
         while True:
             leader = self.leader
             for name in defaults.backbones_from(leader.name, self._is_backbone_open):
-                self._try_on_a_part(name)
-            if rung := next(filter(self._is_affordable, reversed(self._promising())), None):
+                self._try_on_a_part(name, leader)
+            if rung := next(filter(self._is_affordable, reversed(self._promising(leader))), None):
                 self._attempt(rung, self.whole, against=self.leader)
             elif self.leader == leader:
                 return leader
@@ -78,6 +80,21 @@ class Ladder:
         planned = self._planned(rung.settings | {"data.augment": preset}, self.part)
         return self.budget.attempt(planned, carry_out).is_clear
 
+    def _first_in_full(self) -> Rung:
+        """The default's, unless a clearly better one fits only in its place."""
+        default, first = self._by_default(), self.first.rung
+        if not self._larger or self.part == self.whole or self._attempt(first, self.part).is_clear:
+            return default
+        if default == first:
+            self._try_on_a_part(default.name, default)
+        elif self._is_backbone_open:
+            self._try_on_a_part(defaults.STRONGER_BACKBONE, default, self._seconds(default))
+        for rung in reversed(self._promising(default)):
+            if self._trials(rung)[0].is_clear and self._is_affordable(rung, slack=1):
+                fits_too = self._is_affordable(rung, reserve=self._seconds(default))
+                return default if fits_too else rung
+        return default
+
     def _by_default(self) -> Rung:
         first, larger = self.first.rung, self._larger
         if larger is None or self._attempt(first, self.part).is_clear:
@@ -95,13 +112,14 @@ class Ladder:
         )
         return first
 
-    def _try_on_a_part(self, name: str) -> None:
-        """At the largest size that there would be time to finish."""
-        best = [self.leader, *self._promising()][-1]
-        rungs = defaults.rungs_above(self.situation, self.leader, name, self.first.builder.spec)
+    def _try_on_a_part(self, name: str, leader: Rung, reserve: float = 0) -> None:
+        """At the largest size that there would be time to finish, if possible with a reserve."""
+        best = [leader, *self._promising(leader)][-1]
+        rungs = defaults.rungs_above(self.situation, leader, name, self.first.builder.spec)
         if self.asked.data.image_size != AUTO:
-            rungs = [Rung(name, self.leader.size)]
-        rung = next(filter(self._is_affordable, rungs), None)
+            rungs = [Rung(name, leader.size)]
+        choices = product((reserve, 0), rungs)
+        rung = next((r for kept, r in choices if self._is_affordable(r, GUESS_SLACK, kept)), None)
         tried = [Rung.of(trial.settings) for trial in self.budget.record.trials]
         if not rung or name in self.missing or any(rung.is_much_like(other) for other in tried):
             return
@@ -151,12 +169,12 @@ class Ladder:
         trials = (t for t in self.budget.record.trials if (t.train, t.val) == sample.counts)
         return [Rung.of(trial.settings) for trial in trials if trial.is_better]
 
-    def _promising(self) -> list[Rung]:
+    def _promising(self, leader: Rung) -> list[Rung]:
         """Those above the leader that won on a part, and have not been tried on the whole."""
-        above = (rung for rung in self._winners(self.part) if rung.work > self.leader.work)
+        above = (rung for rung in self._winners(self.part) if rung.work > leader.work)
         return [rung for rung in above if len(self._trials(rung)) == 1 and self.part != self.whole]
 
-    def _is_affordable(self, rung: Rung, slack: float = SLACK) -> bool:
+    def _is_affordable(self, rung: Rung, slack: float = SLACK, reserve: float = 0) -> bool:
         """Where the default fine-tunes, a higher rung must leave time for as much of that."""
         if not self.budget.is_set:
             return True
@@ -164,7 +182,7 @@ class Ladder:
         if config.finetune.strategy != "probe":
             epoch = timing.epoch(self.first.builder, self.pace(rung).in_training())
             tuning = epoch * (config.trainer.max_epochs or 0)
-        return slack * (self._seconds(rung) + tuning) <= self.budget.left
+        return slack * (self._seconds(rung) + tuning) + reserve <= self.budget.left
 
     def _seconds(self, rung: Rung) -> float:
         """To finish a run that is this rung's probe. Only a loaded one knows what is cached."""
