@@ -52,8 +52,9 @@ class Ladder:
         while True:
             leader = self.leader
             for name in defaults.backbones_from(leader.name, self._is_backbone_open):
-                self._try_on_a_part(name, leader)
-            if rung := next(filter(self._is_affordable, reversed(self._promising(leader))), None):
+                self._try_on_a_part(name, self.leader)  # which changes if the part is the whole
+            promising = self._promising(self.leader)
+            if rung := next(filter(self._is_affordable, reversed(promising)), None):
                 self._attempt(rung, self.whole, against=self.leader)
             elif self.leader == leader:
                 return leader
