@@ -57,6 +57,19 @@ def test_it_is_smaller_and_answers_alike_in_any_batch(op, name, share, error):
     assert whole.graph.initializer[2] in small.graph.initializer  # the head
 
 
+@pytest.mark.parametrize("name", ["int8 static", "int8 weights"])
+def test_small_first_layers_stay_as_they_are(name):
+    model = network("Conv")
+    stem = numpy_helper.from_array(NOISE.normal(size=(8, 8, 1, 4)).astype(np.float32), "stem")
+    model.graph.initializer.append(stem)
+    model.graph.node[0].input[0] = "stem output"
+    model.graph.node.insert(0, helper.make_node("Conv", ["x", "stem"], ["stem output"], "stem"))
+    before = model.ByteSize()
+    small = methods(model, "int8", [INPUTS])[name](model)
+    assert stem.raw_data in [weight.raw_data for weight in small.graph.initializer]
+    assert small.ByteSize() < 0.4 * before
+
+
 def test_without_data_only_the_weights_are_rounded():
     assert list(methods(network("Conv"), "int8", [])) == ["int8 weights"]
 

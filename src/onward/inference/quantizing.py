@@ -1,7 +1,7 @@
 """Ways to make an ONNX model smaller. With each, an answer does not depend on its batch.
 
 That rules out onnxruntime's `quantize_dynamic`, which takes one range for the whole batch. The head
-stays as it is: it is small, and its weights nearly cancel each other.
+and the first layers stay as they are: they are small, and rounding does the most harm there.
 """
 
 import tempfile
@@ -21,6 +21,7 @@ from onward.inference.onnx_program import head_of
 
 Method = Callable[[onnx.ModelProto], onnx.ModelProto]
 SMALLEST = 256  # fewer numbers are not worth a node
+FIRST_SHARE = 0.02  # of all the weights, in the layers that stay as they are
 CALIBRATED = ["Conv", "Add", "MaxPool", "Relu", "Clip"]
 
 
@@ -99,15 +100,16 @@ def static(model: onnx.ModelProto, batches: Sequence[np.ndarray]) -> onnx.ModelP
     from onnxruntime.quantization import QuantType, quantize_static
 
     feeds = ({model.graph.input[0].name: batch} for batch in batches)
-    names = [node.name for node in model.graph.node]
-    from_the_head_on = names[list(model.graph.node).index(head_of(model.graph)) :]
+    nodes, head = list(model.graph.node), head_of(model.graph)
+    first, _ = next(_layers(model.graph), (head, None))
+    kept = nodes[: nodes.index(first)] + nodes[nodes.index(head) :]
     with tempfile.TemporaryDirectory() as scratch, silenced():
         quantize_static(
             model,
             path := Path(scratch, "model.onnx"),
             SimpleNamespace(get_next=lambda: next(feeds, None)),
             op_types_to_quantize=CALIBRATED,
-            nodes_to_exclude=list(filter(None, from_the_head_on)),
+            nodes_to_exclude=[node.name for node in kept if node.name],
             per_channel=True,
             reduce_range=True,  # as in `dynamic`
             activation_type=QuantType.QUInt8,
@@ -117,13 +119,15 @@ def static(model: onnx.ModelProto, batches: Sequence[np.ndarray]) -> onnx.ModelP
 
 
 def _layers(graph: Any) -> Iterator[tuple[Any, Any]]:
-    """Each node that has float weights of its own, with them."""
+    """Each node to quantize, with the float weights that only it reads."""
     weights = {w.name: w for w in graph.initializer if w.data_type == TensorProto.FLOAT}
     head, reads = head_of(graph), [name for node in graph.node for name in node.input]
+    to_keep = FIRST_SHARE * sum(np.prod(weight.dims) for weight in graph.initializer)
     for node in graph.node:
-        if node.op_type in ("Conv", "MatMul", "Gemm") and node.output[0] != head.output[0]:
-            weight = weights.get(node.input[1])
-            if weight and np.prod(weight.dims) >= SMALLEST and reads.count(weight.name) == 1:
+        is_layer = node.op_type in ("Conv", "MatMul", "Gemm") and node.output[0] != head.output[0]
+        if is_layer and (weight := weights.get(node.input[1])):
+            to_keep -= (size := np.prod(weight.dims))
+            if to_keep < 0 and size >= SMALLEST and reads.count(weight.name) == 1:
                 yield node, weight
 
 
