@@ -92,6 +92,7 @@ def test_every_released_target_has_a_case(release):
     assert ours and ours - release.targets(cases) == set()
 
 
+@pytest.mark.slow
 def test_each_side_runs_its_own_code(release, onward, tmp_path):
     words = ("train", *TABULAR.split(), "trainer.max_steps=1", "logger=csv", WITNESS)
     assert f"Imported {release.root}/src/onward/" in release(*words, "run_dir=a", cwd=tmp_path)

@@ -20,6 +20,7 @@ def test_a_sound_configuration_is_identical_and_leaves_no_run_to_continue(onward
     assert "no checkpoint" in onward("inspect", "ckpt_path=last", status=2).output
 
 
+@pytest.mark.slow
 def test_a_callback_that_forgets_what_it_did_in_a_late_epoch_is_caught(onward):
     """It counts back from max_epochs, as SWA does."""
     output = onward(

@@ -109,6 +109,7 @@ def launch(monkeypatch, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_gpus_are_shared_out(launch):
     assert [job[1] for job in launch("467", "seed=range(4)")] == ["4", "6", "7"]
     assert [job[1] for job in launch("4567", "trainer.devices=2,1")] == ["4,5", "6"]
@@ -116,6 +117,7 @@ def test_gpus_are_shared_out(launch):
         launch("4567", "seed=0,1", "trainer.devices=[0,1]")
 
 
+@pytest.mark.slow
 def test_cores_are_shared_out_and_a_begun_job_keeps_its_threads(launch, tmp_path):
     (first, _, cpus), (_, _, others) = launch("", "seed=0,1")
     assert "threads=4" in first and (cpus, others) == ([0, 1, 2, 3], [4, 5, 6, 7])

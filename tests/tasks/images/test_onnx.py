@@ -75,7 +75,8 @@ def test_it_is_scored_beside_its_checkpoint(onward, exported, trained, tmp_path)
     onward("eval", f"ckpt_path={folder}", f"run_dir={trained}", "output=scores.json")
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert scores["val/acc"] == facts["metrics"]["val/acc"] == pytest.approx(kept, abs=1e-4)
-    assert scores["val/loss"] != pytest.approx(summary(trained)["metrics"]["val/loss"], rel=1e-4)
+    assert scores["val/loss"] == facts["metrics"]["val/loss"]
+    assert scores["val/loss"] != pytest.approx(summary(trained)["metrics"]["val/loss"], rel=1e-6)
 
 
 def test_a_loss_is_a_warning_with_the_alternatives(onward, trained, tmp_path):

@@ -149,6 +149,10 @@ def answers(release, exports, pictures):
     ]
 
 
+def near(value, rounding):
+    return pytest.approx(value, rel=0, abs=rounding)
+
+
 @slow
 def test_a_released_run_answers_as_it_did(answers):
     then, now = answers
@@ -159,8 +163,13 @@ def test_a_released_run_answers_as_it_did(answers):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_an_export_answers_as_the_releases_did(answers, kind):
     then, now = answers
-    assert now[f"released/{kind}"] == then[f"released/{kind}"]
-    assert now[f"todays/{kind}"] == then[f"released/{kind}"]
+    rounding = 3e-7 if kind == "onnx" else 0  # without torch, the softmax is NumPy's, in float64
+    expected = [
+        [label, near(confidence, rounding), [[name, near(p, rounding)] for name, p in top]]
+        for label, confidence, top in then[f"released/{kind}"]
+    ]
+    assert now[f"released/{kind}"] == expected
+    assert now[f"todays/{kind}"] == expected
 
 
 @slow

@@ -53,6 +53,7 @@ def trials_of(run):
     return [(*t["settings"].values(), t["train"], t["val"], t["score"]) for t in trials]
 
 
+@pytest.mark.slow
 def test_the_default_goes_on_to_larger_pictures_where_they_clearly_help(onward):
     output = onward(*STRIPES, "run_dir=default").output
     run = onward.cwd / "default"
@@ -69,6 +70,7 @@ def test_the_default_goes_on_to_larger_pictures_where_they_clearly_help(onward):
 @pytest.mark.parametrize(
     ("words", "trials"), [(["data.root=colours"], 1), (["data.try_larger=false"], 0)]
 )
+@pytest.mark.slow
 def test_the_default_stays_quick_where_that_is_enough_or_asked_for(onward, words, trials):
     run = onward.cwd / f"quick{trials}"
     if trials:
@@ -157,7 +159,8 @@ def test_a_budget_keeps_what_was_typed_and_never_encodes_a_test_picture(onward, 
     onward(*STRIPES, *AMPLE, *words, env={"ONWARD_CACHE": str(tmp_path)})
     assert [trial[:4] for trial in trials_of(onward.cwd / "kept")] == [(BACKBONE, 112, 500, 60)]
     search = summary(onward.cwd / "kept")["search"]
-    assert (search["chosen"], search["trials"][0]["metric"]) == ([], "val/f1")
+    assert search["chosen"] == ["finetune.validate_first=True"]
+    assert search["trials"][0]["metric"] == "val/f1"
     assert sum(keys.stat().st_size // 8 for keys in tmp_path.rglob("*.keys")) == 560
 
 

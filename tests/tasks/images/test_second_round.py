@@ -45,6 +45,7 @@ def digests(run, split):
     return SplitManifest.read(run).digests(split)
 
 
+@pytest.mark.slow
 def test_every_step_of_the_page_works(onward, tmp_path, backbone):
     photos, runs = write_pictures(tmp_path / "photos", per_class=40), tmp_path / "runs"
     write_pictures(tmp_path / "field", per_class=6)
@@ -95,6 +96,7 @@ def test_every_step_of_the_page_works(onward, tmp_path, backbone):
     assert all(path.read_bytes() == content for path, content in files.items())
 
 
+@pytest.mark.slow
 def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
     photos = write_pictures(tmp_path / "photos", per_class=20)
     words = (
@@ -120,6 +122,7 @@ def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
 
 
 @pytest.mark.parametrize("more", [(), pytest.param(("callbacks=ema",), marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_resume_on_changed_data_learns_the_new_labels(onward, tmp_path, backbone, more):
     photos = write_pictures(tmp_path / "photos", per_class=20)
     onward("train", "data.root=photos", "run_dir=run", *backbone, *QUICK, *more)

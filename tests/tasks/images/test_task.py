@@ -117,10 +117,11 @@ def test_other_weights_of_the_same_name_are_refused(onward, killed, weights, tmp
     ],
 )
 def test_another_strategy_gets_its_own_recipe(onward, tune, killed, tmp_path, first, then, step):
-    run = killed(first, "model.keep_strategy=false", step=step)  # or a probe would fit a new head
+    # Or a probe would fit a new head, and there would be a checkpoint of step 0.
+    run = killed(first, "model.keep_strategy=false", "finetune.validate_first=false", step=step)
     before = settings(run)
     onward(*RESUME, then)
-    onward(*tune, then, "run_dir=fresh")
+    onward(*tune, then, "finetune.validate_first=false", "run_dir=fresh")
     now, fresh = settings(run), settings(tmp_path / "fresh")
     assert before["finetune"] | {"strategy": None} != now["finetune"] | {"strategy": None}
     for part in ("finetune", "optimizer", "trainer"):

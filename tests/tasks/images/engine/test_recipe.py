@@ -1,8 +1,10 @@
+import pytest
 import yaml
 
 from tests.runs import assert_same_runs
 
 
+@pytest.mark.slow
 def test_both_trials_work_through_an_unfreeze(onward, tmp_path, pictures):
     settings = ("train", f"data.root={pictures}", "model=small_cnn", "finetune=probe_then_full")
     settings += ("data.batch_size=12", "trainer.max_epochs=2", "threads=1", "logger=csv")
