@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from onward import moved
 from onward.engine.errors import OnwardError, UserError
+from onward.engine.hub_kernels import without_hub_kernels
 
 if TYPE_CHECKING:
     from onward.engine.run import Run
@@ -46,4 +47,5 @@ def load(
         return model
     from onward.launch.loading import load_model
 
-    return load_model(Path(path), device, trust, config_dir)
+    with without_hub_kernels():
+        return load_model(Path(path), device, trust, config_dir)

@@ -53,7 +53,8 @@ def build(
     options = {"dtype": torch.float32, "trust_remote_code": False}
     missing: list[str] = []
     if pretrained:
-        load = transformers.AutoModel.from_pretrained
+        # Whatever the environment says: a resume builds it from its config, with no hub kernels.
+        load = functools.partial(transformers.AutoModel.from_pretrained, use_kernels=False)
         model, report = _fetch(
             load, name, revision, config=settings, output_loading_info=True, **options
         )
