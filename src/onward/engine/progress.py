@@ -5,12 +5,12 @@ import math
 import time
 from typing import Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
 from rich import progress
 from torch.optim import Optimizer
 
 from onward.engine.console import SECONDS_BETWEEN_LINES, terminal
+from onward.engine.gradients import gradient_norm
 from onward.engine.hardware.precision import MixedPrecision
 from onward.engine.hardware.sharding import whole
 from onward.engine.resume.lightning_internals import is_due_for_logging, is_logged_by_module
@@ -102,7 +102,7 @@ class Vitals(Callback):
         gradients = [p.grad for p in parameters_in(optimizer) if p.grad is not None]
         vitals: dict[str, Any] = {
             "lr": max(float(group["lr"]) for group in optimizer.param_groups),
-            "grad_norm": whole(torch.nn.utils.get_total_norm(gradients)),
+            "grad_norm": whole(gradient_norm(gradients)),
         }
         for name, value in vitals.items():
             if not is_logged_by_module(trainer, name):

@@ -1,5 +1,6 @@
 """Stops a run at its first non-finite loss, gradient or weight."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
@@ -31,7 +32,7 @@ class StepReadings:
     """Which layers were in train mode. The check may come after the switch to validation."""
     batches: list[MicroBatch] = field(default_factory=list)
     readings: list[tuple[str, list[str], Tensor]] = field(default_factory=list)
-    """What was measured, the tensors' names, and each tensor's sum."""
+    """What was measured, the tensors' names, and for each a number that is finite if it is."""
 
     def is_sound(self) -> Tensor:
         return torch.cat([values for *_, values in self.readings]).isfinite().all()
@@ -46,7 +47,7 @@ class StepReadings:
 
 
 class NonFiniteGuard(Callback):
-    """Sums the loss, gradients and weights at every step, and leaves the sums on the device.
+    """Reads the loss, gradients and weights at every step, and leaves the readings on the device.
 
     The host checks them every `every_n_steps`, and before anything is validated or saved. On a CPU,
     checking every step is free and stops before the update. Otherwise a `StepBackup` keeps the
@@ -139,8 +140,8 @@ class NonFiniteGuard(Callback):
     def _read(self, what: str, tensors: dict[str, Tensor]) -> None:
         if self._open and tensors:
             with torch.no_grad():
-                sums = _sums(list(map(local, tensors.values())))
-            self._open.readings.append((what, list(tensors), sums))
+                values = _readings(list(map(local, tensors.values())))
+            self._open.readings.append((what, list(tensors), values))
 
     def _close(self, step: StepReadings) -> None:
         self._read("weight", self._weights)
@@ -181,11 +182,11 @@ class NonFiniteGuard(Callback):
             self._skipped_steps = plugin.skipped_steps
 
 
-def _sums(tensors: list[Tensor]) -> Tensor:
-    """A sum is finite if all its terms are. On a GPU, one kernel does a whole list."""
-    if all(tensor.is_cuda and not tensor.is_sparse for tensor in tensors):
-        return torch.stack(norms(tensors, 1))
-    return torch.stack([tensor.sum() for tensor in tensors])
+def _readings(tensors: list[Tensor]) -> Tensor:
+    """For each tensor, a number that is finite just if all its values are. A sum could overflow."""
+    if all(tensor.is_cuda and tensor.numel() and not tensor.is_sparse for tensor in tensors):
+        return torch.stack(norms(tensors, math.inf))  # one kernel does the whole list
+    return torch.stack([tensor.mul(0).sum() for tensor in tensors])  # 0 times infinity is NaN
 
 
 class StepBackup:

@@ -73,7 +73,8 @@ def overfit(bench: Bench, steps: int, is_right: Callable[[LossCall], bool]) -> I
         yield ok(f"One small batch is fitted: {own}.")
         return
     trainable = [parameter for parameter in bench.module.parameters() if parameter.requires_grad]
-    trial = _fit(bench, torch.optim.Adam(trainable, TRIAL_RATE), batch, steps, is_right)
+    eps = 1e-4 if any(p.dtype == torch.float16 for p in trainable) else 1e-8  # which would be 0
+    trial = _fit(bench, torch.optim.Adam(trainable, TRIAL_RATE, eps=eps), batch, steps, is_right)
     cause = f"One small batch is not fitted: {own}. With Adam at {TRIAL_RATE:g}, {trial}."
     if not own.losses[-1] <= own.losses[0] and trial.losses[-1] < trial.losses[0]:
         yield error(cause, "Lower optimizer.lr, tenfold at a time.")

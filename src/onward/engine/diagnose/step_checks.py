@@ -11,6 +11,7 @@ from onward.engine.diagnose.bench import Bench, floats_in
 from onward.engine.diagnose.data_checks import describe_tensor
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
 from onward.engine.diagnose.incident import FIXES, Stage, trace
+from onward.engine.gradients import gradient_norm
 from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.text import some
 
@@ -65,7 +66,7 @@ def gradients(bench: Bench) -> Iterator[Finding]:
     trainable = {name: p for name, p in bench.module.named_parameters() if p.requires_grad}
     found = [p.grad.to_dense() for p in trainable.values() if p.grad is not None]
     missing = [name for name, p in trainable.items() if p.grad is None]
-    norm = float(torch.nn.utils.get_total_norm(found))
+    norm = float(gradient_norm(found))
     total = sum(map(torch.numel, trainable.values()))
     share = sum(trainable[name].numel() for name in missing) / total
     if not all(gradient.isfinite().all() for gradient in found):
@@ -121,7 +122,11 @@ def parameters(bench: Bench) -> Iterator[Finding]:
     if 2 * len(still) >= len(pushed):  # a few updates may be too small for float32
         yield error(
             f"A step left {some(still)} unchanged, although they have gradients.",
-            "Raise optimizer.lr, and check that configure_optimizers passes on these parameters.",
+            "Half-precision weights round small updates away: use a mixed trainer.precision, or "
+            "raise optimizer.lr."
+            if any(named[name].itemsize < 4 for name in still)
+            else "Raise optimizer.lr, and check that configure_optimizers passes on these "
+            "parameters.",
         )
     layers = {name.rpartition(".")[0] for name in frozen}
     if drifting := sorted(layer for layer in layers if f"{layer}.running_mean" in moved):

@@ -15,6 +15,7 @@ class WeightEma(Callback):
 
     The live weights are saved beside it as `current_model_state`, as Lightning's own averaging
     callback does. Early on the decay is lower, so that a short run forgets its starting weights.
+    The average has 32 bits at least: in half precision its small steps would be rounded away.
     """
 
     def __init__(self, decay: float = 0.999) -> None:
@@ -24,13 +25,14 @@ class WeightEma(Callback):
             )
         self.decay = decay
         self.average: dict[str, torch.Tensor] = {}
+        self._live: dict[str, torch.Tensor] = {}
         self._step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
         saved = self.average
         self.average = {
-            name: weight.clone().copy_(placed_like(weight, saved.get(name, weight)))
+            name: _widened(weight).clone().copy_(placed_like(weight, saved.get(name, weight)))
             for name, weight in _weights(pl_module).items()
         }
 
@@ -40,17 +42,20 @@ class WeightEma(Callback):
         self._step = trainer.global_step
         decay = min(self.decay, (1 + self._step) / (10 + self._step))
         # lerp leaves a weight that equals its average exactly as it is, so frozen stays frozen.
-        live = [local(weight) for weight in _weights(pl_module).values()]
+        live = [_widened(local(weight)) for weight in _weights(pl_module).values()]
         lerp_all([local(mean) for mean in self.average.values()], live, 1 - decay)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             for name, weight in _weights(pl_module).items():
-                held = weight.clone()
+                self._live[name] = weight.clone()
                 weight.copy_(self.average[name])
-                self.average[name] = held
 
-    on_validation_end = on_validation_start  # swaps them back
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        weights = _weights(pl_module)
+        while self._live:
+            name, live = self._live.popitem()
+            weights[name].copy_(live)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -66,6 +71,10 @@ class WeightEma(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self.average = checkpoint["state_dict"]
+
+
+def _widened(weight: torch.Tensor) -> torch.Tensor:
+    return weight.float() if weight.itemsize < 4 else weight
 
 
 def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:

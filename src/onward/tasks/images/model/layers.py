@@ -128,10 +128,14 @@ def add_adapters(backbone: nn.Module, rank: int, alpha: float) -> None:
 
 
 def merge_adapters(state: dict[str, Tensor], rank: int, alpha: float) -> dict[str, Tensor]:
-    """The state dict of the unadapted network that computes the same."""
+    """The state dict of the unadapted network that computes the same.
+
+    Merged weights have 32 bits at least, as half precision would round an adapter's share away.
+    """
     merged = {k.replace(BASE, "."): v for k, v in state.items() if not k.endswith((DOWN, UP))}
     for layer in [key.removesuffix(DOWN) for key in state if key.endswith(DOWN)]:
         weight = merged[f"{layer}.weight"]
-        delta = state[layer + UP].flatten(1) @ state[layer + DOWN].flatten(1)
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        delta = state[layer + UP].flatten(1).to(wide) @ state[layer + DOWN].flatten(1).to(wide)
         merged[f"{layer}.weight"] = weight + delta.reshape(weight.shape) * (alpha / rank)
     return merged

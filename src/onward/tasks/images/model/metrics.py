@@ -34,7 +34,7 @@ class Scores(Metric):
 
     def update(self, logits: Tensor, labels: Tensor, losses: Tensor) -> None:
         predicted = logits.argmax(1)
-        self.loss += losses.detach().sum()
+        self.loss += losses.detach().sum(dtype=self.loss.dtype)
         self.actual.index_add_(0, labels, torch.ones_like(labels))
         self.predicted.index_add_(0, predicted, torch.ones_like(labels))
         self.correct.index_add_(0, labels, (predicted == labels).long())
@@ -73,7 +73,7 @@ class MeanLoss(Metric):
         self.add_state("count", torch.zeros((), dtype=torch.long), "sum")
 
     def update(self, outputs: Tensor, targets: Tensor, losses: Tensor) -> None:
-        self.loss += losses.detach().sum()
+        self.loss += losses.detach().sum(dtype=self.loss.dtype)
         self.count += len(losses)
 
     def compute(self) -> dict[str, Tensor]:

@@ -86,7 +86,13 @@ class Network(nn.Module):
         if self.architecture.get("bgr"):
             pictures = pictures.flip(1)
         last = self._extract(self.backbone, pictures)
-        return [*(_by_picture(self.tapped.pop(name), last.shape[0]) for name in self.taps), last]
+        taps = [_by_picture(self.tapped.pop(name), last.shape[0]) for name in self.taps]
+        return [*(tap.to(pictures.dtype) for tap in taps), last]  # they are pooled in float32
+
+    def as_input(self, images: Tensor) -> Tensor:
+        """On the device of the weights, and of their type."""
+        weight = next(self.parameters(), images)
+        return images.to(weight.device, weight.dtype)
 
     def blocks(self) -> dict[str, nn.Module]:
         """The backbone's repeated parts: the units of freezing, recomputing and sharding."""
@@ -121,7 +127,7 @@ class Network(nn.Module):
         """The widths of `feature_parts`, from a trial that shows whether `size` works at all."""
         try:
             with self.evaluating():
-                parts = self.feature_parts(torch.zeros(1, 3, size, size))
+                parts = self.feature_parts(self.as_input(torch.zeros(1, 3, size, size)))
         except SIZE_ERRORS as error:
             name = self.architecture["name"]
             raise UserError(
@@ -152,7 +158,7 @@ class Network(nn.Module):
         if hidden.ndim == 2:
             self.tapped[name] = hidden
             return
-        patches = hidden.flatten(1, -2).float()
+        patches = hidden.flatten(1, -2).to(torch.promote_types(hidden.dtype, torch.float32))
         pooled = patches.mean(1)
         if self.architecture.get("tap_spread"):
             variance = (patches - pooled[:, None]).square().mean(1)
@@ -235,8 +241,8 @@ def cut_before(network: Network, block: str | None) -> FrozenPrefix | None:
     if network.architecture.get("flip_average"):
         return None
     size = network.architecture["image_size"]
-    pictures = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
-    training = network.training
+    noise = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    pictures, training = network.as_input(noise), network.training
     try:
         hidden, tapped = _run_until(network.eval(), block, pictures)
         width = hidden[0].numel() + sum(tap.shape[1] for tap in tapped.values())
