@@ -124,12 +124,40 @@ class OneSize(Net):
 
 
 class Branching(Net):
+    """Neither its example nor its data takes the branch."""
+
     def __init__(self, act=None, lr=0.05):
         super().__init__(act, lr)
         self.example_input_array = torch.zeros(2, 4)
 
     def forward(self, x):
-        return super().forward(x) + (1 if x.sum() > 0 else 0)
+        if x.max() > 100:
+            x = x / 255
+        return super().forward(x)
+
+
+class Unfaithful(Branching):
+    """Its trace lacks the ReLU, which changes nothing between 0 and 1. Its step calls layers."""
+
+    def forward(self, x):
+        return self.head(self.body(x if torch.jit.is_tracing() else x.relu()))
+
+    def validation_step(self, batch):
+        self.log("val/loss", self.body(batch[0]).sum())
+
+
+class Widened(Unfaithful):
+    """Only its step knows how a batch becomes the input."""
+
+    def __init__(self, act=None, lr=0.05):
+        super().__init__(act, lr)
+        self.example_input_array = {"wide": torch.zeros(1, 8)}
+
+    def forward(self, wide):
+        return super().forward(wide[:, :4])
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", self.forward(batch[0].repeat(1, 2)).sum())
 
 
 class Writer(BasePredictionWriter):

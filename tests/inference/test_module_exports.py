@@ -12,10 +12,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import onward
-from onward.engine.errors import OnwardError, UserError
+from onward.engine.errors import UserError
 from onward.launch.exporting import export_module
 from tests.inference import own_code
-from tests.inference.own_runs import CODE, best_net, rows, with_class
+from tests.inference.own_runs import CODE, CONF, best_net, rows, with_class, write_project
 
 SLOW = pytest.mark.slow
 PROGRAMS = ["torchscript", pytest.param("pt2", marks=SLOW), pytest.param("onnx", marks=SLOW)]
@@ -48,7 +48,8 @@ def test_weights_need_no_class_and_name_no_path(onward, run, tmp_path):
 @SLOW
 @pytest.mark.parametrize("format", ["state_dict", "torchscript", "onnx"])
 def test_a_late_compiled_and_tied_model_is_exported(command, late_run, tmp_path, format):
-    command("export", f"format={format}", "output=out", run=late_run)
+    said = command("export", f"format={format}", "output=out", run=late_run)
+    assert format == "state_dict" or "6 samples of the run's data" in said
     assert_no_paths(tmp_path / "out", late_run.parent)
     trained, exported = (
         onward.load(path, "cpu", config_dir=late_run.parent / "conf")
@@ -88,10 +89,34 @@ def test_a_model_without_a_batch_keeps_its_examples_shape(run, tmp_path, caplog,
     assert_close(onward.load(tmp_path, "cpu")(rows(1)[0]), best_net(run)(rows(1)))
 
 
-def test_a_program_that_froze_a_branch_is_not_kept(run, tmp_path):
-    with pytest.raises(OnwardError, match="does not answer as the checkpoint does"):
-        export(run, "Branching", "torchscript", tmp_path)
+@pytest.mark.parametrize("format", PROGRAMS)
+def test_a_branch_that_no_check_takes_is_refused_with_its_line(run, tmp_path, capfd, format):
+    with pytest.raises(
+        UserError, match=r"own_code.py:\d+, in forward: if x.max\(\) > 100:\n.*where"
+    ):
+        export(run, "Branching", format, tmp_path)
     assert not list(tmp_path.iterdir())
+    assert "aten" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["Unfaithful", "Widened"])
+def test_a_program_that_is_wrong_only_on_the_runs_data_is_not_kept(onward, run, tmp_path, name):
+    write_project(tmp_path, name)
+    torch.save(with_class(run, name).contents, tmp_path / "copy.ckpt")
+    words = ("ckpt_path=copy.ckpt", "format=torchscript", "output=out")
+    assert "a batch of 6 from the run's data" in onward("export", CONF, *words, status=1).output
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_closing_line_says_what_a_program_was_compared_on(onward, run, tmp_path):
+    write_project(tmp_path, "OneSize")
+    contents = with_class(run, "OneSize").contents
+    words = ("export", CONF, "ckpt_path=copy.ckpt", "format=torchscript")
+    torch.save(contents, tmp_path / "copy.ckpt")
+    assert "on 1 sample of the run's data" in onward(*words).output
+    contents["onward"]["settings"]["data"]["_target_"] = f"{CODE}.Gone"
+    torch.save(contents, tmp_path / "copy.ckpt")
+    assert "not compared on the run's data: " in onward(*words).output
 
 
 def test_a_program_needs_an_example(run, tmp_path):

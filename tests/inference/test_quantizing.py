@@ -71,7 +71,7 @@ def test_small_first_layers_stay_as_they_are(name):
 
 
 def test_without_data_only_the_weights_are_rounded():
-    assert list(methods(network("Conv"), "int8", [])) == ["int8 weights"]
+    assert list(methods(network("Conv"), "int8", [])) == ["int8 weights", "fp16 weights"]
 
 
 def test_a_weight_that_16_bits_cannot_hold_keeps_its_32():

@@ -18,6 +18,7 @@ from onward.inference.exports import export, is_own_module
 from onward.inference.formats import FORMATS
 from onward.inference.manifests import manifest_of
 from onward.inference.staging import SCRIPT_NAME
+from onward.launch.export_data import ExportData
 from onward.launch.export_scores import ExportScores
 from onward.launch.exporting import export_module
 
@@ -36,24 +37,30 @@ def run(request: Request) -> None:
     checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
     format, is_own = _format(options, checkpoint), is_own_module(checkpoint)
     folder = Path(options.output or f"exports/{'-'.join(filter(None, (format, options.quantize)))}")
-    is_worth_scoring = bool(FORMATS[format].read_program or data.paths) and not is_own
+    is_program = bool(FORMATS[format].read_program)
+    is_worth_scoring = bool(is_program or data.paths) and not is_own
     score = is_worth_scoring if options.score == AUTO else options.score is True
     vouching = ours.with_classes_only("train").overrides
     data = replace(data, verb="train", overrides=(*vouching, *data.overrides))
     with writing(folder):
         _check_files(folder / FORMATS[format].file_name, checkpoint)
-        scores = ExportScores(checkpoint, data, options.quantize, score)
+        real = ExportData(checkpoint, data)
+        scores = ExportScores(real, options.quantize, score)
         job = checkpoint, format, folder, request.trusted
-        model, difference = export_module(*job) if is_own else export(*job, scores.finish)
+        if is_own:
+            model, difference = export_module(*job, real.examples)
+        else:
+            model, difference = export(*job, scores.finish, real.batches() if is_program else ())
     log.info("Exported %s (step %d) to", checkpoint.path, checkpoint.step)
     log.info("  %s (%.1f MB)\n  %s", model, model.stat().st_size / 1e6, manifest_of(model))
     if format == "onnx":
         log.info("  %s, which runs it without Onward or torch", folder / SCRIPT_NAME)
     if not options.quantize:
         compared = "values" if is_own else "logits"
-        log.info(
-            "Reloaded, its %s differ from the checkpoint's by at most %.2g.", compared, difference
+        result = (
+            f"Reloaded, its {compared} differ from the checkpoint's by at most {difference:.2g}"
         )
+        log.info("%s%s", result, f" {real.coverage()}" if is_program else ".")
     scores.report()
     command = request.command("predict", f"ckpt_path={model}", "input=FILES")
     log.info("Try it: %s", f"onward.load({str(model)!r})" if is_own else command)

@@ -1,5 +1,6 @@
 """The arguments with which a network is traced into a program, and the program is checked."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -19,6 +20,8 @@ class Example:
     input_names: list[str] | None = None
     output_names: list[str] | None = None
     """Both for ONNX."""
+    is_real: bool = False
+    """Whether its values are from the run's data."""
 
     @classmethod
     def of(cls, example: Any) -> Self:
@@ -33,6 +36,20 @@ class Example:
 
     def given_to(self, forward: Callable[..., Any]) -> Any:
         return forward(*self.args, **self.kwargs)
+
+    def failure(self, forward: Callable[..., Any]) -> str | None:
+        """Why `forward` does not take it."""
+        try:
+            with torch.no_grad():
+                self.mapped(Tensor.clone).given_to(forward)
+        except Exception as error:  # the user's code may raise anything
+            return str(error).partition("\n")[0] or type(error).__name__
+        return None
+
+    def named_tensors(self, forward: Callable[..., Any]) -> dict[str, Tensor]:
+        """By the names of the arguments of `forward`, in the order of `tensors`."""
+        bound = inspect.signature(forward).bind_partial(*self.args).arguments
+        return dict(tensors_in(dict(bound) | self.kwargs))
 
     def tensors(self) -> list[Tensor]:
         return [tensor for _, tensor in tensors_in((self.args, self.kwargs))]

@@ -1,11 +1,12 @@
 """Opening a checkpoint or an export as a Predictor, and writing an export that answers alike."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onward.config.build import locate
 from onward.config.request import Request
@@ -151,11 +152,13 @@ def export(
     folder: Path,
     trusted: Collection[str] = (),
     finish: Callable[[Path, Predictor], None] | None = None,
+    batches: Iterable[Tensor] = (),
 ) -> tuple[Path, float]:
     """Returns the model file, and the largest difference from the checkpoint's logits.
 
     Files enter `folder` only once they have passed; what else is there is left alone.
-    Before that, `finish` is given the model file and the checkpoint's Predictor.
+    The two are compared on made-up inputs and on `batches` of the run's data. Then `finish` is
+    given the model file and the checkpoint's Predictor.
     """
     network: Any = trained_network(checkpoint, trusted)
     for tensor in (*network.parameters(), *network.buffers()):
@@ -173,6 +176,7 @@ def export(
         ExportManifest(format, *described, *origin, *learnt).write_beside(model)
         reloaded = load_predictor(str(model), None, "cpu", trusted)
         examples = [Example.of(original.example(count)) for count in CHECKED_SIZES]
+        examples += [replace(Example.of(batch), is_real=True) for batch in batches]
         difference = compare(original.forward, reloaded.forward, examples, format)
         write_script(format, predictor, model)
         if finish:

@@ -4,7 +4,7 @@ import io
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from onward.inference.example_inputs import Example
 from onward.inference.manifests import FILE_NAMES
 from onward.inference.onnx_program import OnnxProgram, name_features
 from onward.inference.predictor import Forward as Forward
+from onward.inference.value_dependence import refusing_value_dependence
 
 INPUT, OUTPUT = "images", "logits"  # what a Predictor's ONNX export calls them
 Program = Callable[..., Any]
@@ -57,22 +58,26 @@ def _read_state_dict(path: Path) -> dict[str, Tensor]:
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _write_torchscript(network: nn.Module, example: Example | Tensor, path: Path) -> None:
-    traced, file = io.BytesIO(), io.BytesIO()
-    example = _as_example(example)
-    with _quietly():
+def trace(network: nn.Module, example: Example | Tensor, format: str) -> Any:
+    """As TorchScript. Raises ValueDependence, in the name of `format`, if that would be wrong."""
+    example = _as_example(example).mapped(Tensor.clone)
+    with _quietly(), refusing_value_dependence(example.tensors(), format):
         if hasattr(network, "with_features"):
             methods = dict.fromkeys(("forward", "with_features"), example.args)
-            program = torch.jit.trace_module(network, methods, check_trace=False)
-        else:
-            program = torch.jit.trace(
-                network,
-                example.args or None,
-                example_kwarg_inputs=example.kwargs or None,
-                check_trace=False,
-                strict=False,  # or it would refuse a dict of outputs
-            )
-        torch.jit.save(program, traced)
+            return torch.jit.trace_module(network, methods, check_trace=False)
+        return torch.jit.trace(
+            network,
+            example.args or None,
+            example_kwarg_inputs=example.kwargs or None,
+            check_trace=False,
+            strict=False,  # or it would refuse a dict of outputs
+        )
+
+
+def _write_torchscript(network: nn.Module, example: Example | Tensor, path: Path) -> None:
+    traced, file = io.BytesIO(), io.BytesIO()
+    with _quietly():
+        torch.jit.save(trace(network, example, "torchscript"), traced)
     with zipfile.ZipFile(traced) as whole, zipfile.ZipFile(file, "w") as kept:
         for entry in whole.infolist():
             if not entry.filename.endswith(".debug_pkl"):  # tracebacks, with this machine's paths
@@ -137,7 +142,8 @@ def _read_onnx(path: Path, device: torch.device) -> Program:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The exporters warn of much that may go wrong. Reloading and comparing shows if it did."""
-    with silenced(), warnings.catch_warnings(action="ignore"):
+    graphs = io.StringIO()  # torch.export prints all that it has traced when it fails
+    with silenced(), warnings.catch_warnings(action="ignore"), redirect_stderr(graphs):
         yield
 
 

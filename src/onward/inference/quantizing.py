@@ -26,16 +26,17 @@ CALIBRATED = ["Conv", "Add", "MaxPool", "Relu", "Clip"]
 
 
 def methods(model: onnx.ModelProto, kind: str, batches: Sequence[np.ndarray]) -> dict[str, Method]:
-    """By name, the quickest first. `batches` are training inputs, and may be none."""
+    """By name, the boldest first. `batches` are training inputs, and may be none."""
+    mildest: dict[str, Method] = {"fp16 weights": half_weights}
     if kind == "fp16":
-        return {"fp16 weights": half_weights}
+        return mildest
     sizes = dict.fromkeys(("Conv", "MatMul", "Gemm"), 0)
     for node, weight in _layers(model.graph):
         sizes[node.op_type] += np.prod(weight.dims)
     quick: dict[str, Method] = {"int8 dynamic": dynamic}
     if sizes["Conv"] > sizes["MatMul"]:
         quick = {"int8 static": partial(static, batches=batches)}
-    return (quick if batches else {}) | {"int8 weights": int8_weights}
+    return (quick if batches else {}) | {"int8 weights": int8_weights} | mildest
 
 
 def half_weights(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -17,9 +17,10 @@ from onward.engine.files import TEMPORARY_SUFFIX, commit
 from onward.engine.outputs import is_output, make_way
 from onward.engine.resume.seeding import seeded
 from onward.inference.example_inputs import Example
-from onward.inference.formats import FORMATS, Program
+from onward.inference.formats import FORMATS, Program, trace
 from onward.inference.manifests import manifest_of
 from onward.inference.predictor import Predictor
+from onward.inference.value_dependence import ValueDependence
 
 TOLERANCE = 1e-3
 """Of the largest output, or of 1 if that is smaller. Fused kernels round differently."""
@@ -51,10 +52,22 @@ def write_model(format: str, network: nn.Module, example: Example | Tensor, path
     except (OSError, OnwardError):
         raise
     except Exception as error:  # each exporter has errors of its own
+        if format in ("pt2", "onnx"):
+            _explain_by_tracing(network, example, format)
         reason = str(error).strip().partition("\n")[0]
         raise OnwardError(
             f"This model cannot be written as {format}: {reason}", OTHER_FORMAT
         ) from error
+
+
+def _explain_by_tracing(network: nn.Module, example: Example | Tensor, format: str) -> None:
+    """torch.export sees no values, so it fails where Python needs one. A trace finds that line."""
+    try:
+        trace(network, example, format)
+    except ValueDependence:
+        raise
+    except Exception:  # the exporter's own reason stands
+        return
 
 
 def write_script(format: str, predictor: type[Predictor], model: Path) -> None:
@@ -81,7 +94,8 @@ def compare(
                 torch.testing.assert_close(found, wanted, rtol=0, atol=allowed, equal_nan=True)
                 differences.append(_largest(found.double() - wanted.double()))
         except Exception as error:  # each runtime has errors of its own
-            inputs = f"a batch of {example.batch_size}" if example.batch_size else "its example"
+            inputs = f"a batch of {example.batch_size}" if example.batch_size else "an input"
+            inputs += " from the run's data" * example.is_real
             raise OnwardError(
                 f"The {format} export does not answer as the checkpoint does on {inputs}, "
                 f"so it was not kept: {' '.join(str(error).split())[:300]}",

@@ -1,10 +1,9 @@
 """Exporting the user's own LightningModule: its weights, or its `forward` as a program."""
 
-import inspect
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +38,8 @@ from onward.launch.host import host_unchanged
 log = logging.getLogger(__name__)
 NOT_FOR_INFERENCE = ("run_dir", "logger", "callbacks", "checkpoint.mirror", "trainer.profiler")
 LOCAL_PATH = re.compile(r"(?:\w+://)?~?/(?!<).*?([^/]+)/*", re.DOTALL)  # not a stand-in: /<cwd>
+RealExamples = Callable[[nn.Module, Example], list[Example]]
+"""Finds inputs like the example among the run's data."""
 
 
 class Weights(nn.Module):
@@ -55,12 +56,16 @@ class Weights(nn.Module):
 
 
 def export_module(
-    checkpoint: Checkpoint, format: str, folder: Path, trusted: Collection[str]
+    checkpoint: Checkpoint,
+    format: str,
+    folder: Path,
+    trusted: Collection[str],
+    real: RealExamples = lambda module, example: [],
 ) -> tuple[Path, float]:
     """Returns the model file, and its largest difference from the checkpoint."""
     with staged(folder, format) as model:
         if FORMATS[format].read_program:
-            signature, difference = _write_program(checkpoint, format, model, trusted)
+            signature, difference = _write_program(checkpoint, format, model, trusted, real)
         else:
             signature, difference = None, _write_weights(checkpoint, format, model)
         about = *_portable_settings(checkpoint), _without_paths(checkpoint.task), signature
@@ -89,7 +94,7 @@ def _write_weights(checkpoint: Checkpoint, format: str, path: Path) -> float:
 
 
 def _write_program(
-    checkpoint: Checkpoint, format: str, path: Path, trusted: Collection[str]
+    checkpoint: Checkpoint, format: str, path: Path, trusted: Collection[str], real: RealExamples
 ) -> tuple[dict[str, Any], float]:
     from lightning import Trainer  # deferred: other exports do without Lightning
 
@@ -107,6 +112,7 @@ def _write_program(
     read = FORMATS[format].read_program
     assert read
     checks = [example, *(example.resized(count).varied() for count in CHECKED_SIZES)]
+    checks += real(module, example)
     difference = compare(module, read(path, torch.device("cpu")), checks, format)
     return _signature(traced), difference
 
@@ -124,31 +130,21 @@ def _example(module: Any, checkpoint: Checkpoint, format: str, trusted: Collecti
             "tuple or a dict. The checkpoint stays valid. Or use format=safetensors.",
         )
     example = Example.of(given)
-    if problem := _failure(module, example):
+    if problem := example.failure(module):
         raise UserError(
             f"{name}.forward does not take its example_input_array: {problem}",
             "Make the two agree. A tuple is given as arguments, and a dict as keywords.",
         )
-    if any(_failure(module, example.resized(count)) for count in (2, *CHECKED_SIZES)):
+    if any(example.resized(count).failure(module) for count in (2, *CHECKED_SIZES)):
         log.warning("%s takes no other batch size, so the program has the example's shapes.", name)
         return replace(example, batch_size=None)
     return example
 
 
 @torch.no_grad()
-def _failure(module: nn.Module, example: Example) -> str | None:
-    try:
-        example.mapped(Tensor.clone).given_to(module)
-    except Exception as error:  # the user's code may raise anything
-        return str(error).partition("\n")[0] or type(error).__name__
-    return None
-
-
-@torch.no_grad()
 def _named(example: Example, module: nn.Module) -> Example:
     """Inputs are named after the arguments of `forward`, and outputs after their keys."""
-    bound = inspect.signature(module.forward).bind(*example.args).arguments if example.args else {}
-    inputs = [name.replace(".", "_") for name, _ in tensors_in(dict(bound) | example.kwargs)]
+    inputs = [name.replace(".", "_") for name in example.named_tensors(module.forward)]
     output = example.mapped(Tensor.clone).given_to(module)
     outputs = [name.replace(".", "_") for name, _ in tensors_in(output)]
     if not outputs:

@@ -79,7 +79,7 @@ def test_it_is_scored_beside_its_checkpoint(onward, exported, trained, tmp_path)
     assert scores["val/loss"] != pytest.approx(summary(trained)["metrics"]["val/loss"], rel=1e-6)
 
 
-def test_a_loss_is_a_warning_with_the_alternatives(onward, trained, tmp_path):
+def test_where_8_bits_lose_a_point_16_are_kept(onward, trained, tmp_path):
     """One huge weight on a dead channel costs nothing, until it sets the scale of the others."""
     saved = torch.load(trained / "checkpoints/best.ckpt")
     state = saved["state_dict"]
@@ -87,9 +87,26 @@ def test_a_loss_is_a_warning_with_the_alternatives(onward, trained, tmp_path):
     *_, shift = (key for key in list(state)[: list(state).index(last)] if key.endswith(".bias"))
     state[shift][0], state[last][:, 0] = -1e4, 1e4
     torch.save(saved, tmp_path / "touchy.ckpt")
-    output = onward("export", "ckpt_path=touchy.ckpt", "quantize=int8").output
+    output = onward("export", "ckpt_path=touchy.ckpt", "quantize=int8", "output=out").output
+    about = json.loads((tmp_path / "out/model.onnx.json").read_text())
+    assert about["scores"]["val/acc"] == pytest.approx(summary(trained)["metrics"]["val/acc"])
+    assert about["quantization"] == "fp16 weights"
     assert "int8 static" in output and "int8 weights" in output
-    assert re.search(r"Warning: The export loses \d+\.\d points of val/acc.*quantize=fp16", output)
+    assert "Warning: Every int8 method loses more than a point of val/acc" in output
+
+
+def test_where_every_method_loses_a_point_nothing_is_kept(onward, trained, tmp_path):
+    """The layer before makes up for the scale of weights that are too small for 16 bits."""
+    saved = torch.load(trained / "checkpoints/best.ckpt")
+    state = saved["state_dict"]
+    *_, last = (key for key, value in state.items() if value.ndim == 4)
+    first_norm = last.replace("conv2.weight", "norm1")
+    for key, factor in ((f"{first_norm}.weight", 1e9), (f"{first_norm}.bias", 1e9), (last, 1e-9)):
+        state[key] *= factor
+    torch.save(saved, tmp_path / "tiny.ckpt")
+    output = onward("export", "ckpt_path=tiny.ckpt", "quantize=fp16", status=1).output
+    assert "nothing was kept" in output and "without quantize=" in output
+    assert [path.name for path in tmp_path.iterdir()] == ["tiny.ckpt"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import onward
@@ -15,10 +16,12 @@ from onward.engine.errors import OnwardError, UserError
 from onward.inference.exports import export
 from onward.inference.formats import FORMATS, Format
 from onward.inference.predictor import Predictor
+from onward.tasks.images.model.backbones import OWN
+from onward.tasks.images.model.network import Network
 from onward.tasks.images.model.weights import load_weights
 from onward.tasks.images.predictor import Classifier
 from onward.tasks.images.preprocessing import Preprocessing
-from tests.tasks.images.model.libraries import CLASSES, SIZE, batch, logits, our_network
+from tests.tasks.images.model.libraries import CLASSES, SIZE, VIT, batch, logits, our_network
 
 PREPROCESSING = Preprocessing(SIZE, 40, "bicubic", (0.4, 0.5, 0.6), (0.2, 0.3, 0.1))
 
@@ -40,6 +43,7 @@ SLOW = pytest.mark.slow
 CASES = [
     *((format, "timm") for format in ("safetensors", "state_dict", "torchscript", "pt2")),
     pytest.param("onnx", "timm", marks=SLOW),
+    pytest.param("torchscript", "torchvision", marks=SLOW),
     *(pytest.param(f, "transformers", marks=SLOW) for f in ("torchscript", "pt2", "onnx")),
 ]
 
@@ -124,6 +128,38 @@ def test_an_export_that_answers_otherwise_is_not_kept(tmp_path, monkeypatch):
     with pytest.raises(OnwardError, match="does not answer as the checkpoint does"):
         export(checkpoint, "state_dict", tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+class Rescaling(nn.Conv2d):
+    def forward(self, images):
+        return super().forward(images / 255 if images.max() > 100 else images)
+
+
+class Unfaithful(nn.Conv2d):
+    """No made-up image reaches the limit, which its trace lacks."""
+
+    def forward(self, images):
+        return super().forward(images if torch.jit.is_tracing() else images.clamp(max=100))
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [(Rescaling, r"test_predictor.py:\d+.* images.max"), (Unfaithful, "from the run's data")],
+)
+def test_an_own_backbone_that_a_trace_gets_wrong_is_refused(tmp_path, kind, said):
+    target = f"{__name__}.{kind.__name__}"
+    config = {"_target_": target, "in_channels": 3, "out_channels": 4, "kernel_size": 1}
+    architecture = {"library": OWN, "name": target, "config": config, "image_size": SIZE}
+    checkpoint = checkpoint_of(Network(architecture, len(CLASSES)))
+    with pytest.raises(OnwardError, match=said):
+        export(checkpoint, "torchscript", tmp_path, [target], batches=[200 * batch()])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_dinov2_that_resizes_its_positions_is_traced(tmp_path):
+    network = our_network("transformers", config=VIT | {"model_type": "dinov2", "image_size": 48})
+    model, _ = export(checkpoint_of(network), "torchscript", tmp_path)
+    assert_close(logits(onward.load(model, "cpu").forward), logits(network), atol=1e-4, rtol=1e-4)
 
 
 def test_formats_can_share_a_folder_with_other_files(tmp_path):

@@ -113,4 +113,9 @@ def test_without_its_data_an_export_is_written_and_says_that_it_is_not_scored(
     onward("train", "data.root=photos", "model=small_cnn", "trainer.max_epochs=1", "logger=csv")
     (tmp_path / "photos").rename(tmp_path / "moved")
     assert "not scored" in onward("export", "score=true").output
-    assert "the same 15 validation" in onward("export", "data.root=moved").output
+    unchecked = onward("export", "format=torchscript").output
+    assert "It was not compared on the run's data: data.root" in unchecked
+    assert "cannot be scored" in onward("export", "quantize=int8", status=2).output
+    assert not (tmp_path / "exports/onnx-int8").exists()
+    found = onward("export", "format=torchscript", "data.root=moved").output
+    assert "the same 15 validation" in found and "samples of the run's data" in found

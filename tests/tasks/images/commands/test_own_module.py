@@ -39,7 +39,8 @@ def test_it_names_files_through_its_forward_and_so_do_its_exports(onward, pictur
     (tmp_path / "mine.py").write_text(CODE)
     conf, words = "--config-dir=conf", (f"data.root={pictures}", "threads=1", "logger=csv")
     onward("train", conf, "model=mine", *words, "trainer.max_epochs=2", "run_dir=run")
-    onward("export", conf, "run_dir=run", "format=torchscript", "output=program")
+    said = onward("export", conf, "run_dir=run", "format=torchscript", "output=program").output
+    assert "on 15 samples of the run's data" in said
     from_run, from_program = (
         onward("predict", conf, f"ckpt_path={model}", f"input={pictures / 'val'}").rows
         for model in ("run", "program")
