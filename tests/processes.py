@@ -4,10 +4,12 @@ import csv
 import itertools
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from onward.launch import child
+from tests.pretend_gpu.machine import Machine, assert_none_in
 
 child.PRELOADED += ["onward.commands.doctor", "torch.utils.tensorboard"]
 PATIENCE = 600
@@ -28,10 +30,14 @@ class Result:
 
 
 class Command:
-    def __init__(self, words, cwd: Path, logs: Path, env=None):
+    def __init__(self, words, cwd: Path, logs: Path, env=None, on=None):
         self.log = logs / f"output-{next(_numbers)}.txt"
         self.log.touch()
-        self.process = child.start_command([str(word) for word in words], self.log, cwd, env)
+        self.violations = self.log.with_suffix(".violations")
+        machine = Machine.named(on) if isinstance(on, str) else on
+        env = (machine.environment if machine else {}) | (env or {})
+        with machine.hosting(self.violations) if machine else nullcontext():
+            self.process = child.start_command([str(word) for word in words], self.log, cwd, env)
         self.pid = self.process.pid
 
     @property
@@ -52,6 +58,7 @@ class Command:
         """Wait for the end. A negative status is a death by that signal; None accepts any."""
         self.process.join(PATIENCE)
         assert not self.process.is_alive(), f"it hangs:\n{self.output}"
+        assert_none_in(self.violations)
         assert status in (None, self.process.exitcode), (
             f"exit {self.process.exitcode}\n{self.output}"
         )
@@ -59,17 +66,20 @@ class Command:
 
 
 class Onward:
-    """`onward(*words)` runs to the end; `onward.start(*words)` returns a live `Command`."""
+    """`onward(*words)` runs to the end; `onward.start(*words)` returns a live `Command`.
+
+    `on` is a machine with pretend GPUs, or its name: see pretend_gpu/.
+    """
 
     def __init__(self, cwd: Path, logs: Path):
         self.cwd, self.logs, self.started = cwd, logs, []
 
-    def start(self, *words, cwd=None, env=None):
-        self.started.append(Command(words, cwd or self.cwd, self.logs, env))
+    def start(self, *words, cwd=None, env=None, on=None):
+        self.started.append(Command(words, cwd or self.cwd, self.logs, env, on))
         return self.started[-1]
 
-    def __call__(self, *words, cwd=None, env=None, status=0):
-        return self.start(*words, cwd=cwd, env=env).finish(status)
+    def __call__(self, *words, cwd=None, env=None, on=None, status=0):
+        return self.start(*words, cwd=cwd, env=env, on=on).finish(status)
 
     def __enter__(self):
         return self
