@@ -13,19 +13,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from tests.noisy_task import NoisyData, Rows, noise
 
 
-class RowsWithGenerator(Rows):
-    def __init__(self, count):
-        super().__init__(count)
-        self.generator = random.Random()
+class ScoredWithoutNoise(NoisyData):
+    """The release drew the same numbers in every validation, and today's code does not."""
 
-    def __getitem__(self, index):
-        x, y = super().__getitem__(index)
-        return x + 0.01 * self.generator.random(), y
+    def val_dataloader(self):
+        return DataLoader([(x, x.sum().sin()) for x in Rows(13).x], **self.options)
 
+    test_dataloader = val_dataloader
 
-class DataWithGenerator(NoisyData):
-    def train_dataloader(self):
-        return DataLoader(RowsWithGenerator(44), shuffle=True, **self.options)
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return super().on_after_batch_transfer(batch, 0) if self.trainer.training else batch
 
 
 class Stream(IterableDataset):
@@ -34,7 +31,7 @@ class Stream(IterableDataset):
         return (rows[index] for index in random.sample(range(48), 48))
 
 
-class StreamedData(NoisyData):
+class StreamedData(ScoredWithoutNoise):
     def train_dataloader(self):
         return DataLoader(Stream(), **self.options)
 

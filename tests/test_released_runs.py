@@ -51,18 +51,18 @@ TABULAR_CASES = {
     "range_test": Case(f"{TABULAR} optimizer.lr=auto seed=7"),
     "no_checkpoint_yet": Case(f"{TABULAR} seed=3", has_checkpoint=False),
 }
+QUIET = "data._target_=tests.release_task.ScoredWithoutNoise"
 NOISY_CASES = {
     "workers": Case(
-        "data.num_workers=2 data._target_=tests.release_task.DataWithGenerator "
-        "+callbacks.early._target_=tests.release_task.EarlyDraws"
+        f"data.num_workers=2 {QUIET} +callbacks.early._target_=tests.release_task.EarlyDraws"
     ),
     "stream": Case(
         "data._target_=tests.release_task.StreamedData trainer.max_steps=12", warns_of="iterable"
     ),
-    "ddp": Case(f"trainer=ddp trainer.accelerator=cpu trainer.devices=2 {FP16} callbacks=ema"),
+    "ddp": Case(f"trainer=ddp trainer.accelerator=cpu trainer.devices=2 {FP16} callbacks=ema {QUIET}"),
     "sharded": Case(
         "trainer=fsdp trainer.accelerator=cpu trainer.devices=2 checkpoint.sharded=true "
-        "callbacks=ema callbacks.nudge=null model.width=33 trainer.gradient_clip_val=0.5"
+        f"callbacks=ema callbacks.nudge=null model.width=33 trainer.gradient_clip_val=0.5 {QUIET}"
     ),
 }
 SWEEPS = {

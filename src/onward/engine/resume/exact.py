@@ -23,7 +23,7 @@ from onward.engine.resume.loader import TrainingLoader
 from onward.engine.resume.metric_state import capture, metrics_of, restore
 from onward.engine.resume.module_state import ModuleState
 from onward.engine.resume.position import Position
-from onward.engine.resume.seeding import seed_all
+from onward.engine.resume.seeding import seed_all, seed_set_by_user
 from onward.engine.resume.several import SeveralLoaders
 from onward.engine.resume.step_outputs import StepOutputs
 from onward.engine.resume.stream import StreamLoader
@@ -56,6 +56,7 @@ class ExactResume(Callback):
         self._extras = checkpoint.ours.get("training", {}) if checkpoint else {}
         self._validation_counters = self._extras.get("validation_counters", {})
         self._muted = ExitStack()
+        self._is_starting, self._ranks_differ = True, False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
@@ -63,8 +64,8 @@ class ExactResume(Callback):
                 "A training_step that takes dataloader_iter hides the run's position.",
                 "Let it take the batch. It can split that, or keep it for a later step.",
             )
-        lightning_internals.take_over_loop(trainer, partial(seed_all, self.seed, "reload"))
-        seed_all(self.seed, "setup")
+        lightning_internals.take_over_loop(trainer, partial(self._seed, "reload"))
+        self._seed("setup")
         if saved := self._to_restore:
             saved.pop("loops", None)
             step, logger_step = saved["global_step"], saved[KEY]["logger_step"]
@@ -82,6 +83,10 @@ class ExactResume(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader = training_loader(trainer)
+        # A seed that came from the clock would give the rest of the epoch another order.
+        saved_seeds = [] if self.settings_changed else self._extras.get("seeds", [])
+        for part, seeds in zip(_seekable_loaders(trainer), saved_seeds, strict=False):
+            part.use_seeds(seeds)
         lightning_internals.validate_on_whole_steps(trainer)
         _count_batches(trainer)
         if self._to_restore:
@@ -91,14 +96,15 @@ class ExactResume(Callback):
             last_step = trainer.num_training_batches - trainer.accumulate_grad_batches
             done = min(loader.batches_done_at_start(), max(0, last_step))
             lightning_internals.skip_batches(trainer, int(done))
-        seed_all(self.seed, "start")
+        self._seed("start")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._to_restore and self._to_restore[KEY]["finished"]:
             self._restore(trainer, pl_module)  # it was saved before this epoch's hooks, not after
         _count_batches(trainer)
         self._module.begin_epoch(self._extras if self._to_restore else None)
-        seed_all(self.seed, "epoch", trainer.current_epoch)
+        self._seed("epoch", trainer.current_epoch)
+        self._is_starting = False
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -122,6 +128,12 @@ class ExactResume(Callback):
             if self.position.samples or not lightning_internals.reload_interval(trainer):
                 lightning_internals.validation_counters(trainer).update(self._validation_counters)
             self._validation_counters = {}
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seed(f"end of {trainer.state.stage}", trainer.current_epoch, trainer.global_step)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seed("epoch end", trainer.current_epoch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._muted.close()
@@ -151,6 +163,8 @@ class ExactResume(Callback):
         if self._validation_counters or lightning_internals.logs_validation_steps(trainer):
             counted = lightning_internals.validation_counters(trainer)
             extras["validation_counters"] = dict(self._validation_counters or counted)
+        if any(map(any, seeds := [part.user_seeds for part in _seekable_loaders(trainer)])):
+            extras["seeds"] = seeds
         if extras:
             checkpoint[KEY]["training"] = extras
 
@@ -158,6 +172,13 @@ class ExactResume(Callback):
         """This rank's saved place in an iterable data set, if that is being resumed."""
         ranks = self._to_restore[KEY]["ranks"] if self._to_restore else []
         return ranks[self.team.rank]["stream"] if len(ranks) == self.team.size else None
+
+    def _seed(self, *keys: int | str) -> None:
+        """Outside a batch all ranks draw alike, as after `seed_everything`. They draw apart if the
+        user's code has given each a seed of its own before the first epoch."""
+        if self._is_starting:
+            self._ranks_differ |= len(set(self.team.all_gather(seed_set_by_user()))) > 1
+        seed_all(self.seed, *keys, *[self.team.rank] * self._ranks_differ)
 
     def _mute_loggers(self, trainer: Trainer) -> None:
         """TensorBoard and its like forget the checkpoint's own step, where an epoch may start."""
@@ -223,6 +244,11 @@ def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader | Several
             "There is nothing to train on.", "Define train_dataloader and training_step."
         )
     return loaders[0] if len(loaders) == 1 else SeveralLoaders(trainer)
+
+
+def _seekable_loaders(trainer: Trainer) -> list[TrainingLoader]:
+    loaders = lightning_internals.training_loaders(trainer)
+    return [loader for loader in loaders if isinstance(loader, TrainingLoader)]
 
 
 def _count_batches(trainer: Trainer) -> None:

@@ -134,7 +134,8 @@ def val_loaders(trainer: Trainer) -> list[Any]:
 
 
 def scoring_loaders(trainer: Trainer) -> list[Any]:
-    combined = trainer._evaluation_loop._combined_loader
+    """Those of the validation, test or prediction that is under way."""
+    combined = getattr(trainer._active_loop, "_combined_loader", None)
     return getattr(combined, "flattened", [])
 
 

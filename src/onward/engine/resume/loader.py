@@ -13,10 +13,17 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from onward.engine import console
 from onward.engine.errors import UserError
 from onward.engine.resume.batch_source import BatchSource, draws_at
-from onward.engine.resume.lightning_internals import training_loaders
+from onward.engine.resume.generators import Seeds, own_seeds, reseed_generators
+from onward.engine.resume.lightning_internals import scoring_loaders, training_loaders
 from onward.engine.resume.own_iter import can_be_fed, has_own_iter, through_own_iter
-from onward.engine.resume.position import Position, draw, global_batches, micro_batch_size
-from onward.engine.resume.seeding import reseed_generators, seed_all, seed_host
+from onward.engine.resume.position import (
+    Position,
+    draw,
+    global_batches,
+    micro_batch_size,
+    order_seeds,
+)
+from onward.engine.resume.seeding import derive_seed, seed_all, seed_host
 from onward.engine.resume.several import Laps
 from onward.engine.resume.signals import die_with_parent, ignore_stop_signals
 
@@ -29,21 +36,25 @@ class BatchIndices:
     first_slot: int
     """Where in the epoch's order it starts. A sample's randomness follows from its slot."""
     indices: list[Any]
+    occasion: int | None = None
+    """Tells one validation or test from another, where the epoch does not."""
 
 
 class BatchDataset(Dataset):
     def __init__(self, loader: DataLoader, seed: int, stage: str) -> None:
         self.dataset, self.collate = loader.dataset, loader.collate_fn
         self.seed, self.stage = seed, stage
+        self.own_seeds: Seeds = {}
 
     def __getitem__(self, batch: BatchIndices) -> Any:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(batch.epoch)
-        draw = batch.epoch if self.stage == "train" else 0  # scores must be repeatable
+        draw = batch.epoch if batch.occasion is None else batch.occasion
         if isinstance(self.dataset, BatchSource):
             draws = draws_at(batch.first_slot, len(batch.indices), self.seed, self.stage, draw)
             return self.dataset.batch(batch.indices, draws)
-        reseed_generators(self.dataset, self.seed, "own", self.stage, draw, batch.first_slot)
+        keys = self.seed, "own", self.stage, draw, batch.first_slot
+        reseed_generators(self.dataset, self.own_seeds, *keys)
         if _fetches_batches(self.dataset):
             seed_host(self.seed, self.stage, draw, batch.first_slot)
             return self.collate(self.dataset.__getitems__(batch.indices))  # type: ignore[attr-defined]
@@ -118,8 +129,17 @@ class SeekableLoader:
     """Stands in for the user's loader, whose attributes it still offers."""
 
     def __init__(self, source: DataLoader, trainer: Trainer, seed: int, stage: str) -> None:
-        self.source, self.trainer, self.seed = source, trainer, seed
+        self.source, self.trainer, self.run_seed = source, trainer, seed
         self.fetcher = Fetcher(source, seed, stage)
+        # The first rank's, as all ranks share one order.
+        self.use_seeds(trainer.strategy.broadcast([order_seeds(source), own_seeds(source.dataset)]))
+
+    def use_seeds(self, seeds: list[Any]) -> None:
+        """Those that the user gave: to the loader and its samplers, and to the data set."""
+        self.user_seeds = of_order, of_dataset = seeds
+        self.seed = derive_seed(self.run_seed, *of_order) if of_order else self.run_seed
+        batches: Any = self.fetcher.loader.dataset
+        batches.seed, batches.own_seeds = self.seed, of_dataset
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "source":
@@ -232,42 +252,49 @@ class ScoringLoader(SeekableLoader):
     def __init__(self, source: DataLoader, trainer: Trainer, seed: int) -> None:
         super().__init__(source, trainer, seed, "score")
         self.is_filler = self._is_even = False
-        if source.batch_size is None:
-            self.batches = draw(source.batch_sampler, seed, epoch=0)
-        else:
-            order = draw(source.sampler, seed, epoch=0)
-            shares = trainer.world_size * trainer.accumulate_grad_batches
-            size = max(1, source.batch_size // shares)
-            self.batches = [order[start : start + size] for start in range(0, len(order), size)]
+        self.batches = self._draw(derive_seed(self.seed, "score"))
 
     def first_order(self) -> list[list[Any]]:
         return self.batches
 
     def even_out(self) -> None:
         """Share the last round's samples equally, for code that averages each rank's by hand."""
-        ranks = self.trainer.world_size
-        if self.source.batch_size and self.batches:
-            self._is_even, last_round = True, len(self.batches) % ranks or ranks
-            rest = [index for batch in self.batches[-last_round:] for index in batch]
-            cuts = pairwise(-(-len(rest) * rank // ranks) for rank in range(ranks + 1))
-            self.batches[-last_round:] = [rest[a:b] for a, b in cuts if a < b]
+        self._is_even = bool(self.source.batch_size)
+        self.batches = self._draw(derive_seed(self.seed, "score"))
 
     def __len__(self) -> int:
         return -(-len(self.batches) // self.trainer.world_size)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch = self.trainer.current_epoch
-        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        trainer, epoch = self.trainer, self.trainer.current_epoch
+        # Every pass draws anew. `eval` has the checkpoint's epoch and step, so it repeats a score.
+        place = next((n for n, one in enumerate(scoring_loaders(trainer)) if one is self), 0)
+        occasion = derive_seed(self.seed, str(trainer.state.stage), epoch, trainer.global_step, place)
+        if len(batches := self._draw(occasion)) == len(self.batches):  # Lightning has counted them
+            self.batches = batches
         slots = accumulate(map(len, self.batches), initial=0)
-        everyone = list(map(partial(BatchIndices, epoch), slots, self.batches))
-        own = everyone[rank::ranks]
+        everyone = list(map(partial(BatchIndices, epoch, occasion=occasion), slots, self.batches))
+        own = everyone[trainer.global_rank :: trainer.world_size]
         fillers = everyone[: len(self) - len(own)]
         padded = own + [replace(f, indices=f.indices[:1]) if self._is_even else f for f in fillers]
-        batches = through_own_iter(self.source, partial(self.fetcher.fetch, padded))
-        for number, (ticket, batch) in enumerate(zip(padded, batches, strict=False)):
+        fetched = through_own_iter(self.source, partial(self.fetcher.fetch, padded))
+        for number, (ticket, batch) in enumerate(zip(padded, fetched, strict=False)):
             self.is_filler = number >= len(own)
-            seed_all(self.seed, "scoring step", ticket.first_slot)
+            seed_all(occasion, ticket.first_slot, self.is_filler * trainer.global_rank)
             yield batch
+
+    def _draw(self, seed: int) -> list[list[Any]]:
+        if self.source.batch_size is None:
+            return draw(self.source.batch_sampler, seed, epoch=0)
+        order, ranks = draw(self.source.sampler, seed, epoch=0), self.trainer.world_size
+        size = max(1, self.source.batch_size // (ranks * self.trainer.accumulate_grad_batches))
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        if self._is_even:
+            last_round = len(batches) % ranks or ranks
+            rest = [index for batch in batches[-last_round:] for index in batch]
+            cuts = pairwise(-(-len(rest) * rank // ranks) for rank in range(ranks + 1))
+            batches[-last_round:] = [rest[a:b] for a, b in cuts if a < b]
+        return batches
 
 
 def _split(batch: BatchIndices, shares: int) -> list[BatchIndices]:

@@ -10,7 +10,8 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler
 
 from onward.engine.errors import UserError
-from onward.engine.resume.seeding import reseed_generators, seeded
+from onward.engine.resume.generators import own_seeds, reseed_generators
+from onward.engine.resume.seeding import seeded
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,16 @@ def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
     return _drawn(sampler, seed, epoch)
 
 
+def order_seeds(loader: DataLoader) -> list[int | str]:
+    """The seeds that the user gave the loader and its samplers."""
+    seeds: list[int | str] = []
+    for part in (loader, loader.sampler, *_layers(loader.batch_sampler)):
+        seeds += own_seeds(part).values()
+        if type(part) is DistributedSampler and part.seed:
+            seeds.append(part.seed)
+    return seeds
+
+
 def copy_with(original: Any, /, **attributes: Any) -> Any:
     """Of a sampler or a DataLoader, which would refuse to have them set."""
     twin = copy.copy(original)
@@ -68,11 +79,15 @@ def copy_with(original: Any, /, **attributes: Any) -> Any:
     return twin
 
 
+def _layers(sampler: Any) -> list[Any]:
+    return [sampler, sampler.sampler] if hasattr(sampler, "sampler") else [sampler]
+
+
 def _drawn(sampler: Any, seed: int, epoch: int) -> list[Any]:
-    for layer in (sampler, getattr(sampler, "sampler", sampler)):
+    for depth, layer in enumerate(_layers(sampler)):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
-        reseed_generators(layer, seed, "order", epoch)
+        reseed_generators(layer, {}, seed, "order", epoch, depth)
     with seeded(seed, "order", epoch):
         return list(sampler)
 

@@ -31,16 +31,9 @@ def seed_all(*keys: int | str) -> None:
         torch.mps.manual_seed(derive_seed(*keys))
 
 
-def reseed_generators(holder: object, *keys: int | str) -> None:
-    """Seed the generators that `holder` keeps as attributes, whose state nothing would save."""
-    seed = derive_seed(*keys)
-    for value in getattr(holder, "__dict__", {}).values():
-        if isinstance(value, torch.Generator):
-            value.manual_seed(seed)
-        elif isinstance(value, random.Random | np.random.RandomState):
-            value.seed(seed % 2**32)
-        elif isinstance(value, np.random.Generator):
-            value.bit_generator.state = type(value.bit_generator)(seed).state
+def seed_set_by_user() -> int | None:
+    """torch's seed, unless Onward set it last. Ours have 63 bits, and `seed_everything`'s 32."""
+    return seed if (seed := torch.initial_seed()) < 2**32 else None
 
 
 class RandomState(NamedTuple):

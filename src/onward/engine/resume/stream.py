@@ -9,6 +9,7 @@ from typing import Any
 from lightning import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
+from onward.engine.resume.generators import own_seeds
 from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.resume.loader import worker_options
 from onward.engine.resume.position import Position, micro_batch_size
@@ -23,7 +24,9 @@ class StreamLoader:
     """Resumes from the stream's own `state_dict`, or else by reading the epoch again."""
 
     def __init__(self, source: Iterable, trainer: Trainer, seed: int, start: Position) -> None:
-        self.trainer, self.seed, self.start = trainer, seed, start
+        self.trainer, self.start = trainer, start
+        own = own_seeds(source).values()
+        self.seed = derive_seed(seed, *own) if own else seed
         self.source: Any = _with_micro_batches(source, trainer)
         batch_size = getattr(self.source, "batch_size", None) or 1
         self.samples_per_batch = batch_size * trainer.world_size
@@ -72,7 +75,7 @@ class StreamLoader:
         """`first` is the number of the batch that the source gives next."""
         epoch, rank = self.trainer.current_epoch, self.trainer.global_rank
         if generator := getattr(self.source, "generator", None):
-            generator.manual_seed(derive_seed(seed, "stream", epoch))
+            generator.manual_seed(derive_seed(seed, "stream workers", epoch, rank))
         seed_all(seed, "stream", epoch)
         batches = iter(self.source)
         self._keep_state(before=first)

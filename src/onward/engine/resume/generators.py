@@ -1,0 +1,79 @@
+"""The random generators that a user's loader, sampler or data set keeps as attributes.
+
+Nothing saves their state, so they are seeded from the run's position like the global ones. The seed
+that the user gave each goes into that. So generators that differed still differ, and equal ones,
+such as an image's and its mask's, stay equal.
+"""
+
+import copy
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from onward.engine.resume.seeding import derive_seed
+
+KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+Seeds = dict[str, int | str]
+_first_sight: dict[int, tuple[Any, int, bool]] = {}
+"""By id: the generator, its fingerprint before Onward seeded it, and whether the user had."""
+
+
+def own_seeds(holder: object) -> Seeds:
+    """By attribute. One that the system seeded gets a name, which is the same in every launch."""
+    seeds: Seeds = {}
+    names: dict[int, str] = {}
+    for name, generator in _generators(holder).items():
+        if id(generator) not in _first_sight:
+            _first_sight[id(generator)] = generator, _fingerprint(generator), _was_seeded(generator)
+        _, fingerprint, was_seeded = _first_sight[id(generator)]
+        seeds[name] = fingerprint if was_seeded else names.setdefault(fingerprint, name)
+    return seeds
+
+
+def reseed_generators(holder: object, own: Mapping[str, int | str], *keys: int | str) -> None:
+    for name, generator in _generators(holder).items():
+        seed = derive_seed(*keys, own.get(name, name))
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        else:
+            generator.seed(seed % 2**32)
+
+
+def _generators(holder: object) -> dict[str, Any]:
+    found = {k: v for k, v in getattr(holder, "__dict__", {}).items() if isinstance(v, KINDS)}
+    return {k: v for k, v in found.items() if not isinstance(v, random.SystemRandom)}
+
+
+def _fingerprint(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed()
+    return derive_seed(type(generator).__name__, repr(copy.deepcopy(generator).random()))
+
+
+def _was_seeded(generator: Any) -> bool:
+    if isinstance(generator, torch.Generator):
+        return True  # its default seed is a constant
+    if isinstance(generator, random.Random):
+        return _has_short_key(np.array(generator.getstate()[1][:-1], np.uint32))
+    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
+    entropy = getattr(bits.seed_seq, "entropy", None)
+    return not (isinstance(entropy, int) and entropy.bit_length() > 96)  # the system gives 128 bits
+
+
+def _has_short_key(state: np.ndarray) -> bool:
+    """`random.Random` forgets its seed, so the Mersenne Twister's `init_by_array` is undone.
+
+    The words of a user's seed repeat, and the 624 that the system gives do not.
+    """
+
+    def mixed(words: np.ndarray, factor: int) -> np.ndarray:
+        return (words[:-1] ^ words[:-1] >> 30) * np.uint32(factor)
+
+    start: Any = np.random.RandomState(19650218).get_state()
+    keyed = (state[1:] + np.arange(1, 624, dtype=np.uint32)) ^ mixed(state, 1566083941)
+    return len(set(keyed[1:] - (start[1][2:] ^ mixed(keyed, 1664525)))) < 100
