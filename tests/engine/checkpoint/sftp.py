@@ -11,6 +11,7 @@ from paramiko import SFTP_OK, SFTPAttributes, SFTPHandle, SFTPServer
 
 def answering(method):
     def answer(self, path, *arguments):
+        self.answers.wait()
         try:
             result = method(self, self.root / path.lstrip("/"), *arguments)
         except OSError as error:
@@ -21,8 +22,8 @@ def answering(method):
 
 
 class Files(paramiko.SFTPServerInterface):
-    def __init__(self, server, root):
-        self.root = root
+    def __init__(self, server, root, answers):
+        self.root, self.answers = root, answers
 
     @answering
     def list_folder(self, path):
@@ -56,7 +57,11 @@ class Files(paramiko.SFTPServerInterface):
 
 
 class Login(paramiko.ServerInterface):
+    def __init__(self, passwords):
+        self.passwords = passwords
+
     def check_auth_password(self, username, password):
+        self.passwords.append(password)
         return paramiko.AUTH_SUCCESSFUL
 
     def check_channel_request(self, kind, chanid):
@@ -66,10 +71,21 @@ class Login(paramiko.ServerInterface):
 class Sftp:
     def __init__(self, root):
         self.root, self.is_up, self._transports = root, True, []
+        self.passwords, self.answers = [], threading.Event()
+        self.answers.set()
         self._key = paramiko.ECDSAKey.generate()
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"sftp://test:test@127.0.0.1:{self._socket.getsockname()[1]}"
         threading.Thread(target=self._serve, daemon=True).start()
+
+    def known_to(self, home, key=None):
+        """The environment of a user who has accepted its host key, and has no key of their own."""
+        key, port = key or self._key, self._socket.getsockname()[1]
+        name = paramiko.HostKeys.hash_host(f"[127.0.0.1]:{port}")
+        lines = ["@cert-authority * ssh-rsa AAAA", f"{name} {key.get_name()} {key.get_base64()}"]
+        (home / ".ssh").mkdir(exist_ok=True)
+        (home / ".ssh/known_hosts").write_text("\n".join(lines))
+        return {"HOME": str(home), "SSH_AUTH_SOCK": ""}
 
     def go_down(self):
         self.is_up = False
@@ -77,6 +93,7 @@ class Sftp:
             transport.close()
 
     def close(self):
+        self.answers.set()
         self.go_down()
         self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
@@ -89,5 +106,5 @@ class Sftp:
                     continue
                 self._transports.append(transport := paramiko.Transport(connection))
                 transport.add_server_key(self._key)
-                transport.set_subsystem_handler("sftp", SFTPServer, Files, self.root)
-                transport.start_server(threading.Event(), Login())
+                transport.set_subsystem_handler("sftp", SFTPServer, Files, self.root, self.answers)
+                transport.start_server(threading.Event(), Login(self.passwords))

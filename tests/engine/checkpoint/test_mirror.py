@@ -1,15 +1,20 @@
+import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 
 import boto3
+import paramiko
 import pytest
 
+from onward.engine.checkpoint import remote
 from tests.engine.checkpoint.sftp import Sftp
+from tests.noisy_task import Saboteur
 from tests.runs import NOISY, RESUME, assert_same_runs, flip_bit, sabotage, saved_steps
 
 STOP = sabotage("on_train_batch_end 7 SIGTERM")
@@ -159,7 +164,7 @@ def test_sftp_works_and_its_outages_are_survived(onward, tmp_path, unbroken):
     (tmp_path / "server").mkdir()
     with closing(Sftp(tmp_path / "server")) as sftp:
         command = (*NOISY, f"checkpoint.mirror={sftp.url}/a/run", "ckpt_path=last")
-        env = {"HOME": str(tmp_path), "SSH_AUTH_SOCK": ""}  # so that no key of the user's is tried
+        env = sftp.known_to(tmp_path)
         onward(*command, "run_dir=old", env=env | STOP, status=143)
         assert saved_steps(sftp.root / "a/run") == saved_steps(tmp_path / "old")
         sftp.go_down()
@@ -172,3 +177,64 @@ def test_sftp_works_and_its_outages_are_survived(onward, tmp_path, unbroken):
         assert "caught up" in going_on.finish().output
         assert "finished, at step 12" in onward(*command, "run_dir=new", env=env).output
     assert_same_runs(unbroken, tmp_path / "new")
+
+
+def test_sftp_sends_nothing_to_a_host_whose_key_is_not_known(onward, tmp_path):
+    with closing(Sftp(tmp_path)) as sftp:
+        command = (*NOISY, f"checkpoint.mirror={sftp.url}/run")
+        env = sftp.known_to(tmp_path, paramiko.ECDSAKey.generate())
+        assert "ssh-keygen -R" in onward(*command, env=env, status=2).output
+        (tmp_path / ".ssh/known_hosts").unlink()
+        said = onward(*command, env=env, status=2).output
+        assert "known_hosts" in said and "ssh -p" in said
+        assert sftp.passwords == []
+
+
+class Impatient(Saboteur):
+    """Seconds in place of the half minute for a call and the minute for the exit."""
+
+    def on_fit_start(self, *_):
+        from onward.engine.checkpoint import uploader
+
+        remote.STALL_SECONDS, uploader.CLOSING_SECONDS = 2, 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sftp", "s3"])
+def test_a_frozen_server_does_not_hold_up_the_exit(onward, tmp_path, s3, kind):
+    with closing(Sftp(tmp_path)) as sftp:
+        url = f"{sftp.url}/frozen" if kind == "sftp" else "s3://runs/frozen"
+        command = onward.start(
+            *(*NOISY, f"checkpoint.mirror={url}", "run_dir=run"),
+            f"callbacks.saboteur._target_={__name__}.Impatient",
+            env=sftp.known_to(tmp_path) | sabotage("on_train_batch_end 7 pause"),
+        )
+        command.wait_until(lambda: 6 in s3.steps("frozen") + saved_steps(tmp_path / "frozen"))
+        sftp.answers.clear()
+        s3.process.send_signal(signal.SIGSTOP)
+        try:
+            (tmp_path / "go").touch()
+            command.wait_until(lambda: "Finished" in command.output)
+            command.process.join(120)
+            assert command.process.exitcode == 0 and "is behind this run" in command.output
+        finally:
+            s3.process.send_signal(signal.SIGCONT)
+
+
+def test_a_slow_transfer_goes_on_while_it_moves_and_a_stalled_one_fails(tmp_path, monkeypatch):
+    """A named pipe stands for the network."""
+    monkeypatch.setattr(remote, "STALL_SECONDS", 1.5)
+    (source := tmp_path / "source").write_bytes(bytes(12 * 2**22))
+    os.mkfifo(pipe := tmp_path / "pipe")
+
+    def read_slowly():
+        with pipe.open("rb") as file:
+            while file.read(2**22):
+                time.sleep(0.2)
+
+    threading.Thread(target=read_slowly, daemon=True).start()
+    remote.Remote(str(tmp_path)).put_file(source, str(pipe))
+    os.mkfifo(unread := tmp_path / "unread")
+    with pytest.raises(TimeoutError):
+        remote.Remote(str(tmp_path)).put_file(source, str(unread))
+    unread.read_bytes()  # which ends the call that was left behind

@@ -5,23 +5,19 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
 from onward.engine.checkpoint.archive import verify_bytes
 from onward.engine.checkpoint.format import DamagedCheckpoint
+from onward.engine.checkpoint.remote import Remote
 from onward.engine.checkpoint.store import STEP_NAME, Store
-from onward.engine.errors import UserError, import_extra
+from onward.engine.errors import UserError
 from onward.engine.files import TEMPORARY_SUFFIX, copy, remove, replacing
 from onward.engine.outputs import writing_output
 from onward.engine.run import Run, parse_settings
 
 log = logging.getLogger(__name__)
-OBJECT_STORES = {"s3", "gs", "abfs"}  # an upload to these appears whole or not at all
-EXTRAS = {"s3": ("s3fs", "s3"), "sftp": ("paramiko", "sftp"), "ssh": ("paramiko", "sftp")}
 
 
 class MirrorTaken(UserError):
@@ -43,31 +39,28 @@ class Mirror:
         self.url = url
         self.fetched_step = 0
         self._sent: dict[str, tuple[int, int]] = {}
+        self._remote: Remote | None = None
 
     @property
-    def fs(self) -> Any:
-        return self._connection[0]
+    def fs(self) -> Remote:
+        """Made on first use: some filesystems connect at once, and the server may be down."""
+        self._remote = remote = self._remote or Remote(self.url)
+        return remote
 
     @property
     def root(self) -> str:
-        return self._connection[1].rstrip("/")
+        return self.fs.root.rstrip("/")
 
-    @cached_property
-    def _connection(self) -> tuple[Any, str]:
-        """Made on first use: some filesystems connect at once, and the server may be down."""
-        if extra := EXTRAS.get(self.url.partition("://")[0]):
-            import_extra(*extra, "This checkpoint.mirror")
-        try:
-            return fsspec.url_to_fs(self.url, skip_instance_cache=True)
-        except (ImportError, ValueError, TypeError) as error:
-            raise UserError(
-                f"checkpoint.mirror={self.url} cannot be used: {error}",
-                "Give a folder or a URL like s3://bucket/run, and install its fsspec package.",
-            ) from error
+    @property
+    def is_moving(self) -> bool:
+        """Whether the server has answered or taken bytes of late."""
+        return bool((remote := self._remote) and remote.is_moving)
 
     def disconnect(self) -> None:
         """After a failure, so that the next use connects again."""
-        vars(self).pop("_connection", None)
+        remote, self._remote = self._remote, None
+        if remote:
+            remote.close()
 
     def read(self, name: str) -> bytes:
         """A missing file reads as an empty one."""
@@ -111,7 +104,7 @@ class Mirror:
                     self._get(name, run.folder / name)
                 elif "/" not in name:  # a task's file, or the user's
                     with writing_output(run.folder / name) as temporary:
-                        self.fs.get_file(f"{self.root}/{name}", str(temporary))
+                        self.fs.get_file(f"{self.root}/{name}", temporary)
         for step in reversed(steps):
             if step not in local or not _is_sound(store.path(step)):
                 log.info("Fetching step %d from %s.", step, self.url)
@@ -166,12 +159,12 @@ class Mirror:
         """Whole or not at all. `writer` keeps apart those who may write one name at once."""
         target = f"{self.root}/{name}"
         folder, _, base = target.rpartition("/")
-        is_atomic = not OBJECT_STORES.isdisjoint(self.fs.protocol)
+        is_atomic = self.fs.is_object_store
         first = target if is_atomic else f"{folder}/.{base}{writer}{TEMPORARY_SUFFIX}"
         if not is_atomic:
             self.fs.makedirs(folder, exist_ok=True)
         if isinstance(content, Path):
-            self.fs.put_file(str(content), first)
+            self.fs.put_file(content, first)
         else:
             self.fs.pipe_file(first, content)
         if not is_atomic:
@@ -184,7 +177,7 @@ class Mirror:
             if parts:  # a sharded checkpoint
                 temporary.mkdir()
             for part in parts or [name]:
-                self.fs.get_file(f"{self.root}/{part}", str(temporary) + part.removeprefix(name))
+                self.fs.get_file(f"{self.root}/{part}", temporary / Path(part).relative_to(name))
 
 
 @contextmanager

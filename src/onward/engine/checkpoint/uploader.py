@@ -1,6 +1,7 @@
 """Keeping a mirror up to date in the background, through outages."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -23,47 +24,49 @@ class Uploader:
     ) -> None:
         self.mirror, self.run, self.run_id = mirror, run, run_id
         self._claimant = claimant or Claimant(mirror, run, run_id)
-        self._is_behind = self._is_lost = False
+        self._is_behind = self._is_lost = self._is_done = False
+        self._closing, self._deadline = threading.Event(), math.inf
 
     def claim(self) -> None:
         self._claimant.take()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        closing = threading.Event()
-        thread = threading.Thread(target=self._follow, args=(closing,), name="mirror", daemon=True)
+        """The end waits for `CLOSING_SECONDS`, and beyond that only for an upload that moves."""
+        thread = threading.Thread(target=self._follow, name="mirror", daemon=True)
         thread.start()
         try:
             yield
         finally:
-            closing.set()
-            thread.join()
-            self._catch_up()
+            self._deadline = time.monotonic() + CLOSING_SECONDS
+            self._closing.set()
+            thread.join(CLOSING_SECONDS)
+            while thread.is_alive() and self.mirror.is_moving:
+                thread.join(POLL_SECONDS)
+            if self._has_begun and not self._is_done:
+                fix = "`ckpt_path=last` on this machine brings it up to date."
+                log.warning("%s is behind this run. %s", self.mirror.url, fix)
 
     @property
     def _has_begun(self) -> bool:
         """Whether the run's settings have been accepted."""
         return "process" in self.run.summary
 
-    def _follow(self, closing: threading.Event) -> None:
+    def _follow(self) -> None:
         sent = None
-        while not closing.wait(RETRY_SECONDS if self._is_behind else POLL_SECONDS):
+        while not self._closing.wait(RETRY_SECONDS if self._is_behind else POLL_SECONDS):
             summary = self.run.summary  # it changes with every save
             if summary != sent and self._has_begun and self._try_upload():
                 sent = summary
-
-    def _catch_up(self) -> None:
         if not self._has_begun:
             with suppress(Exception):  # an outage must not hide why the run was refused
                 self._claimant.withdraw()
             return
-        deadline = time.monotonic() + CLOSING_SECONDS
         while not self._try_upload():
-            if time.monotonic() > deadline:
-                fix = "`ckpt_path=last` on this machine brings it up to date."
-                log.warning("%s is behind this run. %s", self.mirror.url, fix)
+            if time.monotonic() > self._deadline:
                 return
             time.sleep(RETRY_SECONDS if self._is_behind else 0)
+        self._is_done = True
 
     def _try_upload(self) -> bool:
         """Whether there is nothing left to do."""
