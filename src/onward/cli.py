@@ -13,7 +13,9 @@ from onward.commands import usage
 from onward.config.request import Request
 from onward.engine.console import show, start_console
 from onward.engine.errors import NotASetting, OnwardError, UserError, suggest
+from onward.engine.hardware.world import World
 from onward.engine.lightning_alias import alias_pytorch_lightning
+from onward.engine.other_warnings import shared_among_children_of
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             request = Request.parse(words)
             verb = "show" if request.show_config else "sweep" if request.multirun else request.verb
-            importlib.import_module(f"onward.commands.{verb}").run(request)
+            with shared_among_children_of(os.getppid() if World.from_launcher() else os.getpid()):
+                importlib.import_module(f"onward.commands.{verb}").run(request)
     except OnwardError as error:
         if isinstance(error, NotASetting):
             error.fix = usage.fix_for(error, words)
@@ -53,9 +56,8 @@ def _prepare_process() -> None:
         die_with_parent()
     sys.path.append(str(Path.cwd()))  # as `python -m` does: for `_target_`s
     alias_pytorch_lightning()
-    # These libraries read their verbosity once, when they are imported.
+    # Read once, when torch is imported. Its C++ log would repeat each attempt to reach a rank.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if "MPLBACKEND" in os.environ:  # a notebook's works only in its kernel; ours draws to files
         os.environ["MPLBACKEND"] = "agg"
     # Collect garbage less often: walking the libraries' objects slows the imports and the exit.

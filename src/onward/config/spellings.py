@@ -30,7 +30,7 @@ UNUSED_DDP_OPTIONS = {
     "timeout": OWN_START,
 }
 TEMPLATE_KEYS = {
-    "extras": "--cfg job prints the settings, and warnings go to run.log",
+    "extras": "--cfg job prints the settings, and each warning is shown once",
     "task_name": "`name` names the run folder",
     "optimized_metric": "a search looks for the best checkpoint.monitor",
 }

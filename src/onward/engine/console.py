@@ -1,10 +1,11 @@
-"""What the user sees: our own lines on the console, and everything in run.log."""
+"""What the user sees: our own lines and every warning on the console, and more in run.log."""
 
 import logging
 import os
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from rich.console import Console
 from rich.progress import track as progress_bar
 
 from onward.engine.errors import UserError
+from onward.engine.other_warnings import OnceEach, log_warning
 from onward.engine.resume.signals import Stopped
 from onward.engine.text import printable
 
@@ -30,11 +32,12 @@ terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        prefix = "Error: " if record.levelno >= logging.ERROR else "Warning: "
+        text = prefix * (record.levelno >= logging.WARNING) + self.format(record)
         # Looked up each time: a live progress bar swaps the streams to keep lines above itself.
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         try:
-            print(prefix + printable(record.getMessage()), file=stream, flush=True)
+            print(printable(text), file=stream, flush=True)
         except OSError:  # a closed terminal or pipe must not end the training
             _discard(stream)
 
@@ -75,13 +78,18 @@ def _discard(stream: TextIO) -> None:
 
 
 def start_console() -> None:
-    """Show our messages. Library logs and Python warnings go to run.log only."""
     global owns_process
     owns_process = True
-    logging.captureWarnings(True)
-    logging.getLogger().handlers = [logging.NullHandler()]
+    warnings.showwarning = log_warning
+    _show_other_warnings()
     log.setLevel(logging.DEBUG)
     log.handlers = [ConsoleHandler(logging.INFO)]
+
+
+def _show_other_warnings() -> None:
+    handler = ConsoleHandler(logging.WARNING)
+    handler.addFilter(OnceEach())
+    logging.getLogger().handlers = [handler]
 
 
 def quiet_libraries() -> None:
@@ -92,7 +100,7 @@ def quiet_libraries() -> None:
 
 
 def leave_talking_to_first_rank() -> None:
-    logging.getLogger().handlers = [logging.NullHandler()]
+    _show_other_warnings()  # and no longer write to run.log
     log.setLevel(logging.ERROR)
     terminal.quiet = True
 
@@ -114,7 +122,7 @@ def logging_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Log only errors for a while, as when a trial repeats the start-up."""
+    """Log only errors and Python's warnings for a while, as when a trial repeats the start-up."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
