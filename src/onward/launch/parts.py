@@ -15,6 +15,7 @@ from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.renaming import renamed
 from onward.engine.hardware.world import World
 from onward.engine.resume import lightning_internals
+from onward.engine.resume.exact import HookSeeds
 from onward.engine.resume.seeding import RandomState
 from onward.launch import trainer as building
 from onward.task import Task
@@ -92,7 +93,7 @@ class Parts:
         trainer = building.build_trainer(
             self.task.config,
             world,
-            callbacks,
+            [HookSeeds(self.task.config.seed, world), *callbacks],
             folder=checkpoint.run_folder,
             when_built=partial(self.load, checkpoint),  # as `setup` may make the layers anew
         )

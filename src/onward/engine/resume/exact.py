@@ -31,7 +31,33 @@ from onward.engine.resume.stream import StreamLoader
 log = logging.getLogger(__name__)
 
 
-class ExactResume(Callback):
+class HookSeeds(Callback):
+    """Seeds the hooks around a validation, a test or a prediction.
+
+    Outside a batch all ranks draw alike, as after `seed_everything`. They draw apart if the user's
+    code has given each a seed of its own before the first epoch.
+    """
+
+    def __init__(self, seed: int, team: World) -> None:
+        self.seed, self.team = seed, team
+        self._is_starting, self._ranks_differ = True, False
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seed(f"start of {trainer.state.stage}", trainer.current_epoch, trainer.global_step)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seed(f"end of {trainer.state.stage}", trainer.current_epoch, trainer.global_step)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
+
+    def _seed(self, *keys: int | str) -> None:
+        if self._is_starting:
+            self._ranks_differ |= len(set(self.team.all_gather(seed_set_by_user()))) > 1
+        seed_all(self.seed, *keys, *[self.team.rank] * self._ranks_differ)
+
+
+class ExactResume(HookSeeds):
     """Must be the first callback: it seeds and restores before the others run.
 
     A resume runs the start-of-training and start-of-epoch hooks again, so that whatever they derive
@@ -47,7 +73,7 @@ class ExactResume(Callback):
         settings_changed: bool = False,
         allow_data_change: bool = False,
     ) -> None:
-        self.seed, self.team = seed, team
+        super().__init__(seed, team)
         self.settings_changed, self.allow_data_change = settings_changed, allow_data_change
         self.position = Position(**checkpoint.ours["position"]) if checkpoint else Position()
         self._to_restore = checkpoint.contents if checkpoint else None
@@ -56,7 +82,6 @@ class ExactResume(Callback):
         self._extras = checkpoint.ours.get("training", {}) if checkpoint else {}
         self._validation_counters = self._extras.get("validation_counters", {})
         self._muted = ExitStack()
-        self._is_starting, self._ranks_differ = True, False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
@@ -123,14 +148,12 @@ class ExactResume(Callback):
             lightning_internals.validate_after_this_batch(trainer)  # always validate at the end
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_start(trainer, pl_module)
         if not trainer.sanity_checking:
             # A reload starts the count again, and the first one here may stand for that.
             if self.position.samples or not lightning_internals.reload_interval(trainer):
                 lightning_internals.validation_counters(trainer).update(self._validation_counters)
             self._validation_counters = {}
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seed(f"end of {trainer.state.stage}", trainer.current_epoch, trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seed("epoch end", trainer.current_epoch)
@@ -172,13 +195,6 @@ class ExactResume(Callback):
         """This rank's saved place in an iterable data set, if that is being resumed."""
         ranks = self._to_restore[KEY]["ranks"] if self._to_restore else []
         return ranks[self.team.rank]["stream"] if len(ranks) == self.team.size else None
-
-    def _seed(self, *keys: int | str) -> None:
-        """Outside a batch all ranks draw alike, as after `seed_everything`. They draw apart if the
-        user's code has given each a seed of its own before the first epoch."""
-        if self._is_starting:
-            self._ranks_differ |= len(set(self.team.all_gather(seed_set_by_user()))) > 1
-        seed_all(self.seed, *keys, *[self.team.rank] * self._ranks_differ)
 
     def _mute_loggers(self, trainer: Trainer) -> None:
         """TensorBoard and its like forget the checkpoint's own step, where an epoch may start."""
