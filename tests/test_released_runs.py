@@ -59,7 +59,9 @@ NOISY_CASES = {
     "stream": Case(
         "data._target_=tests.release_task.StreamedData trainer.max_steps=12", warns_of="iterable"
     ),
-    "ddp": Case(f"trainer=ddp trainer.accelerator=cpu trainer.devices=2 {FP16} callbacks=ema {QUIET}"),
+    "ddp": Case(
+        f"trainer=ddp trainer.accelerator=cpu trainer.devices=2 {FP16} callbacks=ema {QUIET}"
+    ),
     "sharded": Case(
         "trainer=fsdp trainer.accelerator=cpu trainer.devices=2 checkpoint.sharded=true "
         f"callbacks=ema callbacks.nudge=null model.width=33 trainer.gradient_clip_val=0.5 {QUIET}"

@@ -6,23 +6,26 @@ import importlib
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from onward.commands import usage
 from onward.config.request import Request
-from onward.engine.console import show, start_console
+from onward.engine.console import aside, show, start_console
 from onward.engine.errors import NotASetting, OnwardError, UserError, suggest
 from onward.engine.hardware.world import World
 from onward.engine.lightning_alias import alias_pytorch_lightning
 from onward.engine.other_warnings import shared_among_children_of
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
+from onward.engine.secrets import masked_word
 
 log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    sys.argv[1:] = map(masked_word, sys.argv[1:])  # trackers record the command line
     _prepare_process()
     try:
         if "--version" in words:
@@ -46,6 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Stopped as stop:
         stop_request.close()
         return stop.exit_status
+    except Exception:
+        aside(traceback.format_exc().rstrip())  # as Python would, but without secrets
+        return 1
     return 0
 
 

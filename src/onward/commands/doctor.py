@@ -18,6 +18,7 @@ from onward.engine.diagnose.doctor import Broken, Doctor, Finding
 from onward.engine.diagnose.incident import read_kept
 from onward.engine.errors import NotASetting, UserError
 from onward.engine.outputs import check_output, paths_in, write_output
+from onward.engine.secrets import redacted
 from onward.launch import examination
 from onward.launch.tasks import checked, restored
 
@@ -50,15 +51,13 @@ def run(request: Request) -> None:
     broken = next((finding for finding in doctor.findings if finding.severity == "error"), None)
     warnings = sum(finding.severity == "warning" for finding in doctor.findings)
     if output:
-        write_output(
-            check_output(output, inputs, "findings.json"),
-            {
-                "status": "error" if broken else "warning" if warnings else "ok",
-                "first_broken": broken.check if broken else None,
-                "findings": [asdict(finding) for finding in doctor.findings],
-                "traceback": doctor.crash and "".join(traceback.format_exception(doctor.crash)),
-            },
-        )
+        report = {
+            "status": "error" if broken else "warning" if warnings else "ok",
+            "first_broken": broken.check if broken else None,
+            "findings": [asdict(finding) for finding in doctor.findings],
+            "traceback": doctor.crash and "".join(traceback.format_exception(doctor.crash)),
+        }
+        write_output(check_output(output, inputs, "findings.json"), redacted(report))
     if broken:
         cause = f"The first check that fails: {broken.check}. {broken.cause}"
         if isinstance(doctor.crash, NotASetting):

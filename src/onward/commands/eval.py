@@ -19,7 +19,7 @@ from onward.engine.intervals import in_words, intervals_of
 from onward.engine.outputs import check_output, paths_in, write_output, write_rows
 from onward.engine.report.page import write_findings
 from onward.engine.text import table
-from onward.inference.exports import open_model
+from onward.inference.exports import open_model, unmasked
 from onward.inference.manifests import Export, manifest_of
 from onward.launch.export_origin import find_origin, task_for, with_exported_weights
 from onward.launch.hardware import claim_device
@@ -95,7 +95,10 @@ def _evaluate_predictor(
     files = _files(options, task.config, origin, export)
     claim_device(task.config.on_one_device(), World())
     device = "cpu" if export[1].format == "onnx" else task.config.trainer.accelerator
-    predictor, holdout = file_predictor(export, device, rest.trusted), task.holdout()
+    predictor, holdout = (
+        file_predictor(unmasked(export, rest), device, rest.trusted),
+        task.holdout(),
+    )
     metrics: dict[str, float] = {}
     for split in filter(holdout.counts.get, ("val", "test")):
         metrics |= holdout.score(predictor, split)
@@ -105,7 +108,8 @@ def _evaluate_predictor(
         )
     facts: dict[str, Any] = {"metrics": dict(sorted(metrics.items())), "checkpoint": str(export[0])}
     facts |= {"global_step": step, "classes": predictor.classes, "counts": holdout.counts}
-    _write(facts, {}, files, partial(holdout.findings, predictor, step))
+    settings = {"data": task.config.data.to_dict()}  # no Trainer limits these scores
+    _write(facts, settings, files, partial(holdout.findings, predictor, step))
 
 
 def _write(
@@ -125,5 +129,5 @@ def _write(
         log.info("Predictions: %s", files["predictions"])
     if "report" in files:
         page = findings.page | {"summary": facts, "intervals": intervals}
-        write_findings(files["report"], "report", **page)
+        write_findings(files["report"], "report", settings, **page)
         log.info("Report: %s", files["report"])

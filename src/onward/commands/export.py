@@ -14,7 +14,7 @@ from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, require_choice
 from onward.engine.files import writing
 from onward.engine.outputs import check_output, paths_in
-from onward.inference.exports import export, is_own_module
+from onward.inference.exports import export, is_own_module, unmasked
 from onward.inference.formats import FORMATS
 from onward.inference.manifests import manifest_of
 from onward.inference.staging import SCRIPT_NAME
@@ -46,7 +46,7 @@ def run(request: Request) -> None:
         _check_files(folder / FORMATS[format].file_name, checkpoint)
         real = ExportData(checkpoint, data)
         scores = ExportScores(real, options.quantize, score)
-        job = checkpoint, format, folder, request.trusted
+        job = unmasked(checkpoint, request), format, folder, request.trusted
         if is_own:
             model, difference = export_module(*job, real.examples)
         else:

@@ -29,7 +29,7 @@ from onward.engine.hardware.world import World
 from onward.engine.outputs import check_folder, check_output, paths_in, writing_output
 from onward.engine.walk import walk_files
 from onward.inference.answers import Value
-from onward.inference.exports import name_of, open_model
+from onward.inference.exports import name_of, open_model, unmasked
 from onward.inference.manifests import Export, manifest_of
 from onward.inference.overlays import with_overlays
 from onward.inference.prediction_files import write_csv, writer_for
@@ -74,7 +74,7 @@ def run(request: Request) -> None:
     accelerator, size = choose_accelerator(options.trainer.accelerator), options.trainer.devices
     size = device_count(accelerator) if size == AUTO else size
     require_devices(accelerator, size)
-    job = options, accelerator, request.trusted
+    job = options, accelerator, request
     if size == 1 and not World.from_launcher():
         return _name_files(World(), job)
     from onward.engine.hardware.launch import run_together  # it takes seconds to import Lightning
@@ -118,14 +118,14 @@ def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest:
         log.info("Predicted %d samples with %s: %s", count, path, options.output)
 
 
-def _name_files(world: World, job: tuple[PredictOptions, str, set[str]]) -> None:
-    options, accelerator, trusted = job
+def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
+    options, accelerator, request = job
     cores = available_cores() // world.local_size
     usual = max(1, min(torch.get_num_threads(), cores))
     torch.set_num_threads(usual if options.threads == AUTO else options.threads)
     device = str(rank_device(accelerator, world.local_rank))
-    saved = open_model(options.ckpt_path, options.run_dir)
-    predictor, name = file_predictor(saved, device, trusted), name_of(saved)
+    saved = unmasked(open_model(options.ckpt_path, options.run_dir), request)
+    predictor, name = file_predictor(saved, device, request.trusted), name_of(saved)
     del saved  # with its optimizer's state
     if options.sort and predictor.answer is Value:
         raise UserError("sort= needs labels, and this model gives a number.", "Leave it out.")

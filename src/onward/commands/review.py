@@ -32,7 +32,7 @@ def run(request: Request) -> None:
         findings = bare_task(config, checkpoint).review(checkpoint)
     for name, rows in findings.tables.items():
         write_rows(folder / f"{name}.csv", rows)
-    write_findings(folder / PAGE, **findings.page)
+    write_findings(folder / PAGE, "output", config.to_dict(), **findings.page)
     log.info("%s\nReview: %s", findings.summary, Path(output, PAGE))
 
 

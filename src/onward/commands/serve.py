@@ -17,7 +17,7 @@ from onward.engine.hardware.cores import available_cores
 from onward.engine.hardware.devices import choose_accelerator
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.inference.batcher import Batcher, Limits
-from onward.inference.exports import name_of, open_model
+from onward.inference.exports import name_of, open_model, unmasked
 from onward.inference.predictor import Predictor
 from onward.launch.loading import file_predictor, reads_files
 
@@ -78,7 +78,7 @@ def _predictor(options: ServeOptions, request: Request) -> tuple[Predictor, str]
             "Call it from a server of your own: onward.load(path) returns the module.",
         )
     device = choose_accelerator(options.trainer.accelerator)
-    predictor = file_predictor(saved, device, request.trusted)
+    predictor = file_predictor(unmasked(saved, request), device, request.trusted)
     with torch.inference_mode():  # a model that cannot answer fails now, not at the first request
         predictor.forward(predictor.example(1).to(device))
     return predictor.rejecting(options.reject) if options.reject else predictor, name_of(saved)

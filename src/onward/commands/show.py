@@ -9,6 +9,7 @@ from onward.config.stored import upgrade
 from onward.config.tree import Tree
 from onward.engine.console import show, silenced
 from onward.engine.run import RUNS, dump_settings
+from onward.engine.secrets import masked
 from onward.launch.planning import compose_if_possible, with_configured_places
 
 
@@ -18,7 +19,7 @@ def run(request: Request) -> None:
     folder = settings.get("run_dir") or RUNS / "<time>_<name>"
     settings = with_folders(settings, Path(str(folder)))
     settings.pop("run_paths")
-    show(dump_settings(settings.values).rstrip())
+    show(dump_settings(masked(settings.values)).rstrip())
 
 
 def _settings(request: Request) -> Tree:

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from onward.engine.errors import UserError, suggest
+from onward.engine.secrets import is_masked_credential
 
 
 class AttributeDict(dict[Any, Any]):
@@ -105,7 +106,7 @@ def _built(value: Any, key: str, recursive: bool = True) -> Any:
     if isinstance(value, list):
         return [_built(item, key, recursive) for item in value]
     if not isinstance(value, dict):
-        return value
+        return None if is_masked_credential(value) else value
     if recursive and "_target_" in value:
         return build(value, key)
     return AttributeDict({k: _built(item, f"{key}.{k}", recursive) for k, item in value.items()})

@@ -1,12 +1,13 @@
 """Hydra composes; what comes out is plain values, and its errors come out as ours."""
 
 import glob
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -14,19 +15,30 @@ from hydra.errors import OverrideParseException
 
 from onward.config.groups import TRAINING_VERBS, choose, own_primary
 from onward.config.hydra_keys import apply_hydra_keys
-from onward.config.interpolation import inert, note_references, resolved
-from onward.config.request import HYDRA_WORD, NAMED_CLASS, SEVERAL, Request, group_options
+from onward.config.interpolation import inert, note_references, resolved, resolved_key
+from onward.config.request import (
+    CONFIG_NAME,
+    HYDRA_WORD,
+    SEVERAL,
+    Request,
+    group_options,
+    is_needed_again,
+)
 from onward.config.run_paths import with_folders
 from onward.config.schema import AUTO, Section
+from onward.config.secrets import comparable, fits, keep_secret
 from onward.config.settings import USUAL_BATCH
 from onward.config.spellings import respell
 from onward.config.tree import Tree, is_under, map_text
 from onward.engine.console import silenced
 from onward.engine.errors import NotASetting, UserError, suggest
 from onward.engine.run import Run
+from onward.engine.secrets import is_masked, masked
 
+log = logging.getLogger(__name__)
 Options = TypeVar("Options", bound=Section)
 OVERLAYS = ("experiment", "debug")  # groups that may set any key
+PLAIN_CHOICE = re.compile(r"[+~]?[\w/@.-]+(=[\w/.,'\[\] -]+)?")
 NOW, ANY_TIME = re.compile(r"(?<!\\)\$\{now:[^}]*\}"), "<any time>"
 
 
@@ -53,8 +65,9 @@ def configured_runs(request: Request) -> list[Run] | None:
 
 
 def compose_options(schema: type[Options], request: Request) -> Options:
-    """For a verb that does not train. A typed `_target_` only vouches for a stored one."""
-    typed = [word for word in request.overrides if not NAMED_CLASS.search(word)]
+    """For a verb that does not train. A typed `_target_` or secret is only for the stored run."""
+    own = request.split(list(schema.model_fields))[0].overrides
+    typed = [word for word in request.overrides if word in own or not is_needed_again(word)]
     request = _at_configured_run(schema, replace(request, overrides=tuple(typed)))
     return parse_options(schema, compose(request))
 
@@ -101,7 +114,25 @@ def overlay(saved: Tree, request: Request) -> Tree:
         settings[key] = resolved(live).get(key)
     _set_paths(settings, request.paths)
     respell(settings, typed_keys(request))
+    _restore_secrets(settings, saved, request)
     return settings
+
+
+def with_secrets(stored: dict[str, Any], request: Request) -> Tree:
+    """Stored settings, with those secrets that the command or the user's configs have."""
+    tree = Tree(stored)
+    if not (lacking := [key for key, value in tree.flat().items() if is_masked(value)]):
+        return tree
+    return overlay(tree, replace(request.split(lacking)[0], verb="train"))
+
+
+def note_secret_sources(tree: Tree, request: Request) -> None:
+    """A resume need not choose the configs again, so the run keeps the choice."""
+    if is_masked(masked(tree.values)):
+        names = [word for word in request.overrides if word.startswith(CONFIG_NAME)]
+        groups = [group.input_line or "" for group in split_overrides(request)[0]]
+        words = [*tree.get("secrets_from", []), *names, *groups]
+        tree["secrets_from"] = list({w.partition("=")[0].lstrip("+~"): w for w in words}.values())
 
 
 def typed_keys(request: Request) -> list[str]:
@@ -146,6 +177,37 @@ def split_overrides(request: Request) -> tuple[list[Override], list[Override]]:
         word = group if is_off else f"{group}={override.get_value_element_as_str()}"
         groups += [] if is_off and key in OVERLAYS else parse_overrides([word])
     return groups, values
+
+
+def _restore_secrets(settings: Tree, saved: Tree, request: Request) -> None:
+    """Each comes from the same key of the user's configs. So stored text can choose among those
+    configs, but cannot name a variable, nor send its value anywhere else."""
+    for key, stored in saved.flat().items():
+        if is_masked(stored) and settings.get(key) != stored:
+            keep_secret(key, settings.get(key), stored)
+    lacking = {key: stored for key, stored in settings.flat().items() if is_masked(stored)}
+    with suppress(UserError):
+        configs = _secret_sources(saved, request) if lacking else Tree({})
+        for key in filter(configs.__contains__, lacking):
+            with suppress(UserError):  # its variable is not set
+                if fits(key, value := resolved_key(configs, key), lacking[key]):
+                    settings[key] = value
+    before, now = comparable(saved), comparable(settings)
+    for key in lacking:
+        if is_under(key, "data", "model") and before.get(key) != now.get(key):
+            log.warning("%s came from a variable that has another value now.", key)
+
+
+def _secret_sources(saved: Tree, request: Request) -> Tree:
+    stored = [w for w in map(str, saved.get("secrets_from") or ()) if PLAIN_CHOICE.fullmatch(w)]
+    names = [word for word in (*stored, *request.overrides) if word.startswith(CONFIG_NAME)]
+    chosen = Request("train", tuple(stored), config_dirs=request.config_dirs)
+    with silenced():
+        groups, _ = split_overrides(chosen)
+        tree = _chosen(replace(chosen, overrides=tuple(names)), groups, adding_all=True)
+    for typed in split_overrides(request.with_classes_only("train"))[1]:
+        tree[typed.key_or_group] = typed.value()  # a config may read it
+    return tree
 
 
 def _unresolved(request: Request) -> Tree:

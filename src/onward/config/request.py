@@ -18,6 +18,7 @@ from onward.config.schema import CLASS_KEYS, PATH
 from onward.config.settings import Settings
 from onward.config.tree import is_under
 from onward.engine.errors import NotASetting, UserError, missing_path, refuse_pipe, suggest
+from onward.engine.secrets import is_masked, masked_word
 from onward.engine.walk import walk_folders
 
 PACKAGE = Path(__file__).parents[1]
@@ -84,6 +85,11 @@ class Request:
                     "Write key=value with no space around the =, and quote a path that has spaces.",
                     word,
                 )
+            if is_masked(value):
+                raise UserError(
+                    f"{word} has a mask in the place of a secret, which Onward does not store.",
+                    "Type this setting with its real value.",
+                )
             places = (*PLACES, *VERB_PLACES.get(self.verb, ()))
             is_path = key.lstrip("+") in places or is_under(key.lstrip("+"), *path_keys())
             if equals and is_path and not (key.lstrip("+") in SEVERAL and _is_collection(value)):
@@ -143,14 +149,21 @@ class Request:
         flags += [f"--swept={key}" for key in sorted(self.swept)]
         return [self.verb, *flags, *self.overrides, *paths]
 
+    def masked_words(self) -> list[str]:
+        return list(map(masked_word, self.words()))
+
     def command(self, verb: str, *settings: str) -> str:
-        """A command line to show to the user, which knows the same `_target_`s as this one."""
-        return shlex.join(["onward", *self.with_classes_only(verb).words(), *settings])
+        """A command line to show to the user. Only `train` cannot do without a typed secret."""
+        request = self.with_classes_only(verb)
+        if verb == "train" and holds_secret(mirror := str(self.paths.get("checkpoint.mirror"))):
+            request = request.plus(f"checkpoint.mirror={mirror}")
+        words = [word for word in request.masked_words() if verb == "train" or not is_masked(word)]
+        return shlex.join(["onward", *words, *settings])
 
     def with_classes_only(self, verb: str) -> "Request":
-        """Another verb's request, with only what vouches for a run's classes."""
-        targets = tuple(filter(NAMED_CLASS.search, self.overrides))
-        return Request(verb, targets, {}, self.config_dirs, self.program)
+        """Another verb's request, with only what a stored run needs to be told again."""
+        words = tuple(filter(is_needed_again, self.overrides))
+        return Request(verb, words, {}, self.config_dirs, self.program)
 
     def _with_flag(self, word: str, rest: list[str]) -> "Request":
         flag, _, value = word.partition("=")
@@ -187,6 +200,15 @@ class Request:
         if flag == "--multirun":
             return replace(self, multirun=True)
         return replace(self, show_config=self.show_config or flag == "--cfg")
+
+
+def holds_secret(word: str) -> bool:
+    return "${oc.env:" in word or masked_word(word) != word
+
+
+def is_needed_again(word: str) -> bool:
+    """A run does not store its secrets, and cannot vouch for its classes."""
+    return bool(NAMED_CLASS.search(word)) or holds_secret(word)
 
 
 def group_options(folders: Iterable[Path]) -> dict[str, list[str]]:

@@ -244,6 +244,8 @@ class Settings(Section):
     """The keys that were left open, so that `auto` typed again on a resume changes nothing."""
     interpolated: Annotated[list[str], HARMLESS] = Field(default_factory=list)
     """The keys that an interpolation read. Among them, the user may have keys of their own."""
+    secrets_from: Annotated[list[str], HARMLESS] = Field(default_factory=list)
+    """If the run has secrets: the configs that were chosen, in which a resume looks for them."""
     run_paths: Annotated[dict[str, Any] | None, HARMLESS] = None
     """How the settings that name the run folder or the working folder were made."""
 

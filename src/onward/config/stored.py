@@ -10,6 +10,7 @@ from typing import Any
 from onward.config.build import locate
 from onward.config.run_paths import with_stand_ins
 from onward.config.schema import AUTO, CLASS_KEYS, Decides, Mark, Section
+from onward.config.secrets import comparable
 from onward.config.settings import Settings
 from onward.config.tree import Tree, is_under
 from onward.engine.errors import UserError
@@ -97,7 +98,8 @@ def keep_resolved(tree: Tree, saved: Tree, schema: type[Section]) -> None:
 
 def course_changes(before: Tree, now: Tree, schema: type[Section]) -> dict[str, str]:
     """Each key whose change alters the result, and how it changed."""
-    old, new, harmless = before.flat(), now.flat(), schema.marked(Mark.HARMLESS)
+    old, new = comparable(before).flat(), comparable(now).flat()
+    harmless = schema.marked(Mark.HARMLESS)
     return {
         key: f"{key}: {old.get(key)} -> {new.get(key)}"
         for key in old | new

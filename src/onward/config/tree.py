@@ -1,11 +1,12 @@
 """Settings as they are composed and stored: nested plain values, not yet checked."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from onward.engine.errors import NotASetting, UserError, suggest
 from onward.engine.text import leaves
+from onward.engine.text import map_text as map_text
 
 
 class Tree:
@@ -52,15 +53,6 @@ class Tree:
         namesakes = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
         fix = f"Did you mean {namesakes[0]}?" if namesakes else suggest(key, dict.fromkeys(known))
         return NotASetting(f"{key} is not a setting.", fix, key)
-
-
-def map_text(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy, with each string in it put through `change`."""
-    if isinstance(value, dict):
-        return {key: map_text(part, change) for key, part in value.items()}
-    if isinstance(value, list):
-        return [map_text(part, change) for part in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def is_under(key: str, *sections: str) -> bool:

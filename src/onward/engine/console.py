@@ -17,6 +17,7 @@ from rich.progress import track as progress_bar
 from onward.engine.errors import UserError
 from onward.engine.other_warnings import OnceEach, log_warning
 from onward.engine.resume.signals import Stopped
+from onward.engine.secrets import redact
 from onward.engine.text import printable
 
 Item = TypeVar("Item")
@@ -37,14 +38,14 @@ class ConsoleHandler(logging.Handler):
         # Looked up each time: a live progress bar swaps the streams to keep lines above itself.
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         try:
-            print(printable(text), file=stream, flush=True)
+            print(printable(redact(text)), file=stream, flush=True)
         except OSError:  # a closed terminal or pipe must not end the training
             _discard(stream)
 
 
 class LogFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))  # a log is read in a terminal too
+        return printable(redact(super().format(record)))  # a log is read in a terminal too
 
 
 @contextmanager
@@ -64,13 +65,13 @@ def printing() -> Iterator[TextIO]:
 
 def show(text: str) -> None:
     with printing() as stream:
-        print(printable(text), file=stream)
+        print(printable(redact(text)), file=stream)
 
 
 def aside(text: str) -> None:
     """For the user, and not for a program that reads the command's result."""
     with suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(redact(text)), file=sys.stderr, flush=True)
 
 
 def _discard(stream: TextIO) -> None:

@@ -20,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 from onward.engine.console import logging_to
 from onward.engine.errors import UserError
 from onward.engine.files import clear_temporaries, write_json, write_text, writing
+from onward.engine.secrets import MASK, masked, redact, redacted
 
 if TYPE_CHECKING:
     from lightning import Trainer
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 RUNS = Path("runs")
 SPLIT_FILE = "split.jsonl"
 """A task may list its samples in it: a header, then [name, label, split, digest] a line."""
+FREE_TEXT = ("command", "typed", "error", "events", "advice", "search")  # in summary.json
 _UNWRITABLE = "Set run_dir to a folder that you can write to and that has free space."
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
 
@@ -92,6 +94,7 @@ class Run:
     @classmethod
     def create(cls, name: str, parent: Path = RUNS) -> "Run":
         """A new, empty folder named for the time."""
+        name = MASK.sub(r"\1", redact(masked(name, "name")))  # a variable's name, not its value
         stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name.replace(os.sep, '-')}"
         with writing(parent, _UNWRITABLE):
             parent.mkdir(parents=True, exist_ok=True)
@@ -184,7 +187,7 @@ class Run:
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        write_text(self.config_file, dump_settings(settings))
+        write_text(self.config_file, dump_settings(masked(settings)))
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -210,11 +213,13 @@ class Run:
 
     def update(self, **fields: Any) -> None:
         with _updating:
-            write_json(self.summary_file, self.summary | fields)
+            summary = self.summary | fields
+            texts = {key: redacted(summary[key]) for key in FREE_TEXT if key in summary}
+            write_json(self.summary_file, summary | texts)
 
     def note(self, step: int, kind: str, text: str) -> None:
         """Record an event for the report, once, even if a resume passes the same step again."""
-        event = {"step": step, "kind": kind, "text": text}
+        event = {"step": step, "kind": kind, "text": redact(text)}
         events = self.summary.get("events", [])
         if event not in events:
             self.update(events=[*events, event])

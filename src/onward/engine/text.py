@@ -1,7 +1,7 @@
 """Formatting text for terminals, logs and spreadsheets."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -35,6 +35,15 @@ def leaves(tree: dict[str, Any]) -> dict[str, Any]:
         else:
             flat[str(name)] = node
     return flat
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy, with each string in it put through `change`."""
+    if isinstance(value, dict):
+        return {key: map_text(part, change) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_text(part, change) for part in value)
+    return change(value) if isinstance(value, str) else value
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from onward.config.build import locate
+from onward.config.compose import with_secrets
 from onward.config.request import Request
 from onward.config.stored import FORMAT_1, refuse_unknown_targets, upgrade
-from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.format import KEY, Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
 from onward.engine.files import digest
 from onward.engine.hardware.devices import available_accelerators
+from onward.engine.secrets import masked
 from onward.inference.example_inputs import Example
 from onward.inference.formats import FORMATS
 from onward.inference.manifests import (
@@ -36,6 +38,8 @@ from onward.inference.staging import (
     write_script,
 )
 
+Saved = TypeVar("Saved", Export, Checkpoint, Export | Checkpoint)
+
 
 def open_model(path: str, run_dir: str | None = None) -> Export | Checkpoint:
     """`path` is an export, or anything that `ckpt_path` takes."""
@@ -47,6 +51,16 @@ def open_model(path: str, run_dir: str | None = None) -> Export | Checkpoint:
             "Keep an export's two files together. To train from other weights, use model.weights.",
         )
     return find_export(file) or open_checkpoint(path, run_dir)
+
+
+def unmasked(saved: Saved, request: Request) -> Saved:
+    """With the secrets that building a module of the user's may need."""
+    if isinstance(saved, Checkpoint):
+        ours = saved.ours | {"settings": with_secrets(saved.settings, request).values}
+        return replace(saved, contents=saved.contents | {KEY: ours})
+    if isinstance(manifest := saved[1], ModuleManifest):
+        manifest = replace(manifest, settings=with_secrets(manifest.settings, request).values)
+    return saved[0], manifest
 
 
 def name_of(saved: Export | Checkpoint) -> str:
@@ -186,5 +200,6 @@ def export(
 
 def _portable(architecture: dict[str, Any]) -> dict[str, Any]:
     """A model that came from a folder is rebuilt from its description, so the path can go."""
+    architecture = masked(architecture, "architecture")
     name = Path(architecture.get("name", ""))
     return architecture | {"name": f"local/{name.name}"} if name.is_absolute() else architecture

@@ -34,7 +34,7 @@ def train_in_a_process(overrides: Sequence[str]) -> Run:
         error = last_error(output) if status in (1, 2) else None
     if error is None:
         raise OnwardError(
-            f"`{shlex.join(['onward', *request.words()])}` ended with status {status}.",
+            f"`{shlex.join(['onward', *request.masked_words()])}` ended with status {status}.",
             "Its output says why, unless it was killed. Call again to continue the run.",
         )
     raise (UserError if status == 2 else OnwardError)(error.cause, error.fix)
@@ -56,7 +56,8 @@ def _earlier_call(request: Request) -> Run | None:
     """A run that these words began. A finished one counts only if they name its folder."""
     named = request.paths.get("run_dir")
     runs = map(Run, [Path(named)] if named else RUNS.glob("*/"))
-    same = [run for run in runs if run.exists() and run.summary.get("command") == request.words()]
+    words = request.masked_words()
+    same = [run for run in runs if run.exists() and run.summary.get("command") == words]
     if not (run := max(same, key=lambda run: run.launched, default=None)):
         return None
     return run if named or not (run.status == "finished" or run.is_locked()) else None

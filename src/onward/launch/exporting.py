@@ -18,6 +18,7 @@ from onward.engine.checkpoint.state_dicts import uncompiled
 from onward.engine.console import quiet_libraries
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.files import digest
+from onward.engine.secrets import masked, masked_description
 from onward.engine.text import some
 from onward.inference.example_inputs import Example
 from onward.inference.exports import predictor_for_module
@@ -68,7 +69,8 @@ def export_module(
             signature, difference = _write_program(checkpoint, format, model, trusted, real)
         else:
             signature, difference = None, _write_weights(checkpoint, format, model)
-        about = *_portable_settings(checkpoint), _without_paths(checkpoint.task), signature
+        task = _without_paths(masked_description(checkpoint.task))
+        about = *_portable_settings(checkpoint), task, signature
         ModuleManifest(format, *about, source_of(checkpoint), digest(model)).write_beside(model)
         predictor = predictor_for_module(checkpoint.settings, checkpoint.task, trusted)
         write_script(format, predictor or Predictor, model)
@@ -167,7 +169,7 @@ def _signature(example: Example) -> dict[str, Any]:
 
 def _portable_settings(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
     """The settings, and the keys whose paths were cut down to a name."""
-    settings = upgrade(checkpoint.settings)
+    settings = upgrade(masked(checkpoint.settings))
     for key in filter(settings.__contains__, NOT_FOR_INFERENCE):
         settings[key] = None
     paths = [key for key, value in settings.flat().items() if _without_paths(value) != value]

@@ -38,6 +38,7 @@ from onward.engine.resume.exact import ExactResume
 from onward.engine.resume.seeding import RandomState
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.engine.resume.stock_callbacks import with_escorts
+from onward.engine.secrets import masked_description
 from onward.launch import outcome
 from onward.launch import trainer as building
 from onward.launch.budgeting import ending
@@ -99,7 +100,7 @@ class Launch:
         return ({ALL_RANKS: True} if is_marked else {}) | {
             "settings": self._plan.stored_settings(),
             "seed": self.config.seed,
-            "task": self.task.describe(data, model),
+            "task": masked_description(self.task.describe(data, model)),
             "versions": versions(),
             "environment": environment(self.config),
         }
@@ -142,7 +143,7 @@ class Launch:
                 self.world,
                 config.seed,
                 self.run.folder / "non-finite",
-                {"settings": self._plan.stored_settings(), "task": self.task.describe(data, model)},
+                {key: self.describe(data, model)[key] for key in ("settings", "task")},
                 lambda path: self._plan.request.command("doctor", f"replay={path}"),
             )
             usual = 1 if config.trainer.accelerator == "cpu" else STEPS_BETWEEN_SYNCS

@@ -19,6 +19,7 @@ from onward.inference.exports import (
     is_own_module,
     open_model,
     predictor_for_module,
+    unmasked,
 )
 from onward.inference.formats import FORMATS, Program
 from onward.inference.manifests import Export, ModuleManifest
@@ -32,11 +33,11 @@ def load_model(
 ) -> Any:
     target, saved = choose_device(device), open_model(str(path))
     folders = _config_folders(saved, config_dir)
-    trusted = Request("predict", config_dirs=folders).trusted
-    trusted |= {trust} if isinstance(trust, str) else set(trust)
+    request = Request("predict", config_dirs=folders)
+    trusted = request.trusted | ({trust} if isinstance(trust, str) else set(trust))
     with _importing_from([folder.parent for folder in folders]):
         if is_own_module(saved):
-            return _own_module(saved, target, trusted)
+            return _own_module(unmasked(saved, request), target, trusted)
         return as_predictor(saved, target, trusted)
 
 

@@ -21,6 +21,7 @@ from onward.engine.hardware.devices import versions
 from onward.engine.hardware.world import World
 from onward.engine.intervals import in_words, intervals_of
 from onward.engine.resume.signals import Stopped
+from onward.engine.secrets import masked_word, redact
 from onward.engine.text import duration, figures
 from onward.launch import retraining
 from onward.launch.hardware import announce_hardware, environment
@@ -52,7 +53,7 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
     )
     announce_hardware(plan.config)
     if checkpoint is None:
-        run.update(typed=retraining.worth_repeating(plan.request))
+        run.update(typed=list(map(masked_word, retraining.worth_repeating(plan.request))))
         log.info("Run folder: %s", run.folder)
         return
     log.info("Resuming %s from %s, at step %d.", run.folder, checkpoint.path.name, checkpoint.step)
@@ -109,7 +110,7 @@ def _on_time(plan: RunPlan, advice: str) -> list[str]:
 def say_nothing_to_do(plan: RunPlan) -> None:
     assert plan.checkpoint is not None
     saved = plan.run.read_settings() or plan.checkpoint.settings
-    mirror = plan.config.checkpoint.mirror
+    mirror = plan.stored_settings()["checkpoint"]["mirror"]
     if saved["checkpoint"]["mirror"] != mirror:
         plan.run.write_settings(saved | {"checkpoint": saved["checkpoint"] | {"mirror": mirror}})
     step, way_on = plan.checkpoint.step, plan.way_to_train_on()
@@ -155,7 +156,7 @@ def explained(plan: RunPlan, world: World) -> Iterator[None]:
     except Exception:
         if not world.is_rank_zero:
             with suppress(OSError), plan.run.log_file.open("a", errors="backslashreplace") as file:
-                file.write(f"The traceback of rank {world.rank}:\n{traceback.format_exc()}")
+                file.write(f"The traceback of rank {world.rank}:\n{redact(traceback.format_exc())}")
         raise
 
 

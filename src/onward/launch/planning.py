@@ -13,9 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.config import stored
-from onward.config.compose import compose, configured_runs, overlay, typed_keys
+from onward.config.compose import (
+    compose,
+    configured_runs,
+    note_secret_sources,
+    overlay,
+    typed_keys,
+)
 from onward.config.request import Request, path_keys
 from onward.config.schema import AUTO, PATH
+from onward.config.secrets import require_secrets
 from onward.config.settings import Settings
 from onward.config.tree import Tree, map_text
 from onward.engine.errors import Explained, UserError
@@ -23,6 +30,7 @@ from onward.engine.files import remove
 from onward.engine.outputs import writing_output
 from onward.engine.resume.signals import Stopped
 from onward.engine.run import RUNS, Run
+from onward.engine.secrets import known, masked
 
 log = logging.getLogger(__name__)
 if TYPE_CHECKING:
@@ -45,16 +53,17 @@ class RunPlan:
 
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint is large, so it travels to other ranks as its path."""
-        return vars(self) | {"checkpoint": self.checkpoint and self.checkpoint.path}
+        return vars(self) | {"checkpoint": self.checkpoint and self.checkpoint.path, "known": known}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from onward.engine.checkpoint.archive import read_checkpoint
 
+        vars(known).update(vars(state.pop("known")))
         path = state["checkpoint"]
         vars(self).update(state, checkpoint=path and read_checkpoint(path))
 
     def stored_settings(self) -> dict[str, Any]:
-        return self.config.to_dict() | PER_LAUNCH
+        return masked(self.config.to_dict()) | PER_LAUNCH
 
     def command(self, verb: str, *settings: str) -> str:
         return self.request.command(verb, f"run_dir={self.run.folder}", *settings)
@@ -120,7 +129,7 @@ def _record_early_stop(stop: Stopped, request: Request, plan: RunPlan | None) ->
         request = request.plus(f"run_dir={plan.run.folder}", "ckpt_path=last")
         if plan.run.summary.get("status") == "running":
             plan.run.update(status="stopped")
-    command = shlex.join(["onward", *request.words()])
+    command = shlex.join(["onward", *request.masked_words()])
     log.info("Stopped by %s before training. To continue:\n  %s", stop.reason, command)
 
 
@@ -162,6 +171,7 @@ def _for_storing(tree: Tree, request: Request, schema: type[Settings] = Settings
             f"Add --program {tree['program']}, or program=null to go on with src/train.py.",
         )
     tree["program"] = request.program and request.program.name
+    note_secret_sources(tree, request)
     for key in {*path_keys(), *schema.marked(PATH)}:
         if key in tree:
             tree[key] = map_text(tree[key], lambda p: p if "://" in p else str(Path(p).absolute()))
@@ -188,7 +198,7 @@ def _new_run(held: ExitStack, request: Request, config: Settings, **summary: Any
     config = config.updated({"run_dir": str(run.folder), "id": uuid.uuid4().hex})
     plan = RunPlan(request, run, config.in_folder(run.folder))
     held.enter_context(_undone_if_refused(plan, was_there, owning))
-    summary |= {"launched": datetime.now(UTC).isoformat(), "command": request.words()}
+    summary |= {"launched": datetime.now(UTC).isoformat(), "command": request.masked_words()}
     run.update(status="running", global_step=0, **summary)
     run.write_settings(plan.stored_settings())
     return plan
@@ -221,6 +231,7 @@ def _undone_if_refused(
 
 def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPlan | None:
     from onward.launch.source import find_resume_point
+    from onward.launch.stored_secrets import drop_stored_secrets
 
     point = find_resume_point(held, request)
     if point is None:
@@ -231,6 +242,7 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
     saved = opened(point.settings, request)
     schema = task_class(saved).Config
     tree = _for_storing(overlay(stored.reopened(saved), request), request, schema)
+    require_secrets(tree, training=True)
     stored.keep_old_behaviour(tree, saved, schema, typed_keys(request))
     stored.keep_resolved(tree, saved, schema)
     stored.refuse_unknown_targets(tree.values, request.trusted)
@@ -249,6 +261,8 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
         held.enter_context(_settings_kept_only_if_they_work(point.run, point.settings))
         config = config.updated({"run_dir": str(point.run.folder)}).in_folder(point.run.folder)
         plan = RunPlan(request, point.run, config, point.checkpoint)
+    if plan.checkpoint and masked(plan.checkpoint.settings) != plan.checkpoint.settings:
+        plan.checkpoint = drop_stored_secrets(plan.run, plan.checkpoint)
     plan.before = before and before.in_folder(plan.run.folder)
     if (cwd := saved.get("run_paths.cwd")) and not Path(cwd).is_dir():
         log.info("%s is gone, so the settings that named it now name %s.", cwd, Path.cwd())

@@ -10,7 +10,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from onward.config.request import Request
 from onward.config.schema import CLASS_KEYS
+from onward.config.secrets import require_secrets
 from onward.config.stored import refuse_unknown_targets, upgrade
+from onward.config.tree import Tree
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.renaming import Renaming
 from onward.engine.checkpoint.state_dicts import uncompiled
@@ -61,6 +63,7 @@ def _build(stored: dict[str, Any], context: Context, trusted: Collection[str]) -
     needed = [{"_task_": tree.get("data._task_")}, *map(tree.get, MODEL_PARTS)]
     everything = [*needed, *map(tree.get, DATA_PARTS)]
     _require_trust(needed, everything, trusted)
+    require_secrets(Tree({"model": tree["model"]}), training=False)
     kind = task_class(tree)
     config = kind.Config.parse(upgrade(stored, kind.Config)).on_one_device().updated(ON_THE_CPU)
     task = kind(config, context)

@@ -49,7 +49,7 @@ def command(plan: RunPlan) -> str:
     request = replace(
         plan.request, overrides=tuple(dict.fromkeys(words)), paths=paths, swept=frozenset()
     )
-    return shlex.join(["onward", *request.words()])
+    return shlex.join(["onward", *request.masked_words()])
 
 
 def _data_paths() -> list[str]:

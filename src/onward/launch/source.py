@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.config.compose import compose
+from onward.config.compose import compose, with_secrets
 from onward.config.request import Request
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import ALIASES, Store, named_run, open_checkpoint
 from onward.engine.errors import UserError
 from onward.engine.files import copy, replacing, set_aside
 from onward.engine.run import NotSettings, Run, dump_settings
+from onward.engine.secrets import is_masked
 from onward.launch.mirroring import fetch, mirrored_run
 
 log = logging.getLogger(__name__)
@@ -90,7 +91,9 @@ def _last(held: ExitStack, request: Request, run: Run | None, is_named: bool) ->
 def _mirror_url(request: Request, run: Run | None) -> str | None:
     if "checkpoint.mirror" in request.paths:
         return request.paths["checkpoint.mirror"]
-    return (_settings_with_mirror(run) or compose(request).values)["checkpoint"]["mirror"]
+    stored = _settings_with_mirror(run)
+    url = (with_secrets(stored, request) if stored else compose(request))["checkpoint.mirror"]
+    return None if is_masked(url) else url  # the run says what it lacks, once it is open
 
 
 def _settings_with_mirror(run: Run | None) -> dict[str, Any] | None:

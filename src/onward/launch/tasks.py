@@ -10,6 +10,7 @@ from onward.config.compose import is_read, overlay
 from onward.config.request import Request, group_options
 from onward.config.run_paths import with_folders
 from onward.config.schema import AUTO, SOURCE
+from onward.config.secrets import comparable, disclose_choices, require_secrets
 from onward.config.settings import Settings
 from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, upgrade
 from onward.config.tree import Tree
@@ -43,11 +44,12 @@ def checked(tree: Tree, request: Request, stored: Tree | None = None) -> Setting
     Settings.parse(tree)  # so that the task's name is sound
     task = task_class(tree)
     config = task.Config.parse(tree)
+    disclose_choices(config)
     groups = group_options(request.config_folders)  # some are there for another task
     for key in config.unknown_keys():
         if key in groups or is_read(key, config.interpolated):
             continue
-        if stored is None or stored.get(key, ...) != tree[key]:
+        if stored is None or comparable(stored).get(key, ...) != comparable(tree)[key]:
             raise config.to_tree().not_a_setting(key)
         log.warning("The saved setting %s is not known, and is ignored.", key)
     building.check_trainer_keys(config)
@@ -79,6 +81,7 @@ def restored(stored: dict[str, Any], request: Request, for_scoring: bool = True)
         for key in filter(saved.__contains__, schema.marked(SOURCE)):
             saved[key] = None
     tree = overlay(saved, request)
+    require_secrets(tree, training=False)
     refuse_unknown_targets(tree.values, request.trusted)
     if for_scoring:  # the doctor may try other code on the weights
         refuse_fixed_changes(saved, upgrade(tree.values, schema), schema)

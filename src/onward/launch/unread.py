@@ -9,6 +9,7 @@ from onward.config.build import locate, parameters_of
 from onward.config.compose import typed_keys
 from onward.config.request import Request
 from onward.config.schema import AUTO
+from onward.config.secrets import comparable
 from onward.config.settings import Settings
 from onward.config.tree import Tree, is_under
 from onward.engine.errors import UserError
@@ -75,7 +76,7 @@ def _switched_off(config: Settings) -> dict[str, Unread]:
 def _is_repeated(key: str, tree: Tree, stored: Tree) -> bool:
     now, then = (
         {k: v for k, v in one.flat().items() if is_under(k, key) and k not in stored["resolved"]}
-        for one in (tree, stored)
+        for one in map(comparable, (tree, stored))
     )
     return now == then and (key not in stored["resolved"] or key in tree["resolved"])
 

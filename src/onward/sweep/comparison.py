@@ -13,11 +13,15 @@ from onward.config.tree import Tree
 from onward.engine.errors import UserError
 from onward.engine.intervals import Interval, intervals_of
 from onward.engine.run import Run
+from onward.engine.secrets import masked
 from onward.engine.text import some, table
 from onward.sweep.validation_sets import ValidationSet
 
 log = logging.getLogger(__name__)
-BOOKKEEPING = ("id", "run_dir", "ckpt_path", "resolved", "interpolated", "checkpoint.mirror")
+BOOKKEEPING = (
+    *("id", "run_dir", "ckpt_path", "checkpoint.mirror"),
+    *("resolved", "interpolated", "secrets_from"),
+)
 REPEATS = ("seed", "data.fold")  # runs that differ only in these are the same experiment
 LOADING = ("data.batch_size", "data.num_workers")
 MOST_SETTINGS_SHOWN = 8
@@ -39,7 +43,7 @@ class RunRecord:
     @classmethod
     def read(cls, run: Run) -> "RunRecord":
         try:
-            settings = upgrade(run.read_settings() or {}, Section)
+            settings = upgrade(masked(run.read_settings() or {}), Section)
         except UserError as error:
             log.warning("%s", error.cause)
             settings = Tree({})

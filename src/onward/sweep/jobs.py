@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from onward.config.build import build
 from onward.config.compose import compose, overlay
-from onward.config.request import NAMED_CLASS, Request
+from onward.config.request import Request, is_needed_again
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.config.stored import refuse_unknown_targets
@@ -64,9 +64,8 @@ class Jobs:
         job, point = self.sweep.job(number), self.sweep.points[number]
         paths = self.shared.paths | {"run_dir": str(job.folder)}
         words = [*self.shared.overrides, *words_of(point), *resolved]
-        if resuming:  # it has its settings, but a `_target_` must be vouched for again
-            targets = filter(NAMED_CLASS.search, words)
-            words = [*targets, *self.changes]
+        if resuming:  # it has its settings, but not its secrets, nor a voucher for its classes
+            words = [*filter(is_needed_again, words), *self.changes]
             paths = {"run_dir": str(job.folder), "ckpt_path": "last"}
         if mirror := self.settings(number).checkpoint.mirror:
             paths["checkpoint.mirror"] = f"{mirror.rstrip('/')}/{number}"

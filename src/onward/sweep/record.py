@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from itertools import filterfalse
 from pathlib import Path
 
 from onward.config.compose import parse_overrides
@@ -12,6 +13,7 @@ from onward.config.tree import is_under
 from onward.engine.errors import UserError
 from onward.engine.files import write_json
 from onward.engine.run import RUNS, Run
+from onward.engine.secrets import is_masked, masked_word
 from onward.sweep.options import LAUNCHER_WORD
 from onward.sweep.space import Point, words_of
 
@@ -48,7 +50,16 @@ class Sweep:
     def save(self) -> None:
         assert self.folder is not None
         fields = {name: value for name, value in asdict(self).items() if name != "folder"}
-        write_json(self.folder / RECORD, fields)
+        words = {name: list(map(masked_word, fields[name])) for name in ("words", "changes")}
+        write_json(self.folder / RECORD, fields | words)
+
+    def unmask(self, typed: list[str]) -> None:
+        """Its secrets are those that were typed again."""
+        real = {masked_word(word): word for word in typed}
+        self.words, self.changes = (
+            [real.get(masked_word(word), word) for word in words]
+            for words in (self.words, self.changes)
+        )
 
     def job(self, number: int) -> Run:
         assert self.folder is not None
@@ -65,6 +76,13 @@ class Sweep:
 def find_sweep(request: Request) -> Sweep:
     """The sweep that this command continues, or else a new one."""
     launcher = [word for word in request.overrides if LAUNCHER_WORD.match(word)]
+    for word in request.overrides:
+        if (word in launcher or _key(word) in request.swept) and masked_word(word) != word:
+            raise UserError(
+                f"{masked_word(word)} would put a secret into the sweep's files.",
+                "Export it in the shell that starts the sweep. The jobs inherit its variables, and "
+                "a setting reads one as '${oc.env:NAME}'.",
+            )
     others = tuple(word for word in request.overrides if word not in launcher)
     sweep = _same_or_new(replace(request, overrides=others))
     kept = [] if "launcher" in map(_key, launcher) else sweep.launcher
@@ -78,6 +96,7 @@ def _same_or_new(request: Request) -> Sweep:
     records = Path(run_dir).glob(RECORD) if run_dir else SWEEPS.glob(f"*/{RECORD}")
     for record in sorted(records, key=lambda path: path.stat().st_mtime_ns, reverse=True):
         sweep = Sweep.read(record.parent)
+        sweep.unmask(words)
         if continues and _swept(words) <= _swept(sweep.words):
             sweep.changes = _with_changes(sweep, words)
             return sweep
@@ -116,7 +135,7 @@ def _typed_words(request: Request) -> list[str]:
 
 
 def _swept(words: Iterable[str]) -> set[str]:
-    overrides = parse_overrides(Request("train").plus(*words).overrides)
+    overrides = parse_overrides(Request("train").plus(*filterfalse(is_masked, words)).overrides)
     return {override.input_line or "" for override in overrides if override.is_sweep_override()}
 
 

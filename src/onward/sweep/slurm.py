@@ -14,10 +14,11 @@ from typing import Any
 
 from onward.engine.errors import OnwardError, UserError, suggest
 from onward.engine.files import write_json
+from onward.engine.secrets import masked_word
 from onward.sweep.jobs import Jobs
 from onward.sweep.launcher import Ending
 from onward.sweep.options import SlurmSettings
-from onward.sweep.slurm_task import SlurmTask, import_submitit, status_file
+from onward.sweep.slurm_task import SECRET_WORDS, SlurmTask, import_submitit, status_file
 
 log = logging.getLogger(__name__)
 LONGEST_PAUSE = 30  # seconds between two questions to the controller
@@ -36,6 +37,7 @@ class SlurmLauncher:
         self._gone: set[str] = set()
         self._began = self._looked_at = self._asked_at = time.monotonic()
         self._has_warned = False
+        self._changes = list(map(masked_word, jobs.changes))
         if missing := [name for name in ("sbatch", "srun", "squeue") if not shutil.which(name)]:
             raise UserError(
                 f"launcher=slurm needs SLURM's commands, and {missing[0]} is not on the PATH.",
@@ -70,7 +72,7 @@ class SlurmLauncher:
         gone, ended = self._left_the_queue(), {}
         for number, job_id in list(self.running.items()):
             output, status = self._output(number), self._status(number, job_id)
-            if status == 0 and self._submitted_changes(number) != self.jobs.changes:
+            if status == 0 and self._submitted_changes(number) != self._changes:
                 self.start(number, f"Job {self.jobs.sweep.title(number)}, with the new settings:")
             elif status is not None:
                 ended[number] = Ending(status, output)
@@ -87,16 +89,19 @@ class SlurmLauncher:
 
     def _submit(self, number: int) -> str:
         job, folder = self.jobs.sweep.job(number).folder, self._folder(number)
-        task = SlurmTask(job, self.jobs.command(number, False), self.jobs.command(number, True))
+        commands = [self.jobs.command(number, resuming) for resuming in (False, True)]
+        start, resume = (list(map(masked_word, words)) for words in commands)
+        task = SlurmTask(job, start, resume)  # submitit writes it to a file
+        secrets = {masked_word(w): w for words in commands for w in words if masked_word(w) != w}
         executor = self._executor(folder, f"{job.absolute().parent.name}/{number}")
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / "changes.json", self.jobs.changes)
+        write_json(folder / "changes.json", self._changes)
         errors = self.submitit.core.utils
         site = {name: value for name, value in os.environ.items() if name.startswith(SITE)}
         try:
             # The variables of an allocation around this process would pass for the job's own.
             with self.submitit.helpers.clean_env(), redirect_stderr(StringIO()):
-                os.environ.update(site)
+                os.environ.update(site | {SECRET_WORDS: json.dumps(secrets)})
                 self.running[number] = executor.submit(task).job_id
         except (errors.FailedJobError, errors.FailedSubmissionError) as error:
             raise UserError(

@@ -1,5 +1,6 @@
 """What submitit runs in each task of a SLURM job: one Onward command, saved before a requeue."""
 
+import json
 import os
 import signal
 import subprocess
@@ -17,6 +18,8 @@ from onward.engine.resume.signals import STOP_SIGNALS
 from onward.engine.run import Run
 
 SECONDS_FOR_REQUEUE = 10
+SECRET_WORDS = "ONWARD_SECRET_WORDS"
+"""The real form of each masked word, as JSON. A job inherits the variables of its sbatch."""
 
 
 def import_submitit() -> ModuleType:
@@ -40,8 +43,9 @@ class SlurmTask:
         requeue_signal = signal.Signals[f"SIG{job.USR_SIG}"]
         # Decided here, as SLURM may start the same job again without any warning.
         words = self.resume if Run(self.run_dir).exists() else self.start
+        secrets = json.loads(os.environ.get(SECRET_WORDS, "{}"))
         self.process = process = subprocess.Popen(
-            [sys.executable, "-m", "onward", *words],
+            [sys.executable, "-m", "onward", *(secrets.get(word, word) for word in words)],
             # SLURM may send it to loader workers too, which would die of it.
             preexec_fn=lambda: signal.signal(requeue_signal, signal.SIG_IGN),
         )

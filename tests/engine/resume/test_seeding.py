@@ -92,7 +92,9 @@ def test_it_all_resumes_to_the_same_bits_and_eval_repeats_the_score(onward, tmp_
     onward(*TRAIN, "run_dir=run", "ckpt_path=last")
     assert_same_runs(whole, tmp_path / "run")
     onward("eval", TRAIN[3], "run_dir=run", "output=scores.json")
-    assert json.loads((tmp_path / "scores.json").read_text())["metrics"] == summary(whole)["metrics"]
+    assert (
+        json.loads((tmp_path / "scores.json").read_text())["metrics"] == summary(whole)["metrics"]
+    )
 
 
 def test_a_resume_keeps_an_order_that_was_seeded_from_the_clock(onward, tmp_path):

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from onward.engine.errors import UserError
+from onward.engine.secrets import masked, redacted
 
+HPARAMS = {"hyper_parameters": "model", "datamodule_hyper_parameters": "data"}
 PLAIN = (str, int, float, bool, bytes, complex, type(None), torch.dtype, torch.device, torch.Size)
 
 
@@ -20,11 +22,9 @@ class Snapshots:
         self._buffers: dict[str, torch.Tensor] = {}
 
     def take(self, contents: dict[str, Any]) -> dict[str, Any]:
-        contents = contents | {
-            key: {name: _storable(name, value) for name, value in contents[key].items()}
-            for key in ("hyper_parameters", "datamodule_hyper_parameters")
-            if key in contents
-        }
+        contents = with_masked_hparams(contents)
+        for key in contents.keys() & HPARAMS:
+            contents[key] = {name: _storable(name, value) for name, value in contents[key].items()}
         spare, self._buffers = self._buffers, {}
         snapshot = self._copy(contents, "checkpoint", spare)
         if torch.cuda.is_initialized():
@@ -62,6 +62,11 @@ class Snapshots:
             buffer = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
         self._buffers[where] = buffer.copy_(value, non_blocking=value.is_cuda)
         return buffer
+
+
+def with_masked_hparams(contents: dict[str, Any]) -> dict[str, Any]:
+    hparams = {key: dict(contents[key]) for key in HPARAMS if key in contents}
+    return contents | {key: redacted(masked(part, HPARAMS[key])) for key, part in hparams.items()}
 
 
 def _storable(name: str, argument: Any) -> Any:

@@ -16,6 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from onward.engine.errors import UserError
 from onward.engine.loggers.outbox import Outbox
 from onward.engine.run import Run, read_metrics
+from onward.engine.short_paths import shown
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Tracker(Logger):
 
     def __init__(self, folder: Path, run_id: str, settings: dict[str, Any]) -> None:
         super().__init__()
-        self.folder, self.run_id, self.settings = folder, run_id, settings
+        self.folder, self.run_id, self.settings = folder, run_id, shown(settings, folder)
         # A sweep's jobs are numbered, so they go by their sweep's name too.
         self.title = "/".join(folder.absolute().parts[-2 if folder.name.isdigit() else -1 :])
         self._last_steps: dict[str, int] = {}

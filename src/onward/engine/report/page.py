@@ -8,7 +8,7 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,6 +22,8 @@ from onward.engine.files import write_text
 from onward.engine.intervals import intervals_of
 from onward.engine.outputs import writing_output
 from onward.engine.run import Run, read_metrics
+from onward.engine.secrets import redact
+from onward.engine.short_paths import shortener, shown
 from onward.engine.text import leaves
 
 Point = tuple[float, float]
@@ -163,27 +165,34 @@ def write_page(
         settings = {"not readable": error.cause}
     page = render(
         template,
+        shortener(settings, folder),
         name=folder.resolve().name,
         summary=summary,
         intervals=intervals_of(summary, settings),
         events=summary.get("events") or [],
         charts=curves.charts,
         notes=[*notes, *curves.notes],
-        settings=settings,
+        settings=shown(settings, folder),
         **values,
     )
     write_text(run.report_file, page)
     return run.report_file
 
 
-def write_findings(path: Path, key: str = "output", /, **page: Any) -> None:
+def write_findings(path: Path, key: str, settings: dict[str, Any], /, **page: Any) -> None:
     """A page outside any run, at the place that `key` named."""
     with writing_output(path, key) as temporary:
-        write_text(temporary, render(**page))
+        write_text(temporary, render(shorten=shortener(settings), **page))
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, shorten: Callable[[str], str], **values: Any) -> str:
+    def for_others(value: Any) -> Any:
+        """A page may be mailed. Markup has been through here already, and an image is no text."""
+        is_text = type(value) is str or isinstance(value, Path)
+        return shorten(redact(str(value))) if is_text and str(value)[:5] != "data:" else value
+
     environment = jinja2.Environment(
+        finalize=for_others,
         loader=jinja2.PackageLoader("onward", "."),
         autoescape=True,
         trim_blocks=True,
@@ -191,6 +200,7 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters |= {"figure": _figure, "percent": "{:.1%}".format, "leaves": leaves}
     environment.filters["json"] = partial(json.dumps, ensure_ascii=False, default=str)
+    environment.globals["render"] = lambda part, values: render(part, shorten, **values)
     return environment.get_template(template).render(**values)
 
 

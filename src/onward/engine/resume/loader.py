@@ -269,7 +269,9 @@ class ScoringLoader(SeekableLoader):
         trainer, epoch = self.trainer, self.trainer.current_epoch
         # Every pass draws anew. `eval` has the checkpoint's epoch and step, so it repeats a score.
         place = next((n for n, one in enumerate(scoring_loaders(trainer)) if one is self), 0)
-        occasion = derive_seed(self.seed, str(trainer.state.stage), epoch, trainer.global_step, place)
+        occasion = derive_seed(
+            self.seed, str(trainer.state.stage), epoch, trainer.global_step, place
+        )
         if len(batches := self._draw(occasion)) == len(self.batches):  # Lightning has counted them
             self.batches = batches
         slots = accumulate(map(len, self.batches), initial=0)

@@ -7,7 +7,6 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from torch import Tensor
 
-from onward.engine.report.page import render
 from onward.inference.answers import Value
 from onward.task import Findings, Recorder
 from onward.tasks.images.data.datamodule import ImageData, PictureSet
@@ -65,7 +64,7 @@ def findings_of(
     heat: Heat,
     step: int,
 ) -> Findings:
-    rendered, rows = [], list[list[Any]]()
+    sections, rows = [], list[list[Any]]()
     for split, answers in by_split.items():
         pictures = data.picture_sets[split]
         if objective.problem == "multiclass":
@@ -73,7 +72,7 @@ def findings_of(
         else:
             values = dense_sections(answers, objective, pictures, heat)
         template = f"tasks/images/report/{objective.problem}.html"
-        rendered.append(render(template, split=SPLIT_NAMES[split], step=step, **values))
+        sections.append((template, values | {"split": SPLIT_NAMES[split], "step": step}))
         rows += _rows(answers, objective, pictures, split)
     middle = ["difference"] if objective.answer is Value else ["confidence", "correct"]
     header, skipped = ["path", "label", "predicted", *middle, "split"], data.selection.skipped
@@ -84,7 +83,7 @@ def findings_of(
     page = {
         "template": "tasks/images/report/evaluation.html",
         "name": title,
-        "rendered": rendered,
+        "sections": sections,
         "notes": [f"{len(skipped)} files cannot be used, and are not scored."] * bool(skipped),
     }
     return Findings(page, {"predictions": [header, *rows]})

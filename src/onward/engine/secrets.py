@@ -1,0 +1,137 @@
+"""Keeping secrets out of everything that Onward writes, prints or sends.
+
+A secret is a credential in a URL, a value under a key such as `token`, or text that a config read
+from the environment. The settings in memory hold the real values. What leaves the process has a
+mask in the place of each: `<secret>`, or `<env:NAME>` for a variable.
+"""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from onward.engine.text import map_text
+
+SECRET = "<secret>"
+MASK = re.compile(r"<secret>|<env:(?P<variable>\w+)(?::(?P<checksum>[0-9a-f]{4}))?>")
+SHORTEST = 6  # a shorter secret is not searched for in free text, where it would match by chance
+
+CREDENTIAL = re.compile(
+    r"(^|_)(\w*pass(word|wd|phrase)s?|(db|s?ftp|ssh|proxy|user)_?pass|pwd?|secrets?|credentials?"
+    r"|auth|authorization|(auth|access|api)?token|dsn|connection_string"
+    r"|(api|access|secret|private|account|license|client)_?keys?(_id)?)$"
+)
+MODEL_TOKEN = re.compile(
+    r"(^|_)(bos|eos|eot|pad|unk|sep|cls|class|mask|start|end|stop|special|image|prompt|instance"
+    r"|placeholder|initializer|dist|reg|register|first|last|per|max|min)_token$"
+)
+SIGNED_URL = re.compile(r"[?&](\S*(sig|signature)|key|code)", re.IGNORECASE)
+URL_PASSWORD = re.compile(
+    r"(?:://(?:<[^>]*>|\$\{[^}]*\}|[^/:@\s<$])*:(?!\d+(?:/|\s|$))|https?://(?=[^/:@\s]+@))"
+    r"(\S+|[^/\n]+)@"
+)
+# `name=`, or `name:` within braces; then what follows it.
+NAME = re.compile(r"""((?:[?&]|(?<![\w.-]))[\w.-]+)=|[{,]\s*['"]?([\w-]+)['"]?:\s*""")
+VALUE = re.compile(r"""('[^'\n]*'|"[^"\n]*"|[^\s,;&{}()'"]+)""")
+
+
+@dataclass
+class Known:
+    """What this process has found out. The first rank hands it to the others."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    """The mask of each secret that free text is searched for."""
+    settings: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
+    """By a setting's key and text: the secrets that an interpolation put there, and their masks."""
+
+
+known = Known()
+
+
+@lru_cache(4096)
+def is_credential(key: str) -> bool:
+    """Whether any part of this dotted key, or a variable's name, says so."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", key).lower()
+    parts = [] if words.endswith("_") else words.split(".")  # as `_target_` does
+    return any(CREDENTIAL.search(part) and not MODEL_TOKEN.search(part) for part in parts)
+
+
+def masked(value: Any, key: str = "") -> Any:
+    """A copy of the settings under `key`. From now on, `redact` knows the secrets in them."""
+    found: dict[str, str] = {}
+    result = _masked(value, key, found)
+    # A word that also names a folder or another setting is no secret, and commands need it.
+    public = f"{result} {Path.cwd()} {Path.home()}" if found else ""
+    known.texts |= {s: mask for s, mask in found.items() if len(s) >= SHORTEST and s not in public}
+    return result
+
+
+def masked_description(description: dict[str, Any]) -> dict[str, Any]:
+    """Of a task. A class may have any name."""
+    return {key: part if "class" in key else masked(part, key) for key, part in description.items()}
+
+
+def masked_word(word: str) -> str:
+    """One `key=value` of a command line."""
+    key, equals, value = word.partition("=")
+    return key + equals + masked(value, key.lstrip("+~")) if equals else masked(word)
+
+
+def redact(text: str) -> str:
+    """For free text: messages, logs and pages."""
+    return _by_patterns(_replaced(text, known.texts), {})
+
+
+def redacted(value: Any) -> Any:
+    """For what the user's code hands back, which may hold a secret under any name."""
+    return map_text(value, redact)
+
+
+def is_masked(value: Any) -> bool:
+    return bool(MASK.search(str(value)))
+
+
+def is_masked_credential(value: Any) -> bool:
+    return bool(isinstance(value, str) and (m := MASK.fullmatch(value)) and not m["checksum"])
+
+
+def _masked(value: Any, key: str, found: dict[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {k: _masked(part, f"{key}.{k}".lstrip("."), found) for k, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_masked(part, key, found) for part in value)
+    if type(value) is int and value >= 1000 and is_credential(key.rpartition(".")[2]):
+        value = str(value)  # it was typed without quotes
+    if not isinstance(value, str):
+        return value
+    if secrets := known.settings.get((key, value)):
+        found |= secrets
+        value = _replaced(value, secrets)
+    if is_credential(key) and not (value in ("", "null") or is_masked(value) or "${" in value):
+        found[value] = SECRET
+        return SECRET
+    return _by_patterns(value, found)
+
+
+def _replaced(text: str, masks: dict[str, str]) -> str:
+    if not (present := [secret for secret in masks if secret in text]):
+        return text
+    longest_first = map(re.escape, sorted(present, key=len, reverse=True))
+    return re.sub("|".join([MASK.pattern, *longest_first]), lambda m: masks.get(m[0], m[0]), text)
+
+
+def _by_patterns(text: str, found: dict[str, str]) -> str:
+    def hidden(text: str, value: re.Match[str] | None) -> str:
+        if not value or is_masked(value[1]) or "${" in text[value.start(1) : value.end(1) + 1]:
+            return text
+        found[value[1].strip("'\"")] = SECRET
+        return text[: value.start(1)] + SECRET + text[value.end(1) :]
+
+    for password in reversed([*URL_PASSWORD.finditer(text)]):
+        text = hidden(text, password)
+    for match in reversed([*NAME.finditer(text)]):
+        name = match[1] or match[2]
+        if is_credential(name.lstrip("?&")) or SIGNED_URL.fullmatch(name):
+            text = hidden(text, VALUE.match(text, match.end()))
+    return text
