@@ -82,12 +82,17 @@ def test_stored_settings_cannot_have_a_variable_read(onward, project):
 def test_paths_numbers_and_choices_from_the_environment_are_stored(onward, project):
     env = ENV | {"PLACE": "/scratch/me", "COUNT": "2", "KIND": "32-true", "JOB": f"{MARK}-job"}
     words = ["+model.label=${oc.env:PLACE}", "trainer.precision=${oc.env:KIND}"]
-    words += ["trainer.max_epochs=${oc.decode:${oc.env:COUNT}}", "name=${oc.env:JOB}"]
+    words += ["trainer.max_epochs='${oc.decode:${oc.env:COUNT}}'", "name=${oc.env:JOB}"]
     onward(*TRAIN, *words, env=env)
     (run,) = project.glob("runs/*_JOB")
     settings = load(run)["onward"]["settings"]
     stored = settings["model"]["label"], *map(settings["trainer"].get, ("precision", "max_epochs"))
     assert stored == ("/scratch/me", "32-true", 2)
+
+
+def test_a_token_that_the_shell_put_into_any_setting_is_found(onward, project):
+    token = f"{MARK}-from-the-shell"
+    onward(*TRAIN, f"+model.label={token}", env=ENV | {"HUB_TOKEN": token})
 
 
 def test_a_crash_shows_no_secret(onward, project):
@@ -139,8 +144,7 @@ def test_no_verb_writes_prints_or_sends_a_secret(onward, project, monkeypatch):
         ("drill", *TRAIN[3:], "drill.kills=1", "drill.steps=6"),
         ("train", *TRAIN[3:], mirror, "--cfg", "job"),
     ):
-        said = onward(words[0], *OWN, *words[1:], env=ENV, status=None)
-        assert said.status == 0 or "The first check that fails: overfit" in said.output, said.output
+        onward(words[0], *OWN, *words[1:], env=ENV)
 
 
 @pytest.mark.slow

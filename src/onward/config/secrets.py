@@ -20,6 +20,7 @@ from onward.engine.secrets import (
     is_masked_credential,
     known,
     masked,
+    names_credential,
 )
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def note_secrets(key: str, text: str, variables: dict[str, str]) -> None:
     secrets = {secret: mask for secret, mask in known.texts.items() if secret in text}
     for variable, value in variables.items():
         value, name = value if value in text else text, re.sub(r"\W", "_", variable)  # oc.decode
-        is_named = is_credential(key) or is_credential(name) or re.search("(?i)(key|pass)$", name)
+        is_named = is_credential(key) or names_credential(name)
         if value and (is_named or value not in masked(text)):
             secrets[value] = f"<env:{name}>"
         elif not (is_path or _is_path_or_number(value) or _is_path_or_number(text)):
@@ -51,9 +52,9 @@ def note_secrets(key: str, text: str, variables: dict[str, str]) -> None:
 def keep_secret(key: str, value: Any, stored: Any) -> None:
     """What came from a variable stays secret when a resume types it in full."""
     mask = MASK.fullmatch(str(stored))
-    if mask and isinstance(value, str) and masked(value, key) == value:
-        if mask["checksum"] in (None, _checksum(value)):
-            known.settings[key, value] = {value: mask[0]}
+    is_bare = isinstance(value, str) and masked(value, key) == value
+    if mask and is_bare and mask["checksum"] in (None, _checksum(value)):
+        known.settings[key, value] = {value: mask[0]}
 
 
 def disclose_choices(config: Settings) -> None:

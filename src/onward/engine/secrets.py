@@ -5,9 +5,10 @@ from the environment. The settings in memory hold the real values. What leaves t
 mask in the place of each: `<secret>`, or `<env:NAME>` for a variable.
 """
 
+import os
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,25 @@ known = Known()
 
 @lru_cache(4096)
 def is_credential(key: str) -> bool:
-    """Whether any part of this dotted key, or a variable's name, says so."""
+    """Whether any part of this dotted key says so."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", key).lower()
     parts = [] if words.endswith("_") else words.split(".")  # as `_target_` does
     return any(CREDENTIAL.search(part) and not MODEL_TOKEN.search(part) for part in parts)
+
+
+def names_credential(variable: str) -> bool:
+    return is_credential(variable) or variable.upper().endswith(("_KEY", "_PASS"))
+
+
+@cache
+def _credentials_in_environment() -> dict[str, str]:
+    """A shell may have put one into any setting. Only a long one cannot be there by chance."""
+    return {
+        value: f"<env:{name}>"
+        for name, value in os.environ.items()
+        if len(value) >= 12 and name.isidentifier() and names_credential(name)
+        if not os.path.exists(value)  # noqa: PTH110  (any text is safe)
+    }
 
 
 def masked(value: Any, key: str = "") -> Any:
@@ -80,7 +96,7 @@ def masked_word(word: str) -> str:
 
 def redact(text: str) -> str:
     """For free text: messages, logs and pages."""
-    return _by_patterns(_replaced(text, known.texts), {})
+    return _by_patterns(_replaced(text, _credentials_in_environment() | known.texts), {})
 
 
 def redacted(value: Any) -> Any:
@@ -105,9 +121,8 @@ def _masked(value: Any, key: str, found: dict[str, str]) -> Any:
         value = str(value)  # it was typed without quotes
     if not isinstance(value, str):
         return value
-    if secrets := known.settings.get((key, value)):
-        found |= secrets
-        value = _replaced(value, secrets)
+    found |= (secrets := known.settings.get((key, value), {}))
+    value = _replaced(_replaced(value, secrets), _credentials_in_environment())
     if is_credential(key) and not (value in ("", "null") or is_masked(value) or "${" in value):
         found[value] = SECRET
         return SECRET
