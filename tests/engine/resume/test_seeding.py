@@ -99,7 +99,7 @@ def test_it_all_resumes_to_the_same_bits_and_eval_repeats_the_score(onward, tmp_
 
 def test_a_resume_keeps_an_order_that_was_seeded_from_the_clock(onward, tmp_path):
     onward(*TRAIN, "+model.order_seed=clock", "run_dir=run", **KILLED)
-    onward(*TRAIN, "run_dir=run", "ckpt_path=last")
+    onward(*TRAIN, "+model.order_seed=clock", "run_dir=run", "ckpt_path=last")
     samples = of(draws(tmp_path / "run"), "training_step sample", "numpy")
     assert samples[6] == samples[7] and len(set(samples)) == 12  # the killed step is repeated
 
