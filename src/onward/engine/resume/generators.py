@@ -60,8 +60,7 @@ def _was_seeded(generator: Any) -> bool:
         return True  # its default seed is a constant
     if isinstance(generator, random.Random):
         return _has_short_key(np.array(generator.getstate()[1][:-1], np.uint32))
-    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
-    entropy = getattr(bits.seed_seq, "entropy", None)
+    entropy = getattr(np.random.default_rng(generator).bit_generator.seed_seq, "entropy", None)
     return not (isinstance(entropy, int) and entropy.bit_length() > 96)  # the system gives 128 bits
 
 
