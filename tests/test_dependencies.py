@@ -17,7 +17,7 @@ EXTRAS = [
     line for extra, lines in PROJECT["optional-dependencies"].items() if extra != "dev"
     for line in lines
 ]  # fmt: skip
-OF_AN_EXTRA = ("standalone.py", "quantizing.py", "server.py")
+OF_AN_EXTRA = ("standalone.py", "quantizing.py", "server.py", "sftp.py")
 """Modules that are imported only once their extra is known to be there."""
 
 

@@ -48,6 +48,7 @@ def test_values_come_back_as_they_were_typed():
         "resolved",
         "interpolated",
         "run_paths",
+        "secrets_from",
     }
 
 
