@@ -23,6 +23,7 @@ BLOCK, HEADER = 32768, struct.Struct("<IHB")
 WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
 ENVIRONMENT = {
     "WANDB_ERROR_REPORTING": "false",
+    "WANDB_X_DISABLE_META": "true",  # or it sends the full paths of the program and its folder
     "WANDB_SILENT": "true",
     "WANDB_CONSOLE": "off",  # or it takes the progress bar's stream
     # The process cannot exit while W&B is connecting or uploading.
