@@ -80,8 +80,8 @@ def test_stored_settings_cannot_have_a_variable_read(onward, project):
 
 
 def test_paths_numbers_and_choices_from_the_environment_are_stored(onward, project):
-    env = ENV | {"PLACE": "/scratch/me", "COUNT": "2", "KIND": "32-true", "JOB": f"{MARK}-job"}
-    words = ["+model.label=${oc.env:PLACE}", "trainer.precision=${oc.env:KIND}"]
+    env = ENV | {"PWD": "/scratch/me", "COUNT": "2", "KIND": "32-true", "JOB": f"{MARK}-job"}
+    words = ["+model.label=${oc.env:PWD}", "trainer.precision=${oc.env:KIND}"]
     words += ["trainer.max_epochs='${oc.decode:${oc.env:COUNT}}'", "name=${oc.env:JOB}"]
     onward(*TRAIN, *words, env=env)
     (run,) = project.glob("runs/*_JOB")

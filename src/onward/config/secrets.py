@@ -15,12 +15,12 @@ from onward.engine.errors import UserError
 from onward.engine.secrets import (
     MASK,
     SECRET,
+    holds_credential,
     is_credential,
     is_masked,
     is_masked_credential,
     known,
     masked,
-    names_credential,
 )
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def note_secrets(key: str, text: str, variables: dict[str, str]) -> None:
     secrets = {secret: mask for secret, mask in known.texts.items() if secret in text}
     for variable, value in variables.items():
         value, name = value if value in text else text, re.sub(r"\W", "_", variable)  # oc.decode
-        is_named = is_credential(key) or names_credential(name)
+        is_named = is_credential(key) or holds_credential(name, value)
         if value and (is_named or value not in masked(text)):
             secrets[value] = f"<env:{name}>"
         elif not (is_path or _is_path_or_number(value) or _is_path_or_number(text)):

@@ -58,8 +58,10 @@ def is_credential(key: str) -> bool:
     return any(CREDENTIAL.search(part) and not MODEL_TOKEN.search(part) for part in parts)
 
 
-def names_credential(variable: str) -> bool:
-    return is_credential(variable) or variable.upper().endswith(("_KEY", "_PASS"))
+def holds_credential(variable: str, value: str) -> bool:
+    """Going by its name. The path of a key file is no secret."""
+    is_named = is_credential(variable) or variable.upper().endswith(("_KEY", "_PASS"))
+    return is_named and variable != "PWD" and not os.path.exists(value)  # noqa: PTH110
 
 
 @cache
@@ -68,8 +70,7 @@ def _credentials_in_environment() -> dict[str, str]:
     return {
         value: f"<env:{name}>"
         for name, value in os.environ.items()
-        if len(value) >= 12 and name.isidentifier() and names_credential(name)
-        if not os.path.exists(value)  # noqa: PTH110  (any text is safe)
+        if len(value) >= 12 and name.isidentifier() and holds_credential(name, value)
     }
 
 
