@@ -20,6 +20,7 @@ from onward.engine.checkpoint.starting_weights import StartingWeights
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
 from onward.engine.module_data import ModuleData
+from onward.engine.run import Run
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=Settings)
@@ -123,6 +124,11 @@ class Task(ABC, Generic[C]):
     def check_new_run(cls, config: C, typed: Collection[str]) -> None:
         """Refuse what the user cannot have meant, given the keys that they typed."""
 
+    @classmethod
+    def inherit(cls, config: C, keys: Collection[str]) -> C:
+        """For a new run from `model.weights`. `keys` are marked `Inherited`, and left unset."""
+        return config
+
     def resolve(self) -> C:
         """The settings, with none of the task's own `auto`s left. The first rank goes first."""
         return self.config
@@ -200,6 +206,13 @@ class Task(ABC, Generic[C]):
             "`onward review` reads the features of an ImageClassifier, and this run has none.",
             "For pictures, run `onward train data.root=FOLDER`, and review that run.",
         )
+
+
+def origin_of(checkpoint: Checkpoint) -> Path | None:
+    """The folder of its run, also if it was copied out of there."""
+    named, run_id = checkpoint.settings.get("run_dir"), checkpoint.settings.get("id")
+    is_there = named and run_id and Run(Path(named)).saved_id() == run_id
+    return checkpoint.run_folder or (Path(str(named)) if is_there else None)
 
 
 def starting_weights(task: Task[Any]) -> list[Callback]:

@@ -20,6 +20,7 @@ from onward.config.compose import (
     overlay,
     typed_keys,
 )
+from onward.config.inheritance import keep_inherited
 from onward.config.request import Request, path_keys
 from onward.config.schema import AUTO, PATH
 from onward.config.secrets import require_secrets
@@ -111,11 +112,11 @@ def open_plan(request: Request) -> Iterator[RunPlan]:
             if plan is None:
                 tree = _for_storing(tree or compose(request), request)
                 plan = _new_run(held, request, Settings.parse(tree))
-                from onward.launch.tasks import checked, task_class  # slow, so after the saving
+                from onward.launch.tasks import checked, inheriting, task_class  # slow to import
 
                 tree = plan.config.to_tree()
                 config = checked(_for_storing(tree, request, task_class(tree).Config), request)
-                plan.config = config.in_folder(plan.run.folder)
+                plan.config = inheriting(config, request).in_folder(plan.run.folder)
             yield plan
         except Stopped as stop:
             if not (plan and plan.has_begun):
@@ -237,13 +238,14 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
     if point is None:
         log.info("There is no run to continue, so this one starts from the beginning.")
         return None
-    from onward.launch.tasks import checked, opened, task_class
+    from onward.launch.tasks import checked, inheriting, opened, task_class
 
     saved = opened(point.settings, request)
     schema = task_class(saved).Config
     tree = _for_storing(overlay(stored.reopened(saved), request), request, schema)
     require_secrets(tree, training=True)
     stored.keep_old_behaviour(tree, saved, schema, typed_keys(request))
+    keep_inherited(tree, saved, schema, request)
     stored.keep_resolved(tree, saved, schema)
     stored.refuse_unknown_targets(tree.values, request.trusted)
     before = None
@@ -251,6 +253,8 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
         before = schema.parse(stored.upgrade(point.checkpoint.settings, schema))
         stored.refuse_fixed_changes(before.to_tree(), tree, schema)
     config = checked(tree, request, saved)
+    if point.run and not point.checkpoint and "counts" not in point.run.summary:
+        config = inheriting(config, request, *_first_request(point.run))  # it had not begun
     changed = [key for key in stored.course_changes(saved, tree, schema) if tree.get(key) != AUTO]
     if point.checkpoint and (point.run is None or (_is_debugging(request) and changed)):
         if composed and composed.get("run_dir") and not _is_debugging(request):
@@ -267,6 +271,12 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
     if (cwd := saved.get("run_paths.cwd")) and not Path(cwd).is_dir():
         log.info("%s is gone, so the settings that named it now name %s.", cwd, Path.cwd())
     return plan
+
+
+def _first_request(run: Run) -> list[Request]:
+    with suppress(UserError, KeyError):
+        return [Request.parse(run.summary["command"])]
+    return []
 
 
 def _fork(held: ExitStack, request: Request, config: Settings, start: "Checkpoint") -> RunPlan:

@@ -7,6 +7,7 @@ from lightning import LightningModule
 
 from onward.config.build import locate
 from onward.config.compose import is_read, overlay
+from onward.config.inheritance import unset_keys
 from onward.config.request import Request, group_options
 from onward.config.run_paths import with_folders
 from onward.config.schema import AUTO, SOURCE
@@ -23,7 +24,7 @@ from onward.launch import trainer as building
 from onward.launch.hardware import resolve_hardware
 from onward.launch.parts import Parts, builds_late, model_of
 from onward.launch.unread import refuse_unread
-from onward.task import Context, PlainTask, Task
+from onward.task import Context, PlainTask, Task, origin_of
 
 log = logging.getLogger(__name__)
 DEFAULT_EPOCHS = 10
@@ -55,6 +56,13 @@ def checked(tree: Tree, request: Request, stored: Tree | None = None) -> Setting
     building.check_trainer_keys(config)
     refuse_unread(task, config, request, stored)
     return config.parse(with_folders(tree))
+
+
+def inheriting(config: Settings, *requests: Request) -> Settings:
+    """A new run's settings, with those that it takes from the run of its `model.weights`."""
+    tree = config.to_tree()
+    keys = unset_keys(tree, type(config), *requests)
+    return task_class(tree).inherit(config, keys) if keys else config
 
 
 def opened(stored: dict[str, Any], request: Request) -> Tree:
@@ -153,7 +161,7 @@ def bare_task(config: Settings, checkpoint: Checkpoint) -> Task[Any]:
 
 
 def _scoring_context(config: Settings, checkpoint: Checkpoint) -> Context:
-    device, origin = config.trainer.accelerator, checkpoint.run_folder
+    device, origin = config.trainer.accelerator, origin_of(checkpoint)
     return Context(device, training=False, origin=origin, remembered=checkpoint.task)
 
 

@@ -144,8 +144,9 @@ def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(
     write_pictures(tmp_path / "photos", per_class=10)
     words = ("train", "data.root=photos", *QUICK)
     onward(*words, *backbone, "run_dir=runs/first")
-    shutil.copy(tmp_path / "runs/first/checkpoints/best.ckpt", tmp_path / "lone.ckpt")
-    assert "cannot know" in onward(*words, "model.weights=lone.ckpt", "run_dir=runs/lone").output
+    onward("export", "ckpt_path=runs/first", "output=export")
+    lone = ("model.weights=export", "finetune=probe", "run_dir=runs/lone")
+    assert "cannot know" in onward(*words, *lone).output
     assert "Warning" not in onward(*words, "model.weights=runs/first", "run_dir=runs/next").output
     table = onward("runs").output
     assert "runs/lone began from weights that may have been trained on" in table

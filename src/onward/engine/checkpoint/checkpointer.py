@@ -144,8 +144,9 @@ class Checkpointer(ModelCheckpoint):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self.validations = dict(checkpoint[KEY]["validations"])
-        was, now = (ours.get("task", {}) for ours in (checkpoint[KEY], self.description))
-        if self.validations and was.get("fingerprint") != now.get("fingerprint"):
+        tasks = (ours.get("task", {}) for ours in (checkpoint[KEY], self.description))
+        was, now = ((task.get("fingerprint"), task.get("counts", {}).get("val")) for task in tasks)
+        if self.validations and was != now:
             self.validations = {}
             log.info("Earlier scores are of other data, so the best checkpoint is chosen anew.")
 

@@ -68,7 +68,7 @@ def _unreadable(data: ImageData) -> Finding:
 def _duplicates(data: ImageData) -> Iterator[Finding]:
     exact, near = _copies(data)
     checks = (
-        ("leakage", "split", "across splits, so scores are too high", "Keep each in one split."),
+        ("leakage", "split", "across splits", "Keep each in one split."),
         ("conflicting labels", "label", "across classes", "Keep each in its right class only."),
     )
     for check, field, where, fix in checks:
@@ -81,7 +81,7 @@ def _duplicates(data: ImageData) -> Iterator[Finding]:
                 cause = f"{kind} duplicates of {len(across)} pictures lie {where}:{listed(lines)}"
                 yield Finding(check, "warning", cause, fix, paths)
         if quiet:
-            yield Finding(check, "ok", f"No duplicates lie {where.partition(',')[0]}.")
+            yield Finding(check, "ok", f"No duplicates lie {where}.")
 
 
 def _line(group: list[Sample], field: str) -> str:
@@ -94,14 +94,14 @@ def _copies(data: ImageData) -> tuple[list[list[Sample]], list[list[Sample]]]:
     """Groups with the same pixels, and groups that only look the same."""
     same: dict[bytes, list[Sample]] = defaultdict(list)
     keys, thumbnails = [], bytearray()
-    for split, pictures in data.picture_sets.items():
-        for index in track(range(len(pictures)), f"Comparing {split} pictures"):
-            pixels, label = pictures.pixels(index), pictures.label_texts[index]
-            key = hashlib.sha256(pixels.data).digest()
-            if key not in same and min(pixels.shape[:2]) >= MIN_SIDE:
-                keys.append(key)
-                thumbnails += thumbnail(pixels).tobytes()
-            same[key].append(Sample(pictures.describe(index), split, label))
+    cache = data.picture_sets["train"].cache
+    for picture in track(data.selection.pictures, "Comparing images"):  # the unscored too
+        key = hashlib.sha256((pixels := cache[picture.slot]).data).digest()
+        if key not in same and min(pixels.shape[:2]) >= MIN_SIDE:
+            keys.append(key)
+            thumbnails += thumbnail(pixels).tobytes()
+        path = cache.reader.store.describe(picture.name)
+        same[key].append(Sample(path, str(picture.split), picture.label))
     alike = look_alike(np.frombuffer(thumbnails, np.uint8).reshape(-1, SIDE, SIDE))
     near = [[sample for member in group for sample in same[keys[member]]] for group in alike]
     return [group for group in same.values() if len(group) > 1], near

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from onward.config.build import keywords_of, locate
+from onward.config.inheritance import Inherited
 from onward.config.schema import (
     FIXED,
     HARMLESS,
@@ -29,6 +30,7 @@ Count = Annotated[int, Field(ge=1, le=1024)]
 Index = Annotated[int, Field(ge=0, le=1024)]
 Epochs = Annotated[int, Field(ge=0, le=100_000)]
 Column = str | PositiveInt | None
+SeveralColumns = Annotated[list[str | PositiveInt], Field(min_length=1)]
 Gigabytes = Annotated[float, Field(ge=0, le=10**6)]
 Rate = Annotated[float, Field(ge=0, le=0.99)]
 Alpha = Annotated[float, Field(ge=0, le=100)]
@@ -36,6 +38,9 @@ Strategy = Literal["probe", "partial", "gradual", "probe_then_full", "full", "lo
 STRATEGIES = get_args(Strategy)
 Problem = Literal["multiclass", "multilabel", "regression"]
 CachePrecision = Literal["32-true", "16-mixed", "bf16-mixed", "int8"]
+INHERITED = Inherited()
+LABEL_SOURCE = Inherited(("data.labels", "data.labels_from", "data.name_pattern", "data.dataset"))
+FOLDING = Inherited(("data.val_fraction", "data.folds"))
 BACKBONE_RATES = ("finetune.backbone_lr", "finetune.layer_decay")
 RECIPE = (
     *BACKBONE_RATES,
@@ -63,6 +68,8 @@ def _with_one_group(pattern: str) -> str:
 
 
 Split = Literal["train", "val", "test"]
+Tables = str | list[str] | None
+LabelsFrom = Literal["folders", "names", "format1"]
 NamePattern = Annotated[
     str,
     Field(description="a regular expression with one group, such as '^([a-z]+)_'"),
@@ -80,10 +87,10 @@ Bands = Annotated[
 
 
 class ColumnSettings(Section):
-    file: Column
-    label: Column | Annotated[list[str | PositiveInt], Field(min_length=1)]
-    split: Column
-    group: Column
+    file: Annotated[Column, INHERITED]
+    label: Annotated[Column | SeveralColumns, INHERITED]
+    split: Annotated[Column, INHERITED]
+    group: Annotated[Column, INHERITED]
 
 
 class AugmentSettings(Section):
@@ -98,27 +105,27 @@ class AugmentSettings(Section):
 class PictureSettings(DataSettings):
     is_open = False
     root: Annotated[str | None, PATH, HARMLESS]
-    labels: Annotated[str | list[str] | dict[Split, str | None] | None, PATH, HARMLESS, SOURCE]
-    corrections: Annotated[str | list[str] | None, PATH, HARMLESS, SOURCE] = None
-    labels_from: Annotated[Literal["folders", "names", "format1"] | None, SOURCE] = "format1"
-    name_pattern: Annotated[NamePattern | None, SOURCE] = None
-    separator: Annotated[str, Field(min_length=1)] | None = None
+    labels: Annotated[Tables | dict[Split, str | None], PATH, HARMLESS, SOURCE, LABEL_SOURCE]
+    corrections: Annotated[Tables, PATH, HARMLESS, SOURCE, INHERITED] = None
+    labels_from: Annotated[LabelsFrom | None, SOURCE, LABEL_SOURCE] = "format1"
+    name_pattern: Annotated[NamePattern | None, SOURCE, LABEL_SOURCE] = None
+    separator: Annotated[Annotated[str, Field(min_length=1)] | None, INHERITED] = None
     dataset: Annotated[str | None, SOURCE]
     columns: ColumnSettings
-    problem: Annotated[Problem | Auto, FIXED] = "multiclass"
-    max_skipped: Annotated[Share, HARMLESS]
-    val_fraction: Annotated[float, Field(ge=0.001, le=0.9)] | Auto
-    split_seed: NonNegativeInt | Auto
-    split_by: Annotated[Literal["content", "order"], KEPT] = "order"
-    folds: Annotated[int, Field(ge=2, le=1000)] | None
-    fold: NonNegativeInt
+    problem: Annotated[Problem | Auto, FIXED, INHERITED] = "multiclass"
+    max_skipped: Annotated[Share, HARMLESS, INHERITED]
+    val_fraction: Annotated[Annotated[float, Field(ge=0.001, le=0.9)] | Auto, FOLDING]
+    split_seed: Annotated[NonNegativeInt | Auto, INHERITED]
+    split_by: Annotated[Literal["content", "order"], KEPT, INHERITED] = "order"
+    folds: Annotated[Annotated[int, Field(ge=2, le=1000)] | None, FOLDING]
+    fold: Annotated[NonNegativeInt, FOLDING]
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | Auto
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
     try_larger: Annotated[bool, KEPT] = False
-    fit: Annotated[Literal["crop", "pad", "squash"], Decides(("model.crop",))] = "crop"
-    levels: Levels | Auto | None = None
-    bands: Annotated[Bands | None, Decides(("data.levels",))] = None
+    fit: Annotated[Literal["crop", "pad", "squash"], Decides(("model.crop",)), INHERITED] = "crop"
+    levels: Annotated[Levels | Auto | None, Inherited(("data.bands",))] = None
+    bands: Annotated[Bands | None, Decides(("data.levels",)), INHERITED] = None
     cache_gb: Annotated[Gigabytes, HARMLESS]
     augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto

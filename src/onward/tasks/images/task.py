@@ -31,6 +31,8 @@ from onward.task import (
 from onward.tasks.images import checks, defaults, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.history import RECORD
+from onward.tasks.images.data.inheriting import inherit
 from onward.tasks.images.data.preparing import DataStats, changes_since_training, prepare_data
 from onward.tasks.images.holdout import PictureHoldout
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
@@ -77,6 +79,10 @@ class PictureTask(Task[C]):
         if is_digits and "data" in typed and Path("pictures").is_dir():
             log.warning("This trains on the built-in digits. For your folder: data.root=pictures.")
 
+    @classmethod
+    def inherit(cls, config: C, keys: Collection[str]) -> C:
+        return inherit(config, keys)
+
     @cached_property
     def stats(self) -> DataStats:
         return DataStats.of(self.config.data, self.config.resolved)
@@ -121,7 +127,7 @@ class PictureTask(Task[C]):
         return starting_weights(self)
 
     def describe(self, data: ImageData, model: Any) -> dict[str, Any]:
-        return data.description()
+        return data.description() | {RECORD: data.selection.history.packed()}
 
     def checks(self) -> Checks[ImageData]:
         return {"transform": checks.transformed_pictures, "audit": checks.audit}
@@ -258,7 +264,7 @@ class ImageTask(PictureTask[ImageConfig]):
         return callbacks
 
     def describe(self, data: ImageData, model: ImageClassifier) -> dict[str, Any]:
-        return data.description() | {"architecture": model.network.architecture}
+        return super().describe(data, model) | {"architecture": model.network.architecture}
 
     def changes_since(self, before: ImageConfig) -> dict[str, str]:
         # Format 1 left `finetune.cache` true where the cache was refused.

@@ -5,20 +5,24 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from onward.engine.errors import UserError
+from onward.tasks.images.data import copies
 from onward.tasks.images.data.cache import Reader
+from onward.tasks.images.data.duplicates import MIN_SIDE
 from onward.tasks.images.preprocessing import Preprocessing
 from tests.runs import flip_bit
-from tests.tasks.images.data import building
-from tests.tasks.images.data.building import fitting, photo, write, write_classes
+from tests.tasks.images.data.building import build, fitting, photo, write, write_classes
 
-build = partial(building.build, split_by="order")  # which needs no second entry, of thumbnails
+
+@pytest.fixture(autouse=True)
+def one_entry_a_set(monkeypatch):
+    """The search for duplicates would add one of thumbnails."""
+    monkeypatch.setattr(copies, "MIN_SIDE", 10_000)
 
 
 @pytest.fixture
@@ -53,7 +57,8 @@ def test_each_picture_is_decoded_once(photos, reads):
 
 
 def test_after_a_change_only_new_pictures_are_decoded(photos, cache_folder, monkeypatch):
-    building.build(photos)
+    monkeypatch.setattr(copies, "MIN_SIDE", MIN_SIDE)  # nor are the thumbnails made again
+    build(photos)
     (photos / "cat/0.jpg").rename(photos / "dog/moved.jpg")
     (photos / "cat/1.jpg").unlink()
     write(photos, "cat/new.jpg", size=(200, 150))
@@ -61,10 +66,10 @@ def test_after_a_change_only_new_pictures_are_decoded(photos, cache_folder, monk
     monkeypatch.setattr(
         Preprocessing, "reduced", lambda self, file: decoded.add(file) or reduced(self, file)
     )
-    warm = items(building.build(photos))
+    warm = items(build(photos))
     assert [Path(file).name for file in decoded] == ["new.jpg"]
     shutil.rmtree(cache_folder)
-    assert torch.equal(items(building.build(photos)), warm)
+    assert torch.equal(items(build(photos)), warm)
 
 
 def test_cold_warm_deleted_partial_and_absent_caches_give_the_same_bits(photos, cache_folder, said):

@@ -59,9 +59,9 @@ def test_a_damaged_parquet_file_is_named(root):
 
 def test_an_mnist_like_data_set_is_read_from_its_archives(root):
     root.mkdir()
-    pixels = np.random.default_rng(0).integers(0, 256, (10, 28, 28), dtype=np.uint8)
-    for part, count in (("train", 10), ("t10k", 4)):
-        images = struct.pack(">4I", 0x803, count, 28, 28) + pixels[:count].tobytes()
+    pixels = np.random.default_rng(0).integers(0, 256, (14, 28, 28), dtype=np.uint8)
+    for part, count, first in (("train", 10, 4), ("t10k", 4, 0)):
+        images = struct.pack(">4I", 0x803, count, 28, 28) + pixels[first:][:count].tobytes()
         labels = struct.pack(">2I", 0x801, count) + bytes([1, 8] * (count // 2))
         (root / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
         (root / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))

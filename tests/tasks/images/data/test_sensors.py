@@ -72,7 +72,7 @@ def test_infrared_that_passes_for_opacity_is_pointed_out(root, said):
 
 
 def test_flat_pictures_are_pointed_out(root, said):
-    build(write_tiffs(root, lambda kind: np.full((24, 24), 3 + kind, "uint8")))
+    build(write_tiffs(root, lambda kind: NOISE.integers(3, 5, (24, 24), "uint8") + kind))
     assert "nearly flat" in said.text
 
 
@@ -87,6 +87,7 @@ def write_strips(root):
     strip[:, :20], strip[:, -20:] = (255, 0, 0), (0, 0, 255)
     for name in (f"{split}/{kind}/{n}.png" for split in SPLITS for kind in "ab" for n in "01"):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
+        strip[:, 60:100] = NOISE.integers(50, 150, (40, 40, 1))  # or they would be copies
         Image.fromarray(strip).save(root / name)
     return root
 

@@ -80,10 +80,10 @@ class Reader:
             source = self.store.fetch(name)
             if self.known and not isinstance(source, Image.Image | np.ndarray):
                 with reading(source):
-                    digest = _digest(source)
+                    digest = digest_of(source)
                 pixels = self.known(digest)
                 return Read(digest, self._pixels(source) if pixels is None else pixels)
-            return Read(pixels=self._pixels(source), digest=_digest(source))
+            return Read(pixels=self._pixels(source), digest=digest_of(source))
         except UnreadablePicture as error:
             return Read(0, None, error.reason)
 
@@ -137,7 +137,7 @@ def _header(source: Source, sensor: Sensor | None) -> Header:
     return Header(min(size), max(size), grey)
 
 
-def _digest(source: Source) -> int:
+def digest_of(source: Source) -> int:
     if isinstance(source, Image.Image | np.ndarray):
         source = source.tobytes()
     if isinstance(source, bytes):

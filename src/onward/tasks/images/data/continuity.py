@@ -1,15 +1,22 @@
-"""Selecting a run's pictures: at its start, on a resume, and to score it later."""
+"""Selecting a run's pictures: at its start, on a resume, and to score it later.
+
+No score counts an image that the model is trained on. Such an image keeps its split, and so its
+part in the fingerprint, and is marked as unscored.
+"""
 
 import logging
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data.listing import Listing, listed
+from onward.engine.text import some
+from onward.tasks.images.data.history import RECORD
+from onward.tasks.images.data.listing import Listing, Picture, listed
 from onward.tasks.images.data.manifest import SplitManifest, fingerprint
 from onward.tasks.images.data.selection import Selection, by_known, for_scoring, for_training
-from onward.tasks.images.data.split import Splitter
-from onward.tasks.images.data.stable_split import StableSplitter
+from onward.tasks.images.data.split import History, Splitter
 
 log = logging.getLogger(__name__)
 RELABELLED = (
@@ -17,29 +24,33 @@ RELABELLED = (
 )
 
 
-def select_to_train(listing: Listing, splitter: Splitter, manifest: SplitManifest) -> Selection:
+def select_to_train(
+    listing: Listing, splitter: Splitter, manifest: SplitManifest, begun_on: str | None = None
+) -> Selection:
+    """`begun_on` is the fingerprint in the checkpoint of a run that is resumed."""
     pictures = manifest.split_again(listing.pictures, splitter, listing.problem)
-    if len(pictures) < len(listing.pictures):
-        kept = {picture.name for picture in pictures}
-        left_out = [listing.store.describe(p.name) for p in listing.pictures if p.name not in kept]
-        log.warning(
-            "Not scoring %d val or test pictures that the weights were trained on:%s",
-            len(left_out),
-            listed(left_out, most=5),
-        )
-    if _trained_before(splitter) & {p.digest for p in listing.pictures} and not any(
-        picture.split == "val" for picture in pictures
-    ):
+    before, marked = splitter.history, [p for p in manifest.pictures if p.is_unscored]
+    kept = _with_unscored(pictures, before.plus([*pictures, *marked]).has_trained_on_its_like)
+    has_val = any(picture.split == "val" for picture in pictures)
+    is_left = any(p.split == "val" and not p.is_unscored for p in kept)
+    if not is_left and fingerprint(pictures) == begun_on:
+        # It could not go on without a validation split.
+        log.warning("Every val image is also trained on, so this run's val scores mean nothing.")
+        kept = [p._replace(is_unscored=False) if p.split == "val" else p for p in kept]
+    elif not is_left and any(map(before.has_trained_on_its_like, listing.pictures)):
         raise UserError(
-            "No picture is left for validation: the weights were trained on all that could be.",
-            "Add the earlier run's validation pictures, or new ones. To validate on familiar "
-            "pictures all the same, add data.split_by=order.",
+            "No image is left for validation: model.weights was trained on all that could be, or "
+            "on their groups.",
+            "Add the earlier run's validation images or new ones, or leave model.weights out.",
         )
-    return for_training(replace(listing, pictures=pictures))
-
-
-def _trained_before(splitter: Splitter) -> frozenset[int]:
-    return splitter.history.trained if isinstance(splitter, StableSplitter) else frozenset()
+    elif has_val and not is_left:
+        raise UserError(
+            "No image is left for validation: each val image is a copy of a training image.",
+            "Add other images. If val is the data's own, take it away, and Onward draws one.",
+        )
+    _count_unscored(listing, _dropped(listing, pictures), kept)
+    history = replace(before.plus(kept), fold=splitter.fold_name)
+    return replace(for_training(replace(listing, pictures=kept)), history=history)
 
 
 def select_to_score(
@@ -48,25 +59,60 @@ def select_to_score(
     """The run's own data is split as it was in training. Other data is not split at all."""
     pictures = manifest.split_again(listing.pictures, splitter, listing.problem)
     usable, _ = by_known(pictures, classes := remembered["classes"], listing.problem)
+    history, dropped = splitter.history.plus(manifest.pictures), _dropped(listing, pictures)
+    if RECORD in remembered:
+        history = History.unpacked(remembered[RECORD])
+    is_seen = history.has_trained_on_its_like
     if fingerprint(usable) == remembered["fingerprint"]:
-        return for_training(replace(listing, pictures=pictures))
-    if manifest.is_mostly_in(pictures):
+        is_seen = history.plus(usable).has_trained_on_its_like
+        selection = for_training(replace(listing, pictures=pictures))
+    elif manifest.is_mostly_in(pictures):
         changes = manifest.changes(pictures)
         advice = RELABELLED if " relabelled:" in changes else ""
         log.warning("The data has changed since training:%s%s", changes, advice)
-        return for_scoring(replace(listing, pictures=pictures), classes)
-    selection = for_scoring(listing, classes)
-    log.info(
-        "This is not the run's own data: %d pictures are scored as val.", len(selection.of("val"))
-    )
-    trained = manifest.digests("train") | _trained_before(splitter)
-    if seen := [listing.store.describe(p.name) for p in selection.pictures if p.digest in trained]:
-        log.warning(
-            "The scores are too high, as the model was trained on %d of these pictures:%s",
-            len(seen),
-            listed(seen, most=5),
+        selection = for_scoring(replace(listing, pictures=pictures), classes)
+    else:
+        selection, dropped, is_seen = for_scoring(listing, classes), [], history.has_trained_on
+        count = sum(not is_seen(picture) for picture in selection.of("val"))
+        log.info("This is not the run's own data: %d pictures are scored as val.", count)
+        if remembered["fingerprint"] and not history.trained:
+            log.warning(
+                "The run's folder is not here, so images that it trained on are not noticed. "
+                "Give ckpt_path as a file in that folder."
+            )
+    selection = replace(selection, pictures=_with_unscored(selection.pictures, is_seen))
+    count = _count_unscored(listing, dropped, selection.pictures)
+    if count and not (selection.of("val") or selection.of("test")):
+        raise UserError(
+            f"There is nothing to score: the model was trained on all {count} images.",
+            "Set data.root to images that it has not seen.",
         )
     return selection
+
+
+def _with_unscored(pictures: list[Picture], is_seen: Callable[[Picture], bool]) -> list[Picture]:
+    return [
+        p._replace(is_unscored=True) if p.split != "train" and is_seen(p) else p for p in pictures
+    ]
+
+
+def _dropped(listing: Listing, pictures: list[Picture]) -> list[Picture]:
+    kept = {picture.name for picture in pictures}
+    return [picture for picture in listing.pictures if picture.name not in kept]
+
+
+def _count_unscored(listing: Listing, dropped: list[Picture], pictures: list[Picture]) -> int:
+    """`dropped` are those that the split has left out for the same reason."""
+    if unscored := [*dropped, *(picture for picture in pictures if picture.is_unscored)]:
+        counts = Counter(picture.split or "val" for picture in unscored)
+        log.warning(
+            "Not scoring %s images, as they, copies of them or their groups are trained on: %s.",
+            " and ".join(f"{counts[split]} {split}" for split in ("val", "test") if counts[split]),
+            some([listing.store.describe(picture.name) for picture in unscored], 1),
+        )
+    for picture in unscored:
+        log.debug("Not scoring %s", listing.store.describe(picture.name))  # to run.log only
+    return len(unscored)
 
 
 def require_same_data(

@@ -17,6 +17,8 @@ DETAIL_LIKENESS_BY_RIVALS = ((1, 5), (0.65, 0.97))
 ROUNDS = 24
 NEIGHBOURS = 3
 CHUNK = 1024
+MEAN_DIFFERENCE, LARGEST_DIFFERENCE = 4, 48
+"""Of 255. Resizing and recompressing stay within these; a second shot of one scene does not."""
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:
@@ -37,6 +39,12 @@ def look_alike(thumbnails: np.ndarray) -> list[list[int]]:
     rivals = np.bincount(pairs.ravel())[pairs].max(axis=1, initial=0)
     copies = pairs[likeness > np.interp(rivals, *DETAIL_LIKENESS_BY_RIVALS)]
     return _groups(copies, len(thumbnails))
+
+
+def is_same(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether two thumbnails that look alike are of one image."""
+    difference = np.abs(one.astype(np.int16) - other)
+    return bool(difference.mean() <= MEAN_DIFFERENCE and difference.max() <= LARGEST_DIFFERENCE)
 
 
 def _similar_outlines(outlines: np.ndarray) -> np.ndarray:

@@ -1,38 +1,100 @@
-"""Which pictures a run's starting weights have met, from the folders of the runs before it."""
+"""Which images some weights have met, from their checkpoint and the folder of their run."""
 
-import logging
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Self
 
-from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.errors import UserError
+from onward.config.stored import upgrade
+from onward.engine.checkpoint.format import KEY, Checkpoint
+from onward.engine.checkpoint.state_dicts import read_entries
+from onward.engine.console import silenced
+from onward.engine.errors import OnwardError, UserError
 from onward.engine.run import Run
-from onward.tasks.images.data.listing import SPLITS, Picture, composed
+from onward.inference.manifests import ExportManifest, find_export
+from onward.task import origin_of
+from onward.tasks.images.config import PictureConfig
+from onward.tasks.images.data.listing import SPLITS, Listing, Picture, composed
 from onward.tasks.images.data.manifest import SplitManifest
-from onward.tasks.images.data.stable_split import History, StableSplitter
+from onward.tasks.images.data.sources import listing_for
+from onward.tasks.images.data.split import History
+from onward.tasks.images.objectives import OBJECTIVES, stored_objective
 
-log = logging.getLogger(__name__)
+RECORD = "history"
+"""The key of the packed History in a checkpoint's description."""
 UNKNOWN = History(is_whole=False)
 MOST_ANCESTORS = 100  # a folder that was reused can make a run its own ancestor
 
 
-def history_of(weights: str, pictures: list[Picture], ancestors: int = 0) -> History:
-    """`pictures` are today's. One that was saved again under its old name is still the old one."""
-    path = Path(weights).absolute()
-    run = Run(Checkpoint(path, {}).run_folder or path)
-    manifest, counts = SplitManifest.read(run.folder), run.summary.get("counts", {})
-    is_cut = len(manifest.pictures) != sum(counts.get(split, 0) for split in SPLITS)
-    if manifest.splitter is None or is_cut or ancestors > MOST_ANCESTORS:
-        return UNKNOWN
-    if isinstance(manifest.splitter, StableSplitter):
-        before = manifest.splitter.history
-    else:
-        before = _history_from_settings(run, pictures, ancestors + 1)
-    renewed = _saved_again(manifest, pictures)
-    trained = before.trained | manifest.digests("train") | renewed.digests("train")
-    validated = before.validated | manifest.digests("val") | renewed.digests("val")
-    return History(trained, validated - trained, before.is_whole)
+@dataclass(frozen=True)
+class EarlierRun:
+    """What some weights tell of the run that made them. Those of another program tell nothing."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    description: dict[str, Any] = field(default_factory=dict)
+    folder: Path | None = None
+
+    @classmethod
+    def of(cls, weights: str) -> Self:
+        path = Path(weights).absolute()
+        with suppress(UserError):  # loading the weights says what is wrong with them
+            match find_export(path):
+                case _, ExportManifest() as export:
+                    problem = stored_objective(vars(export)).problem
+                    return cls({"data": export.preprocessing | {"problem": problem}}, vars(export))
+            if KEY in (entries := read_entries(path)):
+                saved = Checkpoint(path, entries)
+                folder = path if Run(path).exists() else origin_of(saved)
+                return cls(saved.settings, saved.task, folder)
+        return cls.in_folder(Checkpoint(path, {}).run_folder or path)
+
+    @classmethod
+    def in_folder(cls, folder: Path | None) -> Self:
+        return cls((folder and Run(folder).resumable_settings()) or {}, {}, folder)
+
+    def knows_a_class(self, pictures: list[Picture], problem: str) -> bool:
+        labels, classes_in = {p.label for p in pictures}, OBJECTIVES[problem].classes_in
+        names = {name for label in labels for name in classes_in(label)}
+        is_number = problem == "regression" == self.settings.get("data", {}).get("problem")
+        return is_number or not names.isdisjoint(self.description.get("classes", ()))
+
+    def training_images(self, manifest: SplitManifest) -> Listing | None:
+        """Those that are still where the run read them."""
+        names = {picture.name for picture in manifest.pictures if picture.split == "train"}
+        with suppress(OnwardError), silenced():
+            config = PictureConfig.parse(upgrade(self.settings, PictureConfig))
+            if names and (config.data.root or config.data.labels) and not config.data.dataset:
+                listing = listing_for(config.data, config.resolved)
+                kept = [p for p in listing.pictures if composed(p.name) in names]
+                return replace(listing, pictures=[p._replace(split="train") for p in kept])
+        return None
+
+    def history(self, listing: Listing, ancestors: int = 0) -> History:
+        """`listing` is today's. An image saved again under its old name is still the old one."""
+        manifest, pictures = SplitManifest.read(self.folder), listing.pictures
+        if RECORD in self.description:
+            history = History.unpacked(self.description[RECORD])
+        else:
+            history = self._from_folder(manifest, listing, ancestors)
+        history = history.plus(_saved_again(manifest, pictures))
+        if self.knows_a_class(pictures, listing.problem) or any(
+            map(history.has_trained_on, pictures)
+        ):
+            return history
+        return replace(history, groups=frozenset())  # other data may number its groups alike
+
+    def _from_folder(self, manifest: SplitManifest, listing: Listing, ancestors: int) -> History:
+        counts = Run(self.folder).summary.get("counts", {}) if self.folder else {}
+        used = sum(not picture.is_unscored for picture in manifest.pictures)
+        is_cut = used != sum(counts.get(split, 0) for split in SPLITS)
+        if manifest.splitter is None or is_cut or not self.settings or ancestors > MOST_ANCESTORS:
+            return UNKNOWN
+        before, weights = manifest.splitter.history, self.settings["model"].get("weights")
+        if weights and before == History():
+            before = self.of(str(weights)).history(listing, ancestors + 1)
+        if any(p.group for p in listing.pictures) and (grouped := self.training_images(manifest)):
+            before = replace(before, groups=before.plus(grouped.pictures).groups)
+        return replace(before.plus(manifest.pictures), fold=manifest.splitter.fold_name)
 
 
 def with_departed(history: History, manifest: SplitManifest, pictures: list[Picture]) -> History:
@@ -42,33 +104,10 @@ def with_departed(history: History, manifest: SplitManifest, pictures: list[Pict
     return replace(history, trained=history.trained | departed)
 
 
-def warn_of_leaks(history: History, pictures: list[Picture], weights: str) -> None:
-    scored = [picture for picture in pictures if picture.split != "train"]
-    if seen := sum(picture.digest in history.trained for picture in scored):
-        log.warning(
-            "%s was trained on %d of the %d val and test pictures, so the scores are too high.",
-            *(weights, seen, len(scored)),
-        )
-    elif not history.is_whole:
-        log.warning(
-            "Onward cannot know which pictures %s was trained on. If any of them is among these "
-            "val or test pictures, the scores are too high. Only a run's folder has that record.",
-            weights,
-        )
-
-
-def _history_from_settings(run: Run, pictures: list[Picture], ancestors: int) -> History:
-    with suppress(UserError):
-        if settings := run.read_settings():
-            weights = settings.get("model", {}).get("weights")
-            return history_of(str(weights), pictures, ancestors) if weights else History()
-    return UNKNOWN
-
-
-def _saved_again(manifest: SplitManifest, pictures: list[Picture]) -> SplitManifest:
+def _saved_again(manifest: SplitManifest, pictures: list[Picture]) -> list[Picture]:
     """Today's pictures with a known name and an unknown content, in the splits of those names."""
     known, splits = manifest.digests(*SPLITS), {p.name: p.split for p in manifest.pictures}
     named = [picture._replace(split=splits.get(composed(picture.name))) for picture in pictures]
     if all(picture.split != "val" for picture in named):
-        return SplitManifest()  # other data, which only numbers its files in the same way
-    return SplitManifest(pictures=[picture for picture in named if picture.digest not in known])
+        return []  # other data, which only numbers its files in the same way
+    return [picture for picture in named if picture.digest not in known]

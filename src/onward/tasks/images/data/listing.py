@@ -33,6 +33,10 @@ class Picture(NamedTuple):
     """Its place in the cache."""
     original: int = 0
     """If it has near duplicates, the lowest digest among them all."""
+    twins: tuple[int, ...] = ()
+    """The digests of those near duplicates that are this very image, resized or saved again."""
+    is_unscored: bool = False
+    """It lies in val or test, but the model is trained on it, so no score counts it."""
 
 
 class PictureStore(Protocol):

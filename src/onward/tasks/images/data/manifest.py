@@ -17,6 +17,7 @@ from onward.tasks.images.objectives import stored_objective
 
 log = logging.getLogger(__name__)
 FILE_NAME = SPLIT_FILE
+UNSCORED = "unscored "  # before the split of an image that no score counts
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,8 @@ class SplitManifest:
         try:
             with path.open(encoding="utf-8") as file:
                 splitter = stored_splitter(json.loads(file.readline()))
-                rows = map(json.loads, file)
-                pictures = [Picture(str(n), label, s, digest=int(d, 16)) for n, label, s, d in rows]
-        except (ValueError, TypeError, KeyError) as error:
+                pictures = [_picture(*json.loads(line)) for line in file]
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             log.warning("%s is damaged (%s), so the split is made again.", path, error)
             return cls()
         return cls(splitter, pictures)
@@ -56,7 +56,7 @@ class SplitManifest:
     def write(self, folder: Path) -> None:
         with replacing(folder / FILE_NAME) as path, path.open("w", encoding="utf-8") as file:
             print(json.dumps(self.splitter and self.splitter.to_dict()), file=file)
-            file.writelines(_row(picture) + "\n" for picture in self.pictures)
+            file.writelines(_row(p, UNSCORED * p.is_unscored) + "\n" for p in self.pictures)
 
     def split_again(
         self, pictures: list[Picture], splitter: Splitter, problem: str = "multiclass"
@@ -109,7 +109,11 @@ def fingerprint(pictures: list[Picture]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _row(picture: Picture) -> str:
-    return json.dumps(
-        [composed(picture.name), picture.label, picture.split, f"{picture.digest:016x}"]
-    )
+def _row(picture: Picture, mark: str = "") -> str:
+    split = f"{mark}{picture.split}" if mark else picture.split
+    return json.dumps([composed(picture.name), picture.label, split, f"{picture.digest:016x}"])
+
+
+def _picture(name: object, label: str, split: str, digest: str) -> Picture:
+    side = split.removeprefix(UNSCORED)
+    return Picture(str(name), label, side, digest=int(digest, 16), is_unscored=side != split)

@@ -1,8 +1,8 @@
 """From the `data` settings to an ImageData, in two steps: the picture size is chosen in between."""
 
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -24,17 +24,19 @@ from onward.tasks.images.data.continuity import (
 )
 from onward.tasks.images.data.copies import with_originals
 from onward.tasks.images.data.datamodule import ImageData, TrainTransform
-from onward.tasks.images.data.history import history_of, warn_of_leaks, with_departed
+from onward.tasks.images.data.history import RECORD, EarlierRun, with_departed
 from onward.tasks.images.data.levels import measure_levels
-from onward.tasks.images.data.listing import SPLITS, LabelRules, Listing, Picture
+from onward.tasks.images.data.listing import Listing, composed
 from onward.tasks.images.data.manifest import SplitManifest, fingerprint
 from onward.tasks.images.data.selection import Selection, readable
 from onward.tasks.images.data.sensor import Sensor
-from onward.tasks.images.data.sources import list_pictures
-from onward.tasks.images.data.split import Splitter
-from onward.tasks.images.data.stable_split import History, StableSplitter
+from onward.tasks.images.data.sources import listing_for
+from onward.tasks.images.data.split import History, Splitter
+from onward.tasks.images.data.stable_split import StableSplitter
 from onward.tasks.images.objectives import OBJECTIVES, Objective, stored_objective
 from onward.tasks.images.preprocessing import Preprocessing
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,7 @@ class DataStats:
 
     @classmethod
     def of(cls, data: PictureSettings, resolved: Collection[str] = ()) -> "DataStats":
-        root, labels = Path(data.root).expanduser() if data.root else None, data.labels
-        rules = LabelRules(
-            data.problem,
-            data.labels_from,
-            data.name_pattern,
-            data.separator,
-            "data.problem" in resolved,
-            tuple(Path(table).expanduser() for table in data.correction_tables if table),
-        )
-        listing = list_pictures(root, labels, data.dataset, data.columns.to_dict(), rules)
+        listing = listing_for(data, resolved)
         splits = [picture.split for picture in listing.pictures if picture.split != "test"]
         bands = tuple(data.bands) if data.bands else None
         levels = (
@@ -68,7 +61,7 @@ class DataStats:
         )
         sensor = Sensor(tuple(levels) if levels else None, bands)
         typical = typical_header(listing.store, [p.name for p in listing.pictures], sensor)
-        val, built_in = splits.count("val"), not (root or labels or data.dataset)
+        val, built_in = splits.count("val"), not (data.root or data.labels or data.dataset)
         return cls(listing, typical, len(splits) - val, val, built_in, levels)
 
     def decoded_bytes(self, preprocessing: Preprocessing) -> int:
@@ -132,8 +125,9 @@ def changes_since_training(
     """As lines to end a message with. Empty if a resume would find the data as it was."""
     assert context.remembered
     listing, cache = decoded(config.data, stats, preprocessing)
-    listing, splitter, manifest, _ = _before_splitting(config, context, listing, cache)
-    return changes_in(select_to_train(listing, splitter, manifest), manifest, context.remembered)
+    listing, splitter, manifest = _before_splitting(config, context, listing, cache)
+    selection = select_to_train(listing, splitter, manifest, context.remembered["fingerprint"])
+    return changes_in(selection, manifest, context.remembered)
 
 
 def _objective(selection: Selection, context: Context) -> Objective:
@@ -145,58 +139,75 @@ def _objective(selection: Selection, context: Context) -> Objective:
 
 def _before_splitting(
     config: PictureConfig, context: Context, listing: Listing, cache: PictureCache
-) -> tuple[Listing, Splitter, SplitManifest, History]:
+) -> tuple[Listing, Splitter, SplitManifest]:
     remembered = context.remembered
     manifest = SplitManifest.read(context.origin) if remembered else SplitManifest()
-    history = _history(config, manifest, listing.pictures)
-    splitter = splitter_for(config.data, history)
-    is_stable = isinstance(splitter, StableSplitter)
-    if is_stable and splitter.draws(listing.pictures) and _places(context, manifest, listing):
-        listing = with_originals(listing, cache)
+    splitter = splitter_for(config.data, _history(config, manifest, listing))
+    if not _is_settled(context, manifest, listing):
+        listing = with_originals(listing, cache, *_absent_training_images(config, context, listing))
     if remembered:
         manifest = manifest.checked(listing.pictures, remembered)
-    return listing, splitter, manifest, history
+    return listing, splitter, manifest
 
 
 def _select(
     config: PictureConfig, context: Context, listing: Listing, cache: PictureCache
 ) -> Selection:
-    remembered, weights = context.remembered, config.model.weights
-    listing, splitter, manifest, history = _before_splitting(config, context, listing, cache)
+    remembered = context.remembered
+    listing, splitter, manifest = _before_splitting(config, context, listing, cache)
     if remembered and not context.training:
         return select_to_score(listing, splitter, manifest, remembered)
-    selection = select_to_train(listing, splitter, manifest)
+    selection = select_to_train(listing, splitter, manifest, (remembered or {}).get("fingerprint"))
     if remembered:
         require_same_data(selection, manifest, remembered, config.allow_data_change)
-    elif isinstance(weights, str):
-        warn_of_leaks(history, selection.pictures, weights)
+    elif not splitter.history.is_whole:
+        log.warning(
+            "Onward cannot know which images %s was trained on. If any of them is among these "
+            "val or test images, the scores are too high. A checkpoint has that record.",
+            config.model.weights,
+        )
     if context.folder:
         SplitManifest(splitter, selection.pictures).write(context.folder)
     return selection
 
 
 def splitter_for(data: PictureSettings, history: History) -> Splitter:
-    values = data.split_seed, data.val_fraction, data.folds, data.fold
-    return StableSplitter(*values, history) if data.split_by == "content" else Splitter(*values)
+    kind = StableSplitter if data.split_by == "content" else Splitter
+    return kind(data.split_seed, data.val_fraction, data.folds, data.fold, history)
 
 
-def _history(config: PictureConfig, manifest: SplitManifest, pictures: list[Picture]) -> History:
+def _history(config: PictureConfig, manifest: SplitManifest, listing: Listing) -> History:
     """A run keeps its own copy, so that it does not depend on the runs before it."""
-    if isinstance(manifest.splitter, StableSplitter):
-        return with_departed(manifest.splitter.history, manifest, pictures)
-    weights = config.model.weights
-    return history_of(weights, pictures) if isinstance(weights, str) else History()
+    history, weights = manifest.splitter and manifest.splitter.history, config.model.weights
+    if isinstance(weights, str) and history in (None, History()):
+        history = EarlierRun.of(weights).history(listing)
+    return with_departed(history or History(), manifest, listing.pictures)
 
 
-def _places(context: Context, manifest: SplitManifest, listing: Listing) -> bool:
-    """Whether any picture has yet to be given its split."""
-    if (
-        not context.remembered
-        or fingerprint(manifest.pictures) != context.remembered["fingerprint"]
-    ):
-        return True
-    has_new = not manifest.digests(*SPLITS) >= {picture.digest for picture in listing.pictures}
-    return has_new and (context.training or manifest.is_mostly_in(listing.pictures))
+def _is_settled(context: Context, manifest: SplitManifest, listing: Listing) -> bool:
+    """Whether the manifest says of every image where it lies, and if it is scored."""
+    remembered = context.remembered or {}
+    if RECORD not in remembered or fingerprint(manifest.pictures) != remembered["fingerprint"]:
+        return False
+    known = {(picture.name, picture.digest) for picture in manifest.pictures}
+    return known == {(composed(picture.name), picture.digest) for picture in listing.pictures}
+
+
+def _absent_training_images(
+    config: PictureConfig, context: Context, listing: Listing
+) -> list[Listing]:
+    """What the weights were trained on and `listing` lacks, as it may hold resized copies."""
+    if context.remembered and not context.training:
+        run = EarlierRun.in_folder(context.origin)
+    elif isinstance(config.model.weights, str) and not context.remembered:
+        run = EarlierRun.of(config.model.weights)
+    else:
+        return []
+    manifest, present = SplitManifest.read(run.folder), {p.digest for p in listing.pictures}
+    labels = {picture.label for picture in listing.pictures}
+    absent = [p for p in manifest.pictures if p.digest not in present and p.label in labels]
+    images = run.training_images(replace(manifest, pictures=absent))
+    return [images] if images and images.pictures else []
 
 
 def _train_transform(data: PictureSettings) -> TrainTransform:

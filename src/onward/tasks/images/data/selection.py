@@ -3,11 +3,12 @@
 import difflib
 import logging
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import SPLITS, Listing, Picture, listed
+from onward.tasks.images.data.split import History
 from onward.tasks.images.objectives import OBJECTIVES
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,14 @@ class Selection:
     skipped: dict[str, str]
     problem: str = "multiclass"
     origin: str = ""
+    history: History = field(default=History(), compare=False)
+    """What the model will have met, once it is trained."""
 
     def of(self, split: str) -> list[Picture]:
-        return [picture for picture in self.pictures if picture.split == split]
+        return [p for p in self.pictures if p.split == split and not p.is_unscored]
 
     def counts(self) -> dict[str, int]:
-        counts = Counter(picture.split for picture in self.pictures)
+        counts = Counter(picture.split for picture in self.pictures if not picture.is_unscored)
         return {split: counts[split] for split in SPLITS} | {"skipped": len(self.skipped)}
 
 

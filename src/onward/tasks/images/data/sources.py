@@ -1,6 +1,7 @@
 """Choosing the lister for what the user pointed at."""
 
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
 from onward.engine.files import cache_home, clear_temporaries, replacing, writing
 from onward.engine.walk import walk_names
+from onward.tasks.images.config import PictureSettings
 from onward.tasks.images.data import inventory
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.corrections import corrected
@@ -55,6 +57,20 @@ def list_pictures(
     if not (rules.labels_from == "format1" and rules.problem == "multiclass"):
         listing = settle(listing, rules)
     return corrected(listing, rules.corrections) if rules.corrections else listing
+
+
+def listing_for(data: PictureSettings, resolved: Collection[str] = ()) -> Listing:
+    """`resolved` names the settings that were left open."""
+    rules = LabelRules(
+        data.problem,
+        data.labels_from,
+        data.name_pattern,
+        data.separator,
+        "data.problem" in resolved,
+        tuple(Path(table).expanduser() for table in data.correction_tables if table),
+    )
+    root = Path(data.root).expanduser() if data.root else None
+    return list_pictures(root, data.labels, data.dataset, data.columns.to_dict(), rules)
 
 
 def _named_tables(labels: Labels | None) -> NamedTables:

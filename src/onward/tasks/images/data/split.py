@@ -1,9 +1,13 @@
 """Setting pictures aside for validation: seeded, stratified, and never parting a group."""
 
+import base64
+import hashlib
 import random
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.listing import Picture
@@ -11,6 +15,61 @@ from onward.tasks.images.objectives import OBJECTIVES
 
 Unit = list[Picture]
 """Pictures that stay together: a group, or one picture."""
+DIGEST_SETS = ("trained", "validated", "groups")
+
+
+@dataclass(frozen=True)
+class History:
+    """The digests of the images that some weights have met."""
+
+    trained: frozenset[int] = frozenset()
+    validated: frozenset[int] = frozenset()
+    is_whole: bool = True
+    """False if the weights may also have been trained on images of which there is no record."""
+    groups: frozenset[int] = frozenset()
+    """Of the names of the groups that were trained on."""
+    fold: str | None = None
+    """The fold that was validated on, if it was one."""
+
+    def plus(self, pictures: list[Picture]) -> Self:
+        """After a run on `pictures`. One that it could not score counts as trained on."""
+        names = {p.group for p in pictures if p.group and p.split == "train"}
+        trained = self.trained | {p.digest for p in pictures if p.split == "train" or p.is_unscored}
+        validated = self.validated | {p.digest for p in pictures if p.split == "val"}
+        groups = self.groups | set(map(_group_digest, names))
+        return replace(self, trained=trained, validated=validated - trained, groups=groups)
+
+    def has_trained_on(self, picture: Picture) -> bool:
+        return not self.trained.isdisjoint((picture.digest, *picture.twins))
+
+    def has_trained_on_its_like(self, picture: Picture) -> bool:
+        """On the image, or on another of its group."""
+        group = self.groups and picture.group and _group_digest(picture.group)
+        return group in self.groups or self.has_trained_on(picture)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {k: [f"{d:016x}" for d in sorted(vars(self)[k])] for k in DIGEST_SETS}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        sets = {key: frozenset(int(d, 16) for d in values.get(key, ())) for key in DIGEST_SETS}
+        return cls(**(values | sets))
+
+    def packed(self) -> dict[str, Any]:
+        """For a checkpoint, which would be slow to write with a string for each image."""
+        arrays = {key: np.array(sorted(vars(self)[key]), ">u8") for key in DIGEST_SETS}
+        return vars(self) | {
+            k: base64.urlsafe_b64encode(a.data).decode() for k, a in arrays.items()
+        }
+
+    @classmethod
+    def unpacked(cls, values: dict[str, Any]) -> Self:
+        arrays = {k: np.frombuffer(base64.urlsafe_b64decode(values[k]), ">u8") for k in DIGEST_SETS}
+        return cls(**(values | {key: frozenset(array.tolist()) for key, array in arrays.items()}))
+
+
+def _group_digest(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:8])
 
 
 @dataclass(frozen=True)
@@ -21,6 +80,12 @@ class Splitter:
     val_fraction: float
     folds: int | None = None
     fold: int = 0
+    history: History = field(default=History(), compare=False)
+    """Of the weights that the run starts from."""
+
+    @property
+    def fold_name(self) -> str | None:
+        return f"{self.fold} of {self.folds}" if self.folds else None
 
     def split(
         self, pictures: list[Picture], earlier: dict[str, str], problem: str = "multiclass"
@@ -40,16 +105,25 @@ class Splitter:
         return self.folds is not None or all(picture.split != "val" for picture in pictures)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return vars(self) | {"history": self.history.to_dict(), "by": "order"}
+
+    def _side_of(self, unit: Unit, earlier: dict[str, str]) -> str | None:
+        """Where the run has put it, or else the runs before it."""
+        sides, history = {earlier.get(picture.name) for picture in unit}, self.history
+        if known := sides & {"train", "val"}:
+            return "train" if "train" in known else "val"
+        if any(map(history.has_trained_on_its_like, unit)):
+            return "train"
+        was_val = any(picture.digest in history.validated for picture in unit)
+        return "val" if was_val and self.fold_name in (None, history.fold) else None
 
     def _draw(self, pictures: list[Picture], earlier: dict[str, str]) -> dict[str, str]:
         """The split of each picture, by its name. Their labels are their strata here."""
         decided: dict[str, str] = {}
         fresh = []
         for unit in _units(pictures):
-            before = {earlier.get(picture.name, "") for picture in unit} & {"train", "val"}
-            if before:
-                decided |= {picture.name: min(before) for picture in unit}
+            if side := self._side_of(unit, earlier):
+                decided |= {picture.name: side for picture in unit}
             else:
                 fresh.append(unit)
         random.Random(self.seed).shuffle(fresh)

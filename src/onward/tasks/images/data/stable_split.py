@@ -5,14 +5,14 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from onward.engine.text import some
 from onward.tasks.images.data.listing import Picture
-from onward.tasks.images.data.split import Splitter, Unit
+from onward.tasks.images.data.split import History, Splitter, Unit
 
 log = logging.getLogger(__name__)
 SLACK = 0.5
@@ -20,20 +20,8 @@ SLACK = 0.5
 
 
 @dataclass(frozen=True)
-class History:
-    """The digests of the pictures that a run's weights met before that run's own."""
-
-    trained: frozenset[int] = frozenset()
-    validated: frozenset[int] = frozenset()
-    is_whole: bool = True
-    """False if the weights may also have been trained on pictures of which there is no record."""
-
-
-@dataclass(frozen=True)
 class StableSplitter(Splitter):
     """`data.split_by=content`. Duplicates stay together, and what was trained on is not scored."""
-
-    history: History = field(default=History(), compare=False)
 
     def split(
         self, pictures: list[Picture], earlier: dict[str, str], problem: str = "multiclass"
@@ -44,9 +32,7 @@ class StableSplitter(Splitter):
         return [p for p in split if p.split == "train" or p.digest not in trained]
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {"trained": self.history.trained, "validated": self.history.validated}
-        history = {name: [f"{d:016x}" for d in sorted(digests)] for name, digests in lists.items()}
-        return vars(self) | {"history": history | {"is_whole": self.history.is_whole}}
+        return super().to_dict() | {"by": "content"}
 
     def _draw(self, pictures: list[Picture], earlier: dict[str, str]) -> dict[str, str]:
         decided = self._decide(_units(pictures), earlier)
@@ -82,15 +68,6 @@ class StableSplitter(Splitter):
             chosen = self._lowest_lots(fresh, _counts(settled), totals)
         decided |= {picture.name: "train" for unit in fresh for picture in unit}
         return decided | {picture.name: "val" for unit in chosen for picture in unit}
-
-    def _side_of(self, unit: Unit, earlier: dict[str, str]) -> str | None:
-        """Where the past puts it."""
-        sides = {earlier.get(picture.name) for picture in unit}
-        digests = {picture.digest for picture in unit}
-        if "train" in sides or digests & self.history.trained:
-            return "train"
-        was_val = not self.folds and digests & self.history.validated
-        return "val" if "val" in sides or was_val else None
 
     def _lot(self, unit: Unit) -> float:
         """From 0 to 1. A group draws by its name, so it may gain and lose pictures."""
@@ -148,13 +125,10 @@ class StableSplitter(Splitter):
 
 def stored_splitter(values: dict[str, Any]) -> Splitter:
     """From what `to_dict` gave."""
-    if "history" not in values:
-        return Splitter(**values)
     others = dict(values)
-    history = others.pop("history")
-    digests = (frozenset(int(d, 16) for d in history[name]) for name in ("trained", "validated"))
-    trained, validated = digests
-    return StableSplitter(**others, history=History(trained, validated, history["is_whole"]))
+    by = others.pop("by", "content" if "history" in others else "order")
+    history = History.from_dict(others.pop("history", {}))
+    return (StableSplitter if by == "content" else Splitter)(**others, history=history)
 
 
 def _units(pictures: list[Picture], parted: Collection[str] = ()) -> list[Unit]:
