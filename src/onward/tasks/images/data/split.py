@@ -53,7 +53,8 @@ class History:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         sets = {key: frozenset(int(d, 16) for d in values.get(key, ())) for key in DIGEST_SETS}
-        return cls(**(values | sets))
+        fields: dict[str, Any] = values | sets
+        return cls(**fields)
 
     def packed(self) -> dict[str, Any]:
         """For a checkpoint, which would be slow to write with a string for each image."""
@@ -65,7 +66,8 @@ class History:
     @classmethod
     def unpacked(cls, values: dict[str, Any]) -> Self:
         arrays = {k: np.frombuffer(base64.urlsafe_b64decode(values[k]), ">u8") for k in DIGEST_SETS}
-        return cls(**(values | {key: frozenset(array.tolist()) for key, array in arrays.items()}))
+        fields: dict[str, Any] = values | {k: frozenset(a.tolist()) for k, a in arrays.items()}
+        return cls(**fields)
 
 
 def _group_digest(name: str) -> int:
