@@ -13,7 +13,7 @@ from onward.engine.errors import UserError
 from onward.launch.planning import open_plan
 from onward.task import Context
 from tests.release import SELF_KILL, release_fixture  # noqa: F401
-from tests.runs import assert_same_runs, summary
+from tests.runs import assert_same_runs, load, summary
 from tests.tasks.images.data.building import build, names, photo, write, write_classes
 
 SMALL = ("model=small_cnn", "data.image_size=16", "threads=1", "logger=csv", "data.num_workers=0")
@@ -108,7 +108,7 @@ def test_a_released_run_with_copies_resumes_and_leaves_them_out(release, onward,
     assert "Not scoring 2 val and 2 test" in onward("eval", "ckpt_path=run").output
     assert "has changed" not in onward("train", "ckpt_path=run").output
     assert used(summary(tmp_path / "run")["counts"]) == (6, 6)
-    assert summary(tmp_path / "run")["best_step"] == 6  # earlier scores had the copies in them
+    assert 2 not in load(tmp_path / "run")["onward"]["validations"]  # that score had the copies
 
 
 def table(folder, name, shots, header="file,dx,rig,label"):
