@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 import onward
 from onward.engine.errors import UserError
+from onward.engine.files import digest
+from onward.inference import onnx_program
 from onward.launch.exporting import export_module
 from tests.inference import own_code
 from tests.inference.own_runs import CODE, CONF, best_net, rows, with_class, write_project
@@ -138,8 +140,12 @@ def test_exported_weights_are_scored_on_their_runs_data(onward, command, run, tm
 
 
 @SLOW
-def test_an_onnx_export_has_a_script_that_takes_arrays(run, tmp_path):
+def test_an_onnx_export_has_a_script_that_takes_arrays(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_program, "MOST_IN_ONE_FILE", 0)
+    monkeypatch.setattr(onnx_program, "LEAST_OUTSIDE", 12)
     export(run, "TwoInputs", "onnx", tmp_path)
+    about = json.loads((tmp_path / "model.onnx.json").read_text())
+    assert about["data_sha256"] == digest(tmp_path / "model.onnx.data")
     inputs = {"x.npy": rows(7), "shift.npy": torch.arange(7)}
     for name, tensor in inputs.items():
         np.save(tmp_path / name, tensor.numpy())

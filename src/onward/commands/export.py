@@ -16,7 +16,7 @@ from onward.engine.files import writing
 from onward.engine.outputs import check_output, paths_in
 from onward.inference.exports import export, is_own_module, unmasked
 from onward.inference.formats import FORMATS
-from onward.inference.manifests import manifest_of
+from onward.inference.manifests import files_of, manifest_of
 from onward.inference.staging import SCRIPT_NAME
 from onward.launch.export_data import ExportData
 from onward.launch.export_scores import ExportScores
@@ -52,7 +52,9 @@ def run(request: Request) -> None:
         else:
             model, difference = export(*job, scores.finish, real.batches() if is_program else ())
     log.info("Exported %s (step %d) to", checkpoint.path, checkpoint.step)
-    log.info("  %s (%.1f MB)\n  %s", model, model.stat().st_size / 1e6, manifest_of(model))
+    for file in files_of(model):
+        log.info("  %s (%.1f MB)", file, file.stat().st_size / 1e6)
+    log.info("  %s", manifest_of(model))
     if format == "onnx":
         log.info("  %s, which runs it without Onward or torch", folder / SCRIPT_NAME)
     if not options.quantize:

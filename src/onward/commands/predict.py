@@ -30,7 +30,7 @@ from onward.engine.outputs import check_folder, check_output, paths_in, writing_
 from onward.engine.walk import walk_files
 from onward.inference.answers import Value
 from onward.inference.exports import name_of, open_model, unmasked
-from onward.inference.manifests import Export, manifest_of
+from onward.inference.manifests import Export, files_of, manifest_of
 from onward.inference.overlays import with_overlays
 from onward.inference.prediction_files import write_csv, writer_for
 from onward.inference.predictor import classify_together, write_table
@@ -190,7 +190,7 @@ def _inputs(options: PredictOptions, saved: Export | Checkpoint) -> Iterator[str
     if isinstance(saved, Checkpoint):
         yield from paths_in(saved.settings)
     else:
-        yield from (saved[0], manifest_of(saved[0]))
+        yield from (*files_of(saved[0]), manifest_of(saved[0]))
 
 
 def _files(source: Path, output: Path | None) -> Iterator[str]:

@@ -15,7 +15,6 @@ from onward.config.stored import FORMAT_1, refuse_unknown_targets, upgrade
 from onward.engine.checkpoint.format import KEY, Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
-from onward.engine.files import digest
 from onward.engine.hardware.devices import available_accelerators
 from onward.engine.secrets import masked
 from onward.inference.example_inputs import Example
@@ -25,6 +24,7 @@ from onward.inference.manifests import (
     Export,
     ExportManifest,
     ModuleManifest,
+    digests_of,
     find_export,
     manifest_of,
 )
@@ -185,9 +185,10 @@ def export(
     with staged(folder, format) as model:
         write_model(format, network, original.example(2), model)
         described = task["classes"], task["preprocessing"], _portable(network.architecture)
-        origin = source_of(checkpoint), digest(model), name
-        learnt = task.get("objective"), task.get("references")
-        ExportManifest(format, *described, *origin, *learnt).write_beside(model)
+        learnt = {key: task.get(key) for key in ("objective", "references")}
+        ExportManifest(
+            format, *described, source_of(checkpoint), predictor=name, **learnt, **digests_of(model)
+        ).write_beside(model)
         reloaded = load_predictor(str(model), None, "cpu", trusted)
         examples = [Example.of(original.example(count)) for count in CHECKED_SIZES]
         examples += [replace(Example.of(batch), is_real=True) for batch in batches]

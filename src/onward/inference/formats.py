@@ -19,7 +19,7 @@ from onward.engine.errors import import_extra
 from onward.inference import head_input
 from onward.inference.example_inputs import Example
 from onward.inference.manifests import FILE_NAMES
-from onward.inference.onnx_program import OnnxProgram, name_features
+from onward.inference.onnx_program import OnnxProgram, name_features, save
 from onward.inference.predictor import Forward as Forward
 from onward.inference.value_dependence import refusing_value_dependence
 
@@ -132,7 +132,7 @@ def _write_onnx(network: nn.Module, example: Example | Tensor, path: Path) -> No
     model = program.model_proto
     if hasattr(network, "with_features"):
         name_features(model.graph)
-    path.write_bytes(model.SerializeToString())
+    save(model, path)
 
 
 def _read_onnx(path: Path, device: torch.device) -> Program:

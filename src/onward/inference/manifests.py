@@ -1,6 +1,7 @@
 """The JSON file that describes each export. Reading one needs no torch."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ FILE_NAMES = {
     "pt2": "model.pt2",
     "onnx": "model.onnx",
 }
-_EXPORT_AGAIN = "Copy the model and its JSON file together, or run `onward export` again."
+_EXPORT_AGAIN = "Copy all of the export's files together, or run `onward export` again."
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class ExportManifest:
     quantization: str | None = None
     scores: dict[str, float] | None = None
     """Its own, on the run's validation split."""
+    data_sha256: str | None = None
+    """Of the file that holds a large ONNX model's weights."""
 
     def write_beside(self, model: Path) -> None:
         steps = locate(self.predictor, "predictor").steps(vars(self))
@@ -60,6 +63,7 @@ class ModuleManifest:
     """A program's inputs and outputs."""
     source: dict[str, Any]
     sha256: str
+    data_sha256: str | None = None
 
     def write_beside(self, model: Path) -> None:
         header = {"format_version": FORMAT_VERSION, "file": model.name}
@@ -71,6 +75,29 @@ Export = tuple[Path, ExportManifest | ModuleManifest]
 
 def manifest_of(model: Path) -> Path:
     return model.with_name(f"{model.name}.json")
+
+
+def data_of(model: Path) -> Path:
+    """Where an ONNX model that is too large for one file keeps its weights."""
+    return model.with_name(f"{model.name}.data")
+
+
+def files_of(model: Path) -> list[Path]:
+    """The one or two that hold the model."""
+    return [model, *filter(Path.is_file, [data_of(model)])]
+
+
+def digests_of(model: Path) -> dict[str, Any]:
+    """The manifest's fields that vouch for those files."""
+    data = data_of(model)
+    return {"sha256": digest(model), "data_sha256": digest(data) if data.is_file() else None}
+
+
+def has_own_data(model: Path) -> bool:
+    """Whether the data file is the one that an export wrote, and may go with that export."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads(manifest_of(model).read_bytes())["data_sha256"] == digest(data_of(model))
+    return False
 
 
 def find_export(path: Path, only: str | None = None) -> Export | None:
@@ -111,11 +138,14 @@ def _read_manifest(model: Path) -> ExportManifest | ModuleManifest:
             f"{path} does not describe an export ({error!r}).", _EXPORT_AGAIN
         ) from error
     require_choice("format", manifest.format, FILE_NAMES)
-    if not model.is_file():
-        raise UserError(f"{model} is missing.", _EXPORT_AGAIN)
-    if digest(model) != manifest.sha256:
-        raise UserError(
-            f"{model} is damaged or was changed: its SHA-256 is not the one in {path.name}.",
-            _EXPORT_AGAIN,
-        )
+    for file, wanted in ((model, manifest.sha256), (data_of(model), manifest.data_sha256)):
+        if wanted is None and file != model:
+            continue
+        if not file.is_file():
+            raise UserError(f"{file} is missing.", _EXPORT_AGAIN)
+        if digest(file) != wanted:
+            raise UserError(
+                f"{file} is damaged or was changed: its SHA-256 is not the one in {path.name}.",
+                _EXPORT_AGAIN,
+            )
     return manifest

@@ -1,6 +1,7 @@
 """Running an ONNX file. It takes NumPy arrays, and imports torch only if it is given tensors."""
 
 import logging
+import math
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +11,15 @@ import numpy as np
 
 from onward.engine.errors import import_extra
 from onward.engine.hardware.cores import available_cores
+from onward.inference.manifests import data_of
 
 log = logging.getLogger(__name__)
 FEATURES = "features"
 CUDA = "CUDAExecutionProvider"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+MOST_IN_ONE_FILE = 2 * 10**9  # bytes of weights. Protobuf ends at 2 GiB, and the graph needs room
+LEAST_OUTSIDE = 256  # numbers. Shape inference reads small tensors, and only in the model's file
+PAGE = 4096  # weights that begin at a multiple can be mapped into memory
 
 
 class OnnxProgram:
@@ -41,13 +47,14 @@ class OnnxProgram:
     def _session_with_features(self) -> Any:
         """The file itself keeps its one output."""
         onnx: Any = import_extra("onnx", "onnx", "Reading an ONNX export's features")
-        model = onnx.load(self.path)
+        model = onnx.load(self.path, load_external_data=False)
         model.graph.output.append(onnx.ValueInfoProto(name=head_of(model.graph).input[0]))
         return self._start(model.SerializeToString())
 
     def _start(self, model: Path | bytes) -> Any:
         options = self.runtime.SessionOptions()
         options.intra_op_num_threads = usual_threads()
+        options.add_session_config_entry(DATA_FOLDER, str(self.path.parent))
         return self.runtime.InferenceSession(model, options, self.providers)
 
 
@@ -55,6 +62,25 @@ def usual_threads() -> int:
     """As many as torch is set to use, in a program that has torch."""
     torch = sys.modules.get("torch")
     return torch.get_num_threads() if torch else available_cores()
+
+
+def is_large(model: Any) -> bool:
+    return sum(len(weight.raw_data) for weight in model.graph.initializer) > MOST_IN_ONE_FILE
+
+
+def save(model: Any, path: Path) -> None:
+    """A large model's weights are moved out of it, into a file beside `path`."""
+    from onnx.external_data_helper import set_external_data
+
+    (data := data_of(path)).unlink(missing_ok=True)
+    if is_large(model):
+        with data.open("wb") as file:
+            for weight in model.graph.initializer:
+                if weight.HasField("raw_data") and math.prod(weight.dims) >= LEAST_OUTSIDE:
+                    start = file.seek(PAGE * math.ceil(file.tell() / PAGE))
+                    set_external_data(weight, data.name, start, file.write(weight.raw_data))
+                    weight.ClearField("raw_data")
+    path.write_bytes(model.SerializeToString())
 
 
 def head_of(graph: Any) -> Any:

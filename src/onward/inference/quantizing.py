@@ -17,7 +17,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.helper import make_node
 
 from onward.engine.console import silenced
-from onward.inference.onnx_program import head_of
+from onward.inference.onnx_program import head_of, is_large
 
 Method = Callable[[onnx.ModelProto], onnx.ModelProto]
 SMALLEST = 256  # fewer numbers are not worth a node
@@ -114,6 +114,7 @@ def static(model: onnx.ModelProto, batches: Sequence[np.ndarray]) -> onnx.ModelP
             per_channel=True,
             reduce_range=True,  # as in `dynamic`
             activation_type=QuantType.QUInt8,
+            use_external_data_format=is_large(model),
             extra_options={"CalibMovingAverage": True},
         )
         return int8_weights(onnx.load(path))

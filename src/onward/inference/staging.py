@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.errors import OnwardError
-from onward.engine.files import TEMPORARY_SUFFIX, commit
+from onward.engine.files import TEMPORARY_SUFFIX, commit, sync
 from onward.engine.outputs import is_output, make_way
 from onward.engine.resume.seeding import seeded
 from onward.inference.example_inputs import Example
 from onward.inference.formats import FORMATS, Program, trace
-from onward.inference.manifests import manifest_of
+from onward.inference.manifests import data_of, has_own_data, manifest_of
 from onward.inference.predictor import Predictor
 from onward.inference.value_dependence import ValueDependence
 
@@ -37,13 +37,21 @@ def staged(folder: Path, format: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(TEMPORARY_SUFFIX, ".export.", nearest) as staging:
         yield (model := Path(staging) / FORMATS[format].file_name)
         folder.mkdir(parents=True, exist_ok=True)
+        data, had_data = data_of(folder / model.name), has_own_data(folder / model.name)
+        is_split = data_of(model).exists()
         make_way(folder / model.name, model)
+        if is_split and not had_data:
+            make_way(data, data_of(model))
         if (script := model.with_name(SCRIPT_NAME)).exists():
             make_way(folder / SCRIPT_NAME, script)
         if not is_output(manifest := manifest_of(folder / model.name)):
             make_way(manifest, manifest_of(model))
-        for file in sorted(Path(staging).iterdir()):
+        for file in (files := sorted(Path(staging).iterdir())):
+            sync(file)  # which can take long, and must not come between two renames
+        for file in files:
             commit(file, folder / file.name)
+        if had_data and not is_split:
+            data.unlink()
 
 
 def write_model(format: str, network: nn.Module, example: Example | Tensor, path: Path) -> None:
@@ -54,7 +62,7 @@ def write_model(format: str, network: nn.Module, example: Example | Tensor, path
     except Exception as error:  # each exporter has errors of its own
         if format in ("pt2", "onnx"):
             _explain_by_tracing(network, example, format)
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise OnwardError(
             f"This model cannot be written as {format}: {reason}", OTHER_FORMAT
         ) from error

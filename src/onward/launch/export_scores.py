@@ -1,8 +1,8 @@
 """Scoring a fresh export beside its checkpoint, and choosing how to quantize it."""
 
-import copy
 import logging
 import statistics
+import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onward.engine.errors import OnwardError, UserError
-from onward.engine.files import digest
 from onward.engine.text import table
 from onward.inference.exports import as_predictor
-from onward.inference.manifests import ExportManifest, find_export
+from onward.inference.manifests import ExportManifest, digests_of, files_of, find_export
+from onward.inference.onnx_program import save
 from onward.inference.predictor import Predictor
 from onward.launch.export_data import ExportData
 
@@ -92,21 +92,11 @@ class ExportScores:
             )
 
     def _quantize(self, model: Path, manifest: ExportManifest) -> ExportManifest:
-        """Keeps the first method that loses at most a point."""
-        import onnx
-
-        from onward.inference.quantizing import methods
-
-        whole = onnx.load(model)
-        inputs = self.holdout.training_inputs(CALIBRATION_SAMPLES) if self.holdout else ()
-        batches = [batch.contiguous().numpy() for batch in inputs]
-        for name, method in methods(whole, str(self.quantize), batches).items():
-            model.write_bytes(method(copy.deepcopy(whole)).SerializeToString())
-            row = self._measure(name, model, self._opened(model, manifest))
-            if row.is_finite and self._loss(row) <= POINT:
-                self.kept = row
-                break
-        else:
+        with tempfile.TemporaryDirectory(dir=model.parent) as aside:
+            for file in files_of(model):
+                file.rename(Path(aside, file.name))
+            self.kept = self._first_within_a_point(Path(aside, model.name), model, manifest)
+        if not self.kept:
             raise OnwardError(
                 f"With quantize={self.quantize} no method comes within a point of the checkpoint, "
                 f"so nothing was kept:\n{self._table()}",
@@ -115,7 +105,25 @@ class ExportScores:
         if self.holdout and manifest.references:
             references = self.holdout.references(self._opened(model, manifest), MOST_SCORED)
             manifest = replace(manifest, references=references)
-        return replace(manifest, sha256=digest(model), quantization=self.kept.name)
+        return replace(manifest, **digests_of(model), quantization=self.kept.name)
+
+    def _first_within_a_point(
+        self, whole: Path, model: Path, manifest: ExportManifest
+    ) -> Row | None:
+        """Writes `whole` to `model` by one method after another."""
+        import onnx
+
+        from onward.inference.quantizing import methods
+
+        inputs = self.holdout.training_inputs(CALIBRATION_SAMPLES) if self.holdout else ()
+        batches = [batch.contiguous().numpy() for batch in inputs]
+        layout = onnx.load(whole, load_external_data=False)
+        for name, method in methods(layout, str(self.quantize), batches).items():
+            save(method(onnx.load(whole)), model)
+            row = self._measure(name, model, self._opened(model, manifest))
+            if row.is_finite and self._loss(row) <= POINT:
+                return row
+        return None
 
     def _table(self) -> str:
         shown = [self.holdout.headline] if self.holdout else []
@@ -137,7 +145,9 @@ class ExportScores:
 
     def _measure(self, name: str, path: Path, predictor: Predictor) -> Row:
         scores = self.holdout.score(predictor, "val", MOST_SCORED) if self.holdout else {}
-        size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+        size = sum(
+            file.stat().st_size for file in (*files_of(path), *path.rglob("*")) if file.is_file()
+        )
         self.rows.append(Row(name, size, scores, *_trial(predictor)))
         return self.rows[-1]
 

@@ -15,7 +15,13 @@ import torch
 from PIL import Image
 
 from onward import load
-from onward.inference.exports import load_predictor
+from onward.config.request import Request
+from onward.engine.checkpoint.store import open_checkpoint
+from onward.engine.errors import UserError
+from onward.inference import onnx_program
+from onward.inference.exports import export, load_predictor
+from onward.launch.export_data import ExportData
+from onward.launch.export_scores import ExportScores
 from tests.runs import summary
 
 pytestmark = pytest.mark.slow
@@ -136,6 +142,41 @@ def test_the_script_gives_onwards_answers_without_torch(
         for row, answer in zip(rows, model.predict(files, 3, reject=0.2), strict=True):
             assert (row["label"], row["known"]) == (answer.label, str(answer.known).lower()), row
             assert float(row["confidence"]) == pytest.approx(answer.confidence, abs=1e-4), row
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_large_model_keeps_its_weights_in_a_second_file(
+    onward, trained, pictures, bare_python, tmp_path, monkeypatch, quantize
+):
+    checkpoint, folder, owl = open_checkpoint(str(trained)), tmp_path / "out", pictures / "val/owl"
+    scores = ExportScores(ExportData(checkpoint, Request("train")), quantize, score=True)
+    folder.mkdir()
+    (data := folder / "model.onnx.data").write_text("a stranger's")
+    with monkeypatch.context() as patch:
+        patch.setattr(onnx_program, "MOST_IN_ONE_FILE", 1000)
+        model, _ = export(checkpoint, "onnx", folder, finish=scores.finish)
+    assert (folder / "model.onnx.data.old").read_text() == "a stranger's"
+    assert 4 * model.stat().st_size < data.stat().st_size < scores.kept.size
+    assert scores.kept.name == ("int8 static" if quantize else "onnx")
+
+    expected = load(trained, "cpu").embed(owl)
+    error = np.abs(load(folder).embed(owl) - expected).max()
+    assert error < (0.1 if quantize else 1e-4) * np.abs(expected).max()
+    assert bare_python(folder / "predict.py", owl, "--reject", "0.2").stdout.count(",owl,") == 5
+    if quantize:
+        return
+    assert [row["label"] for row in onward("predict", "ckpt_path=out", f"input={owl}").rows] == [
+        "owl"
+    ] * 5
+    whole = data.read_bytes()
+    data.write_bytes(whole[:-4] + b"oops")
+    with pytest.raises(UserError, match=r"model\.onnx\.data is damaged"):
+        load(folder)
+    data.unlink()
+    assert "model.onnx.data is missing" in onward("inspect", "ckpt_path=out", status=2).output
+    data.write_bytes(whole)
+    export(checkpoint, "onnx", folder)
+    assert not data.exists() and load(folder).predict(owl)[0].label == "owl"
 
 
 def test_the_script_names_a_bad_file_and_goes_on(exported, bare_python, pictures, tmp_path):

@@ -21,6 +21,8 @@ from PIL import Image, ImageOps
 
 # Appended to the file, these bytes add the tensor "features" to the graph's outputs.
 FEATURES_OUTPUT = b"\x3a\x0c\x62\x0a\x0a\x08features"
+# A model of more than 2 GB has its weights in model.onnx.data.
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class Model:
@@ -30,7 +32,9 @@ class Model:
         kept = self.about.get("references")
         self.references = References(**kept) if kept else None
         model = Path(folder, "model.onnx").read_bytes() + (FEATURES_OUTPUT if kept else b"")
-        self.session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry(DATA_FOLDER, str(Path(folder).absolute()))
+        self.session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def predict(self, files: list[Any], top_k: int = 1, reject: float = 0) -> list[dict[str, Any]]:
         """`reject` adds `known`. It is the share of familiar pictures that may be rejected."""
