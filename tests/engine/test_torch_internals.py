@@ -52,6 +52,7 @@ def private_uses(code):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_the_8_bit_product_is_exact():
+    assert internals.has_int8_product()
     draws = torch.Generator().manual_seed(0)
     inputs, weight = (torch.randint(*r, (9, 32), generator=draws) for r in ((0, 256), (-63, 64)))
     packed, steps = internals.packed_int8(weight.to(torch.int8)), 2.0 ** torch.arange(9)
@@ -88,13 +89,57 @@ def test_it_imports_no_lightning():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+WITHOUT_PRIVATE_NAMES = """
+import torch, torch._dynamo, lightning
+from torch import nn
+
+def hide(namespace, *names):
+    find = type(namespace).__getattr__
+    def get(self, name):
+        return find(self, "gone" if self is namespace and name in names else name)
+    type(namespace).__getattr__ = get
+    for name in names:
+        vars(namespace).pop(name, None)
+
+del torch._foreach_lerp_, torch._foreach_norm, torch.cpu._is_avx512_bf16_supported
+del nn.modules.batchnorm._NormBase
+torch.Tensor._is_view = property(lambda self: self.gone)
+hide(torch.ops.aten, "_upsample_bicubic2d_aa")
+hide(torch.ops.onednn, "qlinear_prepack")
+
+import onward.launch.launch
+from onward.engine import torch_internals as internals
+from onward.engine.hardware import determinism
+
+tensors = [torch.zeros(2), torch.full((3,), -4.0)]
+internals.lerp_all(tensors, [torch.ones(2), torch.zeros(3)], 0.25)
+assert torch.stack(internals.norms(tensors, 1)).tolist() == [0.5, 9.0]
+assert isinstance(nn.BatchNorm2d(1), internals.NormLayer)
+assert not isinstance(nn.LayerNorm(1), internals.NormLayer)
+assert not internals.is_view(tensors[0])
+assert not internals.cpu_has_bfloat16() and not internals.has_int8_product()
+assert len(internals.RESAMPLINGS) == 4
+internals.ATTENTION_BACKWARDS["CPU"].append("_gone_backward")
+determinism.replace_kernels("CPU")
+torch._dynamo.config = None
+internals.allow_recompilations(12)
+"""
+
+
+@pytest.mark.slow
+def test_a_torch_without_the_private_names_still_serves():
+    subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES], check=True)
+
+
 def test_norm_layers_are_those_with_running_statistics():
+    assert isinstance(internals.NormLayer, type)  # and not the list that stands in for it
     for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm2d):
         assert issubclass(kind, internals.NormLayer)
     assert not issubclass(nn.LayerNorm, internals.NormLayer)
 
 
 def test_lists_are_interpolated_in_place_and_measured():
+    assert hasattr(torch, "_foreach_lerp_") and hasattr(torch, "_foreach_norm")
     tensors = [torch.zeros(2), torch.full((3,), -4.0)]
     internals.lerp_all(tensors, [torch.ones(2), torch.zeros(3)], 0.25)
     assert [tensor.tolist() for tensor in tensors] == [[0.25] * 2, [-3.0] * 3]

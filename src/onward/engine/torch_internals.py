@@ -1,15 +1,19 @@
-"""Every use of a private name of torch, torchvision or torchmetrics. Each has a direct test."""
+"""Every use of a private name of torch, torchvision or torchmetrics. Each has a direct test.
 
+A later torch may drop any of them. That must not fail an import: a slower public form takes its
+place, or only the feature that needs it goes without.
+"""
+
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
+from torch import Tensor, nn
 
-NormLayer = _NormBase  # BatchNorm and InstanceNorm in all their forms
-lerp_all = torch._foreach_lerp_  # on a GPU, one kernel does a whole list
-norms = torch._foreach_norm
-is_view = torch.Tensor._is_view
-cpu_has_bfloat16 = torch.cpu._is_avx512_bf16_supported
+NormLayer: Any = getattr(nn.modules.batchnorm, "_NormBase", None) or (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+)
 
 UPDATE_COUNT = "_update_count"  # the attribute behind a Metric's read-only `update_count`
 GROWTH_TRACKER = "_growth_tracker"  # in a GradScaler's state: the steps since its scale changed
@@ -30,12 +34,37 @@ RESAMPLINGS = {  # those whose backward pass is not deterministic on CUDA
         *("upsample_bicubic2d", "_upsample_bicubic2d_aa"),
         "_adaptive_avg_pool2d",
     )
+    if hasattr(torch.ops.aten, name)
 }
 
 
+def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    """In place. On a GPU, one kernel does a whole list."""
+    if hasattr(torch, "_foreach_lerp_"):
+        torch._foreach_lerp_(tensors, ends, weight)
+    else:
+        for tensor, end in zip(tensors, ends, strict=True):
+            tensor.lerp_(end, weight)
+
+
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None) -> list[Tensor]:
+    if hasattr(torch, "_foreach_norm"):
+        return list(torch._foreach_norm(tensors, order, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_is_view") and tensor._is_view()
+
+
+def cpu_has_bfloat16() -> bool:
+    return hasattr(torch.cpu, "_is_avx512_bf16_supported") and torch.cpu._is_avx512_bf16_supported()
+
+
 def allow_recompilations(count: int) -> None:
-    config: Any = torch._dynamo.config
-    config.recompile_limit = config.accumulated_recompile_limit = count
+    with suppress(AttributeError):  # past torch's own limit, a block then runs uncompiled
+        config: Any = torch._dynamo.config
+        config.recompile_limit = config.accumulated_recompile_limit = count
 
 
 def shard_layout(metadata: Any) -> dict[str, list[tuple[int, str, int, int]]]:
@@ -47,11 +76,15 @@ def shard_layout(metadata: Any) -> dict[str, list[tuple[int, str, int, int]]]:
 
 
 # oneDNN's kernels, to which torchao compiles a quantized model. They take ordinary tensors.
-def packed_int8(weight: torch.Tensor) -> torch.Tensor:
+def has_int8_product() -> bool:
+    return all(hasattr(torch.ops.onednn, name) for name in ("qlinear_prepack", "qlinear_pointwise"))
+
+
+def packed_int8(weight: Tensor) -> Tensor:
     return torch.ops.onednn.qlinear_prepack(weight, None)
 
 
-def int8_product(inputs: torch.Tensor, packed: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+def int8_product(inputs: Tensor, packed: Tensor, steps: Tensor) -> Tensor:
     """`inputs @ weight.T * steps` as floats, for uint8 inputs and an int8 weight."""
     zeros = torch.zeros(len(steps), dtype=torch.long)
     return torch.ops.onednn.qlinear_pointwise(

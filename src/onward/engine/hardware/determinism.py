@@ -50,7 +50,10 @@ def replace_kernels(backend: str) -> torch.library.Library:
     for name, resample in RESAMPLINGS.items():
         replacements[f"{name}_backward"] = functools.partial(_resampling_backward, resample)
     for name, replacement in replacements.items():
-        original = torch.library.get_kernel(f"aten::{name}", backend)
+        try:
+            original = torch.library.get_kernel(f"aten::{name}", backend)
+        except RuntimeError:  # a private name has gone; torch warns if its successor is used
+            continue
         kernel = functools.partial(_dispatch, replacement, original)
         with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
             library.impl(name, kernel, backend, with_keyset=True)
