@@ -3,9 +3,9 @@
 #
 #   sbatch scripts/slurm.sbatch data.root=photos
 #   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 scripts/slurm.sbatch data.root=photos
-#   sbatch --nodes=2 --ntasks=6 --gpus-per-task=1 scripts/slurm.sbatch data.batch_size=96
 #
-# Options before the script's name override those below. A task is a rank: ask for one a GPU.
+# Options before the script's name override those below. A task is a rank: give
+# --ntasks-per-node and --gpus-per-node the same number.
 #SBATCH --job-name=onward
 #SBATCH --nodes=1
 #SBATCH --cpus-per-task=8
@@ -21,7 +21,9 @@ set -u
 settings=(ckpt_path=last "$@")
 [[ " $*" == *" run_dir="* ]] || settings+=("run_dir=runs/slurm-$SLURM_JOB_ID")
 
+# Asking for GPUs by the task would hide each rank's GPU from the others, and NCCL needs to see them.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 \
+    ${SLURM_GPUS_PER_TASK:+--gpu-bind=none} \
     "${PYTHON:-.venv/bin/python}" -m onward train "${settings[@]}" &
 ranks=$!
 

@@ -14,7 +14,7 @@ from onward.engine.hardware.cores import cores_per_rank
 from onward.engine.hardware.determinism import prefer_deterministic_kernels
 from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import Scaling, allow_tf32, best_precision, is_native
-from onward.engine.hardware.world import World
+from onward.engine.hardware.world import World, nodes_are_unnamed
 from onward.engine.resume.position import micro_batch_size
 
 log = logging.getLogger(__name__)
@@ -31,25 +31,37 @@ def resolve_hardware(config: Settings, before: Settings | None = None) -> Settin
     loss_scaling(config)  # which checks its bounds
     check_counts(config)
     accelerator = devices.choose_accelerator(config.trainer.accelerator)
-    config = config.resolve(
-        {"trainer.accelerator": accelerator, "trainer.precision": best_precision(accelerator)}
-    )
+    config = config.resolve({"trainer.accelerator": accelerator})
+    config = _resolve_processes(config.updated({"trainer.accelerator": accelerator}))
+    usual = best_precision(accelerator, config.trainer.devices)
+    config = config.resolve({"trainer.precision": usual})
     precision = PRECISION_NAMES.get(config.trainer.precision, config.trainer.precision)
     if (accelerator, precision) == ("mps", "64-true"):
         raise UserError("MPS has no float64.", "Add trainer.accelerator=cpu.")
-    config = _resolve_processes(
-        config.updated({"trainer.accelerator": accelerator, "trainer.precision": precision})
-    )
+    config = config.updated({"trainer.precision": precision})
     now, then = config.trainer, (before or config).trainer
     if (then.accelerator, then.world_size) != (now.accelerator, now.world_size):
         config = config.reopen("trainer.accumulate_grad_batches")
     if then.local_size != now.local_size:  # else it is kept: it changes the order of sums
         config = config.reopen("threads")
-    cores = cores_per_rank((World.from_launcher() or now).local_size)
+    return _with_cores(_with_batch(config), (World.from_launcher() or now).local_size)
+
+
+def with_shared_cores(config: Settings, before: Settings | None, world: World) -> Settings:
+    """Ranks whose launcher names no nodes learn only when they meet that they share one."""
+    if not nodes_are_unnamed() or world.local_size == 1:
+        return config
+    if before is None or before.trainer.local_size != config.trainer.local_size:
+        config = config.reopen("threads")
+    return _with_cores(config.reopen("data.num_workers"), world.local_size)
+
+
+def _with_cores(config: Settings, ranks_on_host: int) -> Settings:
+    cores, accelerator = cores_per_rank(ranks_on_host), config.trainer.accelerator
     # On the CPU a worker would only take a core from the model.
     workers = 0 if accelerator == "cpu" else min(cores - 1, MOST_WORKERS)
     threads = cores if accelerator == "cpu" else min(cores, MOST_THREADS_BESIDE_A_GPU)
-    return _with_batch(config).resolve({"threads": threads, "data.num_workers": workers})
+    return config.resolve({"threads": threads, "data.num_workers": workers})
 
 
 def check_counts(config: Settings) -> None:
@@ -73,14 +85,21 @@ def check_batch(config: Settings) -> None:
 
 
 def _with_batch(config: Settings) -> Settings:
-    """A task may still choose a multiple of it, once it has seen the data."""
-    is_open = config.data.batch_size == AUTO
-    return config.resolve({"data.batch_size": USUAL_BATCH}) if is_open else config
+    """An `auto` batch fits the devices. A resume keeps its own, if these can share it.
+
+    A task may still choose a larger one, once it has seen the data.
+    """
+    if config.data.batch_size == AUTO:
+        config = config.resolve({"data.batch_size": USUAL_BATCH})
+    if "data.batch_size" not in config.resolved or not (batch := config.data.batch_size):
+        return config
+    shares = config.trainer.world_size * config.trainer.micro_batches
+    return config.updated({"data.batch_size": devices.nearest_batch(batch, shares)})
 
 
 def precision_in_use(config: Settings) -> str:
-    wanted = str(config.trainer.precision)
-    usable = config.amp.force or is_native(wanted, config.trainer.accelerator)
+    trainer, wanted = config.trainer, str(config.trainer.precision)
+    usable = config.amp.force or is_native(wanted, trainer.accelerator, trainer.devices)
     return wanted if usable else "32-true"
 
 
@@ -162,9 +181,10 @@ def announce_hardware(config: Settings) -> None:
         log.info("Precision: %s%s.", used, ", with TF32 where the GPU has it" if tf32 else "")
 
 
-def _layout(world: World) -> tuple[int, int]:
+def _layout(world: World, typed: devices.Devices) -> tuple[int, int]:
     """Devices and nodes, whose product is the ranks. On uneven nodes, each rank counts as one."""
-    count = 1 if world.size % world.local_size else world.local_size
+    count = len(typed) if isinstance(typed, list) and nodes_are_unnamed() else world.local_size
+    count = 1 if world.size % count else count
     return count, world.size // count
 
 
@@ -172,7 +192,8 @@ def _resolve_processes(config: Settings) -> Settings:
     if config.trainer.devices == -1:
         config = config.updated({"trainer.devices": AUTO})
     accelerator, world = config.trainer.accelerator, World.from_launcher()
-    count, nodes = _layout(world) if world else (devices.device_count(accelerator), 1)
+    alone = devices.device_count(accelerator), 1
+    count, nodes = _layout(world, config.trainer.devices) if world else alone
     found = {"trainer.devices": count, "trainer.num_nodes": nodes}
     config = config.resolve(found)
     asked = config.trainer.local_size, config.trainer.world_size
@@ -181,6 +202,11 @@ def _resolve_processes(config: Settings) -> Settings:
             "The launcher started %d process(es), so trainer.devices follows that.", world.size
         )
         config = config.updated(found)
+    if world and accelerator == "cuda" and slurm.binds_gpus() and world.local_size > 1:
+        log.warning(
+            "srun shows each task only its own GPUs. Where cgroups enforce that, NCCL cannot "
+            "connect the ranks of a node. Ask for --gpus-per-node, or add --gpu-bind=none to srun."
+        )
     if not world and slurm.tasks_started() > slurm.step_size():
         log.info("This is the shell of srun --pty, so no other task of srun takes part.")
     if not world and config.trainer.num_nodes > 1:

@@ -27,7 +27,7 @@ from onward.engine.resume.differences import is_onwards
 from onward.engine.resume.lightning_internals import logged_names, set_max_epochs
 from onward.engine.resume.metric_state import metrics_of
 from onward.launch.budgeting import chosen_settings
-from onward.launch.hardware import claim_device
+from onward.launch.hardware import claim_device, with_shared_cores
 from onward.launch.parts import Parts
 from onward.launch.planning import RunPlan
 from onward.launch.tasks import resolved_task
@@ -59,6 +59,7 @@ MOST_EPOCHS = 300
 
 def task_after_trials(world: World, plan: RunPlan) -> Task[Any]:
     """It is seeded and built afresh after them, as if the values found had been typed."""
+    plan.config = world.broadcast(with_shared_cores(plan.config, plan.before, world))
     _refuse_mistyped_monitor(world, plan)
     task = _agreed_task(world, plan, plan.config)
     if chosen := world.broadcast(chosen_settings(plan, task) if world.is_rank_zero else {}):

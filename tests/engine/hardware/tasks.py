@@ -10,8 +10,9 @@ import psutil
 import torch
 from lightning import Callback
 from torch import nn
+from torch.utils.data import default_collate
 
-from tests.noisy_task import NoisyModel
+from tests.noisy_task import NoisyData, NoisyModel
 from tests.runs import assert_same_runs
 
 NOISY = (
@@ -88,6 +89,14 @@ class RollCall(Callback):
     def on_train_end(self, trainer, pl_module):
         sums = [float(p.detach().double().sum()) for p in pl_module.parameters()]
         (Path(trainer.default_root_dir) / f"weights-{trainer.global_rank}").write_text(str(sums))
+
+
+class Unpicklable(NoisyData):
+    """Only a forked worker can have its loaders."""
+
+    def __init__(self, batch_size, num_workers):
+        super().__init__(batch_size, num_workers)
+        self.options["collate_fn"] = lambda samples: default_collate(samples)
 
 
 class Overflowing(NoisyModel):

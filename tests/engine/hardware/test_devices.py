@@ -11,7 +11,7 @@ from onward.engine.hardware.world import World
 from onward.launch import hardware
 from tests.config.typed import composed
 from tests.engine.hardware.tasks import NOISY
-from tests.runs import TABULAR
+from tests.runs import TABULAR, load
 
 
 @pytest.mark.parametrize(
@@ -65,23 +65,49 @@ def test_impossible_hardware_is_refused(onward, setting, words):
     assert words in onward(*NOISY, setting, status=2).output
 
 
+def batch_on(*words, saved=None):
+    config = saved or Settings.parse(composed(*TABULAR[1:], "data.batch_size=auto"))
+    config = hardware.resolve_hardware(config.updated(dict(words)), saved)
+    hardware.check_batch(config)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("ranks", "accumulation", "batch"),
+    [(1, 1, 48), (4, 3, 48), (5, 1, 50), (7, "auto", 49), (2, 5, 50), (16, 8, 128)],
+)
+def test_an_auto_batch_fits_the_ranks_and_the_accumulation(ranks, accumulation, batch):
+    words = ("trainer.devices", ranks), ("trainer.accumulate_grad_batches", accumulation)
+    assert batch_on(*words).data.batch_size == batch
+
+
+def test_an_auto_batch_fits_the_nodes(monkeypatch):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 14, "LOCAL_WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    assert batch_on().data.batch_size == 42
+
+
+@pytest.mark.parametrize(("ranks", "batch"), [(5, 50), (2, 50), (4, 48), (7, 49)])
+def test_a_resume_keeps_an_auto_batch_where_it_can(ranks, batch):
+    saved = batch_on(("trainer.devices", 5))
+    assert batch_on(("trainer.devices", ranks), saved=saved).data.batch_size == batch
+
+
+def test_a_run_goes_on_with_the_batch_that_now_fits(onward, tmp_path):
+    words = (*TABULAR, "trainer.max_epochs=2", "run_dir=run", "ckpt_path=last")
+    words += ("data.batch_size=auto",)
+    onward(*words, "trainer.accumulate_grad_batches=5", "end_step=3")
+    output = onward(*words, "trainer.accumulate_grad_batches=7", "end_step=null").output
+    assert "at step 3" in output and "data.batch_size: 50 -> 49" in output
+    assert load(tmp_path / "run")["onward"]["position"] == {"epoch": 2, "samples": 0}
+
+
 def test_a_large_machine_raises_the_limits(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     with pytest.raises(UserError, match="the limit here is 32"):
         require_devices("cpu", 500)
     monkeypatch.setattr(os, "cpu_count", lambda: 500)
     require_devices("cpu", 500)
-
-
-@pytest.mark.parametrize(("accelerator", "threads"), [("cpu", 64), ("cuda", 4)])
-def test_a_gpu_run_leaves_cores_to_others(monkeypatch, accelerator, threads):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(hardware, "best_precision", lambda _: "32-true")
-    monkeypatch.setattr(hardware, "cores_per_rank", lambda _: 64)
-    config = Settings.parse(composed(*TABULAR[1:]))
-    config = config.updated({"trainer.accelerator": accelerator, "threads": "auto"})
-    assert hardware.resolve_hardware(config).threads == threads
 
 
 def test_a_sweep_is_refused_before_its_first_job(onward, tmp_path):

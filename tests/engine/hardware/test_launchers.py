@@ -7,14 +7,18 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 
 import psutil
 import pytest
 import torch.distributed as dist
 
+from onward.config.settings import Settings
 from onward.engine.hardware.launch import name_attempt
-from onward.engine.hardware.world import World
+from onward.engine.hardware.world import ProcessId, World
+from onward.launch import hardware
+from tests.config.typed import composed
 from tests.engine.hardware.tasks import ENV, NOISY, assert_all_gone, strike, wait_for_the_end_of
 from tests.processes import PATIENCE
 from tests.runs import assert_same_runs, summary
@@ -67,6 +71,23 @@ def test_each_attempt_on_one_store_gets_a_name_of_its_own():
     with ThreadPoolExecutor(3) as pool:
         first, second = (set(pool.map(meet, range(3))) for _ in range(2))
     assert len(first) == len(second) == 1 and first != second
+
+
+def test_ranks_with_no_local_numbers_find_out_who_shares_their_node(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"RANK": "2", "WORLD_SIZE": "5"})
+    assert (world := World.from_launcher()) == World(2, 5, local_rank=0, local_size=1)
+    own, parent = ProcessId.own(), psutil.Process().parent()
+    neighbour = ProcessId(own.host, parent.pid, parent.create_time())
+    far, container = replace(neighbour, host="far"), replace(own)  # with the same name and number
+    answers = iter([[far, neighbour, own, container, far], [0, 1, 1, 3, 0]])
+    monkeypatch.setattr(World, "all_gather", lambda *_: next(answers))
+    assert (world := world.located()) == World(2, 5, local_rank=1, local_size=2, node_rank=1)
+
+    monkeypatch.setattr(hardware, "cores_per_rank", lambda ranks: 8 // ranks)
+    config = hardware.resolve_hardware(Settings.parse(composed("experiment=tabular")))
+    assert (config.trainer.world_size, config.threads) == (5, 8)
+    assert hardware.with_shared_cores(config, None, world).threads == 4
+    assert hardware.with_shared_cores(config, config, world).threads == 8  # a resume keeps them
 
 
 @slow

@@ -4,21 +4,16 @@ import os
 import socket
 import subprocess
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
-import torch
-from lightning.pytorch.utilities import rank_zero_only
 
-from onward.config.settings import Settings
-from onward.engine.errors import OnwardError, UserError
+from onward.engine.errors import OnwardError
 from onward.engine.hardware import rendezvous, slurm
 from onward.engine.hardware.world import World
-from onward.launch import hardware
-from onward.launch import trainer as building
-from tests.config.typed import composed
 from tests.engine.hardware.tasks import ENV, NOISY
 from tests.engine.hardware.test_launchers import free_port
-from tests.runs import TABULAR, assert_same_runs
+from tests.runs import assert_same_runs
 
 slow = pytest.mark.slow
 
@@ -71,22 +66,30 @@ def test_the_tasks_on_each_node_are_read(monkeypatch, node, count):
     assert slurm.tasks_on_node() == count
 
 
-@pytest.mark.parametrize("binding", [{"SLURM_GPUS_PER_TASK": 1}, {"SLURM_TRES_PER_TASK": "gpu:1"}])
-def test_a_task_that_is_shown_one_gpu_takes_it(monkeypatch, binding):
-    """As far as the Trainer, with a faked CUDA."""
-    for name, answer in {"device_count": 1, "is_available": True, "set_device": None}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    monkeypatch.setattr(hardware, "best_precision", lambda _: "32-true")
-    monkeypatch.setattr(building, "claim_device", hardware.own_device)
-    monkeypatch.setattr(rank_zero_only, "rank", 0)  # the Trainer sets it for the whole process
-    config = Settings.parse(composed(*TABULAR[1:], "trainer.accumulate_grad_batches=1"))
-    monkeypatch.setattr(os, "environ", tasks(0, 0, 0, 0)[3])
-    with pytest.raises(UserError, match="torch sees 1"):
-        hardware.resolve_hardware(config)
-    monkeypatch.setattr(os, "environ", tasks(0, 0, 0, 0, **binding)[3])
-    trainer = building.build_trainer(hardware.resolve_hardware(config), World.from_launcher())
-    assert trainer.strategy.root_device == torch.device("cuda", 0)
-    assert (trainer.global_rank, trainer.local_rank, trainer.world_size) == (3, 3, 4)
+@pytest.mark.parametrize(
+    ("asked", "binds"),
+    [
+        ({}, False),
+        ({"SLURM_GPUS_PER_TASK": 1}, True),
+        ({"SLURM_TRES_PER_TASK": "gpu:1"}, True),
+        ({"SLURM_TRES_BIND": "gres/gpu:per_task:1"}, True),
+        ({"SLURM_GPUS_PER_TASK": 1, "SLURM_GPU_BIND": "none"}, False),
+        ({"SLURM_TRES_PER_TASK": "gpu:1", "SLURM_TRES_BIND": "gres/gpu:none"}, False),
+    ],
+)
+def test_a_binding_of_gpus_is_noticed(monkeypatch, asked, binds):
+    monkeypatch.setattr(os, "environ", tasks(0, 0, **asked)[0])
+    assert slurm.binds_gpus() == binds
+
+
+@pytest.mark.parametrize("asked", [{}, {"SLURM_GPUS_PER_TASK": "1"}])
+def test_the_script_hides_no_gpu_from_the_other_ranks(tmp_path, asked):
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\necho "$@"')
+    srun.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "1"}
+    script = Path(__file__).parents[3] / "scripts/slurm.sbatch"
+    words = subprocess.check_output(["bash", script], env=env | asked, text=True).split()
+    assert ("--gpu-bind=none" in words) == bool(asked) and "run_dir=runs/slurm-7" in words
 
 
 @pytest.mark.parametrize(("rank", "absent"), [(0, "2 ranks of 3 (1, 2)"), (2, "1 rank of 3 (0)")])

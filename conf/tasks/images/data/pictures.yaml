@@ -24,7 +24,7 @@ split_by: content # a picture keeps its split when the data changes; order shuff
 folds: null # k-fold cross-validation instead, validating on `fold`
 fold: 0
 
-batch_size: auto # of one optimizer step, over all devices: 48, or more for much data on a GPU
+batch_size: auto # of one optimizer step, over all devices: about 48, or more for much data on a GPU
 image_size: auto
 try_larger: true # let `auto` go on to larger pictures where a sample shows a clear gain
 fit: crop # to a square; pad and squash keep the whole picture

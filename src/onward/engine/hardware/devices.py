@@ -12,7 +12,7 @@ import torch
 
 from onward.engine.errors import UserError
 from onward.engine.hardware import slurm
-from onward.engine.hardware.world import World
+from onward.engine.hardware.world import World, nodes_are_unnamed
 
 LIBRARIES: tuple[str, ...] = (
     "onward",
@@ -27,6 +27,8 @@ LIBRARIES += ("pillow", "timm", "transformers")
 MOST_RANKS = 32
 MOST_LOADER_WORKERS = 128
 MOST_THREADS = 512
+Devices = int | list[int] | str
+"""A value of `trainer.devices`."""
 
 
 def available_accelerators() -> list[str]:
@@ -79,11 +81,17 @@ def require_at_most(key: str, count: int, most: int) -> None:
         )
 
 
+def nearest_batch(wanted: int, shares: int) -> int:
+    """The batch size nearest to `wanted` that so many micro-batches can share equally."""
+    return max(1, round(wanted / shares)) * shares
+
+
 def rank_device(accelerator: str, local_rank: int) -> torch.device:
     """The device of this rank of its node."""
     if accelerator != "cuda":
         return torch.device(accelerator)
-    if local_rank >= (seen := device_count(accelerator)) and not slurm.binds_gpus():
+    is_shared_out = slurm.binds_gpus() or nodes_are_unnamed()  # so a rank may see only its own
+    if local_rank >= (seen := device_count(accelerator)) and not is_shared_out:
         raise UserError(
             f"{platform.node()} has over {local_rank} ranks, but torch sees {seen} cuda there.",
             "Start one rank for each GPU, or check CUDA_VISIBLE_DEVICES.",
@@ -91,9 +99,19 @@ def rank_device(accelerator: str, local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank % seen)
 
 
-def total_bytes(accelerator: str) -> int:
-    """Of one GPU. Unlike the free memory, it is the same at every start."""
-    return torch.cuda.get_device_properties(0).total_memory if accelerator == "cuda" else 0
+def gpu_ids(devices: Devices) -> list[int]:
+    """The GPUs of this node that `trainer.devices` stands for. They need not be alike."""
+    if isinstance(devices, list):
+        return devices
+    seen = list(range(device_count("cuda")))
+    return seen[:devices] if isinstance(devices, int) and devices > 0 else seen
+
+
+def total_bytes(accelerator: str, devices: Devices = "auto") -> int:
+    """Of the run's smallest GPU. Unlike the free memory, it is the same at every start."""
+    if accelerator != "cuda":
+        return 0
+    return min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpu_ids(devices))
 
 
 def require_kernels(device: torch.device) -> None:
@@ -121,7 +139,7 @@ def has_kernels(built_for: list[str], major: int, minor: int) -> bool:
 
 def can_fork() -> bool:
     """macOS's libraries do not survive a fork. Nor does CUDA, once any import has asked for it."""
-    return sys.platform == "linux" and not torch.cuda.is_available()
+    return sys.platform == "linux" and hasattr(os, "fork") and not torch.cuda.is_available()
 
 
 def device_name(accelerator: str) -> str:

@@ -44,7 +44,7 @@ def run_together(work: Callable[[World, Job], Result], job: Job, size: int = 1) 
     if world := World.from_launcher():
         store = launcher_store(world, ARRIVAL)
         with _explaining_lost_ranks(world), _process_group(world, store), _leaving_in_order(world):
-            return work(world, world.broadcast(job))
+            return work(world.located(), world.broadcast(job))
     if size == 1:
         return work(World(), job)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -106,9 +106,8 @@ def _other_ranks(work: Callable[[World, Any], Any], size: int, store_file: str) 
     context: Any = multiprocessing.get_context("fork" if can_fork() else "spawn")
     failures, finished = context.SimpleQueue(), threading.Event()
     worlds = [World(rank, size, rank, size) for rank in range(1, size)]
-    ranks = [
-        context.Process(target=_run_rank, args=(work, w, store_file, failures)) for w in worlds
-    ]
+    shared = store_file, failures, multiprocessing.get_start_method(allow_none=True)
+    ranks = [context.Process(target=_run_rank, args=(work, w, *shared)) for w in worlds]
     for process in ranks:
         process.start()
     threading.Thread(target=_watch, args=(ranks, failures, finished), daemon=True).start()
@@ -132,11 +131,17 @@ def _other_ranks(work: Callable[[World, Any], Any], size: int, store_file: str) 
 
 
 def _run_rank(
-    work: Callable[[World, Any], Any], world: World, store_file: str, failures: Any
+    work: Callable[[World, Any], Any],
+    world: World,
+    store_file: str,
+    failures: Any,
+    start_method: str | None,
 ) -> None:
     die_with_parent()
     if (parent := multiprocessing.parent_process()) and parent.pid != os.getppid():
         os._exit(1)  # it was killed while this process was starting
+    # Loader workers start as the first rank's do, and not in the way that this process did.
+    multiprocessing.set_start_method(start_method, force=True)
     start_console()
     alias_pytorch_lightning()  # a spawned rank has not been through the command line
     leave_talking_to_first_rank()

@@ -10,6 +10,7 @@ from lightning.pytorch import plugins
 from lightning.pytorch.strategies import Strategy
 from torchmetrics import Metric
 
+from onward.engine.hardware.devices import Devices, gpu_ids
 from onward.engine.torch_internals import GROWTH_TRACKER, cpu_has_bfloat16
 
 WEIGHT_TYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -18,20 +19,23 @@ PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
 S = TypeVar("S", bound=Strategy)
 
 
-def is_native(precision: str, accelerator: str) -> bool:
+def is_native(precision: str, accelerator: str, devices: Devices = "auto") -> bool:
+    """On every one of the devices, so that all ranks compute alike."""
     if precision.endswith("-true"):  # the module sees that type, so none may stand in for it
         return True
     if accelerator == "cuda":
-        return precision == "16-mixed" or torch.cuda.is_bf16_supported(including_emulation=False)
+        # torch's is_bf16_supported has the same rule, but asks only the current GPU.
+        oldest = min(torch.cuda.get_device_capability(gpu) for gpu in gpu_ids(devices))
+        return precision == "16-mixed" or oldest >= (8, 0)
     if accelerator == "mps":
         return precision == "16-mixed"
     return precision == "bf16-mixed" and cpu_has_bfloat16()
 
 
-def best_precision(accelerator: str) -> str:
+def best_precision(accelerator: str, devices: Devices = "auto") -> str:
     if accelerator != "cuda":
         return "32-true"
-    return "bf16-mixed" if is_native("bf16-mixed", accelerator) else "16-mixed"
+    return "bf16-mixed" if is_native("bf16-mixed", accelerator, devices) else "16-mixed"
 
 
 def allow_tf32(allowed: bool) -> None:

@@ -3,8 +3,6 @@
 import os
 import re
 
-GPU_BINDINGS = ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
-
 
 def tasks_started() -> int:
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
@@ -40,8 +38,10 @@ def tasks_on_node() -> int:
 def binds_gpus() -> bool:
     """Whether each task is shown only GPUs of its own, as by `--gpus-per-task`."""
     env = os.environ
-    asked = "SLURM_GPUS_PER_TASK" in env or "SLURM_GPU_BIND" in env
-    asked = asked or any("gpu" in env.get(name, "") for name in GPU_BINDINGS)
+    typed = re.search(r"gpu:([^+]*)", env.get("SLURM_TRES_BIND", ""))
+    binding = env.get("SLURM_GPU_BIND", typed[1] if typed else "")
+    implied = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    asked = "none" not in binding if binding else implied
     return asked and step_size() > 1 and "RANK" not in env
 
 

@@ -270,6 +270,9 @@ class WorldEnvironment(LightningEnvironment):
     def set_global_rank(self, rank: int) -> None:
         """The launcher has decided."""
 
+    def teardown(self) -> None:
+        """Lightning would unset WORLD_SIZE, which the closing test still needs."""
+
     def local_rank(self) -> int:
         return self.team.local_rank
 

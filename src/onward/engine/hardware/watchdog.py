@@ -3,19 +3,17 @@
 import logging
 import os
 import signal
-import socket
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import count
 
 import psutil
 import torch.distributed as dist
 
 from onward.engine.hardware.rendezvous import hosts_store
-from onward.engine.hardware.world import World
+from onward.engine.hardware.world import ProcessId, World
 from onward.engine.resume.signals import overhearing_stop_signals, pending_stop_signal
 from onward.engine.text import some
 
@@ -27,30 +25,12 @@ LAST_BEATS = 10  # what a silent rank is given after a stop signal
 DONE = b"done"
 
 
-@dataclass(frozen=True)
-class RankProcess:
-    host: str
-    pid: int
-    started: float
-
-    @classmethod
-    def own(cls) -> "RankProcess":
-        return cls(socket.gethostname(), os.getpid(), psutil.Process().create_time())
-
-    def is_here(self) -> bool:
-        """Containers can share a host's name, and have process ids of their own."""
-        with suppress(psutil.Error):
-            same_host = self.host == socket.gethostname()
-            return same_host and abs(psutil.Process(self.pid).create_time() - self.started) < 2
-        return False
-
-
 @contextmanager
 def watching(world: World, store: dist.Store) -> Iterator[None]:
     """Report a rank that falls silent, and let a stop signal end the run in spite of it."""
     key = f"beat/{world.rank}"
     store.set(key, "")
-    processes = world.all_gather(RankProcess.own())
+    processes = world.all_gather(ProcessId.own())
     with overhearing_stop_signals() as stop_signal:
         watchdog = Watchdog(world, processes, stop_signal)
         # A connection of its own: the main thread may be waiting on the other.
@@ -70,7 +50,7 @@ class Watchdog:
     """Its threads beat on while their rank computes or waits, however long that takes."""
 
     def __init__(
-        self, world: World, processes: list[RankProcess], stop_signal: Callable[[], int]
+        self, world: World, processes: list[ProcessId], stop_signal: Callable[[], int]
     ) -> None:
         self.world, self.processes, self.stop_signal = world, processes, stop_signal
         self.here = {
@@ -105,7 +85,7 @@ class Watchdog:
             # A stopped process cannot act on a signal that was sent to it alone.
             pending = (pending_stop_signal(self.processes[rank].pid) for rank in stopped)
             if number := self.stop_signal() or max(pending, default=0):
-                self._send(stopped, signal.SIGCONT)
+                self._send(stopped, psutil.Process.resume)
                 grace = grace - 1 if lost else LAST_BEATS
                 if not grace:
                     self._leave(lost, number)
@@ -142,13 +122,13 @@ class Watchdog:
             signal.Signals(number).name,
             self._names(lost),
         )
-        self._send(lost, signal.SIGKILL)
+        self._send(lost, psutil.Process.kill)
         os._exit(128 + number)  # the main thread is held in a collective
 
-    def _send(self, ranks: list[int], number: int) -> None:
+    def _send(self, ranks: list[int], action: Callable[[psutil.Process], None]) -> None:
         for rank in self.here.keys() & ranks:
             with suppress(psutil.Error):
-                self.here[rank].send_signal(number)
+                action(self.here[rank])
 
     def _names(self, ranks: list[int]) -> str:
         places = ((rank, self.processes[rank]) for rank in ranks)

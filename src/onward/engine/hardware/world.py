@@ -1,12 +1,37 @@
 """The processes of one run, whether we started them or torchrun or SLURM did."""
 
 import os
-from dataclasses import dataclass
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import psutil
 
 from onward.engine.hardware import slurm
 
 Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """With its start time, as a process's number is used again."""
+
+    host: str
+    pid: int
+    started: float
+
+    @classmethod
+    def own(cls) -> "ProcessId":
+        return cls(socket.gethostname(), os.getpid(), psutil.Process().create_time())
+
+    def is_here(self) -> bool:
+        """Containers can share a host's name, and have process ids of their own."""
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            is_same = self.host == socket.gethostname() and process.status() != psutil.STATUS_ZOMBIE
+            return is_same and abs(process.create_time() - self.started) < 2
+        return False
 
 
 @dataclass(frozen=True)
@@ -23,11 +48,14 @@ class World:
 
     @classmethod
     def from_launcher(cls) -> "World | None":
-        """This process's ranks, if torchrun or srun started it."""
+        """This process's ranks, if a launcher started it.
+
+        Where that names no nodes, each rank counts as alone on its own until `located` is called.
+        """
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
             rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-            local = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+            local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
             return cls(rank, size, *local, _number("GROUP_RANK"))
         if (size := slurm.step_size()) > 1:
             local = int(env["SLURM_LOCALID"]), slurm.tasks_on_node()
@@ -37,6 +65,19 @@ class World:
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
+
+    def located(self) -> "World":
+        """With the ranks that share this node. Every rank calls it, once they are connected."""
+        if not nodes_are_unnamed():
+            return self
+        here = [
+            rank
+            for rank, process in enumerate(self.all_gather(ProcessId.own()))
+            if rank == self.rank or (process.is_here() and process.pid != os.getpid())
+        ]
+        local_rank = int(os.environ.get("LOCAL_RANK", here.index(self.rank)))
+        node_rank = sorted(set(self.all_gather(here[0]))).index(here[0])
+        return replace(self, local_rank=local_rank, local_size=len(here), node_rank=node_rank)
 
     def broadcast(self, value: Value) -> Value:
         """The first rank's `value`, on every rank."""
@@ -64,6 +105,11 @@ class World:
 
     def barrier(self) -> None:
         self.all_max(0)
+
+
+def nodes_are_unnamed() -> bool:
+    """A Kubernetes job, or a loop in a shell, sets only RANK and WORLD_SIZE."""
+    return {"RANK", "WORLD_SIZE"} <= os.environ.keys() and "LOCAL_WORLD_SIZE" not in os.environ
 
 
 def _number(variable: str) -> int | None:

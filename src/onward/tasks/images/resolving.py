@@ -10,8 +10,9 @@ from onward.config.schema import AUTO
 from onward.config.settings import USUAL_BATCH
 from onward.config.tree import Tree
 from onward.engine.errors import UserError
-from onward.engine.hardware.devices import total_bytes
+from onward.engine.hardware.devices import nearest_batch, total_bytes
 from onward.engine.hardware.precision import is_native
+from onward.engine.torch_internals import has_int8_product
 from onward.tasks.images import defaults
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.augment import usual_preset
@@ -59,7 +60,8 @@ def data(config: C, stats: DataStats, device: str) -> C:
 
 def situation(config: PictureConfig, stats: DataStats, device: str) -> Situation:
     count, side = max(stats.train_count(config.data), 1), stats.typical.short_side
-    return Situation(count, side, device, total_bytes(device), config.data.problem)
+    memory = total_bytes(device, config.trainer.devices)
+    return Situation(count, side, device, memory, config.data.problem)
 
 
 def residence(config: C, situation: Situation, stats: DataStats, fit: Preprocessing) -> C:
@@ -73,7 +75,8 @@ def batch(config: ImageConfig, situation: Situation) -> ImageConfig:
         return config
     is_frozen = config.finetune.strategy == "probe"
     multiple = 1 if is_frozen else defaults.batch_multiple(situation, config.data.image_size)
-    return config.updated({"data.batch_size": USUAL_BATCH * multiple})
+    shares = config.trainer.world_size * config.trainer.micro_batches
+    return config.updated({"data.batch_size": nearest_batch(USUAL_BATCH * multiple, shares)})
 
 
 def backbone(
@@ -249,8 +252,10 @@ def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder
 
 def _with_cache_precision(config: ImageConfig, situation: Situation) -> ImageConfig:
     precision, usual = str(config.trainer.precision), "32-true"
-    can_quantize = has_int8_kernels(situation.device) and not config.model.compile
-    if situation.device == "cuda" and precision.endswith("-mixed") and is_native(precision, "cuda"):
+    has_kernels = has_int8_kernels(situation.device) and has_int8_product()
+    can_quantize = has_kernels and not config.model.compile
+    is_mixed = situation.device == "cuda" and precision.endswith("-mixed")
+    if is_mixed and is_native(precision, "cuda", config.trainer.devices):
         usual = precision
     elif can_quantize and defaults.worth_quantizing(situation, config.model.name):
         usual = INT8

@@ -5,6 +5,7 @@ import torch
 
 from onward.engine.checkpoint.archive import read_checkpoint
 from tests.engine.hardware.tasks import NOISY, assert_resumes_exactly, resume, strike
+from tests.pretend_gpu.machine import Card, Machine
 from tests.runs import assert_same_runs, summary
 from tests.tasks.images.picture_folders import write_pictures
 
@@ -22,6 +23,16 @@ def test_a_gpu_resumes_exactly(onward, tmp_path, pictures, precision):
     settings += ("trainer.devices=1", "trainer.max_epochs=3", f"trainer.precision={precision}")
     assert_resumes_exactly(onward, tmp_path, settings)
     assert summary(tmp_path / "cut")["environment"]["precision"] == precision
+
+
+@pytest.mark.slow
+def test_a_run_on_the_second_gpu_asks_nothing_of_the_first(onward, tmp_path, pictures):
+    machine = Machine("cuda", (None, Card("Second")))  # any question to the first one raises
+    words = (f"data.root={pictures}", "model=small_cnn", "trainer.max_epochs=1", "logger=csv")
+    onward("train", *words, "data.num_workers=0", "trainer.devices=[1]", "run_dir=run", on=machine)
+    environment = summary(tmp_path / "run")["environment"]
+    assert (environment["device"], environment["precision"]) == ("Second", "bf16-mixed")
+    onward("eval", "run_dir=run", "trainer.devices=[1]", on=machine)
 
 
 @pytest.mark.slow
