@@ -1,8 +1,6 @@
 """The callback that shortens a drill's runs, notes each step, and kills them."""
 
 import math
-import os
-import signal
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from onward.drill.course import Course, Save
 from onward.engine.checkpoint.checkpointer import Checkpointer
 from onward.engine.checkpoint.compare import keep_fingerprint
 from onward.engine.resume.lightning_internals import training_loaders
+from onward.engine.resume.signals import kill_self
 from onward.engine.run import Run
 
 EPOCHS_IF_UNKNOWN = 3
@@ -75,14 +74,14 @@ class Drill(Callback):
             if self._ends_here(trainer):
                 course.cut_at = step
                 course.write(self.run.folder)
-                os.kill(os.getpid(), signal.SIGKILL)  # the real run calls no closing hook here
+                kill_self()  # the real run calls no closing hook here
             course.saves.append(Save(step, trainer.current_epoch, batch_idx == 0))
             self._is_doomed = step in (self.kills or ())
         course.epochs = trainer.current_epoch + 1
 
     def on_train_batch_end(self, *_: Any) -> None:
         if self._is_doomed:
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill_self()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:

@@ -1,12 +1,12 @@
 """Training a drill's runs, each as a real command in processes of its own."""
 
-import signal
 from typing import Any
 
 from onward.config.request import Request
 from onward.config.settings import Settings
 from onward.drill.course import COURSE_FILE
 from onward.engine.errors import OnwardError, UserError
+from onward.engine.resume.signals import SIGKILL
 from onward.engine.run import Run
 from onward.launch.child import last_error, start_command
 
@@ -37,7 +37,7 @@ def train_to_the_end(training: Request, run: Run, fork: bool, **drill: Any) -> R
     for _ in range(len(drill.get("kills", ())) + 1):
         process = start_command(launch.words(), output, fork=fork)
         process.join()
-        if process.exitcode not in (0, -signal.SIGKILL):
+        if process.exitcode not in (0, -SIGKILL, SIGKILL):
             break
         if process.exitcode == 0 or (run.folder / COURSE_FILE).exists():
             return run

@@ -68,12 +68,19 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def sync(path: Path, access: int = os.O_RDONLY) -> None:
+    try:
+        descriptor = os.open(path, access)
+    except PermissionError:
+        if path.is_dir():  # Windows opens no folder
+            return
+        raise
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in CANNOT_SYNC:  # many FUSE and network mounts cannot, for a folder
+        if error.errno == errno.EBADF and access == os.O_RDONLY and path.is_file():
+            sync(path, os.O_RDWR)  # Windows syncs only what is open for writing
+        elif error.errno not in CANNOT_SYNC:  # many FUSE and network mounts cannot, for a folder
             raise
     finally:
         os.close(descriptor)

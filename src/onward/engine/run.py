@@ -2,13 +2,11 @@
 
 import csv
 import errno
-import fcntl
 import json
-import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import chain, count, takewhile
 from pathlib import Path
@@ -17,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from onward.engine import run_lock
 from onward.engine.console import logging_to
 from onward.engine.errors import UserError
 from onward.engine.files import clear_temporaries, write_json, write_text, writing
@@ -30,6 +29,7 @@ SPLIT_FILE = "split.jsonl"
 """A task may list its samples in it: a header, then [name, label, split, digest] a line."""
 FREE_TEXT = ("command", "typed", "error", "events", "advice", "search")  # in summary.json
 _UNWRITABLE = "Set run_dir to a folder that you can write to and that has free space."
+_NOT_IN_NAMES = re.compile(r'[/\\:*?"<>|]')  # of files, on Windows
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
 
 
@@ -69,11 +69,11 @@ class _Summary(BaseModel, strict=True, defer_build=True):
 class Run:
     OWN_FILES = frozenset(
         {".lock", ".claim", "config.yaml", "summary.json", "run.log", "report.html", "checkpoints"}
-    )
+    ) | {run_lock.NATIVE_LOCK}
     """Files that a fork does not copy."""
     REWRITTEN = ("config.yaml", "summary.json", "report.html", "metrics.csv", SPLIT_FILE)
     """Files that a run writes over."""
-    NAMES = OWN_FILES | {*REWRITTEN, "tensorboard"}
+    NAMES = OWN_FILES - {run_lock.NATIVE_LOCK} | {*REWRITTEN, "tensorboard"}
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -95,7 +95,7 @@ class Run:
     def create(cls, name: str, parent: Path = RUNS) -> "Run":
         """A new, empty folder named for the time."""
         name = MASK.sub(r"\1", redact(masked(name, "name")))  # a variable's name, not its value
-        stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name.replace(os.sep, '-')}"
+        stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{_NOT_IN_NAMES.sub('-', name)}"
         with writing(parent, _UNWRITABLE):
             parent.mkdir(parents=True, exist_ok=True)
             suffixes = chain([""], map("_{}".format, count(2)))
@@ -124,11 +124,10 @@ class Run:
         """Be the only writer, and keep the log. The lock is freed however this process ends."""
         with writing(self.folder, _UNWRITABLE):
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = self.lock_file.open("a")
-        with lock:
+            lock = self.lock_file.open("ab")
+        with lock, ExitStack() as held:
             try:
-                # Unlike flock, lockf is not inherited by loader workers, which may outlive us.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held.enter_context(run_lock.holding(lock))
             except OSError as error:
                 raise self._lock_refused(error) from None
             with writing(self.checkpoints, _UNWRITABLE):
@@ -142,12 +141,7 @@ class Run:
 
     def is_locked(self) -> bool:
         """Asks without taking the lock. Never of this process's own run: asking would free it."""
-        try:
-            with self.lock_file.open("rb") as lock:
-                os.lockf(lock.fileno(), os.F_TEST, 0)
-        except OSError as error:
-            return not isinstance(error, FileNotFoundError)
-        return False
+        return run_lock.is_held(self.lock_file)
 
     def _lock_refused(self, error: OSError) -> UserError:
         if error.errno not in (errno.EACCES, errno.EAGAIN):

@@ -85,7 +85,8 @@ def _run(words: list[str], note: Path, output: Path) -> int:
                 process.wait()
             except BaseException as error:  # also the SystemExit of a signal handler
                 interrupt = error
-                process.send_signal(signal.SIGINT)
+                with suppress(ValueError):  # Windows sends none, but its console tells both
+                    process.send_signal(signal.SIGINT)
         relay.join()
     if interrupt:
         raise interrupt

@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -30,9 +31,11 @@ def start_command(
     With `cpus`, the command runs only on those.
     """
     context: Any = multiprocessing.get_context(method := start_method(fork))
-    context.set_forkserver_preload(PRELOADED)
+    if method == "forkserver":
+        context.set_forkserver_preload(PRELOADED)
     for name in PRELOADED if method == "fork" else ():
-        import_module(name)
+        with suppress(ModuleNotFoundError):  # it only saves time, and one name is private
+            import_module(name)
     own, whole = dict(os.environ), {**os.environ, **(env or {})}
     process = context.Process(
         target=_run, args=(list(words), output, cwd or Path.cwd(), whole, cpus)
@@ -58,7 +61,7 @@ def last_error(output: Path) -> OnwardError | None:
 def start_method(fork: bool) -> str:
     """Where a fork is not safe, the command gets a new interpreter, and makes its own imports."""
     if not fork:
-        return "forkserver" if sys.platform == "linux" else "spawn"
+        return "forkserver" if sys.platform == "linux" and hasattr(os, "fork") else "spawn"
     from onward.engine.hardware.devices import can_fork  # deferred: it imports torch
 
     return "fork" if can_fork() else "spawn"  # a fork server would die of a signal to the group

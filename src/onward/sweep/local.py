@@ -6,10 +6,13 @@ import os
 import signal
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TypeVar
+
+import psutil
 
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
@@ -106,8 +109,8 @@ class LocalLauncher:
         processes = multiprocessing.active_children()
         for process in processes:
             process.terminate()  # not SIGINT: after the terminal's own, that would mean "at once"
-            assert process.pid
-            os.kill(process.pid, signal.SIGCONT)  # a stopped job could not act on it
+            with suppress(psutil.Error):
+                psutil.Process(process.pid).resume()  # a stopped job could not act on it
         for process in processes:
             process.join()
 

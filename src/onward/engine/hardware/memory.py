@@ -4,7 +4,6 @@ import ctypes
 import gc
 import logging
 import platform
-import resource
 import shutil
 import socket
 import sys
@@ -67,12 +66,14 @@ def free_bytes(device: torch.device, ranks_on_host: int) -> int:
         return min(free, allowed - torch.cuda.memory_reserved(device))
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
-    used = psutil.Process().memory_info()
+    process = psutil.Process()
+    used = process.memory_info()
     rooms = [psutil.virtual_memory().available // ranks_on_host]
     rooms += [limit // ranks_on_host - used.rss for limit in cgroup_memory()]
-    for kind, taken in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            rooms.append(limit - getattr(used, taken, 0))
+    if sys.platform == "linux":
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                rooms.append(limit - taken)
     return min(rooms)
 
 
@@ -83,11 +84,12 @@ def short_of_memory(device: torch.device, ranks_on_host: int, kept_back: int) ->
     with ExitStack() as undo:
         if device.type == "cpu" and sys.platform == "linux":
             # Without a limit, Linux grants any request and kills the process when it is used.
-            before = resource.getrlimit(resource.RLIMIT_DATA)
-            undo.callback(resource.setrlimit, resource.RLIMIT_DATA, before)
-            limit = psutil.Process().memory_info().data + free
-            limit = limit if before[0] == resource.RLIM_INFINITY else min(limit, before[0])
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+            process = psutil.Process()
+            before = process.rlimit(psutil.RLIMIT_DATA)
+            undo.callback(process.rlimit, psutil.RLIMIT_DATA, before)
+            limit = process.memory_info().data + free
+            limit = limit if before[0] == psutil.RLIM_INFINITY else min(limit, before[0])
+            process.rlimit(psutil.RLIMIT_DATA, (limit, before[1]))
         ballast = torch.empty(kept_back + int(HEADROOM * free), dtype=torch.uint8, device=device)
         yield
         del ballast

@@ -1,11 +1,11 @@
 """A means of killing a run at known steps, however fast the steps are."""
 
-import os
-import signal
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+
+from onward.engine.resume.signals import kill_self
 
 
 class SelfKill(Callback):
@@ -24,4 +24,4 @@ class SelfKill(Callback):
         mark = Path(trainer.default_root_dir) / f"killed-at-{trainer.global_step}"
         if trainer.is_global_zero and is_due and not mark.exists():
             mark.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill_self()

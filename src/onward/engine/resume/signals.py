@@ -16,7 +16,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+import psutil
+
+# Windows has only SIGTERM and SIGINT. There, `os.kill` ends a process with 9 as its status.
+SIGHUP, SIGUSR1 = getattr(signal, "SIGHUP", 0), getattr(signal, "SIGUSR1", 0)
+SIGKILL = getattr(signal, "SIGKILL", 9)
+STOP_SIGNALS = tuple(filter(None, (signal.SIGTERM, signal.SIGINT, SIGUSR1, SIGHUP)))
 ECHO_SECONDS = 0.1  # a launcher passes on the Ctrl-C that the terminal also sent to us
 RETRY_SECONDS = 0.01
 
@@ -48,7 +53,7 @@ class StopRequest:
     def listen(self) -> None:
         self._is_over = False
         for number in STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            if number != SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._receive)
         if sys.unraisablehook is sys.__unraisablehook__:
             sys.unraisablehook = _report_unless_stopped
@@ -102,7 +107,10 @@ class StopRequest:
     def _signal_again(self) -> None:
         if not self._is_over and (main := threading.main_thread().ident):
             self._is_owed = True
-            signal.pthread_kill(main, self.signal_number)
+            if hasattr(signal, "pthread_kill"):  # which also ends a wait of the main thread
+                signal.pthread_kill(main, self.signal_number)
+            else:
+                signal.raise_signal(self.signal_number)
 
 
 def _report_unless_stopped(unraisable: Any) -> None:
@@ -111,21 +119,25 @@ def _report_unless_stopped(unraisable: Any) -> None:
 
 
 stop_request = StopRequest()  # one for the process, as signal handlers are
-os.register_at_fork(
-    before=stop_request.before_fork,
-    after_in_parent=stop_request.after_fork_in_parent,
-    after_in_child=stop_request.after_fork_in_child,
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=stop_request.before_fork,
+        after_in_parent=stop_request.after_fork_in_parent,
+        after_in_child=stop_request.after_fork_in_child,
+    )
 
 
 def ignore_stop_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGHUP, lambda *_: _drop_closed_outputs())
+    if SIGHUP:
+        signal.signal(SIGHUP, lambda *_: _drop_closed_outputs())
 
 
 def _drop_closed_outputs() -> None:
     """After a hang-up any `print` would fail, and end the run before its safe point."""
+    if not hasattr(select, "poll"):
+        return
     outputs = select.poll()
     for descriptor in (1, 2):
         outputs.register(descriptor, select.POLLOUT)
@@ -165,12 +177,18 @@ def pending_stop_signal(pid: int) -> int:
     return 0
 
 
+def kill_self() -> None:
+    """With no chance to save or to clean up."""
+    os.kill(os.getpid(), SIGKILL)
+
+
 def die_with_parent() -> None:
     """Leave no orphan when the process that started this one is killed."""
     parent = os.getppid()
 
     def watch() -> None:
-        while os.getppid() == parent:
+        # On Windows, an orphan keeps its parent's number.
+        while psutil.pid_exists(parent) if sys.platform == "win32" else os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 

@@ -42,7 +42,8 @@ class PixelBudget:
 
 
 budget = PixelBudget(PIXELS_AT_ONCE)
-os.register_at_fork(after_in_child=budget.reset)  # the threads that held a share are gone
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=budget.reset)  # the threads that held a share are gone
 
 
 def room_for(picture: Image.Image) -> AbstractContextManager[None]:
