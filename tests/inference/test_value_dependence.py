@@ -80,6 +80,12 @@ def checked(x):
     return x
 
 
+@pytest.mark.slow
+def test_pt2_cannot_skip_a_check_and_names_it(tmp_path):
+    with pytest.raises(UserError, match=r"in checked: assert x\.isfinite"):
+        write_model("pt2", Calls(checked), Example.of(torch.zeros(2, 4)), tmp_path / "model")
+
+
 def masked(x):
     x = x.clone()
     x[x > 1] /= 255

@@ -15,6 +15,7 @@ from onward.config.stored import FORMAT_1, refuse_unknown_targets, upgrade
 from onward.engine.checkpoint.format import KEY, Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
+from onward.engine.files import digest
 from onward.engine.hardware.devices import available_accelerators
 from onward.engine.secrets import masked
 from onward.inference.example_inputs import Example
@@ -24,7 +25,7 @@ from onward.inference.manifests import (
     Export,
     ExportManifest,
     ModuleManifest,
-    digests_of,
+    data_digest,
     find_export,
     manifest_of,
 )
@@ -185,10 +186,10 @@ def export(
     with staged(folder, format) as model:
         write_model(format, network, original.example(2), model)
         described = task["classes"], task["preprocessing"], _portable(network.architecture)
-        learnt = {key: task.get(key) for key in ("objective", "references")}
-        ExportManifest(
-            format, *described, source_of(checkpoint), predictor=name, **learnt, **digests_of(model)
-        ).write_beside(model)
+        origin = source_of(checkpoint), digest(model), name
+        learnt = task.get("objective"), task.get("references")
+        data = data_digest(model)
+        ExportManifest(format, *described, *origin, *learnt, data_sha256=data).write_beside(model)
         reloaded = load_predictor(str(model), None, "cpu", trusted)
         examples = [Example.of(original.example(count)) for count in CHECKED_SIZES]
         examples += [replace(Example.of(batch), is_real=True) for batch in batches]

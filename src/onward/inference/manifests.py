@@ -87,10 +87,8 @@ def files_of(model: Path) -> list[Path]:
     return [model, *filter(Path.is_file, [data_of(model)])]
 
 
-def digests_of(model: Path) -> dict[str, Any]:
-    """The manifest's fields that vouch for those files."""
-    data = data_of(model)
-    return {"sha256": digest(model), "data_sha256": digest(data) if data.is_file() else None}
+def data_digest(model: Path) -> str | None:
+    return digest(data) if (data := data_of(model)).is_file() else None
 
 
 def has_own_data(model: Path) -> bool:

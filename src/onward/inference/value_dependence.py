@@ -47,7 +47,7 @@ class ValueDependence(UserError):
 @contextmanager
 def refusing_value_dependence(inputs: list[Tensor], format: str) -> Iterator[None]:
     """Around a call of `torch.jit.trace` with these inputs."""
-    reads = _Reads(inputs)
+    reads = _Reads(inputs, allows_checks=format == "torchscript")  # torch.export cannot skip one
     try:
         with reads:
             yield
@@ -58,8 +58,9 @@ def refusing_value_dependence(inputs: list[Tensor], format: str) -> Iterator[Non
                 "changes with the input, and a program would keep the example's for every input.\n"
                 f"  {line.filename}:{line.lineno}, in {line.name}: {line.line}",
                 "Keep that value in a tensor: torch.where(condition, a, b) in place of `if`, and "
-                "torch's functions in place of .item(), .tolist() and NumPy. The checkpoint stays "
-                "valid. Or use format=safetensors, which runs your code as it is.",
+                "torch's functions in place of .item(), .tolist() and NumPy. Move a check out of "
+                "`forward`. The checkpoint stays valid. "
+                "Or use format=safetensors, which runs your code as it is.",
             )
 
 
@@ -69,8 +70,9 @@ class _Reads(TorchFunctionMode):
     A TorchDispatchMode could read the operators' tags, but it hides convolutions from the tracer.
     """
 
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], allows_checks: bool) -> None:
         super().__init__()
+        self.allows_checks = allows_checks
         self.first: traceback.FrameSummary | None = None
         # Whether a tensor's values change with the input's. By storage, which views share.
         self.values = WeakIdKeyDictionary({_memory(tensor): True for tensor in inputs})
@@ -82,7 +84,7 @@ class _Reads(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
         if not self.first and self._leaves_torch(name, given):
-            self.first = _reading_line()
+            self.first = _reading_line(self.allows_checks)
         values, shape = self._values_vary(name, given), self._shape_varies(name, given)
         result = func(*args, **(kwargs or {}))
         for _, tensor in tensors_in(given[0] if name == "__setitem__" else result):
@@ -138,11 +140,11 @@ def _memory(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
-def _reading_line() -> traceback.FrameSummary | None:
+def _reading_line(allows_checks: bool) -> traceback.FrameSummary | None:
     """The user's line, or else a library's. None for a check, on which no answer depends."""
     stack = [line for line in reversed(traceback.extract_stack()) if line.filename != __file__]
     stack = list(takewhile(lambda line: not _is_in(line, HERE), stack))
-    if _only_raises(stack[0]):
+    if allows_checks and _only_raises(stack[0]):
         return None
     return min(stack, key=lambda line: (_is_in(line, TORCH), _is_in(line, *LIBRARIES)))
 

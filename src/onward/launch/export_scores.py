@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onward.engine.errors import OnwardError, UserError
+from onward.engine.files import digest
 from onward.engine.text import table
 from onward.inference.exports import as_predictor
-from onward.inference.manifests import ExportManifest, digests_of, files_of, find_export
+from onward.inference.manifests import ExportManifest, data_digest, files_of, find_export
 from onward.inference.onnx_program import save
 from onward.inference.predictor import Predictor
 from onward.launch.export_data import ExportData
@@ -105,7 +106,8 @@ class ExportScores:
         if self.holdout and manifest.references:
             references = self.holdout.references(self._opened(model, manifest), MOST_SCORED)
             manifest = replace(manifest, references=references)
-        return replace(manifest, **digests_of(model), quantization=self.kept.name)
+        manifest = replace(manifest, sha256=digest(model), data_sha256=data_digest(model))
+        return replace(manifest, quantization=self.kept.name)
 
     def _first_within_a_point(
         self, whole: Path, model: Path, manifest: ExportManifest

@@ -17,12 +17,13 @@ from onward.engine.checkpoint.snapshot import map_tensors, tensors_in
 from onward.engine.checkpoint.state_dicts import uncompiled
 from onward.engine.console import quiet_libraries
 from onward.engine.errors import OnwardError, UserError
+from onward.engine.files import digest
 from onward.engine.secrets import masked, masked_description
 from onward.engine.text import some
 from onward.inference.example_inputs import Example
 from onward.inference.exports import predictor_for_module
 from onward.inference.formats import FORMATS
-from onward.inference.manifests import ModuleManifest, digests_of
+from onward.inference.manifests import ModuleManifest, data_digest
 from onward.inference.predictor import Predictor
 from onward.inference.staging import (
     CHECKED_SIZES,
@@ -70,7 +71,7 @@ def export_module(
             signature, difference = None, _write_weights(checkpoint, format, model)
         task = _without_paths(masked_description(checkpoint.task))
         about = *_portable_settings(checkpoint), task, signature, source_of(checkpoint)
-        ModuleManifest(format, *about, **digests_of(model)).write_beside(model)
+        ModuleManifest(format, *about, digest(model), data_digest(model)).write_beside(model)
         predictor = predictor_for_module(checkpoint.settings, checkpoint.task, trusted)
         write_script(format, predictor or Predictor, model)
     return folder / model.name, difference

@@ -151,8 +151,9 @@ def test_an_own_backbone_that_a_trace_gets_wrong_is_refused(tmp_path, kind, said
     config = {"_target_": target, "in_channels": 3, "out_channels": 4, "kernel_size": 1}
     architecture = {"library": OWN, "name": target, "config": config, "image_size": SIZE}
     checkpoint = checkpoint_of(Network(architecture, len(CLASSES)))
+    real = {"batches": [200 * batch()]} if kind is Unfaithful else {}
     with pytest.raises(OnwardError, match=said):
-        export(checkpoint, "torchscript", tmp_path, [target], batches=[200 * batch()])
+        export(checkpoint, "torchscript", tmp_path, [target], **real)
     assert not list(tmp_path.iterdir())
 
 
