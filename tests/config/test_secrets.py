@@ -105,19 +105,22 @@ def test_a_run_that_was_stored_with_secrets_goes_on_and_loses_them(onward, proje
     run, clear = project / "run", f"{MARK}-typed"
     for file in run.glob("checkpoints/*.ckpt"):
         saved = torch.load(file, weights_only=True)
-        saved["onward"]["settings"]["model"]["api_key"] = clear
-        saved["hyper_parameters"]["api_key"] = clear
+        for holder in (saved["onward"]["settings"]["model"], saved["hyper_parameters"]):
+            holder.update(api_key=clear, header=f"Bearer {ENV['HUB']}")
+        saved["onward"]["settings"]["data"]["url"] = f"https://me:{MARK}-url@example.invalid/rows"
+        saved["onward"]["settings"].pop("secrets_from", None)  # last.ckpt is a link
         write_archive(saved, file)
     (run / "config.yaml").write_text(yaml.safe_dump(saved["onward"]["settings"]))
     (run / "summary.json").write_text(json.dumps(summary(run) | {"command": list(TRAIN)}))
     (run / "run.log").write_text(f"Logged in with {clear}\n")
-    onward("report", "run_dir=run")
+    onward("report", *OWN, "run_dir=run", env=ENV)
     assert MARK not in (run / "report.html").read_text()
     onward("export", *OWN, "ckpt_path=run", env=ENV)
     onward("train", *OWN, "ckpt_path=run/checkpoints/step-00000006.ckpt", "run_dir=fork", env=ENV)
     assert leaks(project / "fork", project / "exports") == []
     assert "at step 7" in onward(*RESUME, "checkpoint.mirror=copy", env=ENV).output
     assert_same_runs(project / "fork", run)
+    onward(*RESUME, KEY, "trainer.max_epochs=4", env=ENV)  # with the others from its configs
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from onward.commands import usage
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import Section
+from onward.config.secrets import note_unmarked_secrets
 from onward.engine.console import show
 from onward.engine.errors import UserError, missing_path
 from onward.engine.outputs import check_output, paths_in, write_rows
@@ -34,7 +35,10 @@ def run(request: Request) -> None:
     folder = Path(options.input or RUNS)
     if options.input and not folder.exists():
         raise missing_path("input", folder)
-    entries = sorted(map(RunRecord.read, _find_runs(folder)), key=_in_counting_order)
+    runs = list(_find_runs(folder))
+    for one in runs:
+        note_unmarked_secrets(one.resumable_settings() or {}, request)
+    entries = sorted(map(RunRecord.read, runs), key=_in_counting_order)
     if not entries:
         raise UserError(
             f"There is no run in {folder}.", "Train first, or name another folder with input=."

@@ -26,7 +26,7 @@ from onward.config.request import (
 )
 from onward.config.run_paths import with_folders
 from onward.config.schema import AUTO, Section
-from onward.config.secrets import comparable, fits, keep_secret
+from onward.config.secrets import comparable, fits, keep_secret, note_unmarked_secrets
 from onward.config.settings import USUAL_BATCH
 from onward.config.spellings import respell
 from onward.config.tree import Tree, is_under, map_text
@@ -120,6 +120,7 @@ def overlay(saved: Tree, request: Request) -> Tree:
 
 def with_secrets(stored: dict[str, Any], request: Request) -> Tree:
     """Stored settings, with those secrets that the command or the user's configs have."""
+    note_unmarked_secrets(stored, request)
     tree = Tree(stored)
     if not (lacking := [key for key, value in tree.flat().items() if is_masked(value)]):
         return tree

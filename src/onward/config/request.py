@@ -137,9 +137,13 @@ class Request:
     @property
     def trusted(self) -> set[str]:
         """The classes that the command or a local config names. A stored run may build these."""
+        return self.named(NAMED_CLASS)
+
+    def named(self, pattern: re.Pattern[str]) -> set[str]:
+        """What `pattern` finds in the command and in the local configs."""
         files = (file for folder in self.config_folders for file in folder.rglob("*.yaml"))
         texts = [*self.overrides, *(file.read_text(errors="replace") for file in files)]
-        return {target for text in texts for target in NAMED_CLASS.findall(text)}
+        return {name for text in texts for name in pattern.findall(text)}
 
     def words(self) -> list[str]:
         """The command line that `parse` would turn into this request, sweeps aside."""

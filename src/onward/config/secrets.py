@@ -7,7 +7,7 @@ import shlex
 import zlib
 from typing import Any
 
-from onward.config.request import path_keys
+from onward.config.request import Request, path_keys
 from onward.config.run_paths import PLACES
 from onward.config.settings import Settings
 from onward.config.tree import Tree, is_under, map_text
@@ -15,6 +15,7 @@ from onward.engine.errors import UserError
 from onward.engine.secrets import (
     MASK,
     SECRET,
+    SHORTEST,
     holds_credential,
     is_credential,
     is_masked,
@@ -26,6 +27,7 @@ from onward.engine.secrets import (
 log = logging.getLogger(__name__)
 LABELS = ("name", "tags", "run_paths")  # a mask does as well as the value
 ONLY_FOR_TRAINING = (*LABELS, "logger", "callbacks", "checkpoint", "trainer.profiler")
+VARIABLE = re.compile(r"oc\.env:\s*(\w+)")
 PATH_OR_NUMBER = re.compile(
     r"([/\\]|~(/|$)|\.\.?[/\\]|[a-z]:[/\\]).*|[-+\d.,:\[\] ]*(e[-+]?\d+)?|true|false|null",
     re.IGNORECASE | re.DOTALL,
@@ -47,6 +49,17 @@ def note_secrets(key: str, text: str, variables: dict[str, str]) -> None:
             secrets[value] = f"<env:{name}:{_checksum(value)}>"
     if secrets:
         known.settings[key, text] = secrets
+
+
+def note_unmarked_secrets(stored: dict[str, Any], request: Request) -> None:
+    """Format 1 did not mark text from the environment. It is known by the user's own variables."""
+    if "secrets_from" in stored:
+        return
+    variables = {name: os.environ.get(name, "") for name in request.named(VARIABLE)}
+    for key, value in Tree(stored).flat().items():
+        for text in map(str, value if isinstance(value, list) else [value]):
+            if read := {n: v for n, v in variables.items() if len(v) >= SHORTEST and v in text}:
+                note_secrets(key, text, read)
 
 
 def keep_secret(key: str, value: Any, stored: Any) -> None:
@@ -103,9 +116,10 @@ def _checksum(value: str) -> str:
 
 def _lacking(key: str, stored: Any) -> UserError:
     variables = [m[1] for m in MASK.finditer(str(stored)) if m["variable"]]
-    word = MASK.sub(lambda m: f"${{oc.env:{m[1]}}}" if m["variable"] else "...", f"{key}={stored}")
+    word = MASK.sub(lambda m: f"${{oc.env:{m[1]}}}" if m["variable"] else SECRET, f"{key}={stored}")
     setting = f"Set {' and '.join(variables)}. Then add" if variables else "Add"
+    typed = shlex.quote(word) + f", with the real value for {SECRET}" * (SECRET in word)
     return UserError(
         f"{key}={stored} holds a secret, which the run does not store.",
-        f"{setting} the --config-dir that has this setting, or type it again: {shlex.quote(word)}",
+        f"{setting} the --config-dir that has this setting, or type it again: {typed}.",
     )

@@ -31,7 +31,7 @@ from onward.engine.files import remove
 from onward.engine.outputs import writing_output
 from onward.engine.resume.signals import Stopped
 from onward.engine.run import RUNS, Run
-from onward.engine.secrets import known, masked
+from onward.engine.secrets import is_masked, known, masked
 
 log = logging.getLogger(__name__)
 if TYPE_CHECKING:
@@ -241,6 +241,10 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
     from onward.launch.tasks import checked, inheriting, opened, task_class
 
     saved = opened(point.settings, request)
+    if point.run and "secrets_from" not in point.settings:  # format 1 has only the command
+        for first in _first_request(point.run):
+            with suppress(UserError):
+                note_secret_sources(saved, replace(first, config_dirs=request.config_dirs))
     schema = task_class(saved).Config
     tree = _for_storing(overlay(stored.reopened(saved), request), request, schema)
     require_secrets(tree, training=True)
@@ -275,7 +279,7 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
 
 def _first_request(run: Run) -> list[Request]:
     with suppress(UserError, KeyError):
-        return [Request.parse(run.summary["command"])]
+        return [Request.parse([word for word in run.summary["command"] if not is_masked(word)])]
     return []
 
 

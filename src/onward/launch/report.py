@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.config.request import Request
+from onward.config.secrets import note_unmarked_secrets
 from onward.config.stored import upgrade
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.report.page import write_page
@@ -22,6 +23,7 @@ def write_report(
     run: Run, request: Request, parts: "Parts | None" = None, whole: bool = True
 ) -> Path:
     """`parts`, if given, hold the best checkpoint's weights, so that nothing is built again."""
+    note_unmarked_secrets(run.resumable_settings() or {}, request)
     if not _has_own_task(run):
         return write_page(run.folder)
     if not whole:

@@ -11,7 +11,12 @@ from onward.config.inheritance import unset_keys
 from onward.config.request import Request, group_options
 from onward.config.run_paths import with_folders
 from onward.config.schema import AUTO, SOURCE
-from onward.config.secrets import comparable, disclose_choices, require_secrets
+from onward.config.secrets import (
+    comparable,
+    disclose_choices,
+    note_unmarked_secrets,
+    require_secrets,
+)
 from onward.config.settings import Settings
 from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, upgrade
 from onward.config.tree import Tree
@@ -67,6 +72,7 @@ def inheriting(config: Settings, *requests: Request) -> Settings:
 
 def opened(stored: dict[str, Any], request: Request) -> Tree:
     """Stored settings, upgraded for their own task, which must be a trusted one."""
+    note_unmarked_secrets(stored, request)
     tree = upgrade(stored)
     if task := tree.get("data._task_"):  # which may look at the model's class
         named = {"_task_": task, "_target_": tree.get("model._target_")}
