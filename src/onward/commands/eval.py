@@ -20,7 +20,7 @@ from onward.engine.outputs import check_output, paths_in, write_output, write_ro
 from onward.engine.report.page import write_findings
 from onward.engine.text import table
 from onward.inference.exports import open_model, unmasked
-from onward.inference.manifests import Export, manifest_of
+from onward.inference.manifests import Export, files_of, manifest_of
 from onward.launch.export_origin import find_origin, task_for, with_exported_weights
 from onward.launch.hardware import claim_device
 from onward.launch.loading import file_predictor, reads_files
@@ -55,7 +55,7 @@ def _files(
 ) -> Files:
     inputs: list[str | Path] = [*paths_in(config.to_dict())]
     inputs += [checkpoint.path, *paths_in(checkpoint.settings)] if checkpoint else []
-    inputs += [export[0], manifest_of(export[0])] if export else []
+    inputs += [*files_of(export[0]), manifest_of(export[0])] if export else []
     files = {
         key: check_output(name, inputs, example, key)
         for key, example in EXAMPLES.items()

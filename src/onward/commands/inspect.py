@@ -19,7 +19,7 @@ from onward.engine.outputs import check_output, paths_in, write_output
 from onward.engine.text import table
 from onward.inference.exports import as_predictor, open_model, predictor_name, trained_network
 from onward.inference.formats import FORMATS
-from onward.inference.manifests import FORMAT_VERSION, Export, ExportManifest, manifest_of
+from onward.inference.manifests import FORMAT_VERSION, Export, ExportManifest, files_of, manifest_of
 
 
 class InspectOptions(CheckpointOptions):
@@ -36,7 +36,7 @@ def run(request: Request) -> None:
         facts, inputs = describe(saved, options.tensors), [saved.path, *paths_in(saved.settings)]
     else:
         facts, problem = describe_export(saved, options.tensors, request)
-        inputs = [saved[0], manifest_of(saved[0])]
+        inputs = [*files_of(saved[0]), manifest_of(saved[0])]
     facts = {"sound": problem is None} | facts
     if options.output:
         write_output(check_output(options.output, inputs, "facts.json"), facts)
@@ -103,7 +103,7 @@ def describe_export(
         **{key: task.get(key) for key in ("classes", "preprocessing", "objective")},
         "signature": about.get("signature"),
         "can_reject": bool(about.get("references")),
-        "sizes": {"file_bytes": model.stat().st_size},
+        "sizes": {"file_bytes": sum(file.stat().st_size for file in files_of(model))},
         "sha256": manifest.sha256,
         "environment": manifest.source["versions"],
     }

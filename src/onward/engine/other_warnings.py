@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 import psutil
 
@@ -55,7 +56,12 @@ class OnceEach(logging.Filter):
 
 
 def log_warning(
-    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
 ) -> None:
     """For `warnings.showwarning`. Python warns only once, so `silenced` must not drop it."""
     text = f"{message} ({filename}, line {lineno})"

@@ -28,8 +28,9 @@ class KnownHostsSFTP(SFTPFileSystem, paramiko.MissingHostKeyPolicy):
                 # paramiko's own loader gives up at a line that it cannot read, as @cert-authority.
                 with suppress(InvalidHostKey, paramiko.SSHException):
                     entry = None if line.startswith(("#", "@")) else HostKeyEntry.from_line(line)
-                    for name in entry.hostnames if entry else ():
-                        self.client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+                    if entry:
+                        for name in entry.hostnames:
+                            self.client.get_host_keys().add(name, entry.key.get_name(), entry.key)
         try:
             self.client.connect(self.host, **self.ssh_kwargs)
             self.ftp = self.client.open_sftp()
