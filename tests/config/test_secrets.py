@@ -200,4 +200,5 @@ def test_the_words_of_models_are_no_secrets():
 
     settings = {"pad_token": "[PAD]", "eos_token_id": 50256, "max_tokens": 4096, "pool": "token"}
     settings |= {"image_key": "img", "labels": {"pass": "good"}, "url": "sftp://me@host:22/a@b"}
+    settings["base64"] = "abcd_pw=="
     assert masked(settings) == settings

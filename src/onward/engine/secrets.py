@@ -33,7 +33,7 @@ URL_PASSWORD = re.compile(
     r"(\S+|[^/\n]+)@"
 )
 # `name=`, or `name:` within braces; then what follows it.
-NAME = re.compile(r"""((?:[?&]|(?<![\w.-]))[\w.-]+)=|[{,]\s*['"]?([\w-]+)['"]?:\s*""")
+NAME = re.compile(r"""((?:[?&]|(?<![\w.-]))[\w.-]+)=(?!=)|[{,]\s*['"]?([\w-]+)['"]?:\s*""")
 VALUE = re.compile(r"""('[^'\n]*'|"[^"\n]*"|[^\s,;&{}()'"]+)""")
 
 
