@@ -114,8 +114,9 @@ def _outputs(model: Forward, inputs: Tensor) -> Tensor:
 
 
 def _enlarged(grids: Tensor, inputs: Tensor) -> Tensor:
-    coarse = adaptive_avg_pool2d(grids[:, None], min(grids.shape[-1], FINEST_GRID))
-    return interpolate(coarse, inputs.shape[-2:], mode="bilinear")[:, 0]
+    """Pooled on the host: MPS pools only to sizes that divide the grid's."""
+    coarse = adaptive_avg_pool2d(grids[:, None].cpu(), min(grids.shape[-1], FINEST_GRID))
+    return interpolate(coarse.to(inputs.device), inputs.shape[-2:], mode="bilinear")[:, 0]
 
 
 def _as_grid(hidden: Tensor, count: int) -> Tensor | None:

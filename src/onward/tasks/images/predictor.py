@@ -18,6 +18,7 @@ from onward.inference.predictor import Forward, Predictor
 from onward.tasks.images.data.decode import Source
 from onward.tasks.images.heat_maps import heat_maps, on_whole_picture, overlaid
 from onward.tasks.images.inputs import as_source
+from onward.tasks.images.memory_format import memory_format
 from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.objectives import Multiclass, Objective, stored_objective
 from onward.tasks.images.picture_model import PictureModel, no_references
@@ -128,7 +129,7 @@ class Classifier(PictureModel, Predictor):
 
     def _as_input(self, pictures: Tensor) -> Tensor:
         images = self.preprocessing.normalize(pictures.to(self.device))
-        return images.contiguous(memory_format=torch.channels_last)
+        return images.contiguous(memory_format=memory_format())
 
     def _features(self, pixels: np.ndarray) -> np.ndarray:
         return self.logits_and_features(_as_batch(pixels))[1].numpy()

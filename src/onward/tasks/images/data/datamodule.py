@@ -20,6 +20,7 @@ from onward.tasks.images.data.listing import SPLITS, Picture
 from onward.tasks.images.data.manifest import fingerprint
 from onward.tasks.images.data.resident import SCORING_BATCHES, ResidentSet
 from onward.tasks.images.data.selection import Selection
+from onward.tasks.images.memory_format import memory_format
 from onward.tasks.images.objectives import Multiclass, Objective
 
 
@@ -218,7 +219,7 @@ class ImageData(LightningDataModule):
             size = self.variation.size_at(epoch, self.preprocessing.size)
             pictures = augment.augment_batch(pictures, params[0].float(), size)
         pictures = self.preprocessing.normalize(pictures)
-        return pictures.contiguous(memory_format=torch.channels_last), labels
+        return pictures.contiguous(memory_format=memory_format()), labels
 
     def _loader(self, dataset: Dataset[Any], size: int = 0, **order: Any) -> DataLoader[Any]:
         if isinstance(dataset, BatchSource):  # no worker could reach the device's memory

@@ -21,6 +21,7 @@ from onward.engine.console import track
 from onward.engine.errors import UserError
 from onward.engine.resume.seeding import derive_seed
 from onward.tasks.images.data.listing import Picture
+from onward.tasks.images.memory_format import memory_format
 from onward.tasks.images.model import cheap_pass
 from onward.tasks.images.model.feature_store import BYTES_A_VALUE, KeyedRows, KeyedStore
 from onward.tasks.images.model.layers import divide
@@ -100,7 +101,7 @@ class Encoder:
     def encode(self, pictures: list[Tensor], training: bool = False) -> Tensor:
         device, half = self.network.head.weight.device, HALVES.get(self.precision)
         batch = self.preprocessing.normalize(torch.stack(pictures).to(device))
-        batch = batch.contiguous(memory_format=torch.channels_last)
+        batch = batch.contiguous(memory_format=memory_format())
         with self.network.evaluating(), ExitStack() as modes:
             modes.enter_context(torch.autocast(device.type, half, enabled=bool(half)))
             if self.precision == INT8:

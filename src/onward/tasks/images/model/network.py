@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from onward.engine.checkpoint.renaming import Renaming
 from onward.engine.errors import UserError
+from onward.tasks.images.memory_format import memory_format
 from onward.tasks.images.model.backbones import OWN, SIZE_ERRORS, HubLibrary, library
 from onward.tasks.images.model.layers import add_adapters, find_blocks, merge_adapters
 
@@ -41,7 +42,7 @@ class Network(nn.Module):
             build = partial(source.build, revision=architecture.get("revision"))
         self.backbone = build(name, architecture["config"], size, pretrained)
         if architecture["library"] != OWN:  # a user's `.view` would fail on channels-last
-            self.backbone.to(memory_format=torch.channels_last)
+            self.backbone.to(memory_format=memory_format())
         self.dropout = dropout
         self.prefix: FrozenPrefix | None = None
         self.tapped: dict[str, Tensor] = {}

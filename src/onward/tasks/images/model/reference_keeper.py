@@ -58,8 +58,7 @@ class ReferenceKeeper(Callback):
             return
         self._listener.remove()
         own = [part.cpu() for part in self._validation]
-        team: World = getattr(trainer.strategy, "team", World())
-        if parts := [part for share in team.all_gather(own) for part in share]:
+        if parts := [part for share in _world(trainer).all_gather(own) for part in share]:
             validation = torch.cat(parts)
             validation = validation[:: -(-len(validation) // MOST_CALIBRATED)]
             self.kept = {trainer.global_step: References.of(*self._training, validation).to_dict()}
@@ -85,20 +84,32 @@ class ReferenceKeeper(Callback):
             return features[:, -module.network.widths[-1] :], groups[chosen]
         count = max(FEWEST_ENCODED, 4 * len(self.data.classes), len(labels) // SHARE_ENCODED)
         chosen = _in_turns(groups)[: min(count, self.most)]
+        return self._encoded(trainer, module, chosen, rows[0] if rows else None), groups[chosen]
+
+    def _encoded(self, trainer: Trainer, module: Any, chosen: Tensor, rows: Any) -> Tensor:
+        """The ranks take batches in turn, of the size that each takes in validation."""
+        world, images = _world(trainer), self.data.picture_sets["train"]
+        shares = world.size * trainer.accumulate_grad_batches
+        batches = chosen.split(max(1, self.data.scoring_batch_size // shares))
         # FSDP gathers weights in the wrapper's `forward`. That of DDP would wait for other ranks.
         wrapper = trainer.strategy.model
         model: Any = module if isinstance(wrapper, nn.parallel.DistributedDataParallel) else wrapper
-        for batch in chosen.split(self.data.scoring_batch_size):
-            if rows:
-                inputs = torch.stack([rows[0][i] for i in batch.tolist()]).to(module.device)
+        for first in range(0, len(batches), world.size):
+            # A rank that has run out repeats a batch, as FSDP needs every rank in every pass.
+            batch = batches[min(first + world.rank, len(batches) - 1)].tolist()
+            if rows is None:
+                inputs = as_input(self.data, list(map(images.plain, batch)), module.network)
             else:
-                inputs = as_input(
-                    self.data, list(map(pictures.plain, batch.tolist())), module.network
-                )
+                inputs = torch.stack([rows[index] for index in batch]).to(module.device)
             with trainer.precision_plugin.val_step_context():
                 model(inputs)
-        features, self._heard = torch.cat(self._heard).cpu(), []
-        return features, groups[chosen]
+        own, self._heard = [part.cpu() for part in self._heard], []
+        rounds = zip(*world.all_gather(own), strict=True)
+        return torch.cat([part for parts in rounds for part in parts])[: len(chosen)]
+
+
+def _world(trainer: Trainer) -> World:
+    return getattr(trainer.strategy, "team", World())
 
 
 def _in_turns(groups: Tensor) -> Tensor:

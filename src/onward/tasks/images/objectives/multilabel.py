@@ -105,8 +105,8 @@ class Multilabel(Objective):
         self.percent.copy_(best.where(actual.sum(0) >= FEWEST_TO_TUNE, 50))
 
     def given(self, outputs: Tensor) -> Tensor:
-        """Whether each picture is given each label."""
-        return _percent(outputs) >= self.percent.to(outputs.device)
+        """Whether each picture is given each label. On the host, as MPS has no float64."""
+        return (_percent(outputs.cpu()) >= self.percent.cpu()).to(outputs.device)
 
     def decode(self, outputs: Tensor, top_k: int = 1) -> list[Labels]:
         chances, given = outputs.sigmoid(), self.given(outputs)

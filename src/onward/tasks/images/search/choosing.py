@@ -30,6 +30,15 @@ MOST_EPOCHS = 4  # times the default
 def choose(
     builder: NetworkBuilder, build: Build, asked: ImageConfig, stats: DataStats, budget: Budget
 ) -> dict[str, Any]:
+    try:
+        return _chosen(builder, build, asked, stats, budget)
+    finally:
+        builder.network.cpu()  # trials move it to the device, and the strategy is to place it
+
+
+def _chosen(
+    builder: NetworkBuilder, build: Build, asked: ImageConfig, stats: DataStats, budget: Budget
+) -> dict[str, Any]:
     config = builder.task.config
     situation = resolving.situation(config, stats, builder.task.context.device)
     if not _starts_as_a_probe(builder):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from onward.engine.hardware.memory import is_out_of_memory, release_memory
+from onward.tasks.images.memory_format import memory_format
 from onward.tasks.images.model.building import NetworkBuilder
 from onward.tasks.images.model.encoding import HALVES
 from onward.tasks.images.model.reference_keeper import FEWEST_ENCODED, SHARE_ENCODED
@@ -73,7 +74,7 @@ def _timed_step(builder: NetworkBuilder, count: int) -> Pace:
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     started = time.monotonic()
     with torch.autocast(device, half, enabled=bool(half)):
-        total = network(pictures.contiguous(memory_format=torch.channels_last)).sum()
+        total = network(pictures.contiguous(memory_format=memory_format())).sum()
     total.item()  # waits for a GPU
     forward = time.monotonic() - started
     torch.autograd.grad(total, trained, materialize_grads=True)[0].sum().item()
