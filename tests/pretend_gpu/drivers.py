@@ -4,6 +4,7 @@ import multiprocessing
 import platform
 import threading
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -11,6 +12,7 @@ import torch._dynamo  # it lists torch's functions on import, and must find the 
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.engine.hardware.recording import record
 from tests.pretend_gpu.device import Devices
 from tests.pretend_gpu.tensors import Placement, place_of
 
@@ -26,6 +28,7 @@ def install(machine, violations):
     _replace(torch.accelerator, is_available=lambda: False, current_accelerator=_nothing)
     _on_the_cpu(machine.kind, torch.autocast, "__init__")
     _on_the_cpu(machine.kind, torch, "is_autocast_enabled", "get_autocast_dtype")
+    _replace(torch.jit, load=partial(_load_program, torch.jit.load))
     Placement(devices).__enter__()
     bootstrap = threading.Thread._bootstrap_inner
 
@@ -89,12 +92,29 @@ def _install_cuda(devices):
         set_sync_debug_mode=set_sync_debug_mode,
         get_sync_debug_mode=lambda: 2 * devices.refuses_to_wait,
         is_current_stream_capturing=lambda: False,
-        Stream=type("Stream", (), {}),
+        Stream=_Stream,
         stream=lambda stream: nullcontext(),
-        current_stream=_nothing,
-        default_stream=_nothing,
+        current_stream=_Stream,
+        default_stream=_Stream,
+        make_graphed_callables=partial(_graphed, devices),
     )
     _replace(torch._C, _cuda_clearCublasWorkspaces=_nothing)
+
+
+def _graphed(devices, function, arguments, **_):
+    recorded = record(function, arguments)
+
+    def replay(*inputs):
+        with torch._C.DisableTorchFunction(), devices.drawing(devices.use()):
+            return recorded(*inputs)
+
+    return replay
+
+
+def _load_program(load, file, map_location=None, **options):
+    """TorchScript would put it on the device in C++, out of our sight."""
+    program = load(file, "cpu", **options)
+    return program.to(map_location) if map_location else program
 
 
 def _install_distributed(devices):
@@ -164,3 +184,7 @@ def _nothing(*_, **__):
 
 def _zero(*_, **__):
     return 0
+
+
+class _Stream:
+    __init__ = synchronize = wait_stream = _nothing

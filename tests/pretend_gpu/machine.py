@@ -15,7 +15,6 @@ fails the test even if the command catches the error. The test's own process is 
 import multiprocessing
 import os
 import tempfile
-import threading
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +29,8 @@ class Card:
     name: str = "Pretend GPU"
     capability: tuple[int, int] = (8, 6)
     gigabytes: float = 8
+    is_taken: bool = False
+    """By someone else's job, so that no tensor fits on it."""
 
 
 @dataclass(frozen=True)
@@ -118,16 +119,8 @@ def _spawn_from_the_fork_server():
     real_parent, pid = os.getppid, os.getpid()
 
     def parent():
-        return multiprocessing.parent_process().pid if os.getpid() == pid else real_parent()
+        """To the kernel it is the server, which outlives the process that asked for this one."""
+        asker = multiprocessing.parent_process()
+        return asker.pid if os.getpid() == pid and asker.is_alive() else real_parent()
 
-    def leave_with_parent():
-        multiprocessing.parent_process().join()
-        os._exit(1)
-
-    def run(process, run=multiprocessing.process.BaseProcess.run):
-        if os.getpid() == pid:
-            threading.Thread(target=leave_with_parent, daemon=True).start()
-        run(process)
-
-    # To the kernel, the parent is the server.
-    os.getppid, context.SpawnProcess.run = parent, run
+    os.getppid = parent

@@ -144,7 +144,8 @@ class Placement(TorchFunctionMode):
         return self.devices.use(device) if is_ours else None
 
     def check(self, call):
-        self.devices.use(call.device)
+        if self.devices.card(call.device).is_taken:
+            self.devices.refuse(torch.OutOfMemoryError(f"{call.device} is out of memory."))
         for rule in RULES[self.devices.kind]:
             if error := rule(call):
                 self.devices.refuse(error)

@@ -15,12 +15,12 @@ everywhere = pytest.mark.parametrize("machine", ["cuda", "cuda:2", "mps"])
     [
         ("cuda", ["trainer.precision=16-mixed", "data.num_workers=1"]),
         ("cuda:2", ["trainer.devices=2"]),
-        ("cuda:2", ["trainer.devices=2", "trainer.strategy=fsdp", "callbacks.nudge=null"]),
-        ("mps", ["data.num_workers=1"]),
+        ("cuda:2", ["trainer.devices=2", "trainer.strategy=fsdp", "checkpoint.sharded=true"]),
+        ("mps", []),
     ],
 )
 def test_a_killed_run_resumes_exactly(onward, tmp_path, machine, words):
-    words = (*NOISY, "trainer.max_epochs=2", "model.width=16", *words)
+    words = (*NOISY, "trainer.max_epochs=2", "model.width=16", "callbacks.nudge=null", *words)
     output = onward(*words, "run_dir=whole", on=machine).output
     assert (": cuda:1 " in output) == (machine == "cuda:2")
     kill = sabotage("on_train_batch_start 5 settled_SIGKILL")

@@ -91,6 +91,11 @@ CASES = {
         lambda: ones(2, on="cpu").pin_memory(),
     ),
     "a missing card": (TWO, "ordinal", lambda: ones(on="cuda:2"), lambda: ones(on="cuda:1")),
+    "a taken card": (
+        *(Machine("cuda", (Card(is_taken=True), Card())), "out of memory"),
+        lambda: ones(on="cpu").cuda(),
+        lambda: ones(on="cpu").cuda(1),
+    ),
     "float64": (
         *(MPS, "float64"),
         lambda: ones(2, on="mps").double(),

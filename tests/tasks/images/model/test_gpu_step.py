@@ -96,13 +96,21 @@ def test_the_defaults_resume_exactly_on_cuda(onward, train, tmp_path, backbone, 
     assert yaml.safe_load((tmp_path / "whole/config.yaml").read_text())["data"]["resident"]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("backbone", ["transformer", "small_cnn"])
-def test_cuda_graphs_change_no_bit(onward, train, tmp_path, backbone):
+@pytest.mark.parametrize(
+    ("backbone", "pretend"),
+    [
+        pytest.param("transformer", "cuda", marks=SLOW),
+        *(
+            pytest.param(name, None, marks=pytest.mark.cuda)
+            for name in ("transformer", "small_cnn")
+        ),
+    ],
+)
+def test_cuda_graphs_change_no_bit(onward, train, tmp_path, backbone, pretend):
     name = transformer(tmp_path) if backbone == "transformer" else backbone
     words = (*train, *VARIED, f"model.name={name}", "finetune=probe_then_full", "trainer.devices=1")
-    onward(*words, "run_dir=eager")
-    output = onward(*words, "cuda_graph=true", "run_dir=replayed").output
+    onward(*words, "run_dir=eager", on=pretend)
+    output = onward(*words, "cuda_graph=true", "run_dir=replayed", on=pretend).output
     assert "are captured" in output and "cuda_graph is not used" not in output
     torch.testing.assert_close(
         *map(weights, (tmp_path / "eager", tmp_path / "replayed")), rtol=0, atol=0

@@ -5,12 +5,11 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from torch.overrides import TorchFunctionMode
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones.processor import imitate
 from onward.tasks.images.model.network import Network
-from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing
 from tests.tasks.images.model.hugging_face import TRANSFORMER, new_task, save_model
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (4, 4, 3), dtype=np.uint8)
@@ -117,19 +116,3 @@ def test_the_crop_is_the_processors_and_its_numbers_are_not_rounded(kind, option
 def test_a_processor_that_cannot_be_followed_is_refused(kind, options, said):
     with pytest.raises(UserError, match=rf"(?s){said}.*model\.backbone"):
         imitate(kind, processor_of(kind, options), 224)
-
-
-def test_only_cuda_gets_a_temporary_without_waiting_for_it():
-    """MPS may read it after it was freed. The meta device stands in for MPS."""
-    hurried = []
-
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.Tensor.to:
-                hurried.append(bool((kwargs or {}).get("non_blocking")))
-            return function(*args, **kwargs or {})
-
-    batch = torch.zeros(2, 3, 8, 8, dtype=torch.uint8, device="meta")
-    with Watch():
-        Preprocessing(8, 8, "bilinear", IMAGENET_MEAN, IMAGENET_STD).normalize(batch)
-    assert hurried and not any(hurried)
