@@ -112,7 +112,7 @@ def _resampling_backward(
 
 
 def report_nondeterminism() -> None:
-    """Turn torch's warnings, which reach only run.log, into one line for each operation."""
+    """Turn torch's warnings into one line for each operation."""
     warnings.filterwarnings("always", ALERT.pattern)  # the first may come in a silenced trial
     if not isinstance(warnings.showwarning, _Reporter):
         warnings.showwarning = _Reporter(warnings.showwarning)
