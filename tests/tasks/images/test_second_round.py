@@ -57,7 +57,8 @@ def test_every_step_of_the_page_works(onward, tmp_path, backbone):
     onward(*review)
     suspects = rows_of(tmp_path / "review" / "suspects.csv")
     assert {row["path"]: row["suggested"] for row in suspects} == truth
-    assert all(path in (tmp_path / "review" / "review.html").read_text() for path in truth)
+    page = (tmp_path / "review" / "review.html").read_text()
+    assert all(str(Path(path).relative_to(photos)) in page for path in truth)
 
     lines = [f"{row['path']},{row['suggested']},,{row['score']}\n" for row in suspects]
     (tmp_path / "review/suspects.csv").write_text("".join(["path,label,suggested,score\n", *lines]))
