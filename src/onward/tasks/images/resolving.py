@@ -28,8 +28,6 @@ from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=PictureConfig)
-NOT_KEPT = {"data.fit": "crop", "data.bands": None}
-"""These have no `auto` that an earlier run could fill, so leaving one out is pointed out."""
 
 
 def data(config: C, stats: DataStats, device: str) -> C:
@@ -113,12 +111,9 @@ def _as_earlier_run(config: ImageConfig, earlier: Tree) -> ImageConfig:
                 "finetune=probe trains only the head, which is much quicker."
             )
         return config
-    config, now = config.resolve({"finetune.strategy": strategy}), config.to_tree()
+    config = config.resolve({"finetune.strategy": strategy})
     if config.finetune.strategy == strategy:
         config = config.resolve({"finetune.blocks": earlier.get("finetune.blocks")})
-    for key, usual in NOT_KEPT.items():
-        if now[key] == usual != earlier.get(key, usual):
-            log.warning("The earlier run had %s=%s, and this one has not.", key, earlier[key])
     tables, kept = earlier.get("data.corrections") or [], config.data.correction_tables
     for table in [tables] if isinstance(tables, str) else tables:
         if Path(table).resolve() not in {Path(name).expanduser().resolve() for name in kept}:
