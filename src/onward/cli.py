@@ -15,6 +15,7 @@ from onward.config.request import Request
 from onward.engine.console import aside, show, start_console
 from onward.engine.errors import NotASetting, OnwardError, UserError, suggest
 from onward.engine.hardware.world import World
+from onward.engine.hub_kernels import turn_off_hub_kernels
 from onward.engine.lightning_alias import alias_pytorch_lightning
 from onward.engine.other_warnings import shared_among_children_of
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
@@ -62,6 +63,7 @@ def _prepare_process() -> None:
         die_with_parent()
     sys.path.append(str(Path.cwd()))  # as `python -m` does: for `_target_`s
     alias_pytorch_lightning()
+    turn_off_hub_kernels()
     # Read once, when torch is imported. Its C++ log would repeat each attempt to reach a rank.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if "MPLBACKEND" in os.environ:  # a notebook's works only in its kernel; ours draws to files

@@ -12,9 +12,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from fsspec import AbstractFileSystem
+
 from onward.cli import main
 
 fsync, unlink, copyfile = os.fsync, os.unlink, shutil.copyfile
+put_file = AbstractFileSystem.put_file
 
 
 def refuse(*_, **__):
@@ -35,13 +38,17 @@ def unlink_when_closed(path, **where):
     return unlink(path, **where)
 
 
-def counted_copy(source, target, **options):
-    if ".ckpt" in str(source):
-        os.write(1, f"copied to {target}\n".encode())
-    return copyfile(source, target, **options)
+def counted(copy):
+    def counted_copy(*arguments, **options):
+        if ".ckpt" in str(arguments[-2]):
+            os.write(1, f"copied to {arguments[-1]}\n".encode())
+        return copy(*arguments, **options)
+
+    return counted_copy
 
 
 if __name__ == "__main__":
     os.link = os.chmod = os.utime = refuse
-    os.fsync, os.unlink, shutil.copyfile = sync_files_only, unlink_when_closed, counted_copy
+    os.fsync, os.unlink, shutil.copyfile = sync_files_only, unlink_when_closed, counted(copyfile)
+    AbstractFileSystem.put_file = counted(put_file)
     sys.exit(main())

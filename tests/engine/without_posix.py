@@ -19,9 +19,6 @@ if "--help" not in sys.argv:
     import multiprocessing.resource_tracker
 
     import torch._dynamo  # noqa: F401
-    from lightning.pytorch.trainer.connectors import signal_connector
-
-    signal_connector._IS_WINDOWS = True
 
 MISSING = {
     signal: "SIGUSR1 SIGUSR2 SIGHUP SIGKILL SIGPIPE SIGCONT SIGSTOP SIGQUIT SIGALRM pthread_kill",
@@ -49,7 +46,6 @@ def sync_written_only(descriptor):
 for module, names in MISSING.items():
     for name in names.split():
         vars(module).pop(name, None)
-signal.valid_signals = lambda: {signal.SIGINT, signal.SIGTERM, signal.SIGABRT}
 sys.modules.update(fcntl=None, resource=None)
 os.open, os.fsync = open_files_only, sync_written_only
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 import time
 import warnings
@@ -16,7 +15,7 @@ from rich.progress import track as progress_bar
 
 from onward.engine.errors import UserError
 from onward.engine.other_warnings import OnceEach, log_warning
-from onward.engine.resume.signals import Stopped
+from onward.engine.resume.signals import SIGPIPE, Stopped
 from onward.engine.secrets import redact
 from onward.engine.text import printable
 
@@ -57,7 +56,7 @@ def printing() -> Iterator[TextIO]:
     except OSError as error:
         _discard(sys.stdout)
         if isinstance(error, BrokenPipeError):
-            raise Stopped(signal.SIGPIPE) from None
+            raise Stopped(SIGPIPE) from None
         raise UserError(
             f"The result cannot be printed: {error.strerror}.", "Send it to a disk with free space."
         ) from None

@@ -11,8 +11,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from onward.engine.hub_kernels import turn_off_hub_kernels
-
 ALIASES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
 
 
@@ -30,6 +28,5 @@ class _Alias(Loader):
 
 def alias_pytorch_lightning() -> None:
     """Not once the real package is in use: half of each would be worse than either."""
-    turn_off_hub_kernels()  # every command and every rank begins with this call
     if ALIASES.keys().isdisjoint(sys.modules):
         sys.meta_path.insert(0, _Alias())

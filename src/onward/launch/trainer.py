@@ -29,6 +29,7 @@ from onward.engine.hardware.strategies import (
 )
 from onward.engine.hardware.world import World
 from onward.engine.loggers.tracker import Tracker
+from onward.engine.resume.lightning_internals import leave_signals_alone
 from onward.engine.resume.metric_state import CountOnce
 from onward.engine.run import Run
 from onward.launch.hardware import (
@@ -150,13 +151,15 @@ def build_trainer(
     quiet = [one for one in callbacks if not isinstance(one, Checkpoint | ProgressBar)]
     strategy = build_strategy(config, world, writer)
     strategy.when_built = when_built
-    return Trainer(
+    trainer = Trainer(
         **trainer_arguments(config, world, folder),
         strategy=strategy,
         callbacks=[*quiet, CountOnce(), DeviceReport(world)],
         logger=DummyLogger(),  # which takes any call to its `experiment`
         enable_checkpointing=False,
     )
+    leave_signals_alone(trainer)
+    return trainer
 
 
 def chosen_callbacks(config: Settings) -> list[Callback]:

@@ -74,6 +74,10 @@ def take_over_loop(trainer: Trainer, before_reload: Callable[[int], None] = lamb
     vars(trainer.fit_loop)["before_reload"] = before_reload
     trainer.fit_loop.epoch_loop.__class__ = EpochLoop
     trainer.fit_loop.epoch_loop._results.__class__ = StepValues
+    leave_signals_alone(trainer)
+
+
+def leave_signals_alone(trainer: Trainer) -> None:
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
 

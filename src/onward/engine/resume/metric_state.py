@@ -69,7 +69,8 @@ class CountOnce(Callback):
                 for name, metric in _accumulators(trainer, pl_module).items()
                 if metric.update_count != before.get(name, {}).get(UPDATE_COUNT, 0)
             }
-            restore(updated, before)
+            # On a rank with no sample of its own, torchmetrics must not warn of a missing update.
+            restore(updated, {name: before.get(name, {UPDATE_COUNT: 1}) for name in updated})
 
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end

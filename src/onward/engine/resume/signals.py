@@ -20,7 +20,7 @@ import psutil
 
 # Windows has only SIGTERM and SIGINT. There, `os.kill` ends a process with 9 as its status.
 SIGHUP, SIGUSR1 = getattr(signal, "SIGHUP", 0), getattr(signal, "SIGUSR1", 0)
-SIGKILL = getattr(signal, "SIGKILL", 9)
+SIGKILL, SIGPIPE = getattr(signal, "SIGKILL", 9), getattr(signal, "SIGPIPE", signal.SIGTERM)
 STOP_SIGNALS = tuple(filter(None, (signal.SIGTERM, signal.SIGINT, SIGUSR1, SIGHUP)))
 ECHO_SECONDS = 0.1  # a launcher passes on the Ctrl-C that the terminal also sent to us
 RETRY_SECONDS = 0.01
