@@ -179,6 +179,7 @@ def _checkpoint(path):
     else:
         contents = torch.load(path, weights_only=True)
     del contents["onward"]["settings"]  # they name the run, and gain keys from release to release
+    contents["onward"]["task"].pop("history", None)  # which the release did not keep
     return contents
 
 

@@ -20,7 +20,7 @@ from onward.engine.errors import NotASetting, UserError
 from onward.engine.outputs import check_output, paths_in, write_output
 from onward.engine.secrets import redacted
 from onward.launch import examination
-from onward.launch.tasks import checked, restored
+from onward.launch.tasks import checked, inheriting, restored
 
 log = logging.getLogger(__name__)
 MARGIN = "\n" + " " * 29
@@ -69,7 +69,7 @@ def run(request: Request) -> None:
 def _settings(start: dict[str, Any], request: Request) -> Settings:
     if start:
         return restored(start["settings"], request, for_scoring=False)
-    return checked(compose(request), request)
+    return inheriting(checked(compose(request), request), request)
 
 
 def _examine(

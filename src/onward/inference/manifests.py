@@ -29,7 +29,8 @@ class ExportManifest:
     preprocessing: dict[str, Any]
     architecture: dict[str, Any]
     source: dict[str, Any]
-    """The checkpoint's step, scores and library versions, and the `id` of its run."""
+    """The checkpoint's step, scores and library versions, the `id` of its run, and the `history`
+    of the samples that it has met."""
     sha256: str
     predictor: str = FORMAT_1["model._predictor_"]
     objective: dict[str, Any] | None = None

@@ -85,6 +85,8 @@ def write_script(format: str, predictor: type[Predictor], model: Path) -> None:
 
 def source_of(checkpoint: Checkpoint) -> dict[str, Any]:
     run = {"step": checkpoint.step, "id": checkpoint.ours.get("settings", {}).get("id")}
+    if history := checkpoint.task.get("history"):
+        run["history"] = history | {"groups": ""}  # a patient's id could be guessed from its hash
     return run | {key: checkpoint.ours[key] for key in ("metrics", "versions")}
 
 

@@ -49,16 +49,17 @@ def task_for(export: Export, origin: Checkpoint | None, request: Request) -> Tas
         config = scoring_settings(origin, request)
     elif request.paths or any(word.startswith("data.dataset=") for word in request.overrides):
         config = resolve_hardware(checked(compose(request), request))
-        log.warning(
-            "The export's run is not here, so pictures that it trained on are not noticed. %s.",
-            NAME_THE_RUN,
-        )
+        if "history" not in export[1].source:
+            log.warning(
+                "The export's run is not here, so images that it trained on are not noticed. %s.",
+                NAME_THE_RUN,
+            )
     else:
         raise UserError(
             f"{export[0]} is an export, which holds no data, and its run is not here.",
             f"{NAME_THE_RUN}, or the data with data.root=FOLDER.",
         )
-    remembered = (origin.task if origin else {}) | _description(export)
+    remembered = (origin.task if origin else export[1].source) | _description(export)
     folder = origin.run_folder if origin else None
     context = Context(training=False, origin=folder, remembered=remembered)
     return task_class(config.to_tree())(config, context)

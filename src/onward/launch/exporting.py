@@ -70,6 +70,7 @@ def export_module(
         else:
             signature, difference = None, _write_weights(checkpoint, format, model)
         task = _without_paths(masked_description(checkpoint.task))
+        task.pop("history", None)  # `source` has the part of it that may be shared
         about = *_portable_settings(checkpoint), task, signature, source_of(checkpoint)
         ModuleManifest(format, *about, digest(model), data_digest(model)).write_beside(model)
         predictor = predictor_for_module(checkpoint.settings, checkpoint.task, trusted)

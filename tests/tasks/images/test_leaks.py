@@ -94,6 +94,7 @@ def test_no_verb_scores_a_copy(onward, tmp_path):
     shutil.rmtree(tmp_path / "run")
     write(root / "train", "cat/new.png")
     assert scored("lone.ckpt", "data.root=photos/train") == (1, 0)
+    assert scored("export", "data.root=photos/train") == (1, 0)
     (root / "train/cat/new.png").unlink()
     refusal = onward("eval", "ckpt_path=lone.ckpt", "data.root=photos/train", status=2).output
     assert "nothing to score: the model was trained on all 16" in refusal

@@ -1,6 +1,7 @@
 """docs/second-round.md, followed on a folder with some wrong labels, and what it relies on."""
 
 import csv
+import json
 import re
 import shlex
 import shutil
@@ -146,6 +147,9 @@ def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(
     words = ("train", "data.root=photos", *QUICK)
     onward(*words, *backbone, "run_dir=runs/first")
     onward("export", "ckpt_path=runs/first", "output=export")
+    manifest = json.loads((file := tmp_path / "export/model.safetensors.json").read_text())
+    del manifest["source"]["history"]  # as in an export of an earlier release
+    file.write_text(json.dumps(manifest))
     lone = ("model.weights=export", "finetune=probe", "run_dir=runs/lone")
     assert "cannot know" in onward(*words, *lone).output
     assert "Warning" not in onward(*words, "model.weights=runs/first", "run_dir=runs/next").output

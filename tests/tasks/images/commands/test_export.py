@@ -96,6 +96,9 @@ def test_eval_and_inspect_take_an_export(onward, trained, pictures, tmp_path):
     shutil.rmtree(tmp_path / "runs")
     write_pictures(tmp_path / "field", ("dog", "cat"), per_class=2)  # each has the other's colour
     files = ("predictions=rows.csv", "report=field.html")
+    manifest = json.loads((file := tmp_path / "out/model.safetensors.json").read_text())
+    del manifest["source"]["history"]  # as in an export of an earlier release
+    file.write_text(json.dumps(manifest))
     assert (
         "not noticed"
         in onward("eval", "ckpt_path=out/model.safetensors", "data.root=field", *files).output

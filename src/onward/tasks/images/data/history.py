@@ -41,7 +41,8 @@ class EarlierRun:
             match find_export(path):
                 case _, ExportManifest() as export:
                     problem = stored_objective(vars(export)).problem
-                    return cls({"data": export.preprocessing | {"problem": problem}}, vars(export))
+                    settings = {"data": export.preprocessing | {"problem": problem}}
+                    return cls(settings, export.source | vars(export))
             if KEY in (entries := read_entries(path)):
                 saved = Checkpoint(path, entries)
                 folder = path if Run(path).exists() else origin_of(saved)
