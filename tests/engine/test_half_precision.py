@@ -70,6 +70,11 @@ def test_the_logged_norm_and_the_doctors_are_the_true_one():
     assert f"its norm is {NORM:.3g}" in finding.cause
 
 
+def test_clipping_scales_the_gradients_to_the_norm():
+    fit(module := Steep(), gradient_clip_val=100)
+    assert module.weight.grad.float().norm().item() == pytest.approx(100, rel=1e-2)
+
+
 def test_the_average_follows_half_precision_weights():
     """They fall by 2 at step 100, and then stay. In bfloat16 it would stall on the way."""
 

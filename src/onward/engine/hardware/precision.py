@@ -8,8 +8,10 @@ from typing import Any, TypeVar, cast
 import torch
 from lightning.pytorch import plugins
 from lightning.pytorch.strategies import Strategy
+from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from onward.engine.gradients import gradient_norm
 from onward.engine.hardware.devices import Devices, gpu_ids
 from onward.engine.torch_internals import GROWTH_TRACKER, cpu_has_bfloat16
 
@@ -124,6 +126,12 @@ class Bfloat16(plugins.MixedPrecision):
 
 
 class HalfPrecision(plugins.HalfPrecision):
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        """A norm that overflowed would scale every gradient to zero."""
+        trained = list(self.main_params(optimizer))
+        norm = gradient_norm(p.grad for p in trained if p.grad is not None)
+        torch.nn.utils.clip_grads_with_norm_(trained, clip_val, norm)
+
     def convert_module(self, module: torch.nn.Module) -> torch.nn.Module:
         """All but the metrics: a sum in half precision stops growing after a few hundred terms."""
         metrics = [
