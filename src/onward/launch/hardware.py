@@ -16,6 +16,7 @@ from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import Scaling, allow_tf32, best_precision, is_native
 from onward.engine.hardware.world import World, nodes_are_unnamed
 from onward.engine.resume.position import micro_batch_size
+from onward.engine.resume.signals import end_workers_at_exit
 
 log = logging.getLogger(__name__)
 PRECISION_NAMES: dict[object, str] = {32: "32-true", 16: "16-mixed", 64: "64-true"}
@@ -122,6 +123,7 @@ def claim_device(config: Settings, world: World) -> torch.device:
     """Set this process up to compute, and return its device."""
     torch.set_num_threads(config.threads)
     reuse_freed_memory()
+    end_workers_at_exit()
     # Skip filling new tensors: it costs one extra write each.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     device = own_device(config, world)

@@ -37,6 +37,13 @@ def test_a_bad_sample_is_named_and_nothing_after_it_is_saved(onward, more):
     assert f"square-{ODD}.png" in onward(*replay_words(output), status=2).output
 
 
+def test_a_stopped_run_does_not_wait_for_its_loader_workers(onward):
+    command = onward.start("train", *task(data="late_nan"), LATE, "data.num_workers=1")
+    command.wait_until(lambda: "Saved up to step" in command.output)
+    command.process.join(30)
+    assert command.process.exitcode == 1 and "Traceback" not in command.output
+
+
 def test_looking_late_keeps_the_same_step_as_looking_at_once(onward):
     words = task(model="unlucky")
     (output, step), (late_output, late_step) = (
@@ -103,10 +110,11 @@ def test_all_ranks_stop_with_one_message(onward, more):
     assert f"square-{ODD}.png" in onward(*replay_words(output), status=2).output
 
 
-@pytest.mark.cuda
-def test_on_a_gpu_the_host_waits_only_when_it_looks(onward):
+@pytest.mark.parametrize("pretend", ["cuda", pytest.param(None, marks=pytest.mark.cuda)])
+def test_on_a_gpu_the_host_waits_only_when_it_looks(onward, pretend):
     watch = "+callbacks.syncs._target_=tests.engine.diagnose.test_guard.NoSyncInGuard"
-    output, _ = stopped(onward, *task(data="late_nan"), "trainer.precision=32-true", watch)
+    words = (*task(data="late_nan"), "trainer.precision=32-true", watch)
+    output, _ = stopped(onward, *words, on=pretend)
     assert f"Affected: square-{ODD}.png\n" in output
 
 

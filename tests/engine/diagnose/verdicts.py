@@ -12,8 +12,8 @@ def doctor(onward, *words, status=0):
     return found, [finding for finding in found["findings"] if finding["severity"] != "ok"]
 
 
-def stopped(onward, *words, run="run"):
-    output = onward("train", *words, f"run_dir={run}", status=1).output
+def stopped(onward, *words, run="run", on=None):
+    output = onward("train", *words, f"run_dir={run}", on=on, status=1).output
     assert "Traceback" not in output
     assert output.count("Error:") == 1
     return output, int(re.search(r"Step (\d+) \(epoch", output)[1])

@@ -2,6 +2,7 @@
 
 import logging  # noqa: F401  # its fork hooks must be registered first, to run inside ours
 import math
+import multiprocessing.util
 import os
 import re
 import select
@@ -22,6 +23,7 @@ import psutil
 SIGHUP, SIGUSR1 = getattr(signal, "SIGHUP", 0), getattr(signal, "SIGUSR1", 0)
 SIGKILL, SIGPIPE = getattr(signal, "SIGKILL", 9), getattr(signal, "SIGPIPE", signal.SIGTERM)
 STOP_SIGNALS = tuple(filter(None, (signal.SIGTERM, signal.SIGINT, SIGUSR1, SIGHUP)))
+EXIT_SECONDS = 1  # for a child process to end by itself
 ECHO_SECONDS = 0.1  # a launcher passes on the Ctrl-C that the terminal also sent to us
 RETRY_SECONDS = 0.01
 
@@ -132,6 +134,26 @@ def ignore_stop_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
     if SIGHUP:
         signal.signal(SIGHUP, lambda *_: _drop_closed_outputs())
+
+
+def end_workers_at_exit() -> None:
+    """multiprocessing would send them SIGTERM, which they ignore, and then wait for ever.
+
+    Workers are still there if an exception holds on to their loader's iterator.
+    """
+    multiprocessing.util.Finalize(None, _kill_daemons, exitpriority=0)
+
+
+def _kill_daemons() -> None:
+    daemons = [process for process in multiprocessing.active_children() if process.daemon]
+    if daemons and hasattr(signal, "SIGCHLD"):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch would report each death
+    for process in daemons:
+        process.terminate()
+    deadline = time.monotonic() + EXIT_SECONDS
+    for process in daemons:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
 
 
 def _drop_closed_outputs() -> None:
