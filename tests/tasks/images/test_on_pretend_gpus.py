@@ -87,7 +87,7 @@ def onward(request, module_onward, home):
 @pytest.fixture(scope="module")
 def probe(onward):
     """The default command."""
-    onward("train", *PHOTOS, "run_dir=probe")
+    assert "Warning" not in onward("train", *PHOTOS, "run_dir=probe").output
     return onward.cwd / "probe"
 
 

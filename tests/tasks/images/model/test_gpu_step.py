@@ -100,10 +100,8 @@ def test_the_defaults_resume_exactly_on_cuda(onward, train, tmp_path, backbone, 
     ("backbone", "pretend"),
     [
         pytest.param("transformer", "cuda", marks=SLOW),
-        *(
-            pytest.param(name, None, marks=pytest.mark.cuda)
-            for name in ("transformer", "small_cnn")
-        ),
+        pytest.param("transformer", None, marks=pytest.mark.cuda),
+        pytest.param("small_cnn", None, marks=pytest.mark.cuda),
     ],
 )
 def test_cuda_graphs_change_no_bit(onward, train, tmp_path, backbone, pretend):
