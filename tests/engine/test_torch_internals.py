@@ -146,6 +146,18 @@ def test_lists_are_interpolated_in_place_and_measured():
     assert torch.stack(internals.norms(tensors, 1)).tolist() == [0.5, 9.0]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_trace_says_what_made_a_tensor():
+    kinds = []
+
+    def forward(x):
+        kinds.append(internals.traced_operation(y := x.sin()))
+        return y
+
+    torch.jit.trace(forward, torch.ones(1), check_trace=False)
+    assert kinds == ["aten::sin"]
+
+
 def test_a_view_is_told_from_a_copy():
     tensor = torch.ones(4)
     assert internals.is_view(tensor[:2]) and not internals.is_view(tensor.clone())

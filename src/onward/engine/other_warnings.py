@@ -29,6 +29,7 @@ NOISE = (
     r"Precision \S+ is not supported by the model summary",
     r"find_unused_parameters=True was specified in DDP constructor",
     # Lightning's own use of torch, which no user can change.
+    r"Detected call of `lr_scheduler\.step\(\)` before",  # when fp16's scaler skips a first step
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
 )
 NOISY_LOGGERS = ("paramiko", "urllib3", "aiobotocore", "botocore")

@@ -57,6 +57,12 @@ def is_view(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_view") and tensor._is_view()
 
 
+def traced_operation(tensor: Tensor) -> str:
+    """During `torch.jit.trace`, the kind of node that made it. Empty if torch does not say."""
+    value_of = getattr(torch._C, "_get_value_trace", None)
+    return value_of(tensor).node().kind() if value_of else ""
+
+
 def cpu_has_bfloat16() -> bool:
     return hasattr(torch.cpu, "_is_avx512_bf16_supported") and torch.cpu._is_avx512_bf16_supported()
 

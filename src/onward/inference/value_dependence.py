@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.errors import UserError
+from onward.engine.torch_internals import traced_operation
 
 READS_VALUES = {
     *("__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"),
@@ -132,7 +133,7 @@ def _is_from_a_script(tensor: Tensor) -> bool:
     """For a tensor of unseen origin: a constant, or what scripted code made of its arguments."""
     if not torch.jit.is_tracing() or (tensor.requires_grad and tensor.is_leaf):
         return False
-    maker = torch._C._get_value_trace(tensor).node().kind()  # type: ignore[attr-defined]
+    maker = traced_operation(tensor)
     return maker.startswith("prim::Call") or maker.endswith("Unpack")
 
 

@@ -109,7 +109,7 @@ class Splitter:
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"history": self.history.to_dict(), "by": "order"}
 
-    def _side_of(self, unit: Unit, earlier: dict[str, str]) -> str | None:
+    def side_of(self, unit: Unit, earlier: dict[str, str]) -> str | None:
         """Where the run has put it, or else the runs before it."""
         sides, history = {earlier.get(picture.name) for picture in unit}, self.history
         if known := sides & {"train", "val"}:
@@ -124,7 +124,7 @@ class Splitter:
         decided: dict[str, str] = {}
         fresh = []
         for unit in _units(pictures):
-            if side := self._side_of(unit, earlier):
+            if side := self.side_of(unit, earlier):
                 decided |= {picture.name: side for picture in unit}
             else:
                 fresh.append(unit)

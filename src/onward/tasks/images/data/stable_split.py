@@ -56,7 +56,7 @@ class StableSplitter(Splitter):
         decided: dict[str, str] = {}
         fresh = []
         for unit in sorted(units, key=self._lot):
-            if side := self._side_of(unit, earlier):
+            if side := self.side_of(unit, earlier):
                 decided |= {p.name: _known_side(earlier.get(p.name)) or side for p in unit}
             else:
                 fresh.append(unit)
