@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
 from lightning import Callback
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -23,6 +24,12 @@ class ScoredWithoutNoise(NoisyData):
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
         return super().on_after_batch_transfer(batch, 0) if self.trainer.training else batch
+
+
+class WithOwnOrder(ScoredWithoutNoise):
+    def train_dataloader(self):
+        order = torch.Generator().manual_seed(42)
+        return DataLoader(Rows(44), shuffle=True, generator=order, **self.options)
 
 
 class Stream(IterableDataset):

@@ -54,7 +54,8 @@ TABULAR_CASES = {
 QUIET = "data._target_=tests.release_task.ScoredWithoutNoise"
 NOISY_CASES = {
     "workers": Case(
-        f"data.num_workers=2 {QUIET} +callbacks.early._target_=tests.release_task.EarlyDraws"
+        "data.num_workers=2 data._target_=tests.release_task.WithOwnOrder "
+        "+callbacks.early._target_=tests.release_task.EarlyDraws"
     ),
     "stream": Case(
         "data._target_=tests.release_task.StreamedData trainer.max_steps=12", warns_of="iterable"

@@ -90,6 +90,17 @@ def test_paths_numbers_and_choices_from_the_environment_are_stored(onward, proje
     assert stored == ("/scratch/me", "32-true", 2)
 
 
+def test_a_variable_that_names_a_folder_does_not_hinder_a_resume(onward, project):
+    with (project / "conf/experiment/secretive.yaml").open("a") as file:
+        file.write("name: ${oc.env:JOB}\nrun_dir: runs/${name}\n")
+    env, label = {"JOB": "baseline", "DIR": "downloads"}, "+model.label=${oc.env:DIR}"
+    said = onward(*TRAIN[:-1], label, KEY, env=STOP | env, status=143).output
+    (project / "downloads").mkdir()
+    again = shlex.split(said.splitlines()[-1].replace("<secret>", f"{MARK}-typed"))[1:]
+    assert "run_dir=runs/baseline" in again
+    assert "Changed" not in onward(*again, env=ENV | env).output
+
+
 def test_a_token_that_the_shell_put_into_any_setting_is_found(onward, project):
     token = f"{MARK}-from-the-shell"
     onward(*TRAIN, f"+model.label={token}", env=ENV | {"HUB_TOKEN": token})
@@ -186,7 +197,9 @@ def test_any_password_is_masked_in_every_form():
         for word in (
             f"checkpoint.mirror=sftp://me:{password}@host:22/a",
             f"+data.url=https://host/rows?sig={password}&part=1",
+            f"checkpoint.mirror=sftp://me@corp.example:{password}@host/a",
             f"+model.hubToken={password}",
+            f"+model.api_key_openai={password}",
             f"+model={{width:3,credentials:{password}}}",
             f"+data.source=Server=db;Pwd={password};Port=1",
         ):
@@ -200,5 +213,6 @@ def test_the_words_of_models_are_no_secrets():
 
     settings = {"pad_token": "[PAD]", "eos_token_id": 50256, "max_tokens": 4096, "pool": "token"}
     settings |= {"image_key": "img", "labels": {"pass": "good"}, "url": "sftp://me@host:22/a@b"}
-    settings["base64"] = "abcd_pw=="
+    settings |= {"n_token": 10000, "blank_token": "blank", "secret_size": 4096, "auth": False}
+    settings |= {"base64": "abcd_pw==", "feature_key": "layer4_pool", "word": "hub={auth:false}"}
     assert masked(settings) == settings

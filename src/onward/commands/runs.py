@@ -37,7 +37,7 @@ def run(request: Request) -> None:
         raise missing_path("input", folder)
     runs = list(_find_runs(folder))
     for one in runs:
-        note_unmarked_secrets(one.resumable_settings() or {}, request)
+        note_unmarked_secrets(one.resumable_settings() or {}, request, one)
     entries = sorted(map(RunRecord.read, runs), key=_in_counting_order)
     if not entries:
         raise UserError(

@@ -85,6 +85,7 @@ class Request:
                     "Write key=value with no space around the =, and quote a path that has spaces.",
                     word,
                 )
+            masked_word(word)  # which notes a secret, before any message can show it
             if is_masked(value):
                 raise UserError(
                     f"{word} has a mask in the place of a secret, which Onward does not store.",
@@ -248,7 +249,7 @@ def _path(key: str, value: str) -> str | None:
     if not value:
         raise UserError(f"{key}= has no value.", "Give a path; is a shell variable unset?")
     value = value.replace("${hydra:runtime.cwd}", str(Path.cwd()))
-    if "${run_dir}" in value or "${hydra:" in value:
+    if "${run_dir}" in value or "${hydra:" in value or re.search(r"://.*\$\{oc\.env:", value):
         raise UserError(f"{key} is taken as typed, so {value} is not resolved.", "Type the path.")
     if value.startswith("~/"):  # shells do not expand it after a key with a dot
         value = str(Path(value).expanduser())

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import zlib
+from pathlib import Path
 from typing import Any
 
 from onward.config.request import Request, path_keys
@@ -12,6 +13,7 @@ from onward.config.run_paths import PLACES
 from onward.config.settings import Settings
 from onward.config.tree import Tree, is_under, map_text
 from onward.engine.errors import UserError
+from onward.engine.run import Run
 from onward.engine.secrets import (
     MASK,
     SECRET,
@@ -37,12 +39,12 @@ PATH_OR_NUMBER = re.compile(
 def note_secrets(key: str, text: str, variables: dict[str, str]) -> None:
     """For a setting that interpolations made: from these variables, and from other settings."""
     is_path = is_under(key, *PLACES, *path_keys())
-    if is_path and "://" not in text:
+    if (is_path and "://" not in text) or key.endswith("monitor"):  # metrics.csv names every metric
         return
     secrets = {secret: mask for secret, mask in known.texts.items() if secret in text}
     for variable, value in variables.items():
         value, name = value if value in text else text, re.sub(r"\W", "_", variable)  # oc.decode
-        is_named = is_credential(key) or holds_credential(name, value)
+        is_named = is_credential(key, value) or holds_credential(name, value)
         if value and (is_named or value not in masked(text)):
             secrets[value] = f"<env:{name}>"
         elif not (is_path or _is_path_or_number(value) or _is_path_or_number(text)):
@@ -51,10 +53,15 @@ def note_secrets(key: str, text: str, variables: dict[str, str]) -> None:
         known.settings[key, text] = secrets
 
 
-def note_unmarked_secrets(stored: dict[str, Any], request: Request) -> None:
-    """Format 1 did not mark text from the environment. It is known by the user's own variables."""
+def note_unmarked_secrets(stored: dict[str, Any], request: Request, run: Run | None = None) -> None:
+    """Format 1 did not mark text from the environment. It is known by the run's first command,
+    and by the variables that the user's own configs name."""
     if "secrets_from" in stored:
         return
+    for word in (run or Run(Path(str(stored.get("run_dir"))))).summary.get("command", ()):
+        text = Tree(stored).get(key := str(word).partition("=")[0].lstrip("+"))
+        if isinstance(text, str):
+            note_secrets(key, text, dict.fromkeys(VARIABLE.findall(word), text))
     variables = {name: os.environ.get(name, "") for name in request.named(VARIABLE)}
     for key, value in Tree(stored).flat().items():
         for text in map(str, value if isinstance(value, list) else [value]):
@@ -92,6 +99,8 @@ def comparable(settings: Tree) -> Tree:
 
 def fits(key: str, value: Any, stored: Any) -> bool:
     """Whether `value` is `stored`, but for the secrets in it."""
+    if str(stored).endswith(f":{_checksum(str(value))}>"):  # it may name a folder by now
+        keep_secret(key, value, stored)
     return MASK.sub(SECRET, str(masked(value, key))) == MASK.sub(SECRET, str(stored))
 
 
@@ -106,7 +115,8 @@ def require_secrets(settings: Tree, training: bool) -> None:
 
 
 def _is_path_or_number(text: str) -> bool:
-    return bool(PATH_OR_NUMBER.fullmatch(text) or os.path.exists(text))  # noqa: PTH110
+    is_relative = re.fullmatch(r"[a-z\d_.-]+(/[a-z\d_.-]*)+", text)  # a token has capitals too
+    return bool(is_relative or PATH_OR_NUMBER.fullmatch(text) or os.path.exists(text))  # noqa: PTH110
 
 
 def _checksum(value: str) -> str:
@@ -116,10 +126,14 @@ def _checksum(value: str) -> str:
 
 def _lacking(key: str, stored: Any) -> UserError:
     variables = [m[1] for m in MASK.finditer(str(stored)) if m["variable"]]
-    word = MASK.sub(lambda m: f"${{oc.env:{m[1]}}}" if m["variable"] else SECRET, f"{key}={stored}")
+    # A typed path is not interpolated, so there the shell reads the variable.
+    reading = "'\"${}\"'" if is_under(key, *path_keys()) else "${{oc.env:{}}}"
+    word = MASK.sub(
+        lambda m: reading.format(m[1]) if m[1] else SECRET, shlex.quote(f"{key}={stored}")
+    )
     setting = f"Set {' and '.join(variables)}. Then add" if variables else "Add"
-    typed = shlex.quote(word) + f", with the real value for {SECRET}" * (SECRET in word)
     return UserError(
         f"{key}={stored} holds a secret, which the run does not store.",
-        f"{setting} the --config-dir that has this setting, or type it again: {typed}.",
+        f"{setting} the --config-dir that has this setting, or type it again"
+        f"{f', with the real value for {SECRET}' * (SECRET in word)}: {word}",
     )

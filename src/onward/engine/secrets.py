@@ -8,7 +8,7 @@ mask in the place of each: `<secret>`, or `<env:NAME>` for a variable.
 import os
 import re
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +18,23 @@ SECRET = "<secret>"
 MASK = re.compile(r"<secret>|<env:(?P<variable>\w+)(?::(?P<checksum>[0-9a-f]{4}))?>")
 SHORTEST = 6  # a shorter secret is not searched for in free text, where it would match by chance
 
+ISSUERS = "api|access|auth|secret|private|account|license|client|hf|hub|wandb|comet|openai|github"
 CREDENTIAL = re.compile(
-    r"(^|_)(\w*pass(word|wd|phrase)s?|(db|s?ftp|ssh|proxy|user)_?pass|pwd?|secrets?|credentials?"
-    r"|auth|authorization|(auth|access|api)?token|dsn|connection_string"
-    r"|(api|access|secret|private|account|license|client)_?keys?(_id)?)$"
+    rf"(^|_)(\w*pass(word|wd|phrase)s?|secrets?|credentials?|({ISSUERS})_?(key|token)s?)(_|$)"
+    r"|(^|_)((db|s?ftp|ssh|proxy|user)_?pass|pwd?|auth|authorization|dsn|connection_string)$"
+    r"|^token(_value)?$"
 )
-MODEL_TOKEN = re.compile(
-    r"(^|_)(bos|eos|eot|pad|unk|sep|cls|class|mask|start|end|stop|special|image|prompt|instance"
-    r"|placeholder|initializer|dist|reg|register|first|last|per|max|min)_token$"
-)
+# Models have tokens and keys too, such as pad_token=[PAD] or image_key=pixels. So the value counts.
+PERHAPS_CREDENTIAL = re.compile(r"_token=[\w.+/=~-]{8,}$|_key=(?=.*\d)[\w.+=-]{20,}$")
+MODEL_TOKEN = re.compile(r"(^|_)(bos|eos|sos|pad|unk|cls|mask|placeholder|initializer)_token=")
+NO_SECRET = ("", "null", "None", "true", "false", "True", "False")
 SIGNED_URL = re.compile(r"[?&](\S*(sig|signature)|key|code)", re.IGNORECASE)
 URL_PASSWORD = re.compile(
-    r"(?:://(?:<[^>]*>|\$\{[^}]*\}|[^/:@\s<$])*:(?!\d+(?:/|\s|$))|https?://(?=[^/:@\s]+@))"
+    r"(?:://(?:<[^>]*>|\$\{[^}]*\}|[^/:\s<$])*:(?!\d+(?:/|\s|$))|https?://(?=[^/:@\s]+@))"
     r"(\S+|[^/\n]+)@"
 )
 # `name=`, or `name:` within braces; then what follows it.
-NAME = re.compile(r"""((?:[?&]|(?<![\w.-]))[\w.-]+)=(?!=)|[{,]\s*['"]?([\w-]+)['"]?:\s*""")
+NAME = re.compile(r"""((?:[?&]|(?<![\w.-]))[\w.-]+)=(?!=+$)|[{,]\s*['"]?([\w-]+)['"]?:\s*""")
 VALUE = re.compile(r"""('[^'\n]*'|"[^"\n]*"|[^\s,;&{}()'"]+)""")
 
 
@@ -43,6 +44,8 @@ class Known:
 
     texts: dict[str, str] = field(default_factory=dict)
     """The mask of each secret that free text is searched for."""
+    public: set[str] = field(default_factory=set)
+    """Those that it is not searched for, as the stored settings show them anyway."""
     settings: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
     """By a setting's key and text: the secrets that an interpolation put there, and their masks."""
 
@@ -50,17 +53,21 @@ class Known:
 known = Known()
 
 
-@lru_cache(4096)
-def is_credential(key: str) -> bool:
-    """Whether any part of this dotted key says so."""
+def is_credential(key: str, value: str = "") -> bool:
+    """Going by any part of the dotted key."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", key).lower()
-    parts = [] if words.endswith("_") else words.split(".")  # as `_target_` does
-    return any(CREDENTIAL.search(part) and not MODEL_TOKEN.search(part) for part in parts)
+    # These say where a secret is, or are Hydra's, as `_target_` is.
+    if words.endswith(("_from", "_path", "_file", "_dir", "_env", "_name", "_")):
+        return False
+    if any(map(CREDENTIAL.search, words.split("."))):
+        return True
+    setting = f"{words.rpartition('.')[2]}={value}"
+    return bool(PERHAPS_CREDENTIAL.search(setting)) and not MODEL_TOKEN.search(setting)
 
 
 def holds_credential(variable: str, value: str) -> bool:
     """Going by its name. The path of a key file is no secret."""
-    is_named = is_credential(variable) or variable.upper().endswith(("_KEY", "_PASS"))
+    is_named = is_credential(variable, value) or variable.upper().endswith(("_KEY", "_PASS"))
     return is_named and variable != "PWD" and not os.path.exists(value)  # noqa: PTH110
 
 
@@ -80,7 +87,10 @@ def masked(value: Any, key: str = "") -> Any:
     result = _masked(value, key, found)
     # A word that also names a folder or another setting is no secret, and commands need it.
     public = f"{result} {Path.cwd()} {Path.home()}" if found else ""
-    known.texts |= {s: mask for s, mask in found.items() if len(s) >= SHORTEST and s not in public}
+    if not key:
+        known.public |= {secret for secret in found if secret in public}
+    new = {s: mask for s, mask in found.items() if len(s) >= SHORTEST and s not in public}
+    known.texts = {s: mask for s, mask in (known.texts | new).items() if s not in known.public}
     return result
 
 
@@ -118,13 +128,13 @@ def _masked(value: Any, key: str, found: dict[str, str]) -> Any:
         return {k: _masked(part, f"{key}.{k}".lstrip("."), found) for k, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_masked(part, key, found) for part in value)
-    if type(value) is int and value >= 1000 and is_credential(key.rpartition(".")[2]):
-        value = str(value)  # it was typed without quotes
+    if type(value) is int and value >= 1000 and re.search(r"(password|key|(^|\.)token)$", key):
+        return SECRET if _masked(str(value), key, found) == SECRET else value  # typed unquoted
     if not isinstance(value, str):
         return value
     found |= (secrets := known.settings.get((key, value), {}))
     value = _replaced(_replaced(value, secrets), _credentials_in_environment())
-    if is_credential(key) and not (value in ("", "null") or is_masked(value) or "${" in value):
+    if is_credential(key, value) and not (value in NO_SECRET or is_masked(value) or "${" in value):
         found[value] = SECRET
         return SECRET
     return _by_patterns(value, found)
@@ -138,8 +148,9 @@ def _replaced(text: str, masks: dict[str, str]) -> str:
 
 
 def _by_patterns(text: str, found: dict[str, str]) -> str:
-    def hidden(text: str, value: re.Match[str] | None) -> str:
-        if not value or is_masked(value[1]) or "${" in text[value.start(1) : value.end(1) + 1]:
+    def hidden(text: str, value: re.Match[str]) -> str:
+        is_interpolation = "${" in text[value.start(1) : value.end(1) + 1]
+        if is_interpolation or value[1] in NO_SECRET or is_masked(value[1]):
             return text
         found[value[1].strip("'\"")] = SECRET
         return text[: value.start(1)] + SECRET + text[value.end(1) :]
@@ -147,7 +158,7 @@ def _by_patterns(text: str, found: dict[str, str]) -> str:
     for password in reversed([*URL_PASSWORD.finditer(text)]):
         text = hidden(text, password)
     for match in reversed([*NAME.finditer(text)]):
-        name = match[1] or match[2]
-        if is_credential(name.lstrip("?&")) or SIGNED_URL.fullmatch(name):
-            text = hidden(text, VALUE.match(text, match.end()))
+        name, value = match[1] or match[2], VALUE.match(text, match.end())
+        if value and (is_credential(name.lstrip("?&"), value[1]) or SIGNED_URL.fullmatch(name)):
+            text = hidden(text, value)
     return text

@@ -23,7 +23,7 @@ from onward.config.compose import (
 from onward.config.inheritance import keep_inherited
 from onward.config.request import Request, path_keys
 from onward.config.schema import AUTO, PATH
-from onward.config.secrets import require_secrets
+from onward.config.secrets import note_unmarked_secrets, require_secrets
 from onward.config.settings import Settings
 from onward.config.tree import Tree, map_text
 from onward.engine.errors import Explained, UserError
@@ -240,6 +240,7 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
         return None
     from onward.launch.tasks import checked, inheriting, opened, task_class
 
+    note_unmarked_secrets(point.settings, request, point.run)
     saved = opened(point.settings, request)
     if point.run and "secrets_from" not in point.settings:  # format 1 has only the command
         for first in _first_request(point.run):

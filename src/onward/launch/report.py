@@ -23,7 +23,7 @@ def write_report(
     run: Run, request: Request, parts: "Parts | None" = None, whole: bool = True
 ) -> Path:
     """`parts`, if given, hold the best checkpoint's weights, so that nothing is built again."""
-    note_unmarked_secrets(run.resumable_settings() or {}, request)
+    note_unmarked_secrets(run.resumable_settings() or {}, request, run)
     if not _has_own_task(run):
         return write_page(run.folder)
     if not whole:

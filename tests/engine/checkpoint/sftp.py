@@ -82,7 +82,9 @@ class Sftp:
         """The environment of a user who has accepted its host key, and has no key of their own."""
         key, port = key or self._key, self._socket.getsockname()[1]
         name = paramiko.HostKeys.hash_host(f"[127.0.0.1]:{port}")
-        lines = ["@cert-authority * ssh-rsa AAAA", f"{name} {key.get_name()} {key.get_base64()}"]
+        lines = ["@cert-authority * ssh-rsa AAAA"]
+        for host, one in (("[127.0.0.*]:*", paramiko.ECDSAKey.generate()), (name, key)):
+            lines.append(f"{host}  {one.get_name()} {one.get_base64()}")  # an earlier key, too
         (home / ".ssh").mkdir(exist_ok=True)
         (home / ".ssh/known_hosts").write_text("\n".join(lines))
         return {"HOME": str(home), "SSH_AUTH_SOCK": ""}

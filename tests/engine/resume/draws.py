@@ -59,11 +59,17 @@ class Rows(Dataset):
 
 
 class Draws(L.LightningModule):
-    def __init__(self, order_seed=1, data_seed=1, seeds_each_rank=False):
+    def __init__(self, order_seed=1, data_seed=1, seeds_each_rank=False, fixes_noise=False):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
         self.order_seed = time.time_ns() if order_seed == "clock" else order_seed
         self.data_seed, self.seeds_each_rank = data_seed, seeds_each_rank
+        self.fixes_noise = fixes_noise
+
+    def on_validation_epoch_start(self):
+        self.record("on_validation_epoch_start", global_draws())
+        if self.fixes_noise:
+            torch.manual_seed(0)
 
     def setup(self, stage):
         if self.seeds_each_rank:
@@ -114,7 +120,7 @@ class Draws(L.LightningModule):
         return batch
 
 
-for _hook in HOOKS:
+for _hook in set(HOOKS) - vars(Draws).keys():
     setattr(Draws, _hook, lambda self, *_, hook=_hook, **__: self.record(hook, global_draws()))
 
 

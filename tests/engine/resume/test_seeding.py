@@ -12,7 +12,7 @@ import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.engine.resume.draws import generator_of, train_under_stock
-from tests.runs import assert_same_runs, summary
+from tests.runs import assert_same_runs, load, summary
 
 TRAIN = (
     *("train", "data=null", "model=null", "+model._target_=tests.engine.resume.draws.Draws"),
@@ -99,9 +99,19 @@ def test_it_all_resumes_to_the_same_bits_and_eval_repeats_the_score(onward, tmp_
 
 def test_a_resume_keeps_an_order_that_was_seeded_from_the_clock(onward, tmp_path):
     onward(*TRAIN, "+model.order_seed=clock", "run_dir=run", **KILLED)
+    before = load(tmp_path / "run")["onward"]["training"]["seeds"]
+    assert before.keys() == {"train", "val"}
     onward(*TRAIN, "+model.order_seed=clock", "run_dir=run", "ckpt_path=last")
     samples = of(draws(tmp_path / "run"), "training_step sample", "numpy")
     assert samples[6] == samples[7] and len(set(samples)) == 12  # the killed step is repeated
+    assert load(tmp_path / "run")["onward"]["training"]["seeds"] == before
+
+
+def test_noise_that_a_hook_has_fixed_is_the_same_in_every_validation(onward, tmp_path):
+    onward(*TRAIN, "+model.fixes_noise=true", "run_dir=run")
+    for loader in (1, 2):
+        values = of(draws(tmp_path / "run"), f"validation_step {loader}", "torch")
+        assert values == values[:4] * 6 and len(set(values)) == 4
 
 
 def test_a_distributed_samplers_seed_counts():

@@ -1,12 +1,13 @@
 """An fsspec filesystem whose every call has a time limit."""
 
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fsspec
@@ -39,6 +40,8 @@ class Remote:
                 "Give a folder or a URL like s3://bucket/run, and install its fsspec package.",
             ) from error
         self.is_object_store = not OBJECT_STORES.isdisjoint(self._fs.protocol)
+        if not self.is_object_store:
+            self._fs.blocksize = 2**18  # an upload reports its progress after each block
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(self._timed, getattr(self._fs, name))
@@ -56,6 +59,12 @@ class Remote:
             put = self._fs.put_file
         sent = fsspec.Callback()
         self._timed(put, str(source), target, callback=sent, progress=lambda: sent.value)
+
+    def pipe_file(self, target: str, content: bytes) -> None:
+        """By way of a file, as only that upload reports its progress."""
+        with tempfile.TemporaryDirectory(prefix="onward-") as folder:
+            (source := Path(folder, PurePosixPath(target).name)).write_bytes(content)
+            self.put_file(source, target)
 
     def get_file(self, source: str, target: Path) -> None:
         def received() -> int:

@@ -19,7 +19,7 @@ from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.resume import lightning_internals, optimizer_state
 from onward.engine.resume.differences import is_onwards
-from onward.engine.resume.loader import TrainingLoader
+from onward.engine.resume.loader import SeekableLoader, TrainingLoader
 from onward.engine.resume.metric_state import capture, metrics_of, restore
 from onward.engine.resume.module_state import ModuleState
 from onward.engine.resume.position import Position
@@ -81,6 +81,7 @@ class ExactResume(HookSeeds):
         self._next_batch = 0
         self._extras = checkpoint.ours.get("training", {}) if checkpoint else {}
         self._validation_counters = self._extras.get("validation_counters", {})
+        self._seeds = dict(self._extras.get("seeds", {}))
         self._muted = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -108,15 +109,15 @@ class ExactResume(HookSeeds):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader = training_loader(trainer)
-        # A seed that came from the clock would give the rest of the epoch another order.
-        saved_seeds = [] if self.settings_changed else self._extras.get("seeds", [])
-        for part, seeds in zip(_seekable_loaders(trainer), saved_seeds, strict=False):
-            part.use_seeds(seeds)
+        saved = self._to_restore[KEY] if self._to_restore else None
+        is_reloaded = saved and saved["finished"] and lightning_internals.reload_interval(trainer)
+        if saved and not is_reloaded:
+            self._use_saved_seeds("train", lightning_internals.training_loaders(trainer))
+        self._seeds.pop("train", None)
         lightning_internals.validate_on_whole_steps(trainer)
         _count_batches(trainer)
-        if self._to_restore:
-            saved = self._to_restore[KEY]
-            if not (saved["finished"] and lightning_internals.reload_interval(trainer)):
+        if saved:
+            if not is_reloaded:
                 self._refuse_other_length(saved["samples_per_epoch"], _length(loader))
             last_step = trainer.num_training_batches - trainer.accumulate_grad_batches
             done = min(loader.batches_done_at_start(), max(0, last_step))
@@ -149,6 +150,9 @@ class ExactResume(HookSeeds):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_start(trainer, pl_module)
+        if "val" in self._seeds and not lightning_internals.reload_interval(trainer):
+            self._use_saved_seeds("val", lightning_internals.val_loaders(trainer))
+        self._seeds.clear()
         if not trainer.sanity_checking:
             # A reload starts the count again, and the first one here may stand for that.
             if self.position.samples or not lightning_internals.reload_interval(trainer):
@@ -186,8 +190,14 @@ class ExactResume(HookSeeds):
         if self._validation_counters or lightning_internals.logs_validation_steps(trainer):
             counted = lightning_internals.validation_counters(trainer)
             extras["validation_counters"] = dict(self._validation_counters or counted)
-        if any(map(any, seeds := [part.user_seeds for part in _seekable_loaders(trainer)])):
-            extras["seeds"] = seeds
+        loaders = {
+            "train": lightning_internals.training_loaders(trainer),
+            "val": lightning_internals.val_loaders(trainer),
+        }
+        for split, parts in loaders.items():
+            seeds = self._seeds.get(split) or [part.user_seeds for part in _seekable(parts)]
+            if any(map(any, seeds)):
+                extras.setdefault("seeds", {})[split] = seeds
         if extras:
             checkpoint[KEY]["training"] = extras
 
@@ -195,6 +205,12 @@ class ExactResume(HookSeeds):
         """This rank's saved place in an iterable data set, if that is being resumed."""
         ranks = self._to_restore[KEY]["ranks"] if self._to_restore else []
         return ranks[self.team.rank]["stream"] if len(ranks) == self.team.size else None
+
+    def _use_saved_seeds(self, split: str, loaders: list[Any]) -> None:
+        """The user's code may take them from the clock. With none, the order had none in it."""
+        saved = iter(self._seeds.get(split, ()))
+        for loader in _seekable(loaders):
+            loader.use_seeds(next(saved, [[], loader.user_seeds[1]]))
 
     def _mute_loggers(self, trainer: Trainer) -> None:
         """TensorBoard and its like forget the checkpoint's own step, where an epoch may start."""
@@ -262,9 +278,8 @@ def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader | Several
     return loaders[0] if len(loaders) == 1 else SeveralLoaders(trainer)
 
 
-def _seekable_loaders(trainer: Trainer) -> list[TrainingLoader]:
-    loaders = lightning_internals.training_loaders(trainer)
-    return [loader for loader in loaders if isinstance(loader, TrainingLoader)]
+def _seekable(loaders: list[Any]) -> list[SeekableLoader]:
+    return [loader for loader in loaders if isinstance(loader, SeekableLoader)]
 
 
 def _count_batches(trainer: Trainer) -> None:

@@ -25,7 +25,7 @@ def own_seeds(holder: object) -> Seeds:
     """By attribute. One that the system seeded gets a name, which is the same in every launch."""
     seeds: Seeds = {}
     names: dict[int, str] = {}
-    for name, generator in _generators(holder).items():
+    for name, generator in generators_of(holder).items():
         if id(generator) not in _first_sight:
             _first_sight[id(generator)] = generator, _fingerprint(generator), _was_seeded(generator)
         _, fingerprint, was_seeded = _first_sight[id(generator)]
@@ -34,17 +34,21 @@ def own_seeds(holder: object) -> Seeds:
 
 
 def reseed_generators(holder: object, own: Mapping[str, int | str], *keys: int | str) -> None:
-    for name, generator in _generators(holder).items():
-        seed = derive_seed(*keys, own.get(name, name))
-        if isinstance(generator, torch.Generator):
-            generator.manual_seed(seed)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(seed).state
-        else:
-            generator.seed(seed % 2**32)
+    for name, generator in generators_of(holder).items():
+        seed_generator(generator, *keys, own.get(name, name))
 
 
-def _generators(holder: object) -> dict[str, Any]:
+def seed_generator(generator: Any, *keys: int | str) -> None:
+    seed = derive_seed(*keys)
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+def generators_of(holder: object) -> dict[str, Any]:
     found = {k: v for k, v in getattr(holder, "__dict__", {}).items() if isinstance(v, KINDS)}
     return {k: v for k, v in found.items() if not isinstance(v, random.SystemRandom)}
 
@@ -59,7 +63,9 @@ def _was_seeded(generator: Any) -> bool:
     if isinstance(generator, torch.Generator):
         return True  # its default seed is a constant
     if isinstance(generator, random.Random):
-        return _has_short_key(np.array(generator.getstate()[1][:-1], np.uint32))
+        *state, place = generator.getstate()[1]
+        is_used = place < len(state)  # then it is too late to tell
+        return is_used or _has_short_key(np.array(state, np.uint32))
     entropy = getattr(np.random.default_rng(generator).bit_generator.seed_seq, "entropy", None)
     return not (isinstance(entropy, int) and entropy.bit_length() > 96)  # the system gives 128 bits
 

@@ -23,7 +23,7 @@ from onward.engine.resume.position import (
     micro_batch_size,
     order_seeds,
 )
-from onward.engine.resume.seeding import derive_seed, seed_all, seed_host
+from onward.engine.resume.seeding import derive_seed, seed_all, seed_host, seed_set_by_user
 from onward.engine.resume.several import Laps
 from onward.engine.resume.signals import die_with_parent, ignore_stop_signals
 
@@ -252,6 +252,7 @@ class ScoringLoader(SeekableLoader):
     def __init__(self, source: DataLoader, trainer: Trainer, seed: int) -> None:
         super().__init__(source, trainer, seed, "score")
         self.is_filler = self._is_even = False
+        self.fixed_seed: int | None = None
         self.batches = self._draw(derive_seed(self.seed, "score"))
 
     def first_order(self) -> list[list[Any]]:
@@ -267,13 +268,16 @@ class ScoringLoader(SeekableLoader):
 
     def __iter__(self) -> Iterator[Any]:
         trainer, epoch = self.trainer, self.trainer.current_epoch
+        loaders = [one for one in scoring_loaders(trainer) if isinstance(one, ScoringLoader)]
+        place, stage = loaders.index(self) if self in loaders else 0, str(trainer.state.stage)
         # Every pass draws anew. `eval` has the checkpoint's epoch and step, so it repeats a score.
-        place = next((n for n, one in enumerate(scoring_loaders(trainer)) if one is self), 0)
-        occasion = derive_seed(
-            self.seed, str(trainer.state.stage), epoch, trainer.global_step, place
-        )
+        occasion = derive_seed(self.seed, stage, place, epoch, trainer.global_step)
         if len(batches := self._draw(occasion)) == len(self.batches):  # Lightning has counted them
             self.batches = batches
+        # A hook may have set a seed, so that every validation has the same noise.
+        self.fixed_seed = loaders[0].fixed_seed if place else seed_set_by_user()
+        if self.fixed_seed is not None:
+            occasion = derive_seed(self.fixed_seed, stage, place)
         slots = accumulate(map(len, self.batches), initial=0)
         everyone = list(map(partial(BatchIndices, epoch, occasion=occasion), slots, self.batches))
         own = everyone[trainer.global_rank :: trainer.world_size]

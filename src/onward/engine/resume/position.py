@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler
 
 from onward.engine.errors import UserError
-from onward.engine.resume.generators import own_seeds, reseed_generators
+from onward.engine.resume.generators import generators_of, own_seeds, seed_generator
 from onward.engine.resume.seeding import seeded
 
 
@@ -84,11 +84,15 @@ def _layers(sampler: Any) -> list[Any]:
 
 
 def _drawn(sampler: Any, seed: int, epoch: int) -> list[Any]:
-    for depth, layer in enumerate(_layers(sampler)):
+    for layer in _layers(sampler):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
-        reseed_generators(layer, {}, seed, "order", epoch, depth)
-    with seeded(seed, "order", epoch):
+    own = {id(one): one for layer in _layers(sampler) for one in generators_of(layer).values()}
+    # Each of its own generators gets a stream, and the global ones the next.
+    keys = [(seed, "order", epoch), *((seed, "order", epoch, n) for n in range(len(own)))]
+    for generator, key in zip(own.values(), keys, strict=False):
+        seed_generator(generator, *key)
+    with seeded(*keys[-1]):
         return list(sampler)
 
 

@@ -14,6 +14,7 @@ from onward.config.schema import AUTO, PATH, SOURCE
 from onward.config.tree import Tree, is_under, map_text
 from onward.engine.console import silenced
 from onward.engine.errors import UserError
+from onward.engine.secrets import is_masked
 from onward.tasks.images.config import PictureConfig
 from onward.tasks.images.data.cache import SAMPLE, digest_of
 from onward.tasks.images.data.decode import UnreadablePicture
@@ -34,6 +35,11 @@ def inherit(config: C, keys: Collection[str]) -> C:
     earlier, usual = EarlierRun.of(weights := str(config.model.weights)), defaults()
     if not (offered := _offered(config, earlier, keys, usual)):
         return config
+    if hidden := [key for key, value in offered.items() if is_masked(value)]:
+        raise UserError(
+            f"The run of {weights} took {hidden[0]} from a variable, and did not store it.",
+            f"Type {hidden[0]}= with its value, or choose the config that sets it.",
+        )
     readings = _Readings(config, earlier)
     values = readings.suitable(offered, keys)
     if words := _as_words({k: v for k, v in values.items() if v is not None}):
