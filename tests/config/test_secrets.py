@@ -63,6 +63,7 @@ def test_a_resume_takes_secrets_again_or_says_which_it_lacks(onward, project):
     assert_same_runs(project / "whole", project / "run")
 
 
+@pytest.mark.slow
 def test_a_variable_with_another_value_is_a_change(onward, project):
     onward(*TRAIN, "run_dir=run", env=STOP, status=143)
     assert "Changed: model.header" in onward(*RESUME, KEY, env={"HUB": f"{MARK}-other"}).output
@@ -79,6 +80,7 @@ def test_stored_settings_cannot_have_a_variable_read(onward, project):
         assert "model.label=" in said and "holds a secret" in said
 
 
+@pytest.mark.slow
 def test_paths_numbers_and_choices_from_the_environment_are_stored(onward, project):
     env = ENV | {"PWD": "/scratch/me", "COUNT": "2", "KIND": "32-true", "JOB": f"{MARK}-job"}
     words = ["+model.label=${oc.env:PWD}", "trainer.precision=${oc.env:KIND}"]
@@ -90,6 +92,7 @@ def test_paths_numbers_and_choices_from_the_environment_are_stored(onward, proje
     assert stored == ("/scratch/me", "32-true", 2)
 
 
+@pytest.mark.slow
 def test_a_variable_that_names_a_folder_does_not_hinder_a_resume(onward, project):
     with (project / "conf/experiment/secretive.yaml").open("a") as file:
         file.write("name: ${oc.env:JOB}\nrun_dir: runs/${name}\n")
@@ -101,6 +104,7 @@ def test_a_variable_that_names_a_folder_does_not_hinder_a_resume(onward, project
     assert "Changed" not in onward(*again, env=ENV | env).output
 
 
+@pytest.mark.slow
 def test_a_token_that_the_shell_put_into_any_setting_is_found(onward, project):
     token = f"{MARK}-from-the-shell"
     onward(*TRAIN, f"+model.label={token}", env=ENV | {"HUB_TOKEN": token})
@@ -111,6 +115,7 @@ def test_a_crash_shows_no_secret(onward, project):
     assert "Traceback" in said and "were refused" in summary(project / "run")["error"]
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stored_with_secrets_goes_on_and_loses_them(onward, project):
     onward(*TRAIN, "run_dir=run", env=STOP, status=143)
     run, clear = project / "run", f"{MARK}-typed"
@@ -172,6 +177,7 @@ def test_a_sweep_stores_no_secret_and_hands_it_to_its_jobs(onward, project, laun
     assert [summary(project / f"run/{job}")["global_step"] for job in (0, 1)] == [8, 8]
 
 
+@pytest.mark.slow
 def test_onward_load_takes_secrets_from_the_configs(onward, project, monkeypatch):
     from onward import UserError
     from onward import load as load_model

@@ -146,7 +146,7 @@ def test_lists_are_interpolated_in_place_and_measured():
     assert torch.stack(internals.norms(tensors, 1)).tolist() == [0.5, 9.0]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_trace_says_what_made_a_tensor():
     kinds = []
 

@@ -24,6 +24,7 @@ NOISE = (
     r"Checkpoint directory .* exists and is not empty",
     r"Be aware that when using `ckpt_path`, callbacks used to create the checkpoint",
     r"in `LightningModule` but have passed in a `LightningDataModule`",  # as data=null does
+    r"You requested to overfit but enabled train dataloader shuffling",
     r"[GT]PU available but not used",
     r"The `srun` command is available on your system but is not used",
     r"Precision \S+ is not supported by the model summary",

@@ -221,6 +221,7 @@ def test_a_frozen_server_does_not_hold_up_the_exit(onward, tmp_path, s3, kind):
             s3.process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_slow_transfer_goes_on_while_it_moves_and_a_stalled_one_fails(tmp_path, monkeypatch):
     """A named pipe stands for the network."""
     monkeypatch.setattr(remote, "STALL_SECONDS", 1.5)

@@ -77,6 +77,7 @@ def test_a_data_sets_generators_are_equal_only_if_their_seeds_are(whole, kind):
     assert first == twin and len({*first, *second}) == 24
 
 
+@pytest.mark.slow
 def test_the_users_own_seeds_count(onward, tmp_path, whole):
     onward(*TRAIN, "+model.order_seed=2", "run_dir=order")
     onward(*TRAIN, "+model.data_seed=5", "run_dir=data")
@@ -87,6 +88,7 @@ def test_the_users_own_seeds_count(onward, tmp_path, whole):
         assert of(usual, place, f"{kind} first") != of(data, place, f"{kind} first")
 
 
+@pytest.mark.slow
 def test_it_all_resumes_to_the_same_bits_and_eval_repeats_the_score(onward, tmp_path, whole):
     onward(*TRAIN, "run_dir=run", **KILLED)
     onward(*TRAIN, "run_dir=run", "ckpt_path=last")
@@ -97,6 +99,7 @@ def test_it_all_resumes_to_the_same_bits_and_eval_repeats_the_score(onward, tmp_
     )
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_an_order_that_was_seeded_from_the_clock(onward, tmp_path):
     onward(*TRAIN, "+model.order_seed=clock", "run_dir=run", **KILLED)
     before = load(tmp_path / "run")["onward"]["training"]["seeds"]
@@ -107,6 +110,7 @@ def test_a_resume_keeps_an_order_that_was_seeded_from_the_clock(onward, tmp_path
     assert load(tmp_path / "run")["onward"]["training"]["seeds"] == before
 
 
+@pytest.mark.slow
 def test_noise_that_a_hook_has_fixed_is_the_same_in_every_validation(onward, tmp_path):
     onward(*TRAIN, "+model.fixes_noise=true", "run_dir=run")
     for loader in (1, 2):

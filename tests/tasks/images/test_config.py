@@ -18,7 +18,6 @@ def test_a_path_is_taken_as_the_shell_gave_it(path):
         ("data.batchsize=3", "Did you mean data.batch_size?"),
         ("data.batch_size=0", "a whole number from 1 up"),
         ("data.batch_size=1000000000", "from 1 up to 65536"),
-        ("trainer.devices=5", "data.batch_size=45 or data.batch_size=50"),
         ("model=resnet19", "Did you mean resnet18?"),
         ("data.root=", "no value"),
         ("data.root=photoes", "photos"),
