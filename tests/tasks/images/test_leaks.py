@@ -45,6 +45,16 @@ def test_copies_of_training_images_are_scored_in_no_split(tmp_path, split_by):
     assert trained.isdisjoint(picture.digest for picture in data.selection.of("val"))
 
 
+def test_a_test_image_is_not_scored_whichever_side_its_original_is_drawn_to(tmp_path):
+    root = write_classes(tmp_path / "photos", ["train"], cat=10, dog=10)
+    shutil.copytree(root / "train", root / "test/")
+    write(root / "test", "cat/own.png")
+    data = build(root, Context(folder=tmp_path))
+    assert names(data, "test") == ["test/cat/own.png"] and names(data, "val")
+    resumed = build(root, Context(origin=tmp_path, remembered=data.description()))
+    assert resumed.selection.counts() == data.selection.counts()
+
+
 def test_images_that_only_look_alike_are_all_scored(tmp_path):
     """A part with and without a flaw, the frames of a fixed camera, and a scene that changed."""
     write_classes(tmp_path, ["train", "val"], size=(120, 96), good=8, flawed=8)

@@ -91,9 +91,14 @@ def select_to_score(
 
 
 def _with_unscored(pictures: list[Picture], is_seen: Callable[[Picture], bool]) -> list[Picture]:
-    return [
-        p._replace(is_unscored=True) if p.split != "train" and is_seen(p) else p for p in pictures
-    ]
+    """The best checkpoint is chosen on val, so the test split must not hold those images either."""
+    validated = {picture.digest for picture in pictures if picture.split == "val"}
+
+    def is_unscored(p: Picture) -> bool:
+        is_in_val = p.split == "test" and not validated.isdisjoint((p.digest, *p.twins))
+        return is_in_val or (p.split != "train" and is_seen(p))
+
+    return [p._replace(is_unscored=True) if is_unscored(p) else p for p in pictures]
 
 
 def _dropped(listing: Listing, pictures: list[Picture]) -> list[Picture]:
@@ -106,7 +111,7 @@ def _count_unscored(listing: Listing, dropped: list[Picture], pictures: list[Pic
     if unscored := [*dropped, *(picture for picture in pictures if picture.is_unscored)]:
         counts = Counter(picture.split or "val" for picture in unscored)
         log.warning(
-            "Not scoring %s images, as they, copies of them or their groups are trained on: %s.",
+            "Not scoring %s images, as the model has seen them, their copies or their groups: %s.",
             " and ".join(f"{counts[split]} {split}" for split in ("val", "test") if counts[split]),
             some([listing.store.describe(picture.name) for picture in unscored], 1),
         )

@@ -32,10 +32,15 @@ class History:
     """The fold that was validated on, if it was one."""
 
     def plus(self, pictures: list[Picture]) -> Self:
-        """After a run on `pictures`. One that it could not score counts as trained on."""
+        """After a run on `pictures`. One that it could not score counts as trained on, unless it is
+        only a test copy of a val image."""
         names = {p.group for p in pictures if p.group and p.split == "train"}
-        trained = self.trained | {p.digest for p in pictures if p.split == "train" or p.is_unscored}
-        validated = self.validated | {p.digest for p in pictures if p.split == "val"}
+        val = {p.digest for p in pictures if p.split == "val"}
+        unscored = [
+            p for p in pictures if p.is_unscored and (p.split == "val" or p.digest not in val)
+        ]
+        trained = self.trained | {p.digest for p in pictures if p.split == "train"}
+        trained, validated = trained | {p.digest for p in unscored}, self.validated | val
         groups = self.groups | set(map(_group_digest, names))
         return replace(self, trained=trained, validated=validated - trained, groups=groups)
 
