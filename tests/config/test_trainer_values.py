@@ -30,7 +30,10 @@ def test_a_true_precision_resumes_exactly_and_is_scored(onward, project, precisi
     onward(*command, "run_dir=cut", **KILLED)
     assert "Changed" not in onward(*command, "run_dir=cut", "ckpt_path=last").output
     assert_same_runs(project / "whole", project / "cut")
-    assert load(project / "cut")["state_dict"]["net.0.weight"].dtype == dtype
+    saved = load(project / "cut")
+    assert saved.get("current_model_state", saved["state_dict"])["net.0.weight"].dtype == dtype
+    if "callbacks=ema" in more:  # an average in half precision would stall
+        assert saved["state_dict"]["net.0.weight"].dtype == torch.promote_types(dtype, torch.float)
     onward(
         "eval",
         *(word for word in command if "_target_" in word),

@@ -31,6 +31,8 @@ NOISE = (
     r"find_unused_parameters=True was specified in DDP constructor",
     # Lightning's own use of torch, which no user can change.
     r"Detected call of `lr_scheduler\.step\(\)` before",  # when fp16's scaler skips a first step
+    r"'pin_memory' argument is set as true but",  # `from_datasets` always sets it
+    r"torch\.distributed\.nn\.functional\.all_gather is deprecated",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
 )
 NOISY_LOGGERS = ("paramiko", "urllib3", "aiobotocore", "botocore")
