@@ -6,8 +6,8 @@ trainer:
   devices: 1
   strategy: auto
   precision: 32-true
-data:
-  num_workers: 0
 callbacks:
   no_compile:
     _target_: onward.engine.diagnose.presets.NoCompile
+  no_workers:
+    _target_: onward.engine.diagnose.presets.NoWorkers

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.engine.diagnose import own_modules
 from tests.engine.diagnose.faulty import ODD, task
 from tests.engine.diagnose.verdicts import doctor
 
@@ -76,6 +77,16 @@ def test_a_warning_exits_with_zero(onward, words, rung, told):
     assert found["status"] == "warning"
     assert faults[0]["check"] == rung
     assert told in faults[0]["cause"]
+
+
+@pytest.mark.parametrize(
+    ("word", "warned"),
+    [("freezes=true", []), ("freezes=false", []), ("has_queue=false", ["overfit"])],
+)
+def test_a_contrastive_loss_with_a_momentum_encoder_is_no_error(onward, word, warned):
+    found, faults = doctor(onward, *own_modules.words("MomentumContrast"), f"+model.{word}")
+    assert [fault["check"] for fault in faults] == warned
+    assert found["findings"][-1]["check"] == "checkpoint"
 
 
 def test_a_run_is_examined_with_its_own_settings_and_weights(onward):

@@ -97,6 +97,7 @@ def launch(monkeypatch, tmp_path):
         monkeypatch.setattr(local.devices, "device_count", lambda _: len(gpus))
         monkeypatch.setattr(local.devices, "available_accelerators", list)
         monkeypatch.setattr(local.os, "sched_getaffinity", lambda _: range(8), raising=False)
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
         monkeypatch.setattr(local, "available_cores", lambda: 8)
         monkeypatch.setattr(local.child, "start_command", record)
         sweep = Sweep(tmp_path, ["experiment=tabular", *words], launcher=["launcher=local"])

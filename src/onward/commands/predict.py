@@ -18,7 +18,7 @@ from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.console import aside, printing, track
 from onward.engine.errors import UserError, missing_path
-from onward.engine.hardware.cores import available_cores
+from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.hardware.devices import (
     choose_accelerator,
     device_count,
@@ -121,7 +121,7 @@ def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest:
 def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
     options, accelerator, request = job
     cores = available_cores() // world.local_size
-    usual = max(1, min(torch.get_num_threads(), cores))
+    usual = threads_from_environment() or max(1, min(torch.get_num_threads(), cores))
     torch.set_num_threads(usual if options.threads == AUTO else options.threads)
     device = str(rank_device(accelerator, world.local_rank))
     saved = unmasked(open_model(options.ckpt_path, options.run_dir), request)

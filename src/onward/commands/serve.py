@@ -13,7 +13,7 @@ from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto, Section
 from onward.engine.errors import OnwardError, UserError, import_extra
-from onward.engine.hardware.cores import available_cores
+from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.hardware.devices import choose_accelerator
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.inference.batcher import Batcher, Limits
@@ -69,7 +69,7 @@ def run(request: Request) -> None:
 
 
 def _predictor(options: ServeOptions, request: Request) -> tuple[Predictor, str]:
-    usual = min(torch.get_num_threads(), available_cores())
+    usual = threads_from_environment() or min(torch.get_num_threads(), available_cores())
     torch.set_num_threads(usual if options.threads == AUTO else options.threads)
     saved = open_model(options.ckpt_path, options.run_dir)
     if not reads_files(saved, request.trusted):

@@ -5,24 +5,28 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from rich.console import Console
-from rich.progress import track as progress_bar
+from rich.control import Control
+from rich.progress_bar import ProgressBar
+from rich.segment import ControlType
 
 from onward.engine.errors import UserError
 from onward.engine.other_warnings import OnceEach, log_warning
 from onward.engine.resume.signals import SIGPIPE, Stopped
 from onward.engine.secrets import redact
-from onward.engine.text import printable
+from onward.engine.text import duration, printable
 
 Item = TypeVar("Item")
 
 QUIET_SECONDS = 2  # a job shorter than this shows no progress
 SECONDS_BETWEEN_LINES = 15
+SECONDS_BETWEEN_BARS = 0.25
+BAR_WIDTH = 24
 
 owns_process = False
 """True in a command's process, where Onward may change the global settings of libraries."""
@@ -34,7 +38,7 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Error: " if record.levelno >= logging.ERROR else "Warning: "
         text = prefix * (record.levelno >= logging.WARNING) + self.format(record)
-        # Looked up each time: a live progress bar swaps the streams to keep lines above itself.
+        # Looked up each time: a progress bar swaps the streams, to make way for what is printed.
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         try:
             print(printable(redact(text)), file=stream, flush=True)
@@ -131,19 +135,67 @@ def silenced() -> Iterator[None]:
         logging.disable(before)
 
 
+class Bar(ExitStack):
+    """A progress bar that only `draw` paints, and that any other output takes away first.
+
+    So it never covers a debugger's prompt, or what is typed there.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False)
+        self._is_shown, self._due = False, 0.0
+        self.enter_context(redirect_stdout(_Preceded(sys.stdout, self._erase)))  # type: ignore[type-var]
+        self.enter_context(redirect_stderr(_Preceded(sys.stderr, self._erase)))  # type: ignore[type-var]
+        self.callback(self._erase)
+
+    def draw(self, share: float, text: str) -> None:
+        if self._is_shown and time.monotonic() < self._due:
+            return
+        console, self._due = self._console, time.monotonic() + SECONDS_BETWEEN_BARS
+        with console:  # as one write, so that it does not flicker
+            self._erase()
+            console.print(ProgressBar(1, share, BAR_WIDTH), end="")
+            console.out(f" {text}"[: max(0, console.width - BAR_WIDTH - 1)], end="")
+        self._is_shown = True
+
+    def _erase(self) -> None:
+        if self._is_shown:
+            self._is_shown = False
+            line = ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)
+            self._console.control(Control(*line))
+
+
+class _Preceded:
+    """A stream that calls `first` before it is used."""
+
+    def __init__(self, stream: TextIO, first: Callable[[], None]) -> None:
+        self._stream, self._first = stream, first
+
+    def __getattr__(self, name: str) -> Any:
+        self._first()
+        return getattr(self._stream, name)
+
+
+def has_terminal() -> bool:
+    return terminal.is_interactive and not terminal.quiet
+
+
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """Pass `items` through. If that takes long, show a bar, or lines when not on a terminal."""
     total = len(items) if total is None and isinstance(items, Sized) else total
-    remaining = iter(items)
-    due = time.monotonic() + QUIET_SECONDS
-    for done, item in enumerate(remaining, start=1):
-        yield item
-        if time.monotonic() < due:
-            continue
-        if terminal.is_terminal:
-            yield from progress_bar(
-                remaining, description, total, completed=done, console=terminal, transient=True
-            )
-        else:
-            log.info("%s: %d%s", description, done, f" of {total}" if total else "")
-            due = time.monotonic() + SECONDS_BETWEEN_LINES
+    began, bar = time.monotonic(), None
+    due = began + QUIET_SECONDS
+    with ExitStack() as shown:
+        for done, item in enumerate(items, start=1):
+            yield item
+            if (now := time.monotonic()) < due:
+                continue
+            text = f"{description}: {done}" + (f" of {total}" if total else "")
+            if has_terminal():
+                bar, share = bar or shown.enter_context(Bar()), done / total if total else 0
+                left = f"  {duration((now - began) * (1 / share - 1))} left" if share else ""
+                bar.draw(share, text + left)
+            else:
+                log.info("%s", text)
+                due = now + SECONDS_BETWEEN_LINES

@@ -6,10 +6,9 @@ import time
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
-from rich import progress
 from torch.optim import Optimizer
 
-from onward.engine.console import SECONDS_BETWEEN_LINES, terminal
+from onward.engine.console import SECONDS_BETWEEN_LINES, Bar, has_terminal
 from onward.engine.gradients import gradient_norm
 from onward.engine.hardware.precision import MixedPrecision
 from onward.engine.hardware.sharding import whole
@@ -25,24 +24,16 @@ class Progress(Callback):
 
     def __init__(self, monitor: str, show_bar: bool = True) -> None:
         self.monitor, self.show_bar = monitor, show_bar
-        self._bar = progress.Progress(
-            progress.BarColumn(bar_width=24),
-            progress.TextColumn("{task.description}", markup=False),
-            console=terminal,
-            transient=True,
-            refresh_per_second=4,
-            disable=not (show_bar and terminal.is_terminal),
-        )
+        self._bar: Bar | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = self._logged_at = time.monotonic()
         self._first_share: float | None = None
         self._share = 0.0
         if trainer.progress_bar_callback:  # the user's own takes its place
-            self._bar.disable, self.show_bar = True, False
-        self._task = self._bar.add_task("", total=1)
-        if trainer.is_global_zero and not self._bar.disable:
-            self._bar.start()
+            self.show_bar = False
+        if self.show_bar and trainer.is_global_zero and has_terminal():
+            self._bar = Bar()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -50,8 +41,8 @@ class Progress(Callback):
         self._share = _share_done(trainer, batch_idx + 1)
         if self._first_share is None:  # the first batch is slow, so time is counted from its end
             self._first_share, self._started = self._share, time.monotonic()
-        if not self._bar.disable:
-            self._bar.update(self._task, completed=self._share, description=self._status(trainer))
+        if self._bar:
+            self._bar.draw(self._share, self._status(trainer))
         elif self.show_bar and time.monotonic() - self._logged_at > SECONDS_BETWEEN_LINES:
             self._log(trainer, "")
 
@@ -65,8 +56,9 @@ class Progress(Callback):
             self._log(trainer, figures(values))
 
     def on_train_end(self, *_: Any) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+        if self._bar:
+            self._bar.close()
+        self._bar = None
 
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()

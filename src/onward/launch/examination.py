@@ -144,7 +144,7 @@ def target_range(bench: Bench, reading: Reading, classes: list[str]) -> Iterator
     if classes and outputs != len(classes):
         cause = f"The model has {outputs} outputs for {len(classes)} classes."
         yield (error if outputs < len(classes) else warning)(cause, TARGET_FIX)
-    if len(targets) == 1:
+    if len(targets) == 1 and bench.is_supervised:
         yield warning(f"Every target that was read is {min(targets)}.", "Check the labels.")
     yield ok(f"Targets run from {min(targets)} to {max(targets)}, for {outputs} outputs.")
 

@@ -10,7 +10,7 @@ from onward.config.schema import AUTO
 from onward.config.settings import LARGEST_BATCH, USUAL_BATCH, Settings
 from onward.engine.errors import UserError
 from onward.engine.hardware import devices, slurm
-from onward.engine.hardware.cores import cores_per_rank
+from onward.engine.hardware.cores import cores_per_rank, threads_from_environment
 from onward.engine.hardware.determinism import prefer_deterministic_kernels
 from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import Scaling, allow_tf32, best_precision, is_native
@@ -62,6 +62,7 @@ def _with_cores(config: Settings, ranks_on_host: int) -> Settings:
     # On the CPU a worker would only take a core from the model.
     workers = 0 if accelerator == "cpu" else min(cores - 1, MOST_WORKERS)
     threads = cores if accelerator == "cpu" else min(cores, MOST_THREADS_BESIDE_A_GPU)
+    threads = threads_from_environment() or threads
     return config.resolve({"threads": threads, "data.num_workers": workers})
 
 

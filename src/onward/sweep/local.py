@@ -18,7 +18,7 @@ from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.errors import UserError
 from onward.engine.hardware import devices
-from onward.engine.hardware.cores import available_cores
+from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.resume.signals import STOP_SIGNALS, Stopped
 from onward.launch import child
 from onward.sweep.jobs import Jobs
@@ -38,7 +38,7 @@ class Running:
 
 class LocalLauncher:
     def __init__(self, jobs: Jobs) -> None:
-        self.jobs, self.cores = jobs, available_cores()
+        self.jobs, self.cores, self.threads = jobs, available_cores(), threads_from_environment()
         self.running: dict[int, Running] = {}
         self.gpus = [devices.physical_id(n) for n in range(devices.device_count("cuda"))]
         self.cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
@@ -61,7 +61,7 @@ class LocalLauncher:
         log.info("%d jobs run side by side.%s", self.width, sharing)
         if any(map(self._on_gpu, self.jobs.examples)):
             log.info("Each has one GPU, unless trainer.devices is a number.")
-        if any(
+        if not self.threads and any(
             config.threads == AUTO and not self._on_gpu(config) for config in self.jobs.examples
         ):
             log.info(
@@ -79,7 +79,7 @@ class LocalLauncher:
         config = self._settings(number)
         ranks, threads = config.trainer.local_size, config.threads
         if threads == AUTO:
-            threads = max(1, self.cores // self.width // ranks)
+            threads = self.threads or max(1, self.cores // self.width // ranks)
         others = self.running.values()
         gpus = _least_used(self.gpus, [o.gpus for o in others], ranks * self._on_gpu(config))
         share = max(ranks * threads * len(self.cpus) // self.cores, len(self.cpus) // self.width)
@@ -124,7 +124,11 @@ class LocalLauncher:
             return len(self.gpus) // ranks
         if config.trainer.accelerator != "cpu" and "mps" in devices.available_accelerators():
             return 1
-        return self.cores // ranks // (1 if config.threads == AUTO else config.threads)
+        return (
+            self.cores
+            // ranks
+            // ((self.threads or 1) if config.threads == AUTO else config.threads)
+        )
 
     def _settings(self, number: int) -> Settings:
         """A job that has begun needs what it had, or its bits would change."""

@@ -4,6 +4,7 @@ import json
 import pytest
 import yaml
 
+from tests.engine.diagnose import own_modules
 from tests.engine.diagnose.faulty import task
 
 TABULAR = ["experiment=tabular", "data.rows=300"]
@@ -52,6 +53,14 @@ class TestPresets:
 
     def test_anomaly_passes_a_sound_model(self, debug):
         assert "Finished at step 2" in debug("anomaly", "trainer.max_steps=2")[1]
+
+
+@pytest.mark.parametrize("data", ["Data", None])
+@pytest.mark.parametrize("preset", ["plain", "one_batch", "overfit", "anomaly", "profiler"])
+def test_a_preset_needs_no_setting_of_the_data(onward, preset, data):
+    words = (*own_modules.words(data=data), "logger=csv", "trainer.max_epochs=1")
+    output = onward("train", *words, f"debug={preset}").output
+    assert ("read by a worker" in output) == (data == "Data" and preset != "plain")
 
 
 def test_anomaly_finds_the_line(onward):

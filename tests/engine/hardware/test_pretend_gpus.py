@@ -48,7 +48,8 @@ def test_precision_and_memory_are_those_of_the_runs_own_gpus(cards, words, expec
     assert Machine("cuda", cards).call(choices, *words) == expected
 
 
-def test_the_defaults_suit_seven_gpus_and_leave_cores_to_others():
+def test_the_defaults_suit_seven_gpus_and_leave_cores_to_others(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     config = Machine.named("cuda:7").call(resolved, "data.batch_size=auto")
     assert (config.trainer.devices, config.data.batch_size, config.threads) == (7, 49, 4)
     assert Machine.named("cuda").call(resolved, "trainer.accelerator=cpu").threads == 64

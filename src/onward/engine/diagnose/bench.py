@@ -26,7 +26,7 @@ from onward.engine.resume.seeding import seed_all
 LOSSES = {
     getattr(functional, name)
     for name in ("cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
-}
+} | {functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits}
 
 
 def training_loss(module: LightningModule, batch: Any, batch_idx: int = 0) -> Tensor | None:
@@ -83,6 +83,16 @@ class Bench:
             self.loss()
         return spy.call
 
+    @cached_property
+    def is_supervised(self) -> bool:
+        """Whether the loss compares with a part of the batch. Only then is its floor known."""
+        if (call := self.loss_call) is None:
+            return False
+        target = call.target.flatten()
+        return any(
+            part.to_dense().flatten().to(target).equal(target) for _, part in tensors_in(self.batch)
+        )
+
     def fetch(self, split: str, size: int) -> Any:
         """A small batch on the device, from all over a split. None without such a split."""
         data: LightningDataModule = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -108,7 +118,8 @@ class Bench:
         return {name: tensor.to("cpu", copy=True) for name, tensor in self.state().items()}
 
     def changed_since(self, before: dict[str, Tensor]) -> list[str]:
-        return [name for name, now in self.state().items() if not now.cpu().equal(before[name])]
+        now = self.state()
+        return [name for name, old in before.items() if not now[name].cpu().equal(old)]
 
     @contextmanager
     def undoing(self) -> Iterator[dict[str, Tensor]]:
@@ -118,7 +129,8 @@ class Bench:
             yield before
         finally:
             for name, tensor in self.state().items():
-                tensor.copy_(before[name])
+                if name in before and tensor.shape == before[name].shape:  # a queue may grow
+                    tensor.copy_(before[name])
             for optimizer in self.trainer.optimizers:
                 optimizer.state.clear()
 

@@ -26,6 +26,7 @@ from onward.engine.torch_internals import is_view
 SMALL_BATCH = 8
 LEAST_STEPS = 5  # a model that starts out right must also stay right
 FITTED = 0.1  # of the first loss
+DIVERGED = 10  # times the first loss
 TRIAL_RATE = 3e-3
 
 
@@ -72,21 +73,32 @@ def overfit(bench: Bench, steps: int, is_right: Callable[[LossCall], bool]) -> I
     if own.fitted:
         yield ok(f"One small batch is fitted: {own}.")
         return
+    if math.isfinite(own.losses[-1]) and not bench.is_supervised and _has_moving_target(bench):
+        yield ok(f"Not judged: each step moves the loss's own target, as with a queue; {own}.")
+        return
+    # A contrastive or variational loss has a floor, and may start out near it.
+    fault = (
+        error
+        if bench.is_supervised or not own.losses[-1] < DIVERGED * abs(own.losses[0])
+        else warning
+    )
     trainable = [parameter for parameter in bench.module.parameters() if parameter.requires_grad]
     eps = 1e-4 if any(p.dtype == torch.float16 for p in trainable) else 1e-8  # which would be 0
     trial = _fit(bench, torch.optim.Adam(trainable, TRIAL_RATE, eps=eps), batch, steps, is_right)
     cause = f"One small batch is not fitted: {own}. With Adam at {TRIAL_RATE:g}, {trial}."
     if not own.losses[-1] <= own.losses[0] and trial.losses[-1] < trial.losses[0]:
-        yield error(cause, "Lower optimizer.lr, tenfold at a time.")
+        yield fault(cause, "Lower optimizer.lr, tenfold at a time.")
     elif (trial.fitted or _fall(trial) > 0.8) and _fall(own) > 0.25:
         yield ok(f"One small batch is being fitted, if slowly: {own}.")
     elif trial.fitted:
-        yield (warning if _fall(own) > 0.01 else error)(cause, "Try another optimizer.lr.")
+        yield (warning if _fall(own) > 0.01 else fault)(cause, "Try another optimizer.lr.")
     else:
-        yield (warning if max(_fall(own), _fall(trial)) > 0.5 else error)(
+        yield (warning if max(_fall(own), _fall(trial)) > 0.5 else fault)(
             cause,
             "Check that the output depends on the input, that each target belongs to its sample, "
-            "and that no last activation keeps the output from reaching the targets.",
+            "and that no last activation keeps the output from reaching the targets."
+            + " If this loss cannot reach zero, nothing may be wrong."
+            * (not bench.is_supervised),
         )
 
 
@@ -158,6 +170,13 @@ def _fit(
             if step >= LEAST_STEPS and (right or _fall(attempt) >= 1 - FITTED):
                 return Attempt(attempt.losses, fitted=True)
     return attempt
+
+
+def _has_moving_target(bench: Bench) -> bool:
+    """Whether the loss on one batch changes although no optimizer steps."""
+    with bench.undoing():
+        first, *_, last = (float(bench.loss().detach()) for _ in range(LEAST_STEPS))  # type: ignore[union-attr]
+    return not math.isclose(first, last, rel_tol=1e-4)
 
 
 def _fall(attempt: Attempt) -> float:

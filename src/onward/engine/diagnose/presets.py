@@ -5,6 +5,7 @@ import logging
 import torch
 from lightning import Callback
 from lightning.pytorch.profilers import SimpleProfiler
+from torch.utils.data import DataLoader
 
 from onward.engine.text import table
 
@@ -16,6 +17,16 @@ class NoCompile(Callback):
 
     def __init__(self) -> None:
         torch.compiler.set_stance("force_eager")  # now: other callbacks run the model in `setup`
+
+
+class NoWorkers(Callback):
+    """Makes every DataLoader read in this process, wherever its number of workers comes from."""
+
+    def __init__(self) -> None:
+        for name in ("num_workers", "persistent_workers", "timeout"):
+            setattr(DataLoader, name, property(lambda _: 0, lambda *_: None))
+        for name in ("prefetch_factor", "multiprocessing_context"):
+            setattr(DataLoader, name, property(lambda _: None, lambda *_: None))
 
 
 class ShortProfile(SimpleProfiler):

@@ -1,6 +1,6 @@
 """The checks of one training step: its batch, its loss, its gradients and its update."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -65,7 +65,8 @@ def gradients(bench: Bench) -> Iterator[Finding]:
     _backward(bench)
     trainable = {name: p for name, p in bench.module.named_parameters() if p.requires_grad}
     found = [p.grad.to_dense() for p in trainable.values() if p.grad is not None]
-    missing = [name for name, p in trainable.items() if p.grad is None]
+    trained = {name: p for name, p in trainable.items() if p.grad is not None}
+    missing = [n for n, p in trainable.items() if p.grad is None and not _follows(n, p, p, trained)]
     norm = float(gradient_norm(found))
     total = sum(map(torch.numel, trainable.values()))
     share = sum(trainable[name].numel() for name in missing) / total
@@ -109,12 +110,14 @@ def parameters(bench: Bench) -> Iterator[Finding]:
     yield from optimized(bench)
     with bench.undoing() as before:
         update(bench, own_optimizer(bench))
-        moved = set(bench.changed_since(before))
+        moved, after = set(bench.changed_since(before)), bench.copy_of_state()
     named = dict(bench.module.named_parameters())
     frozen = [name for name, p in named.items() if not p.requires_grad]
     pushed = [name for name, p in named.items() if p.grad is not None and p.grad.to_dense().any()]
+    trained = {name: before[name] for name, p in named.items() if p.requires_grad}
     still = [name for name in pushed if name not in moved]
-    if thawed := [name for name in frozen if name in moved]:
+    copies = {name for name in frozen if _follows(name, before[name], after[name], trained)}
+    if thawed := [name for name in frozen if name in moved - copies]:
         yield error(
             f"These are frozen, and a step changed them all the same: {some(thawed)}.",
             "Look for code that writes to them, or that shares their memory.",
@@ -128,7 +131,9 @@ def parameters(bench: Bench) -> Iterator[Finding]:
             else "Raise optimizer.lr, and check that configure_optimizers passes on these "
             "parameters.",
         )
-    layers = {name.rpartition(".")[0] for name in frozen}
+    # A momentum encoder keeps statistics of its own. Fresh norm layers are all alike, though.
+    has_copy = any(named[name].ndim > 1 for name in copies)
+    layers = {name.rpartition(".")[0] for name in frozen if not (has_copy and name in copies)}
     if drifting := sorted(layer for layer in layers if f"{layer}.running_mean" in moved):
         yield warning(
             f"These layers are frozen, but their running statistics change: {some(drifting)}.",
@@ -159,6 +164,17 @@ def update(bench: Bench, optimizer: Optimizer, batch: object = None) -> float:
 
     optimizer.step(closure)
     return losses[0]
+
+
+def _follows(name: str, before: Tensor, after: Tensor, trained: Mapping[str, Tensor]) -> bool:
+    """Whether it is a momentum copy: equal to a trained tensor, or on its way to one."""
+
+    def leads(leader: Tensor) -> bool:
+        between = after.clamp(before.minimum(leader), before.maximum(leader))
+        return after.allclose(between) and (after.allclose(leader) or not after.equal(before))
+
+    alike = (p for other, p in trained.items() if other.split(".")[-1] == name.split(".")[-1])
+    return any(leads(leader.to(after)) for leader in alike if leader.shape == after.shape)
 
 
 def _backward(bench: Bench, batch: object = None) -> float:

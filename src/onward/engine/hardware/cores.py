@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -27,6 +28,17 @@ def cores_per_rank(ranks_on_host: int) -> int:
         ranks_on_host = 1 if "RANK" not in env else ranks_on_host  # unless the task is torchrun
         return max(1, min(available_cores(), int(env["SLURM_CPUS_PER_TASK"])) // ranks_on_host)
     return max(1, available_cores() // ranks_on_host)
+
+
+def threads_from_environment() -> int | None:
+    """The user's OMP_NUM_THREADS. Where the user gave none, torchrun sets it to 1 by itself."""
+    text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # a list is for nesting
+    if text == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        with suppress(psutil.Error):
+            for process in psutil.Process().parents():
+                if "TORCHELASTIC_RUN_ID" not in (at_start := process.environ()):  # torchrun itself
+                    return 1 if "OMP_NUM_THREADS" in at_start else None
+    return int(text) or None if text.isdecimal() else None
 
 
 def cgroup_quotas(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> list[int]:
