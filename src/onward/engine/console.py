@@ -15,6 +15,7 @@ from rich.control import Control
 from rich.progress_bar import ProgressBar
 from rich.segment import ControlType
 
+from onward.engine import errors
 from onward.engine.errors import UserError
 from onward.engine.other_warnings import OnceEach, log_warning
 from onward.engine.resume.signals import SIGPIPE, Stopped
@@ -83,11 +84,30 @@ def _discard(stream: TextIO) -> None:
 
 def start_console() -> None:
     global owns_process
-    owns_process = True
+    owns_process = errors.in_command = True
     warnings.showwarning = log_warning
     _show_other_warnings()
     log.setLevel(logging.DEBUG)
     log.handlers = [ConsoleHandler(logging.INFO)]
+
+
+@contextmanager
+def speaking(is_rank_zero: bool = True) -> Iterator[None]:
+    """In a script: Onward's lines go to the console once, whatever the root logger does."""
+    if any(isinstance(handler, ConsoleHandler) for handler in log.handlers):
+        yield  # in a command, or within another such block
+        return
+    level, propagates = log.level, log.propagate
+    handler = ConsoleHandler(max(level, logging.INFO if is_rank_zero else logging.ERROR))
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagates
 
 
 def _show_other_warnings() -> None:
@@ -111,15 +131,19 @@ def leave_talking_to_first_rank() -> None:
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    """A script's root logger is left alone: with a handler, it would no longer print by itself."""
+    source = logging.getLogger() if owns_process else log
+    handler = logging.FileHandler(
+        path, encoding="utf-8", errors="backslashreplace", delay=not owns_process
+    )
     handler.setFormatter(LogFormatter("%(asctime)s %(levelname)s %(message)s"))
     # The checkpoint writer reports a full disk, once.
     handler.handleError = lambda record: None  # type: ignore[method-assign]
-    logging.getLogger().addHandler(handler)
+    source.addHandler(handler)
     try:
         yield
     finally:
-        logging.getLogger().removeHandler(handler)
+        source.removeHandler(handler)
         with suppress(OSError):
             handler.close()
 

@@ -2,12 +2,25 @@
 
 import difflib
 import importlib
+import json
 import stat
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 
 from onward.engine.text import some
+
+SETTING_KEYS = {
+    "default_root_dir": "run_dir",
+    "the learning rate": "optimizer.lr",
+    **{name: name for name in ("ckpt_path", "seed", "allow_data_change")},
+    **{name: f"data.{name}" for name in ("batch_size", "num_workers")},
+    **{name: f"checkpoint.{name}" for name in ("mirror", "monitor", "mode")},
+    **{f"keep_{which}": f"checkpoint.keep_{which}" for which in ("last", "best")},
+}
+"""What the command line calls these. Any other argument is under `trainer.`."""
+in_command = False
+"""True in a command's process, where messages name settings and not Python arguments."""
 
 
 class OnwardError(Exception):
@@ -40,6 +53,17 @@ class NotASetting(UserError):
 
 class Explained(UserError):
     """A library's error that the user's input caused. Its traceback goes to run.log."""
+
+
+def argument(name: str, value: object = ...) -> str:
+    """As its user writes it: `mirror=None` in a script, `checkpoint.mirror=null` in a command."""
+    key = SETTING_KEYS.get(name, f"trainer.{name}") if in_command else name
+    if value is ...:
+        return key
+    if not in_command:
+        return f'{key}="{value}"' if isinstance(value, str | Path) else f"{key}={value}"
+    is_keyword = value is None or isinstance(value, bool)
+    return f"{key}={json.dumps(value) if is_keyword else value}"
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:

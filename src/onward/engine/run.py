@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from onward.engine import run_lock
 from onward.engine.console import logging_to
-from onward.engine.errors import UserError
+from onward.engine.errors import UserError, argument
 from onward.engine.files import clear_temporaries, write_json, write_text, writing
 from onward.engine.secrets import MASK, masked, redact, redacted
 
@@ -28,7 +28,6 @@ RUNS = Path("runs")
 SPLIT_FILE = "split.jsonl"
 """A task may list its samples in it: a header, then [name, label, split, digest] a line."""
 FREE_TEXT = ("command", "typed", "error", "events", "advice", "search")  # in summary.json
-_UNWRITABLE = "Set run_dir to a folder that you can write to and that has free space."
 _NOT_IN_NAMES = re.compile(r'[/\\:*?"<>|]')  # of files, on Windows
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
 
@@ -38,6 +37,14 @@ class NotSettings(UserError):
         super().__init__(
             f"{file} does not hold a run's settings.",
             "If it is a file of your own, choose another run_dir. Else repair it.",
+        )
+
+
+class NotARunsFile(UserError):
+    def __init__(self, file: Path, way_on: str = "") -> None:
+        super().__init__(
+            f"A run would write over {file}, which no run made.",
+            f"Choose another {argument('default_root_dir')}. {way_on}".strip(),
         )
 
 
@@ -51,6 +58,7 @@ class _Summary(BaseModel, strict=True, defer_build=True):
     """The types in summary.json."""
 
     status: str = ""
+    script: dict[str, str | None] = {}
     launched: str = ""
     process: str = ""
     error: str | None = None
@@ -96,7 +104,7 @@ class Run:
         """A new, empty folder named for the time."""
         name = MASK.sub(r"\1", redact(masked(name, "name")))  # a variable's name, not its value
         stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{_NOT_IN_NAMES.sub('-', name)}"
-        with writing(parent, _UNWRITABLE):
+        with writing(parent, _unwritable()):
             parent.mkdir(parents=True, exist_ok=True)
             suffixes = chain([""], map("_{}".format, count(2)))
             while True:
@@ -116,13 +124,19 @@ class Run:
         changed = datetime.fromtimestamp(self.folder.stat().st_mtime, UTC)
         return self.summary.get("launched", changed.isoformat())
 
+    @property
+    def script(self) -> dict[str, Any] | None:
+        """The run of a script has no config.yaml. This stands in for its settings."""
+        return self.summary.get("script")
+
     def exists(self) -> bool:
-        return self.config_file.is_file() or any(self.checkpoints.glob("*.ckpt*"))
+        has_settings = self.config_file.is_file() or self.script is not None
+        return has_settings or any(self.checkpoints.glob("*.ckpt*"))
 
     @contextmanager
     def owned(self) -> Iterator[None]:
         """Be the only writer, and keep the log. The lock is freed however this process ends."""
-        with writing(self.folder, _UNWRITABLE):
+        with writing(self.folder, _unwritable()):
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = self.lock_file.open("ab")
         with lock, ExitStack() as held:
@@ -130,7 +144,7 @@ class Run:
                 held.enter_context(run_lock.holding(lock))
             except OSError as error:
                 raise self._lock_refused(error) from None
-            with writing(self.checkpoints, _UNWRITABLE):
+            with writing(self.checkpoints, _unwritable()):
                 self.checkpoints.mkdir(exist_ok=True)
                 for folder in (self.folder, self.checkpoints):
                     clear_temporaries(folder)
@@ -144,24 +158,24 @@ class Run:
         return run_lock.is_held(self.lock_file)
 
     def _lock_refused(self, error: OSError) -> UserError:
+        folder = argument("default_root_dir")
         if error.errno not in (errno.EACCES, errno.EAGAIN):
             return UserError(
                 f"The filesystem of {self.folder} cannot lock files ({error.strerror}).",
-                "Set run_dir to a filesystem with locks; checkpoint.mirror can copy the run here.",
+                f"Set {folder} to a filesystem with locks; {argument('mirror')} can copy the run "
+                "here.",
             )
         owner = self.summary.get("process")
         return UserError(
             f"Another process{f' ({owner})' if owner else ''} is already running {self.folder}.",
-            "Wait for it or stop it, or give this run another run_dir.",
+            f"Wait for it or stop it, or give this run another {folder}.",
         )
 
     def require_no_users_files(self) -> None:
         """Before a run moves into this folder."""
         taken = [path for name in self.REWRITTEN if (path := self.folder / name).is_file()]
         if taken and not (self.resumable_settings() or self.lock_file.exists()):
-            raise UserError(
-                f"A run would write over {taken[0]}, which no run made.", "Choose another run_dir."
-            )
+            raise NotARunsFile(taken[0])
 
     def resumable_settings(self) -> dict[str, Any] | None:
         """None if config.yaml is missing, damaged, or another program's, such as LightningCLI's."""
@@ -217,6 +231,11 @@ class Run:
         events = self.summary.get("events", [])
         if event not in events:
             self.update(events=[*events, event])
+
+
+def _unwritable() -> str:
+    folder = argument("default_root_dir")
+    return f"Set {folder} to a folder that you can write to and that has free space."
 
 
 def note_event(trainer: "Trainer", kind: str, text: str) -> None:

@@ -19,7 +19,7 @@ from onward.engine.diagnose import data_checks, incident, model_checks, prefligh
 from onward.engine.diagnose.bench import AtFirstBatch, Bench, LossCall
 from onward.engine.diagnose.data_checks import Reading
 from onward.engine.diagnose.doctor import Checks, Doctor, Finding, error, ok, warning
-from onward.engine.diagnose.incident import FIXES
+from onward.engine.diagnose.incident import fix_for
 from onward.engine.diagnose.known_errors import TARGET_FIX
 from onward.engine.hardware.world import World
 from onward.engine.run import RUNS
@@ -51,7 +51,7 @@ def replay(doctor: Doctor, config: Settings, kept: dict[str, Any]) -> None:
     def run_again(bench: Bench) -> list[Finding]:
         if verdict := incident.replay(bench.module, kept):
             cause = f"Step {kept['step']} is not finite. {verdict.cause}"
-            return [error(cause, FIXES[verdict.stage])]
+            return [error(cause, fix_for(verdict.stage))]
         return [ok(f"Step {kept['step']} now has a finite loss and finite gradients.")]
 
     _on_bench(doctor, _build(doctor, config, kept), kept, {"replay": run_again})

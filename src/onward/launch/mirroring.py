@@ -15,9 +15,7 @@ from onward.config.stored import course_changes, keep_resolved, reopened, upgrad
 from onward.config.tree import Tree
 from onward.engine.checkpoint.claim import Claimant, Intent, forget_claim
 from onward.engine.checkpoint.mirror import Mirror, MirrorTaken
-from onward.engine.checkpoint.store import Store
 from onward.engine.checkpoint.uploader import Uploader
-from onward.engine.errors import UserError
 from onward.engine.run import RUNS, Run
 from onward.launch.tasks import opened, task_class
 
@@ -35,7 +33,7 @@ def mirror_at(url: str) -> Mirror:
 def mirrored_run(url: str, named: Run | None, is_named: bool) -> tuple[Run | None, bool]:
     """The folder to continue in, and whether the mirror holds a run."""
     settings: dict[str, Any] | None = None
-    with _reaching(url, named):
+    with mirror_at(url).reaching(named):
         settings = mirror_at(url).settings()
     if settings is None or is_named:
         return named, settings is not None
@@ -50,7 +48,7 @@ def mirrored_run(url: str, named: Run | None, is_named: bool) -> tuple[Run | Non
 def fetch(url: str, run: Run, ours: dict[str, Any] | None, request: Request) -> None:
     """Only what continues the run's own history. `mirroring` speaks of any other."""
     mirror, intent = mirror_at(url), _intent(ours, request)
-    with _reaching(url, run), suppress(MirrorTaken) if ours else nullcontext():
+    with mirror.reaching(run), suppress(MirrorTaken) if ours else nullcontext():
         if theirs := mirror.settings():
             Claimant(mirror, run, (ours or theirs).get("id", ""), intent).fetch()
 
@@ -77,7 +75,7 @@ def _claimed(url: str, plan: "RunPlan") -> Uploader:
     mirror, run, run_id = mirror_at(url), plan.run, str(plan.config.id)
     intent = _intent(run.read_settings() if plan.checkpoint else None, plan.request)
     uploader = Uploader(mirror, run, run_id, Claimant(mirror, run, run_id, intent))
-    with _reaching(url, run):
+    with mirror.reaching(run):
         uploader.claim()
     return uploader
 
@@ -108,20 +106,3 @@ def _differences(ours: Tree, theirs: Tree, schema: type[Settings]) -> dict[str, 
         for key, change in course_changes(ours, theirs, schema).items()
         if key not in automatic and AUTO not in (ours.get(key), theirs.get(key))
     }
-
-
-@contextmanager
-def _reaching(url: str, run: Run | None) -> Iterator[None]:
-    """A run with checkpoints on this disk goes on through an outage. Others must not guess."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # each filesystem has its own kinds
-        mirror_at(url).disconnect()
-        if not (run and Store(run.checkpoints).steps()):
-            raise UserError(
-                f"Cannot reach checkpoint.mirror={url}: {error}",
-                "Check the URL, the network and the credentials, or set checkpoint.mirror=null.",
-            ) from error
-        log.warning("Cannot reach %s (%s). Going on from the checkpoints on this disk.", url, error)

@@ -1,25 +1,21 @@
 """Telling the user, and summary.json, how a launch begins and ends."""
 
 import logging
-import os
 import shlex
-import socket
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from typing import Any
 
 from onward.engine.budget import as_words
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.store import Store
-from onward.engine.diagnose.incident import NonFinite
 from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import OnwardError
 from onward.engine.hardware.devices import versions
 from onward.engine.hardware.world import World
 from onward.engine.intervals import in_words, intervals_of
+from onward.engine.open_run import record_early_end, record_start
 from onward.engine.resume.signals import Stopped
 from onward.engine.secrets import masked_word, redact
 from onward.engine.text import duration, figures
@@ -39,30 +35,17 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
     run.write_settings(plan.stored_settings())
     plan.has_begun = True
     run.report_file.unlink(missing_ok=True)  # it is about to be out of date
-    run.update(
-        status="running",
-        error=None,
-        standard_errors={},
-        advice="",
-        launched=datetime.now(UTC).isoformat(),
-        process=f"{os.getpid()} on {socket.gethostname()}",
-        global_step=checkpoint.step if checkpoint else 0,
-        classes=description.get("classes", []),
-        counts=description.get("counts", {}),
-        environment=now,
-    )
     announce_hardware(plan.config)
     if checkpoint is None:
         run.update(typed=list(map(masked_word, retraining.worth_repeating(plan.request))))
-        log.info("Run folder: %s", run.folder)
-        return
-    log.info("Resuming %s from %s, at step %d.", run.folder, checkpoint.path.name, checkpoint.step)
-    before = checkpoint.ours["versions"] | checkpoint.ours["environment"]
-    names = [*versions(), "device", "precision"]  # the rest are settings
-    changes += [f"{n}: {before.get(n)} -> {now[n]}" for n in names if before.get(n) != now[n]]
-    if changed := "; ".join(changes):
-        log.info("Changed: %s. From here on the run is no longer the same bit for bit.", changed)
-    run.note(checkpoint.step, "resume", changed or "resumed")
+    run.update(
+        standard_errors={},
+        advice="",
+        classes=description.get("classes", []),
+        counts=description.get("counts", {}),
+    )
+    # The rest of the environment is settings, and among the changes already.
+    record_start(run, checkpoint, now, [*versions(), "device", "precision"], changes)
 
 
 def announce_finish(
@@ -129,21 +112,13 @@ def recording(plan: RunPlan) -> Iterator[None]:
     command = plan.command("train", "ckpt_path=last")
     try:
         yield
-    except Stopped as stop:
+    except (Stopped, Exception) as error:
+        if not isinstance(error, Stopped):
+            log.debug("The traceback:", exc_info=True)
         if plan.has_begun:  # before that, open_plan speaks
-            step = max(Store(plan.run.checkpoints).steps(), default=0)
-            log.info(
-                "Stopped by %s, saved up to step %d. To continue:\n  %s", stop.reason, step, command
-            )
-            _close(plan, "stopped", step, stop.reason)
-        raise
-    except Exception as error:
-        log.debug("The traceback:", exc_info=True)
-        if plan.has_begun:
-            step = max(Store(plan.run.checkpoints).steps(), default=0)
-            _close(plan, "failed", step, str(error))
-            if isinstance(error, OnwardError) and step:
-                error.fix += _way_on(error, step, command)
+            record_early_end(plan.run, error, command)
+            with suppress(OSError, OnwardError):  # a full disk must not hide the first error
+                write_report(plan.run, plan.request, whole=False)
         raise
 
 
@@ -158,20 +133,3 @@ def explained(plan: RunPlan, world: World) -> Iterator[None]:
             with suppress(OSError), plan.run.log_file.open("a", errors="backslashreplace") as file:
                 file.write(f"The traceback of rank {world.rank}:\n{redact(traceback.format_exc())}")
         raise
-
-
-def _way_on(error: OnwardError, step: int, command: str) -> str:
-    if "ckpt_path=last" in error.fix:
-        return ""
-    if isinstance(error, NonFinite):  # a resume is exact, so it would fail in the same way
-        return f"\nSaved up to step {step}. With the cause removed, continue: {command}"
-    return f"\nSaved up to step {step}. To continue: {command}"
-
-
-def _close(plan: RunPlan, status: str, step: int, reason: str) -> None:
-    with suppress(OSError, OnwardError):  # a full disk must not hide the first error
-        plan.run.update(
-            status=status, global_step=step, error=reason if status == "failed" else None
-        )
-        plan.run.note(step, "stop", reason.partition("\n")[0])
-        write_report(plan.run, plan.request, whole=False)

@@ -286,7 +286,7 @@ def _first_request(run: Run) -> list[Request]:
 
 def _fork(held: ExitStack, request: Request, config: Settings, start: "Checkpoint") -> RunPlan:
     """A new run that begins as a copy of an old one, as that was at `start`."""
-    from onward.launch.source import copy_checkpoints
+    from onward.engine.checkpoint.store import Store
 
     old, run_dir = start.run_folder, request.paths.get("run_dir")
     if run_dir is None or (old and Path(run_dir).resolve() == old.resolve()):
@@ -300,7 +300,7 @@ def _fork(held: ExitStack, request: Request, config: Settings, start: "Checkpoin
         if file.name not in Run.OWN_FILES:
             with writing_output(plan.run.folder / file.name) as temporary:
                 shutil.copyfile(file, temporary)
-    plan.checkpoint = copy_checkpoints(start, plan.run)
+    plan.checkpoint = Store(plan.run.checkpoints).adopt(start)
     return plan
 
 

@@ -9,9 +9,14 @@ from typing import Any
 from onward.config.compose import compose, with_secrets
 from onward.config.request import Request
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.store import ALIASES, Store, named_run, open_checkpoint
-from onward.engine.errors import UserError
-from onward.engine.files import copy, replacing, set_aside
+from onward.engine.checkpoint.store import (
+    ALIASES,
+    CheckpointsGone,
+    Store,
+    named_run,
+    open_checkpoint,
+)
+from onward.engine.files import set_aside
 from onward.engine.run import NotSettings, Run, dump_settings
 from onward.engine.secrets import is_masked
 from onward.launch.mirroring import fetch, mirrored_run
@@ -46,20 +51,6 @@ def find_resume_point(held: ExitStack, request: Request) -> ResumePoint | None:
         if newest and newest.step == named.step and _is_same(run_dir, run):
             return _newest_of(held, request, run)
     return ResumePoint(named.settings, named, run=None)
-
-
-def copy_checkpoints(start: Checkpoint, run: Run) -> Checkpoint:
-    """Give a fork its own copies of its first checkpoint and of the best one before that."""
-    old, new = Store(start.path.parent), Store(run.checkpoints)
-    best = [step for step in start.ranking()[:1] if start.run_folder and step in old.steps()]
-    for step, source in (
-        {step: old.path(step) for step in best} | {start.step: start.path}
-    ).items():
-        with replacing(new.path(step)) as temporary:
-            copy(source, temporary)
-    first = Checkpoint(new.path(start.step), start.contents)
-    new.repair(first)
-    return first
 
 
 def saved_settings(run: Run, checkpoint: Checkpoint | None) -> dict[str, Any] | None:
@@ -121,10 +112,7 @@ def _newest_of(held: ExitStack, request: Request, run: Run, url: str | None = No
         checkpoint = Checkpoint(store.path(checkpoint.step), checkpoint.contents)
         return ResumePoint(settings, checkpoint, run)
     if run.summary.get("saved_step") or settings is None:
-        raise UserError(
-            f"The checkpoints of {run.folder} are gone.",
-            "Copy them back from a backup or a mirror, or start again in a new run_dir.",
-        )
+        raise CheckpointsGone(run)
     log.info("%s has no checkpoint yet, so it starts from its config.yaml.", run.folder)
     return ResumePoint(settings, None, run)
 

@@ -22,7 +22,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint, check_contents
+from onward.engine.checkpoint.format import KEY, Checkpoint, DamagedCheckpoint, check_contents
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError
 from onward.engine.files import TEMPORARY_SUFFIX, checksum, remove
@@ -69,6 +69,21 @@ def read_checkpoint(path: Path) -> Checkpoint:
     contents = read_archive(path)
     check_contents(path, contents)
     return Checkpoint(path, contents)
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether another program saved this checkpoint. A damaged one could be anybody's."""
+    if not path.is_file():
+        return (path / "meta.pt").is_file()  # Lightning's own sharded form
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - SEAL_SIZE))
+        if file.read().startswith(SEAL):
+            return False
+    try:
+        contents = read_archive(path, mmap=True)
+    except UserError as error:
+        return not isinstance(error, DamagedCheckpoint)
+    return not (isinstance(contents, dict) and KEY in contents)
 
 
 def pickled_code(path: Path) -> list[str]:

@@ -15,8 +15,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.engine.checkpoint.mirror import Mirror, MirrorTaken
+from onward.engine.checkpoint.mirror import Mirror, MirrorTaken, other_files, way_to_continue
 from onward.engine.checkpoint.store import Store
+from onward.engine.errors import argument
 from onward.engine.files import write_json
 from onward.engine.run import Run, read_metrics
 
@@ -128,14 +129,15 @@ class Claimant:
     def _check(self, fetching: bool) -> Claim | None:
         """The mirror's claim, unless that, or what the mirror holds, stands in the way."""
         url, theirs, ours = self.mirror.url, self._theirs(), set(self._own_tokens())
+        last = argument("ckpt_path", "last")
         holder = theirs.maker(other_than=self.run) if theirs else self._unclaimed_holder()
         if holder and holder.is_locked():
             raise MirrorTaken(url, f"is in use by another run, in {holder.folder}")
-        self.mirror.claim(self.run_id, [path.name for path in self.run.folder.iterdir()])
+        self.mirror.claim(self.run_id, [path.name for path in other_files(self.run)])
         if theirs and theirs.run != self.run_id:
             if not (holder or self.intent.resumes):
                 problem = f"has been claimed by another run, in {theirs.folder}"
-                raise MirrorTaken(url, problem, "If that one is gone, add ckpt_path=last.")
+                raise MirrorTaken(url, problem, f"If that one is gone, add {last}.")
             theirs = holder = None  # that launch is over, and uploaded nothing
 
         has_held = bool(ours & set(theirs.tokens) if theirs else ours)
@@ -150,10 +152,10 @@ class Claimant:
             return theirs
         if local and remote and (parting := self._parting(min(local, remote))):
             problem = f"holds another history of this run ({parting})"
-            raise MirrorTaken(url, problem, Mirror.TO_CONTINUE)
+            raise MirrorTaken(url, problem, way_to_continue())
         if is_ahead and not fetching:
             problem = f"is ahead of this folder, at step {remote}"
-            raise MirrorTaken(url, problem, "To go on from there, give ckpt_path=last.")
+            raise MirrorTaken(url, problem, f"To go on from there, give {last}.")
         return theirs
 
     def _unclaimed_holder(self) -> Run | None:

@@ -1,18 +1,20 @@
 """A copy of a run at any fsspec URL, from which a machine with an empty disk can continue."""
 
+import json
 import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from onward.engine import errors
 from onward.engine.checkpoint.archive import verify_bytes
 from onward.engine.checkpoint.format import DamagedCheckpoint
 from onward.engine.checkpoint.remote import Remote
 from onward.engine.checkpoint.store import STEP_NAME, Store
-from onward.engine.errors import UserError
+from onward.engine.errors import UserError, argument
 from onward.engine.files import TEMPORARY_SUFFIX, copy, remove, replacing
 from onward.engine.outputs import writing_output
 from onward.engine.run import Run, parse_settings
@@ -25,15 +27,18 @@ class MirrorTaken(UserError):
 
     def __init__(self, url: str, problem: str, way_on: str = "") -> None:
         super().__init__(
-            f"checkpoint.mirror={url} {problem}.",
-            f"Give this run a URL of its own, or checkpoint.mirror=null. {way_on}".strip(),
+            f"{argument('mirror', url)} {problem}.",
+            f"Give this run a URL of its own, or {argument('mirror', None)}. {way_on}".strip(),
         )
+
+
+def way_to_continue() -> str:
+    last, folder = argument("ckpt_path", "last"), argument("default_root_dir")
+    return f"To continue what is there, give {last} and a new {folder}."
 
 
 class Mirror:
     """Laid out like the run folder, without the `last` and `best` aliases."""
-
-    TO_CONTINUE = "To continue what is there, give ckpt_path=last and a new run_dir."
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -62,6 +67,24 @@ class Mirror:
         if remote:
             remote.close()
 
+    @contextmanager
+    def reaching(self, run: Run | None) -> Iterator[None]:
+        """A run with checkpoints on this disk goes on through an outage. Others must not guess."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # each filesystem has its own kinds
+            self.disconnect()
+            if not (run and Store(run.checkpoints).steps()):
+                raise UserError(
+                    f"Cannot reach {argument('mirror', self.url)}: {error}",
+                    "Check the URL, the network and the credentials, or set "
+                    f"{argument('mirror', None)}.",
+                ) from error
+            going_on = "Going on from the checkpoints on this disk."
+            log.warning("Cannot reach %s (%s). %s", self.url, error, going_on)
+
     def read(self, name: str) -> bytes:
         """A missing file reads as an empty one."""
         self.fs.invalidate_cache()
@@ -77,10 +100,14 @@ class Mirror:
         """None if the mirror holds no run."""
         if (settings := parse_settings(self.read("config.yaml"))) and "id" in settings:
             return settings
+        with suppress(ValueError, TypeError, KeyError):
+            if "id" in (script := json.loads(self.read("summary.json"))["script"]):
+                return script
         if self.steps():
+            name = "config.yaml" if errors.in_command else "summary.json"
             raise UserError(
-                f"checkpoint.mirror={self.url} holds checkpoints, but no readable config.yaml.",
-                "Copy the run's config.yaml there, or download a checkpoint and give it as "
+                f"{argument('mirror', self.url)} holds checkpoints, but no readable {name}.",
+                f"Copy the run's {name} there, or download a checkpoint and give it as "
                 "ckpt_path, with a new URL.",
             )
         return None
@@ -89,7 +116,7 @@ class Mirror:
         """Refuse another run's mirror, and a stranger's files. `Claimant` does the rest."""
         if settings := self.settings():
             if settings["id"] != run_id:
-                raise MirrorTaken(self.url, "holds another run", self.TO_CONTINUE)
+                raise MirrorTaken(self.url, "holds another run", way_to_continue())
         elif names := sorted(self._listing().keys() & {*Run.NAMES, *own_files}):
             raise MirrorTaken(self.url, f"holds a {names[0]} that is not a run's")
 
@@ -99,7 +126,10 @@ class Mirror:
         local = store.steps()
         if not run.exists() or max(steps, default=0) > max(local, default=0):
             # Before the checkpoints, so that a kill in between leaves the mirror still ahead.
-            for name in sorted(remote.keys() - {run.log_file.name}):
+            names = remote.keys() - {run.log_file.name}
+            if run.script is not None:
+                names &= {run.metrics_file.name, run.summary_file.name}
+            for name in sorted(names):
                 if name.partition("/")[0] in Run.NAMES - {run.checkpoints.name}:
                     self._get(name, run.folder / name)
                 elif "/" not in name:  # a task's file, or the user's
@@ -119,9 +149,12 @@ class Mirror:
         `check` is called before each change there, and raises if the mirror is no longer the run's.
         """
         remote, summary = self._listing(), run.summary_file.read_bytes()
+        if run.script and run.summary_file.name not in remote:  # by it the mirror is known
+            check()
+            self.put(run.summary_file.name, json.dumps({"script": run.script}).encode())
         with _held_back(Store(run.checkpoints)) as held:
             steps, base = held.steps(), held.folder.parent
-            for path in _other_files(run):  # these now cover every held step
+            for path in other_files(run):  # these now cover every held step
                 self._send(path, run.folder, remote, check)
             for path in map(held.path, reversed(steps)):
                 parts = [part for part in _files_of(path) if self._is_unsent(part, base, remote)]
@@ -206,10 +239,14 @@ def _step_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _other_files(run: Run) -> Iterator[Path]:
+def other_files(run: Run) -> Iterator[Path]:
     """The settings first: by them the mirror is known to be a run's."""
-    own = sorted(run.folder.iterdir(), key=lambda path: path != run.config_file)
-    for path in (*own, *_files_of(run.folder / "tensorboard")):
+    if run.script is None:
+        own = sorted(run.folder.iterdir(), key=lambda path: path != run.config_file)
+        own += _files_of(run.folder / "tensorboard")
+    else:  # its folder may be the working directory, with all that the user keeps there
+        own = [run.metrics_file, run.log_file]
+    for path in own:
         if path.is_file() and path != run.summary_file and not path.name.startswith("."):
             yield path
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import fsspec
 
-from onward.engine.errors import UserError, import_extra
+from onward.engine.errors import UserError, argument, import_extra
 
 STALL_SECONDS = 30  # a call that neither ends nor moves any bytes for this long has failed
 PART_BYTES = 5 * 2**20  # the least that S3 takes. Only a finished part shows that an upload moves.
@@ -26,9 +26,9 @@ class Remote:
         self._moved_at = time.monotonic()
         protocols = {part.partition("://")[0] for part in url.split("::")}
         if "s3" in protocols:
-            import_extra("s3fs", "s3", "This checkpoint.mirror")
+            import_extra("s3fs", "s3", f"This {argument('mirror')}")
         if protocols & {"sftp", "ssh"}:
-            import_extra("paramiko", "sftp", "This checkpoint.mirror")
+            import_extra("paramiko", "sftp", f"This {argument('mirror')}")
             from onward.engine.checkpoint.sftp import check_host_keys
 
             check_host_keys()
@@ -36,7 +36,7 @@ class Remote:
             self._fs, self.root = self._timed(fsspec.url_to_fs, url, skip_instance_cache=True)
         except (ImportError, ValueError, TypeError) as error:
             raise UserError(
-                f"checkpoint.mirror={url} cannot be used: {error}",
+                f"{argument('mirror', url)} cannot be used: {error}",
                 "Give a folder or a URL like s3://bucket/run, and install its fsspec package.",
             ) from error
         self.is_object_store = not OBJECT_STORES.isdisjoint(self._fs.protocol)

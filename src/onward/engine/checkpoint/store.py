@@ -9,14 +9,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from onward.engine.checkpoint.archive import read_checkpoint
+from onward.engine.checkpoint.archive import is_foreign, read_checkpoint
 from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
-from onward.engine.errors import UserError, missing_path
-from onward.engine.files import commit, copy, remove, replacing
+from onward.engine.errors import UserError, argument, missing_path
+from onward.engine.files import commit, copy, remove, replacing, set_aside
 from onward.engine.run import RUNS, Run
 
 log = logging.getLogger(__name__)
-STEP_NAME = re.compile(r"step-(\d+)\.ckpt")
+STEP_NAME = re.compile(r"step-(\d{8,})\.ckpt")
+OWN_NAME = re.compile(r"(step-\d{8,}|last|best)\.ckpt(\.damaged)?")
 ALL = -1
 ALIASES = ("last", "best")
 
@@ -57,25 +58,32 @@ class Store:
         # In a copied folder the aliases are files of their own, and may be the only sound ones.
         for alias in (self.last, self.best):
             is_twin = alias.exists() and any(alias.samefile(self.path(s)) for s in self.steps())
-            other = None if is_twin else self._first_sound([alias])
+            other = None if is_twin or is_foreign(alias) else self._first_sound([alias])
             if other and (found is None or other.step > found.step):
                 found = other
-        if found is None and (written := sorted(self.folder.glob("*.ckpt*"))):
+        if found is None and (written := self.written()):
             raise UserError(
                 f"No checkpoint in {self.folder} is sound: {', '.join(p.name for p in written)}.",
-                "Copy a sound one back from a backup or a mirror, or start again in a new run_dir.",
+                "Copy a sound one back from a backup or a mirror, or start again in a new "
+                f"{argument('default_root_dir')}.",
             )
         return found
+
+    def written(self) -> list[Path]:
+        """What a run has saved here, sound or not. The user's own checkpoints may lie beside it."""
+        paths = sorted(self.folder.glob("*.ckpt*"))
+        return [path for path in paths if OWN_NAME.fullmatch(path.name) and not is_foreign(path)]
 
     def best_of(self, newest: Checkpoint) -> Checkpoint:
         """The sound checkpoint with the best score, or the newest if there is no score."""
         ranking = newest.ranking()
-        if newest.settings["checkpoint"]["keep_best"] == 0:  # the others were pruned on purpose
+        saved = newest.settings.get("checkpoint", {}) | newest.ours
+        if saved.get("keep_best") == 0:  # the others were pruned on purpose
             ranking = [step for step in ranking if step in self.steps()]
         for step in ranking:
             found = newest if step == newest.step else self._first_sound([self.path(step)])
             if found is None and step == ranking[0]:
-                alias = self._first_sound([self.best])
+                alias = None if is_foreign(self.best) else self._first_sound([self.best])
                 found = alias if alias and alias.step == step else None
             if found:
                 if step != ranking[0]:
@@ -98,6 +106,18 @@ class Store:
         link(self.path(newest.step), self.last)
         link(self.path(best.step), self.best)
         return best
+
+    def adopt(self, start: Checkpoint) -> Checkpoint:
+        """Give a fork its own copies of its first checkpoint and of the best one before that."""
+        old = Store(start.path.parent)
+        best = [step for step in start.ranking()[:1] if start.run_folder and step in old.steps()]
+        sources = {step: old.path(step) for step in best} | {start.step: start.path}
+        for step, source in sources.items():
+            with replacing(self.path(step)) as temporary:
+                copy(source, temporary)
+        first = Checkpoint(self.path(start.step), start.contents)
+        self.repair(first)
+        return first
 
     def settle(self, ranking: list[int], retention: Retention) -> None:
         """After a new step has been written and verified: move the aliases, then prune."""
@@ -128,9 +148,20 @@ class Store:
         return None
 
 
+class CheckpointsGone(UserError):
+    def __init__(self, run: Run) -> None:
+        super().__init__(
+            f"The checkpoints of {run.folder} are gone.",
+            "Copy them back from a backup or a mirror, or start again in a new "
+            f"{argument('default_root_dir')}.",
+        )
+
+
 def link(source: Path, alias: Path) -> None:
     """Give a checkpoint one more name, at no cost where the filesystem has hard links."""
     if not _is_same(source, alias):
+        if is_foreign(alias):
+            log.info("No run made %s, so it is kept as %s.", alias, set_aside(alias, "stock").name)
         with replacing(alias) as temporary:
             copy(source, temporary, _link_or_copy)
 
@@ -152,18 +183,19 @@ def named_run(ckpt_path: str, run_dir: str | None) -> Run | None:
     """The run that `ckpt_path` stands for; None if it names one checkpoint, or there is no run."""
     if ckpt_path in ALIASES:
         return Run(Path(run_dir)) if run_dir else Run.newest()
+    given = argument("ckpt_path", ckpt_path if "://" in ckpt_path else Path(ckpt_path))
     if "://" in ckpt_path:
         raise UserError(
-            f"ckpt_path={ckpt_path} is a URL.",
-            "Download the file first, or continue a mirrored run with checkpoint.mirror=URL "
-            "ckpt_path=last.",
+            f"{given} is a URL.",
+            "Download the file first, or continue a mirrored run with "
+            f"{argument('mirror', 'URL')} {argument('ckpt_path', 'last')}.",
         )
     path = Path(ckpt_path)
     if not path.exists():
         raise missing_path("ckpt_path", path, also=ALIASES)
     if _is_export(path):
         raise UserError(
-            f"ckpt_path={path} is an export, and this needs a checkpoint.",
+            f"{given} is an export, and this needs a checkpoint.",
             "Name the run or its .ckpt file. predict, eval, inspect and serve take an export, and "
             "train can start from its tensors with model.weights.",
         )
@@ -172,7 +204,7 @@ def named_run(ckpt_path: str, run_dir: str | None) -> Run | None:
     run = Run(path.parent if path.name == "checkpoints" else path)
     if not run.exists():
         raise UserError(
-            f"ckpt_path={path} is a folder that holds no run.",
+            f"{given} is a folder that holds no run.",
             f"Name a .ckpt file or a run folder, such as one under {RUNS}/.",
         )
     return run
@@ -194,7 +226,8 @@ def open_checkpoint(ckpt_path: str, run_dir: str | None = None, prefer: str = "b
     if store is None or newest is None:
         raise UserError(
             f"There is no checkpoint in {run.folder if run else RUNS}.",
-            "Train first, or point to a run with run_dir=FOLDER or to a file with ckpt_path=FILE.",
+            f"Train first, or point to a run with {argument('default_root_dir', 'FOLDER')} or to a "
+            f"file with {argument('ckpt_path', 'FILE')}.",
         )
     wanted = ckpt_path if ckpt_path in ALIASES else prefer
     return store.best_of(newest) if wanted == "best" else newest

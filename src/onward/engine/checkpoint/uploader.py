@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from onward.engine.checkpoint.claim import Claimant
 from onward.engine.checkpoint.mirror import Mirror, MirrorTaken
-from onward.engine.errors import UserError
+from onward.engine.errors import UserError, argument
 from onward.engine.run import Run
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Uploader:
             while thread.is_alive() and self.mirror.is_moving:
                 thread.join(POLL_SECONDS)
             if self._has_begun and not self._is_done:
-                fix = "`ckpt_path=last` on this machine brings it up to date."
+                fix = f"`{argument('ckpt_path', 'last')}` on this machine brings it up to date."
                 log.warning("%s is behind this run. %s", self.mirror.url, fix)
 
     @property

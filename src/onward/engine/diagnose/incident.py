@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,11 @@ from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from torch import Tensor, nn
 
+from onward.engine import errors
 from onward.engine.checkpoint.archive import read_archive, write_archive
 from onward.engine.checkpoint.snapshot import plain_copy
 from onward.engine.diagnose.bench import floats_in, layer_names, training_loss
-from onward.engine.errors import OnwardError, UserError, missing_path
+from onward.engine.errors import OnwardError, UserError, argument, missing_path
 from onward.engine.files import replacing
 from onward.engine.hardware.sharding import gathered
 from onward.engine.hardware.world import World
@@ -35,15 +36,19 @@ class Stage(IntEnum):
     BATCH, FORWARD, BACKWARD, UPDATE = range(4)
 
 
-FIXES = {
-    Stage.BATCH: "Repair or remove those samples, or the transform that spoils them.",
-    Stage.FORWARD: "If the loss was rising, lower optimizer.lr or set trainer.gradient_clip_val=1. "
-    "If not, look there for a log, a root or a division, and try trainer.precision=32-true.",
-    Stage.BACKWARD: "Keep that operation's input away from where its slope is infinite, with a "
-    "clamp or a small epsilon. debug=anomaly puts the line into run.log.",
-    Stage.UPDATE: "Lower optimizer.lr or set trainer.gradient_clip_val=1, and check the "
-    "optimizer's other settings.",
-}
+def fix_for(stage: Stage) -> str:
+    lower = f"{argument('the learning rate')} or set {argument('gradient_clip_val', 1)}"
+    anomaly = "detect_anomaly=True shows the line"
+    if errors.in_command:
+        anomaly = "debug=anomaly puts the line into run.log"
+    return {
+        Stage.BATCH: "Repair or remove those samples, or the transform that spoils them.",
+        Stage.FORWARD: f"If the loss was rising, lower {lower}. If not, look there for a log, a "
+        f"root or a division, and try {argument('precision', '32-true')}.",
+        Stage.BACKWARD: "Keep that operation's input away from where its slope is infinite, with a "
+        f"clamp or a small epsilon. {anomaly}.",
+        Stage.UPDATE: f"Lower {lower}, and check the optimizer's other settings.",
+    }[stage]
 
 
 @dataclass(frozen=True)
@@ -152,9 +157,10 @@ class Investigator:
     team: World
     seed: int
     folder: Path
-    description: dict[str, Any]
+    description: dict[str, Any] = field(default_factory=dict)
     """`settings` and `task`, from which a replay builds the model again."""
-    replay_command: Callable[[Path], str]
+    replay_command: Callable[[Path], str] | None = None
+    """A script has none, as no command can build its model."""
 
     def stop(self, trainer: Trainer, incident: Incident) -> NoReturn:
         """Every rank examines its own share of the batch, and the first one reports."""
@@ -182,7 +188,7 @@ class Investigator:
         raise NonFinite(
             f"Step {incident.step} (epoch {trainer.current_epoch}) gave a non-finite {what}. "
             f"Nothing from that step on was saved. {verdict.cause}",
-            f"{FIXES[verdict.stage]}\n{replay}",
+            f"{fix_for(verdict.stage)}\n{replay}",
         )
 
     def _record(self, trainer: Trainer, part: MicroBatch) -> dict[str, Any]:
@@ -211,6 +217,8 @@ class Investigator:
                 write_archive(contents, temporary)
         except OSError as error:
             return f"The step could not be kept for a replay: {error.strerror}."
+        if self.replay_command is None:
+            return f'That step\'s "batches" and "state_dict" are in torch.load("{path}").'
         return f"To replay that step: {self.replay_command(path)}"
 
 

@@ -10,7 +10,7 @@ from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.diagnose.bench import Bench, floats_in
 from onward.engine.diagnose.data_checks import describe_tensor
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
-from onward.engine.diagnose.incident import FIXES, Stage, trace
+from onward.engine.diagnose.incident import Stage, fix_for, trace
 from onward.engine.gradients import gradient_norm
 from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.text import some
@@ -190,4 +190,4 @@ def _backward(bench: Bench, batch: object = None) -> float:
 def _non_finite(bench: Bench, what: str) -> Finding:
     origin = trace(bench.module, bench.batch)
     cause = f"The first {what} is not finite. {origin.sentence if origin else ''}"
-    return error(cause.strip(), FIXES[origin.stage if origin else Stage.FORWARD])
+    return error(cause.strip(), fix_for(origin.stage if origin else Stage.FORWARD))

@@ -96,6 +96,20 @@ def loop_state(epoch: int, global_step: int, logger_step: int, accumulation: int
     }
 
 
+def stock_counters(checkpoint: dict[str, Any]) -> tuple[int, int, int]:
+    """Of a stock checkpoint: the epoch, the batches done in it, and the logger's step."""
+    if not (loop := checkpoint.get("loops", {}).get("fit_loop")):
+        return checkpoint.get("epoch", 0), 0, checkpoint["global_step"]
+    epochs, progress = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
+    batches, step = progress["current"], loop["epoch_loop.state_dict"]["_batches_that_stepped"]
+    is_after_batch = 0 < batches["processed"] == batches["ready"]
+    if is_after_batch and epochs["processed"] < epochs["started"]:
+        step += step < checkpoint["global_step"]  # Lightning counts it after the batch's hooks
+    if is_after_batch and progress["is_last_batch"]:
+        return epochs["started"], 0, step
+    return max(0, epochs["started"] - 1), batches["processed"], step
+
+
 def set_counters(trainer: Trainer, epoch: int, global_step: int, logger_step: int) -> None:
     state = loop_state(epoch, global_step, logger_step, trainer.accumulate_grad_batches)
     fit, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
