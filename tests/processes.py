@@ -3,6 +3,8 @@
 import csv
 import itertools
 import os
+import subprocess
+import sys
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from tests.pretend_gpu.machine import Machine, assert_none_in
 
 child.PRELOADED += ["onward.commands.doctor", "torch.utils.tensorboard"]
 PATIENCE = 600
+PROJECT = Path(__file__).resolve().parents[1]
 _numbers = itertools.count()
 
 
@@ -88,3 +91,16 @@ class Onward:
         for command in self.started:
             command.process.kill()
             command.process.join()
+
+
+def importing(root):
+    """The environment in which Python finds Onward under `root`, and these tests' own tasks."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(root / "src"), str(PROJECT)])}
+
+
+def python(root, *words, cwd):
+    """Run a fresh interpreter on the code under `root`. Returns what it printed."""
+    command = [sys.executable, *map(str, words)]
+    done = subprocess.run(command, cwd=cwd, env=importing(root), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

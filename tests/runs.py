@@ -15,6 +15,7 @@ CONF = f"--config-dir={Path(__file__).parent / 'conf'}"
 NOISY = ("train", CONF, "experiment=noisy")
 """4 steps an epoch and 12 in all, each one saved. See noisy_task.py."""
 RESUME = ("train", CONF, "ckpt_path=last")
+SELF_KILL = "+callbacks.kill={{_target_:onward.engine.resume.self_kill.SelfKill,steps:{}}}"
 
 
 def summary(folder):

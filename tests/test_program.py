@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.release import python
+from tests.processes import python
 from tests.runs import TABULAR, summary
 
 PROJECT = Path(__file__).parents[1]

@@ -5,7 +5,6 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward import moved
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.hub_kernels import without_hub_kernels
 
@@ -13,8 +12,6 @@ if TYPE_CHECKING:
     from onward.engine.run import Run
 
 __all__ = ["OnwardError", "UserError", "load", "train"]
-
-moved.keep_importable()
 
 
 def train(*overrides: str, **settings: object) -> "Run":

@@ -18,7 +18,7 @@ def test_it_shows_what_the_checkpoint_holds(onward, run):
     facts = json.loads(onward("inspect", f"run_dir={run}", "format=json", "tensors=true").output)
     saved = load(run)
     assert facts["sound"] is True
-    assert (facts["format_version"], facts["global_step"], facts["epoch"]) == (1, 10, 2)
+    assert (facts["format_version"], facts["global_step"], facts["epoch"]) == (2, 10, 2)
     assert facts["best"]["val/loss"] == load(run, "best")["onward"]["metrics"]["val/loss"]
     assert facts["scaler"]["scale"] == saved["MixedPrecision"]["scale"]
     assert facts["sizes"]["file_bytes"] == (run / "checkpoints/last.ckpt").stat().st_size
@@ -30,7 +30,7 @@ def test_it_shows_what_the_checkpoint_holds(onward, run):
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
-        (lambda saved: saved["onward"].update(format_version=2), "Upgrade Onward"),
+        (lambda saved: saved["onward"].update(format_version=3), "Upgrade Onward"),
         (lambda saved: saved.pop("optimizer_states"), "lacks optimizer_states"),
         (lambda saved: saved.pop("onward"), "model.weights"),
         (

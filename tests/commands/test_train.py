@@ -42,7 +42,7 @@ def test_a_checkpoint_describes_itself(trained):
     saved = load(trained[0])
     assert saved["optimizer_states"][0]["state"] and saved["lr_schedulers"][0]["last_epoch"] == 15
     ours = saved["onward"]
-    assert (saved["epoch"], ours["format_version"], ours["seed"]) == (3, 1, 0)
+    assert (saved["epoch"], ours["format_version"], ours["seed"]) == (3, 2, 0)
     assert {"torch", "lightning", "onward"} <= ours["versions"].keys()
 
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from onward.config.settings import Settings
-from onward.config.stored import upgrade
+from onward.config.stored import with_defaults
 from onward.engine.errors import UserError
 from tests.config.typed import KILLED, composed, own, settings_of, write
 from tests.runs import assert_same_runs
@@ -29,7 +29,7 @@ def test_each_spelling_names_the_folder(project, name):
 def test_an_edited_path_stays_and_stored_text_is_not_resolved(project):
     stored = Settings.parse(composed(*own()[1:], OUT)).in_folder(project / "one").to_tree()
     stored["model.out"] = "${run_dir}/${oc.env:HOME}"
-    config = Settings.parse(upgrade(stored.values)).in_folder(project / "two")
+    config = Settings.parse(with_defaults(stored.values)).in_folder(project / "two")
     assert config.to_tree()["model.out"] == "${run_dir}/${oc.env:HOME}"
 
 

@@ -9,9 +9,9 @@ from onward.config.compose import compose
 from onward.config.request import Request
 from onward.config.schema import Section
 from onward.config.settings import Settings
-from onward.config.stored import upgrade
-from tests.release import SELF_KILL, python
-from tests.runs import TABULAR, summary
+from onward.config.stored import with_defaults
+from tests.processes import python
+from tests.runs import SELF_KILL, TABULAR, summary
 
 PROJECT = Path(__file__).parents[2]
 RESUME = ("train", "run_dir=run", "ckpt_path=last")
@@ -27,11 +27,11 @@ def test_a_stored_run_gets_each_new_key_at_the_schemas_default():
         shuffle: bool = True
 
     stored = compose(Request("train", ("experiment=tabular",))).values
-    upgraded = upgrade(stored, Later)
-    assert (upgraded["shuffle"], upgraded["allowance"]) == (True, {"minutes": None})
-    assert upgrade(stored | {"shuffle": False}, Later)["shuffle"] is False
-    assert upgraded["trainer"] == stored["trainer"] and upgraded["data"] == stored["data"]
-    assert upgrade(upgraded.values, Later).values == upgraded.values
+    completed = with_defaults(stored, Later)
+    assert (completed["shuffle"], completed["allowance"]) == (True, {"minutes": None})
+    assert with_defaults(stored | {"shuffle": False}, Later)["shuffle"] is False
+    assert completed["trainer"] == stored["trainer"] and completed["data"] == stored["data"]
+    assert with_defaults(completed.values, Later).values == completed.values
 
 
 def test_an_unknown_key_is_a_warning_when_stored_and_an_error_when_typed(onward, tmp_path):

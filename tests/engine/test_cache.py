@@ -33,17 +33,17 @@ def test_an_entry_stays_while_it_is_locked(tmp_path, lock):
 
 
 def test_only_what_onward_made_is_deleted(tmp_path):
-    released = tmp_path / ("0a" * 16)
+    ours = entry(tmp_path / "ours", used=0)
     mine = [tmp_path / name for name in ("cats", "1b" * 16, ".mine.partial", "adopted")]
-    for folder in (released, *mine):
+    for folder in mine:
         folder.mkdir()
-        (folder / ("pixels.u8" if folder == released else "photo.jpg")).write_bytes(bytes(100))
+        (folder / "photo.jpg").write_bytes(bytes(100))
     create_entry(tmp_path / "adopted")
     (tmp_path / "link").symlink_to(entry(tmp_path / "keep", used=0))
     make_room(0, keep=tmp_path / "keep")
     assert all((folder / "photo.jpg").exists() for folder in mine)
     assert (tmp_path / "link").exists()
-    assert not released.exists()
+    assert not ours.exists()
 
 
 def test_any_flipped_bit_cut_or_zeroing_breaks_a_seal(tmp_path):

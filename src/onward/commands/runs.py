@@ -9,7 +9,7 @@ from onward.commands import usage
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import Section
-from onward.config.secrets import note_unmarked_secrets
+from onward.config.secrets import note_stored_secrets
 from onward.engine.console import show
 from onward.engine.errors import UserError, missing_path
 from onward.engine.outputs import check_output, paths_in, write_rows
@@ -37,7 +37,7 @@ def run(request: Request) -> None:
         raise missing_path("input", folder)
     runs = list(_find_runs(folder))
     for one in runs:
-        note_unmarked_secrets(one.resumable_settings() or {}, request, one)
+        note_stored_secrets(one.resumable_settings() or {}, request, one)
     entries = sorted(map(RunRecord.read, runs), key=_in_counting_order)
     if not entries:
         raise UserError(

@@ -5,7 +5,7 @@ from pathlib import Path
 from onward.config.compose import compose, overlay
 from onward.config.request import Request
 from onward.config.run_paths import with_folders
-from onward.config.stored import upgrade
+from onward.config.stored import with_defaults
 from onward.config.tree import Tree
 from onward.engine.console import show, silenced
 from onward.engine.run import RUNS, dump_settings
@@ -34,4 +34,4 @@ def _settings(request: Request) -> Tree:
     if ckpt_path == "last" and not (named and named.exists()):
         return compose(request)
     saved = saved_settings(named, Store(named.checkpoints).newest()) if named else None
-    return overlay(upgrade(saved or open_checkpoint(ckpt_path).settings), request)
+    return overlay(with_defaults(saved or open_checkpoint(ckpt_path).settings), request)

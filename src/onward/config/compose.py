@@ -13,6 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import OverrideParseException
 
+from onward import migrations
 from onward.config.groups import TRAINING_VERBS, choose, own_primary
 from onward.config.hydra_keys import apply_hydra_keys
 from onward.config.interpolation import inert, note_references, resolved, resolved_key
@@ -26,7 +27,7 @@ from onward.config.request import (
 )
 from onward.config.run_paths import with_folders
 from onward.config.schema import AUTO, Section
-from onward.config.secrets import comparable, fits, keep_secret, note_unmarked_secrets
+from onward.config.secrets import comparable, fits, keep_secret, note_stored_secrets
 from onward.config.settings import USUAL_BATCH
 from onward.config.spellings import respell
 from onward.config.tree import Tree, is_under, map_text
@@ -47,6 +48,8 @@ def compose(request: Request) -> Tree:
     tree = resolved(_unresolved(request))
     if request.verb in TRAINING_VERBS:
         respell(tree, typed_keys(request))
+    if migrations.MARK in tree:  # as the job of a stored sweep may have
+        tree = Tree(migrations.settings(tree.values))
     return with_folders(tree)
 
 
@@ -120,7 +123,7 @@ def overlay(saved: Tree, request: Request) -> Tree:
 
 def with_secrets(stored: dict[str, Any], request: Request) -> Tree:
     """Stored settings, with those secrets that the command or the user's configs have."""
-    note_unmarked_secrets(stored, request)
+    note_stored_secrets(stored, request)
     tree = Tree(stored)
     if not (lacking := [key for key, value in tree.flat().items() if is_masked(value)]):
         return tree

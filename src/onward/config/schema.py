@@ -29,10 +29,8 @@ class Mark(Enum):
     PER_MACHINE = "if it is `auto`, every launch chooses it again"
     SOURCE = "says where the data is, so eval clears it when given another data.root"
 
-    KEPT = "a run that has its old behaviour keeps that when the group is typed again"
 
-
-PATH, HARMLESS, FIXED, PER_MACHINE, SOURCE, KEPT = Mark
+PATH, HARMLESS, FIXED, PER_MACHINE, SOURCE = Mark
 
 
 @dataclass(frozen=True)
@@ -43,11 +41,7 @@ class Decides:
 
 
 class Section(BaseModel):
-    """A frozen group of settings.
-
-    A field's default is what a stored run gets if it lacks the key, so it must mean the behaviour
-    from before the key existed. The default for new runs is in conf/.
-    """
+    """A frozen group of settings. A field's default is for settings that lack the key."""
 
     # Unknown keys are kept, because a stored run may have them. See `unknown_keys`.
     model_config = ConfigDict(

@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from onward import migrations
 from onward.config.request import Request, path_keys
 from onward.config.run_paths import PLACES
 from onward.config.settings import Settings
@@ -17,7 +18,6 @@ from onward.engine.run import Run
 from onward.engine.secrets import (
     MASK,
     SECRET,
-    SHORTEST,
     holds_credential,
     is_credential,
     is_masked,
@@ -53,20 +53,17 @@ def note_secrets(key: str, text: str, variables: dict[str, str]) -> None:
         known.settings[key, text] = secrets
 
 
-def note_unmarked_secrets(stored: dict[str, Any], request: Request, run: Run | None = None) -> None:
-    """Format 1 did not mark text from the environment. It is known by the run's first command,
-    and by the variables that the user's own configs name."""
-    if "secrets_from" in stored:
-        return
-    for word in (run or Run(Path(str(stored.get("run_dir"))))).summary.get("command", ()):
-        text = Tree(stored).get(key := str(word).partition("=")[0].lstrip("+"))
-        if isinstance(text, str):
-            note_secrets(key, text, dict.fromkeys(VARIABLE.findall(word), text))
-    variables = {name: os.environ.get(name, "") for name in request.named(VARIABLE)}
-    for key, value in Tree(stored).flat().items():
-        for text in map(str, value if isinstance(value, list) else [value]):
-            if read := {n: v for n, v in variables.items() if len(v) >= SHORTEST and v in text}:
-                note_secrets(key, text, read)
+def note_stored_secrets(stored: dict[str, Any], request: Request, run: Run | None = None) -> None:
+    """Before anything of a stored run is shown or written, as it may hold secrets unmasked."""
+    command = (run or Run(Path(str(stored.get("run_dir"))))).summary.get("command", [])
+    texts = (
+        (key, text)
+        for key, value in Tree(stored).flat().items()
+        for text in (value if isinstance(value, list) else [value])
+        if isinstance(text, str)
+    )
+    for found in migrations.unmarked_secrets(stored, texts, command, request.named(VARIABLE)):
+        note_secrets(*found)
 
 
 def keep_secret(key: str, value: Any, stored: Any) -> None:

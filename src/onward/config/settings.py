@@ -216,6 +216,8 @@ class CheckpointOptions(Section):
 class Settings(Section):
     """A task with keys of its own subclasses this, and names the subclass as its `Config`."""
 
+    format_version: Literal[2] = 2
+    """First, so that a config.yaml that is cut short still has it. See migrations.py."""
     name: Annotated[str | float | None, HARMLESS]
     run_dir: Annotated[str | None, HARMLESS]
     ckpt_path: Annotated[str | None, HARMLESS]

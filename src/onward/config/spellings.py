@@ -74,9 +74,9 @@ def _require_training(train: bool) -> None:
 
 
 def _respell_data(tree: Tree, has_spare_workers: bool) -> None:
-    """No data means the module's own loaders. Format 1 named pictures by `root` alone."""
+    """No data means the module's own loaders."""
     data = tree.get("data") or {}
-    if isinstance(data, dict) and not data.keys() & {*CLASS_KEYS, "root"}:
+    if isinstance(data, dict) and not data.keys() & set(CLASS_KEYS):
         tree["data"] = {"_target_": MODULE_DATA} | data
     if tree.get("data._target_") == MODULE_DATA and has_spare_workers:
         tree.pop("data.num_workers")  # as a debug preset sets it

@@ -1,4 +1,4 @@
-"""Settings that a run stored: upgrading them, trusting them, and continuing with other ones."""
+"""Settings that a run stored: completing them, trusting them, and continuing with other ones."""
 
 import filecmp
 import logging
@@ -17,23 +17,14 @@ from onward.engine.errors import UserError
 
 log = logging.getLogger(__name__)
 OWN_CLASS = re.compile(r"onward(\.[a-z]\w*)+\.[A-Z]\w*")
-# Format 1 names no task: data without a `_target_` meant this one.
-FORMAT_1 = {
-    "data._task_": "onward.tasks.images.task.ImageTask",
-    "data._name_": "digits",
-    "model._predictor_": "onward.tasks.images.predictor.Classifier",
-}
+IMAGE_TASK = "onward.tasks.images.task.ImageTask"
 
 
-def upgrade(settings: Mapping[str, Any], schema: type[Section] = Settings) -> Tree:
-    """With each key that they lack, at the value that means the behaviour of their release."""
+def with_defaults(settings: Mapping[str, Any], schema: type[Section] = Settings) -> Tree:
+    """With stand-ins for their folders, and each key that they lack at the schema's default."""
     tree = with_stand_ins(Tree(settings))
-    if tree.get("data") and tree.get("data._task_") in (None, FORMAT_1["data._task_"]):
-        if "data._target_" in tree:
-            tree.pop("data._task_")
-        else:
-            for key, value in FORMAT_1.items():
-                tree[key] = tree.get(key) or value
+    if "data._target_" in tree and tree.get("data._task_") == IMAGE_TASK:
+        tree.pop("data._task_")  # a class that is typed takes the place of the default task
     for key, field, section in schema.walk():
         has_parent = "." not in key or isinstance(tree.get(key.rpartition(".")[0]), dict)
         if has_parent and not (key in tree or field.is_required() or section.is_optional(field)):
@@ -69,14 +60,6 @@ def reopened(saved: Tree) -> Tree:
     for key in filter(tree.__contains__, saved["resolved"]):
         tree[key] = AUTO
     return tree
-
-
-def keep_old_behaviour(tree: Tree, saved: Tree, schema: type[Section], typed: list[str]) -> None:
-    """A group's file has today's defaults, and a scheduler resumes by repeating the command."""
-    for key, field, _ in schema.walk():
-        is_old = saved.get(key) == field.default and key not in saved["resolved"]
-        if Mark.KEPT in field.metadata and is_old and key not in typed:
-            tree[key] = field.default
 
 
 def keep_resolved(tree: Tree, saved: Tree, schema: type[Section]) -> None:

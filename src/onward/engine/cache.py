@@ -5,7 +5,6 @@ An entry is a folder. A process that works on one holds `entry_lock`, or a `*.lo
 
 import logging
 import os
-import re
 import zlib
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -17,9 +16,6 @@ from onward.engine.files import TEMPORARY_SUFFIX, checksum, is_temporary, remove
 log = logging.getLogger(__name__)
 MARK = ".made-by-onward"
 SEAL_SIZE = 4
-# The first release left no mark. Its entries are known by their names and those of all their files.
-UNMARKED_ENTRY = re.compile(r"[0-9a-f]{32}|[0-9a-f]{40}")
-UNMARKED_FILE = re.compile(r"pixels\.u8|index\.npy|problems\.json|(train|val)-\d.*\.(npy|f32|lock)")
 
 
 def create_entry(folder: Path) -> None:
@@ -34,11 +30,7 @@ def is_ours(entry: Path) -> bool:
     """The cache may share its folders with the user's data, so nothing else is ever deleted."""
     if entry.is_symlink() or not os.access(entry, os.R_OK | os.X_OK) or not entry.is_dir():
         return False
-    if is_temporary(entry) or (entry / MARK).exists():
-        return True
-    return bool(UNMARKED_ENTRY.fullmatch(entry.name)) and all(
-        UNMARKED_FILE.fullmatch(file.name) or is_temporary(file) for file in entry.iterdir()
-    )
+    return is_temporary(entry) or (entry / MARK).exists()
 
 
 def seal(path: Path) -> None:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from onward import migrations
 from onward.engine import run_lock
 from onward.engine.console import logging_to
 from onward.engine.errors import UserError, argument
@@ -248,7 +249,7 @@ def parse_settings(text: bytes) -> dict[str, Any] | None:
     """None if this is not a run's config.yaml."""
     with suppress(yaml.YAMLError, ValueError, RecursionError):
         if isinstance(settings := yaml.safe_load(text), dict) and "trainer" in settings:
-            return settings
+            return migrations.settings(settings)
     return None
 
 

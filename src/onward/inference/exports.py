@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from onward.config.build import locate
 from onward.config.compose import with_secrets
 from onward.config.request import Request
-from onward.config.stored import FORMAT_1, refuse_unknown_targets, upgrade
+from onward.config.stored import refuse_unknown_targets
+from onward.config.tree import Tree
 from onward.engine.checkpoint.format import KEY, Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
@@ -22,6 +23,7 @@ from onward.inference.example_inputs import Example
 from onward.inference.formats import FORMATS
 from onward.inference.manifests import (
     FILE_NAMES,
+    USUAL_PREDICTOR,
     Export,
     ExportManifest,
     ModuleManifest,
@@ -100,18 +102,17 @@ def as_predictor(
 def predictor_name(checkpoint: Checkpoint) -> str | None:
     if not {"architecture", "classes", "preprocessing"} <= checkpoint.task.keys():
         return None
-    settings = upgrade(checkpoint.ours.get("settings", {}))
-    return (settings if "data._task_" in settings else FORMAT_1).get("model._predictor_")
+    return checkpoint.settings.get("model", {}).get("_predictor_")
 
 
 def predictor_for_module(
     settings: dict[str, Any], description: dict[str, Any], trusted: Collection[str]
 ) -> type[Predictor] | None:
     """For a module of the user's on a task's data, which says how a file becomes its input."""
-    tree = upgrade(settings)
+    tree = Tree(settings)
     if not (tree.get("data._task_") and {"classes", "preprocessing"} <= description.keys()):
         return None
-    name = tree.get("model._predictor_") or FORMAT_1["model._predictor_"]
+    name = tree.get("model._predictor_") or USUAL_PREDICTOR
     return trusted_predictor(name, {}, trusted)
 
 

@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from onward import migrations
 from onward.config.build import locate
-from onward.config.stored import FORMAT_1
 from onward.engine.errors import UserError, require_choice
 from onward.engine.files import digest, write_json
 
 FORMAT_VERSION = 1
+USUAL_PREDICTOR = "onward.tasks.images.predictor.Classifier"
 FILE_NAMES = {
     "safetensors": "model.safetensors",
     "state_dict": "model.pth",
@@ -32,7 +33,7 @@ class ExportManifest:
     """The checkpoint's step, scores and library versions, the `id` of its run, and the `history`
     of the samples that it has met."""
     sha256: str
-    predictor: str = FORMAT_1["model._predictor_"]
+    predictor: str
     objective: dict[str, Any] | None = None
     """How the output is read, where it is not one class's logits against the others'."""
     references: dict[str, Any] | None = None
@@ -129,10 +130,11 @@ def _read_manifest(model: Path) -> ExportManifest | ModuleManifest:
                 f"this Onward reads up to {FORMAT_VERSION}.",
                 "Update Onward.",
             )
+        saved = migrations.export(saved)
         kind = ModuleManifest if "settings" in saved else ExportManifest
         names = {field.name for field in fields(kind)}
         manifest = kind(**{name: saved[name] for name in names & saved.keys()})
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"{path} does not describe an export ({error!r}).", _EXPORT_AGAIN
         ) from error

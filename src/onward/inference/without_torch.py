@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.build import locate
-from onward.config.stored import FORMAT_1
-from onward.inference.manifests import ModuleManifest, find_export
+from onward.inference.manifests import USUAL_PREDICTOR, ModuleManifest, find_export
 from onward.inference.onnx_program import OnnxProgram
 
-STAND_INS = {FORMAT_1["model._predictor_"]: "onward.tasks.images.onnx_classifier.OnnxClassifier"}
+STAND_INS = {USUAL_PREDICTOR: "onward.tasks.images.onnx_classifier.OnnxClassifier"}
 """For a Predictor, the class that gives its answers without torch."""
 
 

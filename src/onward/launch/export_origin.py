@@ -27,7 +27,7 @@ NAME_THE_RUN = "Name the run that it came from with run_dir=FOLDER"
 def find_origin(export: Export, run_dir: str | None) -> Checkpoint | None:
     """The newest checkpoint of the export's run, which knows its data and its split."""
     model, manifest = export
-    wanted = manifest.source.get("id")  # the first release stored none
+    wanted = manifest.source.get("id")
     if run_dir:
         checkpoint = open_checkpoint("last", run_dir)
         is_same = checkpoint.task.get("classes") == _description(export).get("classes")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.config.stored import upgrade
+from onward.config.stored import with_defaults
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.snapshot import map_tensors, tensors_in
 from onward.engine.checkpoint.state_dicts import uncompiled
@@ -170,7 +170,7 @@ def _signature(example: Example) -> dict[str, Any]:
 
 def _portable_settings(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
     """The settings, and the keys whose paths were cut down to a name."""
-    settings = upgrade(masked(checkpoint.settings))
+    settings = with_defaults(masked(checkpoint.settings))
     for key in filter(settings.__contains__, NOT_FOR_INFERENCE):
         settings[key] = None
     paths = [key for key, value in settings.flat().items() if _without_paths(value) != value]

@@ -11,7 +11,7 @@ from onward.config.compose import overlay
 from onward.config.request import Request
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
-from onward.config.stored import course_changes, keep_resolved, reopened, upgrade
+from onward.config.stored import course_changes, keep_resolved, reopened, with_defaults
 from onward.config.tree import Tree
 from onward.engine.checkpoint.claim import Claimant, Intent, forget_claim
 from onward.engine.checkpoint.mirror import Mirror, MirrorTaken
@@ -90,7 +90,7 @@ def _intent(ours: dict[str, Any] | None, request: Request) -> Intent:
 
     def changes(theirs: dict[str, Any]) -> list[str]:
         """What is typed again here, as it was there, does not count."""
-        tree = upgrade(theirs, schema)
+        tree = with_defaults(theirs, schema)
         differing = _differences(asked, tree, schema)
         return [text for key, text in _differences(saved, tree, schema).items() if key in differing]
 

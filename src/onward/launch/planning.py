@@ -18,12 +18,11 @@ from onward.config.compose import (
     configured_runs,
     note_secret_sources,
     overlay,
-    typed_keys,
 )
 from onward.config.inheritance import keep_inherited
 from onward.config.request import Request, path_keys
 from onward.config.schema import AUTO, PATH
-from onward.config.secrets import note_unmarked_secrets, require_secrets
+from onward.config.secrets import note_stored_secrets, require_secrets
 from onward.config.settings import Settings
 from onward.config.tree import Tree, map_text
 from onward.engine.errors import Explained, UserError
@@ -165,7 +164,7 @@ def with_configured_places(request: Request, tree: Tree) -> Request:
 
 def _for_storing(tree: Tree, request: Request, schema: type[Settings] = Settings) -> Tree:
     """With the program's name, and with absolute paths: a resume may start in another folder."""
-    tree = stored.upgrade(tree.values, schema)
+    tree = stored.with_defaults(tree.values, schema)
     if tree["program"] and not request.program:
         raise UserError(
             f"The run's program is {tree['program']}, not src/train.py.",
@@ -240,22 +239,21 @@ def _continue(held: ExitStack, request: Request, composed: Tree | None) -> RunPl
         return None
     from onward.launch.tasks import checked, inheriting, opened, task_class
 
-    note_unmarked_secrets(point.settings, request, point.run)
+    note_stored_secrets(point.settings, request, point.run)
     saved = opened(point.settings, request)
-    if point.run and "secrets_from" not in point.settings:  # format 1 has only the command
+    if point.run and not saved["secrets_from"]:  # then its first command says where they are
         for first in _first_request(point.run):
             with suppress(UserError):
                 note_secret_sources(saved, replace(first, config_dirs=request.config_dirs))
     schema = task_class(saved).Config
     tree = _for_storing(overlay(stored.reopened(saved), request), request, schema)
     require_secrets(tree, training=True)
-    stored.keep_old_behaviour(tree, saved, schema, typed_keys(request))
     keep_inherited(tree, saved, schema, request)
     stored.keep_resolved(tree, saved, schema)
     stored.refuse_unknown_targets(tree.values, request.trusted)
     before = None
     if point.checkpoint:
-        before = schema.parse(stored.upgrade(point.checkpoint.settings, schema))
+        before = schema.parse(stored.with_defaults(point.checkpoint.settings, schema))
         stored.refuse_fixed_changes(before.to_tree(), tree, schema)
     config = checked(tree, request, saved)
     if point.run and not point.checkpoint and "counts" not in point.run.summary:

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from onward.config.request import Request
 from onward.config.schema import CLASS_KEYS
 from onward.config.secrets import require_secrets
-from onward.config.stored import refuse_unknown_targets, upgrade
+from onward.config.stored import refuse_unknown_targets, with_defaults
 from onward.config.tree import Tree
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.renaming import Renaming
@@ -59,13 +59,15 @@ def _from_export(export: Export, trusted: Collection[str]) -> tuple[LightningMod
 
 
 def _build(stored: dict[str, Any], context: Context, trusted: Collection[str]) -> LightningModule:
-    tree = upgrade(stored)
+    tree = with_defaults(stored)
     needed = [{"_task_": tree.get("data._task_")}, *map(tree.get, MODEL_PARTS)]
     everything = [*needed, *map(tree.get, DATA_PARTS)]
     _require_trust(needed, everything, trusted)
     require_secrets(Tree({"model": tree["model"]}), training=False)
     kind = task_class(tree)
-    config = kind.Config.parse(upgrade(stored, kind.Config)).on_one_device().updated(ON_THE_CPU)
+    config = (
+        kind.Config.parse(with_defaults(stored, kind.Config)).on_one_device().updated(ON_THE_CPU)
+    )
     task = kind(config, context)
     if not kind.model_needs_data:
         module = _alone(task)

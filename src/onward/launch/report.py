@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.config.request import Request
-from onward.config.secrets import note_unmarked_secrets
-from onward.config.stored import upgrade
+from onward.config.secrets import note_stored_secrets
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.report.page import write_page
 from onward.engine.run import Run
@@ -23,7 +22,7 @@ def write_report(
     run: Run, request: Request, parts: "Parts | None" = None, whole: bool = True
 ) -> Path:
     """`parts`, if given, hold the best checkpoint's weights, so that nothing is built again."""
-    note_unmarked_secrets(run.resumable_settings() or {}, request, run)
+    note_stored_secrets(run.resumable_settings() or {}, request, run)
     if not _has_own_task(run):
         return write_page(run.folder)
     if not whole:
@@ -41,7 +40,7 @@ def write_report(
 def _has_own_task(run: Run) -> bool:
     with suppress(UserError):  # the checkpoint has the settings too
         if settings := run.read_settings():
-            return "data._task_" in upgrade(settings)
+            return "_task_" in (settings.get("data") or {})
     return bool(run.summary.get("classes"))
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from onward.config.compose import compose, with_secrets
 from onward.config.request import Request
-from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.archive import read_archive
+from onward.engine.checkpoint.format import KEY, Checkpoint
 from onward.engine.checkpoint.store import (
     ALIASES,
     CheckpointsGone,
@@ -60,13 +61,14 @@ def saved_settings(run: Run, checkpoint: Checkpoint | None) -> dict[str, Any] | 
         if settings is None and run.config_file.is_file():
             raise NotSettings(run.config_file)
         return settings
-    text = run.config_file.read_bytes() if run.config_file.is_file() else b""
-    whole = dump_settings(checkpoint.settings).encode()
-    # What is left of a cut file is often valid YAML.
+    if settings is None or settings == checkpoint.settings:
+        return checkpoint.settings
+    # What is left of a cut file is often valid YAML, so the two are compared as they were written.
+    text = run.config_file.read_bytes()
+    whole = dump_settings(read_archive(checkpoint.path, mmap=True)[KEY]["settings"]).encode()
     is_cut = len(text) < len(whole.rstrip()) and whole.startswith(text)
-    if settings and not is_cut and settings.keys() >= checkpoint.settings.keys():
-        return settings
-    return checkpoint.settings
+    is_whole = not is_cut and settings.keys() >= checkpoint.settings.keys()
+    return settings if is_whole else checkpoint.settings
 
 
 def _last(held: ExitStack, request: Request, run: Run | None, is_named: bool) -> ResumePoint | None:

@@ -14,11 +14,11 @@ from onward.config.schema import AUTO, SOURCE
 from onward.config.secrets import (
     comparable,
     disclose_choices,
-    note_unmarked_secrets,
+    note_stored_secrets,
     require_secrets,
 )
 from onward.config.settings import Settings
-from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, upgrade
+from onward.config.stored import refuse_fixed_changes, refuse_unknown_targets, with_defaults
 from onward.config.tree import Tree
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.monitor import direction
@@ -46,7 +46,7 @@ def task_class(tree: Tree) -> type[Task[Any]]:
 
 def checked(tree: Tree, request: Request, stored: Tree | None = None) -> Settings:
     """As the task's own `Config`. An unknown key is an error, unless the run had stored it."""
-    tree = upgrade(tree.values)
+    tree = with_defaults(tree.values)
     Settings.parse(tree)  # so that the task's name is sound
     task = task_class(tree)
     config = task.Config.parse(tree)
@@ -71,13 +71,13 @@ def inheriting(config: Settings, *requests: Request) -> Settings:
 
 
 def opened(stored: dict[str, Any], request: Request) -> Tree:
-    """Stored settings, upgraded for their own task, which must be a trusted one."""
-    note_unmarked_secrets(stored, request)
-    tree = upgrade(stored)
+    """Stored settings, with the defaults of their own task, which must be a trusted one."""
+    note_stored_secrets(stored, request)
+    tree = with_defaults(stored)
     if task := tree.get("data._task_"):  # which may look at the model's class
         named = {"_task_": task, "_target_": tree.get("model._target_")}
         refuse_unknown_targets(named, request.trusted)
-    return upgrade(stored, task_class(tree).Config)
+    return with_defaults(stored, task_class(tree).Config)
 
 
 def restored(stored: dict[str, Any], request: Request, for_scoring: bool = True) -> Settings:
@@ -98,7 +98,7 @@ def restored(stored: dict[str, Any], request: Request, for_scoring: bool = True)
     require_secrets(tree, training=False)
     refuse_unknown_targets(tree.values, request.trusted)
     if for_scoring:  # the doctor may try other code on the weights
-        refuse_fixed_changes(saved, upgrade(tree.values, schema), schema)
+        refuse_fixed_changes(saved, with_defaults(tree.values, schema), schema)
     return checked(tree, request, saved)
 
 

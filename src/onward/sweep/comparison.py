@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from onward.config.schema import Section
-from onward.config.stored import upgrade
+from onward.config.stored import with_defaults
 from onward.config.tree import Tree
 from onward.engine.errors import UserError
 from onward.engine.intervals import Interval, intervals_of
@@ -20,7 +20,7 @@ from onward.sweep.validation_sets import ValidationSet
 log = logging.getLogger(__name__)
 BOOKKEEPING = (
     *("id", "run_dir", "ckpt_path", "checkpoint.mirror"),
-    *("resolved", "interpolated", "secrets_from"),
+    *("resolved", "interpolated", "secrets_from", "format_version"),
 )
 REPEATS = ("seed", "data.fold")  # runs that differ only in these are the same experiment
 LOADING = ("data.batch_size", "data.num_workers")
@@ -43,7 +43,7 @@ class RunRecord:
     @classmethod
     def read(cls, run: Run) -> "RunRecord":
         try:
-            settings = upgrade(masked(run.read_settings() or {}), Section)
+            settings = with_defaults(masked(run.read_settings() or {}), Section)
         except UserError as error:
             log.warning("%s", error.cause)
             settings = Tree({})

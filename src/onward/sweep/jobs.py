@@ -30,7 +30,7 @@ class Jobs:
 
     def __init__(self, sweep: Sweep, typed: Request) -> None:
         self.sweep, self.typed, self.changes = sweep, typed, _for_jobs(sweep.changes)
-        words = [*sweep.words, *sweep.changes]
+        words = [*sweep.words, *sweep.changes, *sweep.implied]
         _refuse_stored_code(words, sweep.launcher, typed)
         blank = Request("train", config_dirs=typed.config_dirs, program=typed.program)
         request = blank.plus(*_for_jobs(words))

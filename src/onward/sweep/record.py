@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import filterfalse
 from pathlib import Path
 
+from onward import migrations
 from onward.config.compose import parse_overrides
 from onward.config.request import Request, path_keys
 from onward.config.tree import is_under
@@ -36,12 +37,15 @@ class Sweep:
     """Its `launcher` settings. Other ones do not make it another sweep."""
     parallel: int = 1
     """What `search.parallel=auto` came to when it began."""
+    implied: list[str] = field(default_factory=list)
+    """Settings that each new job gets, though nobody typed them."""
+    format_version: int = migrations.FORMAT_VERSION
 
     @classmethod
     def read(cls, folder: Path) -> "Sweep":
         try:
-            return cls(folder, **json.loads((folder / RECORD).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
+            return cls(folder, **migrations.sweep(json.loads((folder / RECORD).read_bytes())))
+        except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
             raise UserError(
                 f"{folder / RECORD} does not describe a sweep: {error}",
                 "Repair it, or move its folder away and start again.",

@@ -45,12 +45,12 @@ def test_a_copy_leaves_the_mirror_to_its_original(onward, tmp_path, original, un
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_released", [False, True])
+@pytest.mark.parametrize("is_unclaimed", [False, True])
 def test_another_history_is_neither_fetched_nor_overwritten(
-    onward, tmp_path, original, unbroken, is_released
+    onward, tmp_path, original, unbroken, is_unclaimed
 ):
     onward(*RESUME, MIRROR, "run_dir=elsewhere", "optimizer.lr=0.1")
-    for claim in tmp_path.glob("*/.claim") if is_released else ():
+    for claim in tmp_path.glob("*/.claim") if is_unclaimed else ():
         claim.unlink()
     before = contents(tmp_path / "mirror")
     refusal = onward(*RESUME, MIRROR, "run_dir=original", status=2).output

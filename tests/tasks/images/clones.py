@@ -36,7 +36,6 @@ class Clone:
         if not (PROJECT / ".git").exists():
             pytest.skip("needs a git clone, to know which files are tracked")
         self.root = root.resolve()
-        # The comparison with the release reads the history.
         self.call("git", "clone", "--quiet", "--shared", "--no-checkout", PROJECT, self.root)
         for name in self.call("git", "ls-files", "-z", cwd=PROJECT).split("\0"):
             if (PROJECT / name).is_file():

@@ -14,8 +14,8 @@ import yaml
 
 import onward as package
 from onward.engine.errors import UserError
-from tests.release import SELF_KILL, python
-from tests.runs import assert_same_runs, load, summary
+from tests.processes import python
+from tests.runs import SELF_KILL, assert_same_runs, load, summary
 
 PROJECT = Path(__file__).parents[3]
 PAGE = (PROJECT / "docs" / "change-it.md").read_text(encoding="utf-8")

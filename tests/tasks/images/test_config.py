@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from onward.config.stored import upgrade
+from onward.config.stored import with_defaults
 from onward.engine.errors import UserError
 from onward.tasks.images.config import ImageConfig
 from tests.config.typed import AWKWARD_PATHS, assert_refused, composed
@@ -38,7 +38,7 @@ def test_wrong_input_gets_one_message_and_leaves_no_run(onward, tmp_path, word, 
     ],
 )
 def test_a_whole_number_has_a_stated_limit(key, most):
-    tree = upgrade(composed(f"{key}={most}").values)
+    tree = with_defaults(composed(f"{key}={most}").values)
     assert ImageConfig.parse(tree).to_tree()[key] == most
     tree[key] += 1
     with pytest.raises(UserError, match=rf"(?s){key}={most + 1} is not possible.*up to {most}\b"):

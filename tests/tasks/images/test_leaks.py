@@ -12,8 +12,7 @@ from onward.config.request import Request
 from onward.engine.errors import UserError
 from onward.launch.planning import open_plan
 from onward.task import Context
-from tests.release import SELF_KILL, release_fixture  # noqa: F401
-from tests.runs import assert_same_runs, load, summary
+from tests.runs import SELF_KILL, assert_same_runs, summary
 from tests.tasks.images.data.building import build, names, photo, write, write_classes
 
 SMALL = ("model=small_cnn", "data.image_size=16", "threads=1", "logger=csv", "data.num_workers=0")
@@ -108,18 +107,6 @@ def test_no_verb_scores_a_copy(onward, tmp_path):
     (root / "train/cat/new.png").unlink()
     refusal = onward("eval", "ckpt_path=lone.ckpt", "data.root=photos/train", status=2).output
     assert "nothing to score: the model was trained on all 16" in refusal
-
-
-@pytest.mark.slow
-def test_a_released_run_with_copies_resumes_and_leaves_them_out(release, onward, tmp_path):
-    with_copies(tmp_path / "photos")
-    words = ("data.root=photos", "run_dir=run", "data.batch_size=8", "trainer.max_epochs=3")
-    kill = ("checkpoint.every_n_steps=1", SELF_KILL.format([5]))
-    release("train", *SMALL, *words, *kill, cwd=tmp_path, status=-signal.SIGKILL)
-    assert "Not scoring 2 val and 2 test" in onward("eval", "ckpt_path=run").output
-    assert "has changed" not in onward("train", "ckpt_path=run").output
-    assert used(summary(tmp_path / "run")["counts"]) == (6, 6)
-    assert 2 not in load(tmp_path / "run")["onward"]["validations"]  # that score had the copies
 
 
 def table(folder, name, shots, header="file,dx,rig,label"):

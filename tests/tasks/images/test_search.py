@@ -230,7 +230,7 @@ def test_larger_pictures_are_tried_only_where_they_hold_more(side, size, device,
 
 @pytest.mark.parametrize(
     ("words", "preset"),
-    [([], "flip"), (["finetune.recipe=1"], "standard"), (["data.image_size=28"], "standard")],
+    [([], "flip"), (["data.image_size=28"], "standard")],
 )
 def test_a_picture_with_no_pixels_to_spare_is_not_cropped(onward, tmp_path, words, preset):
     pictures, name = write_pictures(tmp_path, size=56), f"model.name={onward.cwd / BACKBONE}"

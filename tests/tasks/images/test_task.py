@@ -14,8 +14,7 @@ from onward.engine.errors import UserError
 from onward.launch.tasks import checked, restored
 from onward.tasks.images.model.classifier import ImageClassifier
 from onward.tasks.images.task import ImageTask, PictureTask
-from tests.release import SELF_KILL
-from tests.runs import assert_same_runs, load
+from tests.runs import SELF_KILL, assert_same_runs, load
 
 RESUME = ("train", "run_dir=run", "ckpt_path=last")
 

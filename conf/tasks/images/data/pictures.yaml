@@ -6,7 +6,7 @@ root: null # a folder with class folders, tables of labels or Parquet files
 labels: null # a table of files and labels, or one a split: {train: FILE, val: FILE}
 corrections: null # a table of path,label on top of those, or several; a blank label drops a picture
 dataset: null # a torchvision data set by name, such as FashionMNIST
-labels_from: null # folders, or names for beagle_12.jpg; null finds folders and tables
+labels_from: null # folders, names for beagle_12.jpg, or literal; null finds folders and tables
 name_pattern: null # for other names: a regular expression whose group is the label
 separator: null # between the labels in one cell; null finds it
 columns: # of the table or the Parquet files; null finds them by their headers

@@ -1,6 +1,5 @@
 # Every `auto` here is chosen in src/onward/tasks/images/defaults.py.
 strategy: auto
-recipe: 2 # 1 gives the augmentation and the head fit of the first release
 
 blocks: auto # partial: the last N blocks, or a list of names; gradual: how many at a time
 probe_epochs: 1 # probe_then_full, gradual: epochs in which only the head trains
@@ -16,7 +15,6 @@ validate_first: auto # score the starting model too, so that it may be the best 
 
 cache: auto # keep the output of the frozen layers instead of running them again
 views: auto # cached versions of each training picture: the plain one, then augmented ones
-cache_by: picture # so that changed data reuses it; split computes a changed split again
 cache_batch_size: auto # of the pass that fills the cache
 cache_precision: auto # of that pass: int8 for training pictures, 32-true, or on a GPU the run's own
 cache_gb: 10 # the bound on cached features on disk, for all runs together

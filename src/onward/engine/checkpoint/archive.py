@@ -22,6 +22,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from onward import migrations
 from onward.engine.checkpoint.format import KEY, Checkpoint, DamagedCheckpoint, check_contents
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError
@@ -67,6 +68,10 @@ def read_archive(path: Path, mmap: bool = False) -> Any:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     contents = read_archive(path)
+    try:
+        contents = migrations.checkpoint(contents)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise DamagedCheckpoint(path, f"it is not as its format says ({error!r})") from error
     check_contents(path, contents)
     return Checkpoint(path, contents)
 

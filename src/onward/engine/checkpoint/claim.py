@@ -159,7 +159,7 @@ class Claimant:
         return theirs
 
     def _unclaimed_holder(self) -> Run | None:
-        """The first release wrote no claim, but the mirrored settings name their folder."""
+        """Where the mirror has no claim, its settings still name their folder."""
         run = Run(Path((self.mirror.settings() or {}).get("run_dir") or self.run.folder))
         is_other = run.saved_id() == self.run_id and not run.folder.samefile(self.run.folder)
         return run if is_other else None

@@ -6,10 +6,10 @@ from typing import Any
 
 from onward.engine.errors import UserError
 from onward.engine.run import Run
+from onward.migrations import FORMAT_VERSION
 
 KEY = "onward"
 LEARNT = "learnt"
-FORMAT_VERSION = 1
 MANY_METRICS = 50  # more than these are stored in a leaner way
 LIGHTNING_KEYS = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "global_step")
 OUR_KEYS = (

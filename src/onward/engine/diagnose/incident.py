@@ -13,6 +13,7 @@ from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from torch import Tensor, nn
 
+from onward import migrations
 from onward.engine import errors
 from onward.engine.checkpoint.archive import read_archive, write_archive
 from onward.engine.checkpoint.snapshot import plain_copy
@@ -243,7 +244,7 @@ def read_kept(path: Path) -> dict[str, Any]:
             f"replay={path} is not a step that the guard kept.",
             "Give a file from a run's non-finite/ folder.",
         )
-    return kept
+    return kept | {"settings": migrations.settings(kept["settings"])}
 
 
 def replay(module: LightningModule, kept: dict[str, Any]) -> Verdict | None:

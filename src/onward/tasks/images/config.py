@@ -14,7 +14,6 @@ from onward.config.inheritance import Inherited
 from onward.config.schema import (
     FIXED,
     HARMLESS,
-    KEPT,
     PATH,
     PER_MACHINE,
     SOURCE,
@@ -69,7 +68,7 @@ def _with_one_group(pattern: str) -> str:
 
 Split = Literal["train", "val", "test"]
 Tables = str | list[str] | None
-LabelsFrom = Literal["folders", "names", "format1"]
+LabelsFrom = Literal["folders", "names", "literal"]
 NamePattern = Annotated[
     str,
     Field(description="a regular expression with one group, such as '^([a-z]+)_'"),
@@ -107,29 +106,29 @@ class PictureSettings(DataSettings):
     root: Annotated[str | None, PATH, HARMLESS]
     labels: Annotated[Tables | dict[Split, str | None], PATH, HARMLESS, SOURCE, LABEL_SOURCE]
     corrections: Annotated[Tables, PATH, HARMLESS, SOURCE, INHERITED] = None
-    labels_from: Annotated[LabelsFrom | None, SOURCE, LABEL_SOURCE] = "format1"
+    labels_from: Annotated[LabelsFrom | None, SOURCE, LABEL_SOURCE]
     name_pattern: Annotated[NamePattern | None, SOURCE, LABEL_SOURCE] = None
     separator: Annotated[Annotated[str, Field(min_length=1)] | None, INHERITED] = None
     dataset: Annotated[str | None, SOURCE]
     columns: ColumnSettings
-    problem: Annotated[Problem | Auto, FIXED, INHERITED] = "multiclass"
+    problem: Annotated[Problem | Auto, FIXED, INHERITED]
     max_skipped: Annotated[Share, HARMLESS, INHERITED]
     val_fraction: Annotated[Annotated[float, Field(ge=0.001, le=0.9)] | Auto, FOLDING]
     split_seed: Annotated[NonNegativeInt | Auto, INHERITED]
-    split_by: Annotated[Literal["content", "order"], KEPT, INHERITED] = "order"
+    split_by: Annotated[Literal["content", "order"], INHERITED]
     folds: Annotated[Annotated[int, Field(ge=2, le=1000)] | None, FOLDING]
     fold: Annotated[NonNegativeInt, FOLDING]
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | Auto
-    num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE] = 0
+    num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE]
     image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
-    try_larger: Annotated[bool, KEPT] = False
+    try_larger: bool
     fit: Annotated[Literal["crop", "pad", "squash"], Decides(("model.crop",)), INHERITED] = "crop"
-    levels: Annotated[Levels | Auto | None, Inherited(("data.bands",))] = None
+    levels: Annotated[Levels | Auto | None, Inherited(("data.bands",))]
     bands: Annotated[Bands | None, Decides(("data.levels",)), INHERITED] = None
     cache_gb: Annotated[Gigabytes, HARMLESS]
     augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto
-    resident: bool | Auto = False
+    resident: bool | Auto
     transform: Annotated[dict[str, Any] | None, Decides(("finetune.views", "data.resident"))]
     balanced: bool
     grow_epochs: Epochs
@@ -142,15 +141,15 @@ class PictureSettings(DataSettings):
 class ClassifierSettings(ModelSettings):
     is_open = False
     name: Annotated[str, FIXED]
-    revision: Annotated[str | None, FIXED] = None
+    revision: Annotated[str | None, FIXED]
     backbone: Annotated[dict[str, Any] | None, FIXED] = None
     pretrained: Annotated[bool | Auto, FIXED]
     weights: Annotated[str | None, PATH, FIXED]
-    keep_strategy: Annotated[bool, FIXED] = False
+    keep_strategy: Annotated[bool, FIXED]
     carry_over: Annotated[bool, FIXED]
     crop: Annotated[float, Field(ge=0.25, le=1)] | Auto
     taps: Index | Auto
-    tap_spread: bool | Auto = False
+    tap_spread: bool | Auto
     flip_average: Annotated[bool, FIXED] = False
     dropout: Rate
     label_smoothing: Rate
@@ -158,7 +157,7 @@ class ClassifierSettings(ModelSettings):
     cutmix: Alpha
     class_weights: Literal["balanced"] | list[Any] | None
     top_k: PositiveInt | None
-    references: Annotated[int, Field(ge=0, le=16_384), HARMLESS] = 0
+    references: Annotated[int, Field(ge=0, le=16_384), HARMLESS]
     activation_checkpointing: bool
     compile: bool | Auto
 
@@ -173,7 +172,6 @@ class ClassifierSettings(ModelSettings):
 
 
 class FinetuneSettings(Section):
-    recipe: Annotated[Literal[1, 2], FIXED, KEPT] = 1
     strategy: Annotated[Strategy | Auto, Decides(RECIPE)]
     blocks: Count | str | Annotated[list[Any], Field(min_length=1)] | Null
     probe_epochs: Epochs
@@ -184,12 +182,11 @@ class FinetuneSettings(Section):
     layer_decay: Annotated[float, Field(ge=0.01, le=1)] | Auto
     freeze_batchnorm: Annotated[bool | Auto, Decides(BACKBONE_RATES)]
     fit_head: bool | Auto
-    validate_first: Annotated[bool | Auto, KEPT] = False
+    validate_first: bool | Auto
     cache: bool | Auto
     views: Count | Auto
-    cache_by: Annotated[Literal["picture", "split"], KEPT] = "split"
-    cache_batch_size: Annotated[Count | Auto, KEPT] = 16
-    cache_precision: Annotated[CachePrecision | Auto, KEPT] = "32-true"
+    cache_batch_size: Count | Auto
+    cache_precision: CachePrecision | Auto
     cache_gb: Annotated[Gigabytes, HARMLESS]  # where it turns the cache off, `cache` says so
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from onward.config.settings import USUAL_BATCH
 from onward.tasks.images.model.backbones import BUILT_IN, SMALL_CNN, BackboneSpec
-from onward.tasks.images.model.ridge import PENALTIES
 
 BACKBONE = "facebook/dinov2-small"
 STRONGER_BACKBONE = "facebook/dinov2-base"
@@ -109,11 +108,6 @@ def taps(hub_weights: bool) -> int:
 def tap_spread(situation: Situation, name: str) -> bool:
     """An amount shows in how a picture's parts differ. On a wide backbone the fit gets slow."""
     return situation.problem == "regression" and name == BACKBONE
-
-
-def penalties(recipe: int) -> tuple[float, ...]:
-    """Those that the fit of a head for classes chooses from. Many fine classes want the lowest."""
-    return PENALTIES if recipe == 1 else (0.01, *PENALTIES)
 
 
 def freeze_batchnorm(trained: bool, head_fitted: bool) -> bool:

@@ -145,7 +145,7 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
     """Weights from an earlier run bring their own."""
     name, spec, stored = config.model.name, builder.spec, builder.stored_architecture
     stored = stored if stored.get("name") == name else {}
-    if config.model.revision == AUTO:  # a run from before this key keeps its null
+    if config.model.revision == AUTO:
         config = config.resolve({"model.revision": builder.commit})
     usual = defaults.image_size(situation, name, spec, config.starts_trained)
     spread = stored.get("tap_spread", False) if stored else defaults.tap_spread(situation, name)
@@ -171,7 +171,7 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
 
 def augmentation(config: ImageConfig, situation: Situation, asked: ImageConfig) -> ImageConfig:
     """Now that the size and the weights are known."""
-    if asked.data.augment not in (AUTO, None) or config.finetune.recipe == 1:
+    if asked.data.augment not in (AUTO, None):
         return config
     usual, size = str(config.data.augment), config.data.image_size
     preset = defaults.augmentation(situation, usual, size, config.starts_trained)

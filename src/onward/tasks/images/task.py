@@ -28,7 +28,7 @@ from onward.task import (
     factories_not_taken,
     starting_weights,
 )
-from onward.tasks.images import checks, defaults, resolving, true_precision
+from onward.tasks.images import checks, resolving, true_precision
 from onward.tasks.images.config import ImageConfig, PictureConfig
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.history import RECORD
@@ -255,8 +255,7 @@ class ImageTask(PictureTask[ImageConfig]):
         is_fresh = not self.context.remembered
         fits_head = config.finetune.fit_head and not self.context.rehearsal
         if fits_head and (is_fresh or not config.trainer.is_sharded):
-            penalties = defaults.penalties(config.finetune.recipe)
-            callbacks.append((HeadStart if is_fresh else HeadRefit)(data, cache, penalties))
+            callbacks.append((HeadStart if is_fresh else HeadRefit)(data, cache))
         if is_fresh and config.model.carry_over:
             callbacks.append(CarryOver(str(config.model.weights)))
         if is_fresh and config.finetune.validate_first and not self.context.rehearsal:
@@ -265,11 +264,6 @@ class ImageTask(PictureTask[ImageConfig]):
 
     def describe(self, data: ImageData, model: ImageClassifier) -> dict[str, Any]:
         return super().describe(data, model) | {"architecture": model.network.architecture}
-
-    def changes_since(self, before: ImageConfig) -> dict[str, str]:
-        # Format 1 left `finetune.cache` true where the cache was refused.
-        cached = self.builder.caches(before)
-        return super().changes_since(before.updated({"finetune.cache": cached}))
 
     def report(self, data: ImageData, model: Any, step: int) -> dict[str, Any]:
         views = self.builder.caches(self.config) and self.config.finetune.views

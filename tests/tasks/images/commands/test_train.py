@@ -72,7 +72,7 @@ def test_a_checkpoint_describes_itself(trained):
     saved = load(trained[0])
     assert saved["optimizer_states"][0]["state"] and saved["lr_schedulers"][0]["last_epoch"] == 24
     ours = saved["onward"]
-    assert (saved["epoch"], ours["format_version"], ours["seed"]) == (6, 1, 0)
+    assert (saved["epoch"], ours["format_version"], ours["seed"]) == (6, 2, 0)
     assert ours["task"]["class_to_idx"] == {"cat": 0, "dog": 1, "owl": 2}
     assert {"mean", "std", "size"} <= ours["task"]["preprocessing"].keys()
     assert {"torch", "lightning", "onward"} <= ours["versions"].keys()

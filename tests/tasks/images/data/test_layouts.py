@@ -249,7 +249,7 @@ def test_parquet_splits_with_unknown_names_never_join(root, said):
     assert splits(found(root)) == {"train": 6, "test": 2}
     assert "4 pictures of the split contrast" in said.text
     assert "8 pictures of the split test_blurred" in said.text
-    assert len(found(root, labels_from="format1", problem="multiclass")) == 20  # as stored runs did
+    assert len(found(root, labels_from="literal", problem="multiclass")) == 20
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,3 @@ def test_a_resume_from_step_0_reaches_the_same_bits(onward, ruinous, more):
 def test_a_run_that_watches_a_training_metric_is_not_scored_before_it_has_one(onward, ruinous):
     onward(*ruinous, "checkpoint.monitor=train/loss", "trainer.max_epochs=1", "run_dir=run")
     assert list(load(onward.cwd / "run")["onward"]["validations"]) == [3]
-
-
-def test_an_older_run_keeps_its_recipe_when_its_command_is_repeated(onward, ruinous):
-    old = "finetune.recipe=1", "finetune.validate_first=false", "finetune.cache_by=split"
-    onward(*ruinous, *old, "run_dir=run", "trainer.max_time=0.001s")
-    output = onward(*ruinous, "run_dir=run", "ckpt_path=last", "trainer.max_time=null").output
-    assert "Changed" not in output
-    assert load(onward.cwd / "run")["onward"]["settings"]["finetune"]["recipe"] == 1

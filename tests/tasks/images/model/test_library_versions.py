@@ -16,7 +16,7 @@ from onward.engine.checkpoint.archive import write_archive
 from onward.engine.checkpoint.renaming import Renaming
 from onward.engine.errors import UserError
 from onward.tasks.images.model.network import Network
-from tests.release import TODAY, importing
+from tests.processes import PROJECT, importing
 from tests.runs import load
 from tests.tasks.images.model.hugging_face import DINOV2, new_task, save_model
 from tests.tasks.images.model.networks import make_network, random_pictures
@@ -185,7 +185,7 @@ def assert_continued(folder, side):
 def test_the_oldest_version_and_the_installed_one_continue_each_other(onward, tmp_path, pictures):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
     subprocess.run([*pip, "--target", tmp_path / "oldest", *OLDEST], check=True)
-    env = importing(TODAY)
+    env = importing(PROJECT)
     env["PYTHONPATH"] += f"{os.pathsep}{tmp_path / 'oldest'}"
     save_model(tmp_path / "backbone", DINOV2 | {"use_swiglu_ffn": True})
     words = (f"data.root={pictures}", "model.name=backbone", "finetune=full", *RECIPE)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from onward.config.stored import upgrade
+from onward.config.stored import with_defaults
 from onward.engine.checkpoint.format import KEY, Checkpoint
 from onward.engine.checkpoint.state_dicts import read_entries
 from onward.engine.console import silenced
@@ -63,7 +63,7 @@ class EarlierRun:
         """Those that are still where the run read them."""
         names = {picture.name for picture in manifest.pictures if picture.split == "train"}
         with suppress(OnwardError), silenced():
-            config = PictureConfig.parse(upgrade(self.settings, PictureConfig))
+            config = PictureConfig.parse(with_defaults(self.settings, PictureConfig))
             if names and (config.data.root or config.data.labels) and not config.data.dataset:
                 listing = listing_for(config.data, config.resolved)
                 kept = [p for p in listing.pictures if composed(p.name) in names]

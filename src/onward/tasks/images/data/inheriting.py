@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 C = TypeVar("C", bound=PictureConfig)
 GROUP = "data.columns.group"
 LABELLING = ("data.columns", "data.separator", "data.problem", *PictureConfig.marked(SOURCE))
-NO_CHOICE = {"data.labels_from": "format1", "data.problem": "multiclass", "data.levels": None}
+NO_CHOICE = {"data.labels_from": "literal", "data.problem": "multiclass", "data.levels": None}
 """What a run has in these keys if its data called for nothing special."""
 
 

@@ -54,7 +54,7 @@ def list_pictures(
     else:
         raise UserError("data.dataset and data.labels are both set.", "Set one of them to null.")
     listing.pictures.sort(key=lambda picture: composed(picture.name))
-    if not (rules.labels_from == "format1" and rules.problem == "multiclass"):
+    if not (rules.labels_from == "literal" and rules.problem == "multiclass"):
         listing = settle(listing, rules)
     return corrected(listing, rules.corrections) if rules.corrections else listing
 
@@ -88,14 +88,14 @@ def _list_files(root: Path, named: NamedTables, columns: Columns, rules: LabelRu
         files = list(track(walk_names(root), "Listing files"))
     if apart := {os.path.relpath(table.resolve(), root.resolve()) for table in rules.corrections}:
         files = [file for file in files if file not in apart]
-    is_format_1 = rules.labels_from == "format1"  # a stored run must find the same pictures again
-    if is_format_1 and len(named) == 1:
+    is_literal = rules.labels_from == "literal"  # nothing is looked for, and nothing left out
+    if is_literal and len(named) == 1:
         return list_table(next(iter(named)), root, files, columns)
     if not named and (shards := _picture_shards(root, files)):
         from onward.tasks.images.data.parquet import list_parquet, of_known_splits
 
-        return list_parquet(root, shards if is_format_1 else of_known_splits(root, shards), columns)
-    if is_format_1 and not named:
+        return list_parquet(root, shards if is_literal else of_known_splits(root, shards), columns)
+    if is_literal and not named:
         return list_folders(root, files)
     return _list_pictures_in(root, files, named, columns, rules)
 

@@ -123,7 +123,6 @@ class NetworkBuilder:
             "taps": model.taps,
             "lora": lora if finetune.strategy == "lora" else None,
         }
-        # Left out where they do not apply, so that an older run's description stays as it is.
         scale = list(self.data.objective.scale or ())
         extras = {"revision": self.commit, "bgr": self.spec.bgr, "scale": scale}
         extras |= {"tap_spread": model.tap_spread, "flip_average": model.flip_average}
@@ -257,7 +256,6 @@ class NetworkBuilder:
             bound,
             config.finetune.cache_batch_size,
             config.finetune.cache_precision,
-            config.finetune.cache_by == "picture",
             self.encoder,
         )
 

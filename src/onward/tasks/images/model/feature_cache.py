@@ -1,10 +1,7 @@
 """Running the frozen layers once for each view of a picture, instead of once an epoch."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,28 +10,14 @@ from lightning import Callback, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from onward.engine.console import track
 from onward.engine.resume.batch_source import BatchSource
 from onward.engine.resume.seeding import derive_seed, seeded
 from onward.tasks.images.data.datamodule import ImageData, PictureSet
 from onward.tasks.images.model.encoding import Encoder
-from onward.tasks.images.model.feature_store import BYTES_A_VALUE, FeatureStore, KeyedRows
+from onward.tasks.images.model.feature_store import BYTES_A_VALUE, KeyedRows
 from onward.tasks.images.model.network import FrozenPrefix, Network
 
 CHUNK = 16
-View = tuple[str, int]
-"""A split, and the number of one view of its pictures. View 0 is the plain one."""
-
-
-@dataclass(frozen=True)
-class Rows:
-    """One view of a split, as mapped parts of equal length (but for the last)."""
-
-    parts: list[np.ndarray]
-
-    def __getitem__(self, index: int) -> torch.Tensor:
-        part, row = divmod(index, len(self.parts[0]))
-        return torch.from_numpy(np.array(self.parts[part][row]))
 
 
 class FeatureSet(Dataset[Any]):
@@ -43,7 +26,7 @@ class FeatureSet(Dataset[Any]):
     def __init__(
         self,
         pictures: PictureSet,
-        views: list[Rows | KeyedRows],
+        views: list[KeyedRows],
         until: float,
         uncached: Dataset[Any],
     ) -> None:
@@ -91,16 +74,15 @@ class FeatureCache(Callback):
         bound: int,
         chunk: int = CHUNK,
         precision: str = "32-true",
-        by_picture: bool = False,
         encoder: Encoder | None = None,
     ) -> None:
         """`encoder` is one for the same network and settings, if that exists already."""
         self.encoder = encoder
         self.data, self.prefix, self.views = data, prefix, views
         self.until, self.seed, self.bound = until, seed, bound
-        self.chunk, self.precision, self.by_picture = chunk, precision, by_picture
+        self.chunk, self.precision = chunk, precision
         self.uncached = {"train": data.train_dataloader().dataset, "val": data.datasets["val"]}
-        self.rows: dict[str, list[Rows | KeyedRows]] = {"train": [], "val": []}
+        self.rows: dict[str, list[KeyedRows]] = {"train": [], "val": []}
         self.expired = False
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -122,18 +104,13 @@ class FeatureCache(Callback):
             self.data.datasets |= {split: self.data.picture_sets[split] for split in self.rows}
 
     def fill(self, network: Network, rank: int) -> None:
-        """Map every view, computing what is not on disk."""
+        """Map every view, computing what is not on disk. View 0 is the plain one."""
         if self.rows["val"]:
             return
         encoder = self.encoder or Encoder(
             network, self.prefix, self.data.preprocessing, self.chunk, self.precision
         )
         views = [*(("train", view) for view in range(self.views)), ("val", 0)]
-        fill = self._by_picture if self.by_picture else self._by_split
-        for (split, _), rows in zip(views, fill(encoder, views, rank), strict=True):
-            self.rows[split].append(rows)
-
-    def _by_picture(self, encoder: Encoder, views: list[View], rank: int) -> list[Any]:
         keys, loaders = {}, {}
         for split, view in views:
             digests = [picture.digest for picture in self.data.selection.of(split)]
@@ -144,27 +121,8 @@ class FeatureCache(Callback):
                 loaders[key] = partial(self._picture, split, view, index, drawn[index])
         training = loaders.keys() - keys["val", 0]
         store = encoder.store(loaders, self.bound, rank, training)
-        return [store.rows(keys[view]) for view in views]
-
-    def _by_split(self, encoder: Encoder, views: list[View], rank: int) -> list[Any]:
-        """`finetune.cache_by=split`: a row's bits depend on its split's order and length."""
-        inputs = self.data.fingerprint, encoder.network.architecture
-        store = FeatureStore(encoder.key(inputs, encoder.encode([self._picture("val", 0, 0, 0)])))
-        store.make_room(bytes_needed(self.data, self.prefix, self.views), self.bound)
-        length = self.chunk * encoder.chunks_a_part()
-        indices = {split: range(len(self.data.picture_sets[split])) for split in self.rows}
-        parts = {
-            s: [i[start : start + length] for start in i[::length]] for s, i in indices.items()
-        }
-        jobs, mapped = [(split, view, part) for split, view in views for part in parts[split]], {}
-        for number, job in enumerate(jobs[rank:] + jobs[:rank], 1):  # each rank begins elsewhere
-            split, view, part = job
-            name = f"{split}-{part.start}" + (f"-view{view}-seed{self.seed}" if view else "")
-            pictures = (self._picture(split, view, index, index) for index in part)
-            shown = track(pictures, f"Caching features, part {number} of {len(jobs)}", len(part))
-            compute = partial(_compute, encoder, shown, split == "train")
-            mapped[job] = store.part(name, (len(part), self.prefix.width), compute)
-        return [Rows([mapped[split, view, part] for part in parts[split]]) for split, view in views]
+        for split, view in views:
+            self.rows[split].append(store.rows(keys[split, view]))
 
     def _picture(self, split: str, view: int, index: int, draw: int) -> Tensor:
         pictures = self.data.picture_sets[split]
@@ -172,15 +130,6 @@ class FeatureCache(Callback):
             return pictures.plain(index)
         with seeded(self.seed, "view", view, draw):
             return pictures[index][0]
-
-
-def _compute(
-    encoder: Encoder, pictures: Iterator[Tensor], training: bool, rows: np.ndarray
-) -> None:
-    for start in range(0, len(rows), encoder.chunk):
-        chunk = list(islice(pictures, encoder.chunk))
-        rows[start : start + encoder.chunk] = encoder.encode(chunk, training).numpy()
-    next(pictures, None)  # which ends its progress bar
 
 
 def as_input(data: ImageData, pictures: list[Tensor], network: Network) -> Tensor:

@@ -1,7 +1,7 @@
 """Starting the head from ridge regression on the backbone's features."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.model.calibration import as_labels, as_values
 from onward.tasks.images.model.feature_cache import CHUNK, FeatureCache, as_input
 from onward.tasks.images.model.network import Network
-from onward.tasks.images.model.ridge import PENALTIES, HeadFit, fit_dense_head, fit_head
+from onward.tasks.images.model.ridge import HeadFit, fit_dense_head, fit_head
 
 log = logging.getLogger(__name__)
 MOST_PICTURES = 4096  # the limit when each picture needs a forward pass
@@ -24,10 +24,8 @@ MOST_PICTURES = 4096  # the limit when each picture needs a forward pass
 class HeadStart(Callback):
     """Fits the head first, which saves epochs and spares the backbone large early gradients."""
 
-    def __init__(
-        self, data: ImageData, cache: FeatureCache | None, penalties: Sequence[float] = PENALTIES
-    ) -> None:
-        self.data, self.cache, self.penalties = data, cache, penalties
+    def __init__(self, data: ImageData, cache: FeatureCache | None) -> None:
+        self.data, self.cache = data, cache
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """This hook comes before the model is wrapped, sharded or averaged."""
@@ -42,9 +40,7 @@ class HeadStart(Callback):
         free = self.cache is not None and self.cache.prefix.block is None
         chosen = torch.arange(len(labels)) if free else _evenly(labels, MOST_PICTURES)
         features, weights = self._features(network, chosen), pl_module.class_weights
-        name, fit = fitted_head(
-            self.data, features, labels[chosen], network.widths, weights, self.penalties
-        )
+        name, fit = fitted_head(self.data, features, labels[chosen], network.widths, weights)
         network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
         score = f"leave-one-out {name} {fit.accuracy:.3f}"
         log.info("Fitted the head to %d pictures: %s.", len(chosen), score)
@@ -87,12 +83,11 @@ def fitted_head(
     labels: Tensor,
     widths: list[int],
     class_weights: Tensor | None,
-    penalties: Sequence[float],
 ) -> tuple[str, HeadFit]:
     """With the name of its leave-one-out score."""
     if labels.ndim == 1:
         prior = _log_prior(data, class_weights)
-        return "accuracy", fit_head(features, labels, prior, widths, penalties)
+        return "accuracy", fit_head(features, labels, prior, widths)
     if scale := data.objective.scale:
         return "R²", fit_dense_head(features, (labels - scale[0]) / scale[1], widths, as_values)
     calibrate = partial(as_labels, weights=class_weights)

@@ -15,8 +15,8 @@ from torch.nn.functional import one_hot
 
 from onward.tasks.images.model.calibration import Calibration, as_classes
 
-PENALTIES = (0.03, 0.15, 0.75, 3.0)
-DENSE_PENALTIES = (*PENALTIES, 12.0)  # such targets are often noisier
+PENALTIES = (0.01, 0.03, 0.15, 0.75, 3.0)  # many fine classes want the lowest
+DENSE_PENALTIES = (*PENALTIES[1:], 12.0)  # such targets are often noisier
 TAP_SHARES = (0.2, 0.8)
 JUDGED = 1024  # how many pictures' leave-one-out predictions are scored
 
@@ -41,7 +41,6 @@ def fit_head(
     labels: Tensor,
     log_prior: Tensor,
     widths: list[int],
-    penalties: Iterable[float] = PENALTIES,
 ) -> HeadFit:
     """Fit to `batches` of features, in the order of `labels`, in memory that does not grow.
 
@@ -49,7 +48,7 @@ def fit_head(
     `widths` are those of the taps and, last, of the backbone's own output.
     """
     problem = Ridge(batches, labels, len(log_prior), sum(widths))
-    return problem.best(penalties, widths, partial(as_classes, log_prior=log_prior))
+    return problem.best(PENALTIES, widths, partial(as_classes, log_prior=log_prior))
 
 
 def fit_dense_head(

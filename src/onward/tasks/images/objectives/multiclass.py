@@ -57,4 +57,4 @@ class Multiclass(Objective):
         return f"{len(self.classes)} classes ({some(self.classes, 5)})"
 
     def description(self) -> dict[str, Any]:
-        return {}  # as in format 1, which knew no other
+        return {}  # it is the default

@@ -102,7 +102,7 @@ def _starts_as_a_probe(builder: NetworkBuilder) -> bool:
     if not (config.model.pretrained and config.finetune.fit_head and config.finetune.cache):
         return False
     is_whole = builder.prefix is not None and builder.prefix.block is None
-    return is_whole and not config.model.weights and config.finetune.cache_by == "picture"
+    return is_whole and not config.model.weights
 
 
 def _basis(builder: NetworkBuilder) -> str:

@@ -17,7 +17,7 @@ from onward.tasks.images.data.cache import PictureCache, Reader
 from onward.tasks.images.data.datamodule import ImageData
 from onward.tasks.images.data.listing import Picture
 from onward.tasks.images.data.preparing import DataStats, decoded
-from onward.tasks.images.defaults import GOOD_ENOUGH, Rung, penalties
+from onward.tasks.images.defaults import GOOD_ENOUGH, Rung
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
 from onward.tasks.images.model.feature_cache import CHUNK
 from onward.tasks.images.model.head_fit import fitted_head
@@ -144,7 +144,6 @@ class Probe:
                 self._targets(sample.train),
                 self.network.widths,
                 class_weights(config.model.class_weights, data),
-                penalties(config.finetune.recipe),
             )
         return self._heads[sample.counts]
 

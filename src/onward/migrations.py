@@ -1,0 +1,108 @@
+"""What earlier versions of Onward stored, turned into today's form as it is opened.
+
+No other module knows that an older form existed. Nothing here writes a file. What is already in
+today's form passes through unchanged.
+"""
+
+import copy
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+Stored = dict[str, Any]
+MARK, FORMAT_VERSION = "format_version", 2
+"""Of checkpoints, settings and sweeps. Settings and sweeps of format 1 have no such key."""
+
+CLASSIFIER = "onward.tasks.images.predictor.Classifier"
+IMAGE_TASK = "onward.tasks.images.task.ImageTask"
+GONE = {"finetune": ("recipe", "cache_by")}
+# The image settings that commit 707f3c5 lacked, at values with which its runs go on as they were.
+ADDED: dict[str, Stored] = {
+    "data": {"_name_": "digits", "split_by": "order", "try_larger": True, "fit": "crop"},
+    "model": {"_predictor_": CLASSIFIER, "references": 0},
+}
+# These are `auto` today. They count as resolved, so they outlast a group that is typed again.
+SETTLED: dict[str, Stored] = {
+    "data": {"problem": "multiclass", "levels": None, "resident": False},
+    "model": {"revision": None, "tap_spread": False},
+    "finetune": {"validate_first": False, "cache_batch_size": 16, "cache_precision": "32-true"},
+}
+
+
+def checkpoint(contents: Any) -> Any:
+    """Its own `format_version` stays as it was written, for `onward inspect` to show."""
+    ours = contents.get("onward") if isinstance(contents, dict) else None
+    if not isinstance(ours, dict) or ours.get(MARK) != 1:
+        return contents
+    ours = ours | {"settings": settings(ours["settings"])}
+    return contents | {"onward": ours}
+
+
+def settings(stored: Stored) -> Stored:
+    """Those of a config.yaml, a checkpoint or an export. They may be damaged or cut short."""
+    if stored.get(MARK, 1) != 1:
+        return stored
+    new = {MARK: 1} | copy.deepcopy(stored) | {MARK: FORMAT_VERSION}
+    for group, keys in GONE.items():
+        for key in keys:
+            _group(new, group).pop(key, None)
+    data = _group(new, "data")
+    if "root" in data and not data.keys() & {"_target_", "_task_"}:
+        _add_image_settings(new)
+    if data.get("labels_from") == "format1":  # also once a5c0db3 had continued such a run
+        data["labels_from"] = "literal"
+        _group(new, "model")["keep_strategy"] = True
+    return new
+
+
+def export(manifest: Stored) -> Stored:
+    if "settings" in manifest:
+        return manifest | {"settings": settings(manifest["settings"])}
+    return {"predictor": CLASSIFIER} | manifest
+
+
+def sweep(record: Stored) -> Stored:
+    """A job that has yet to start is composed as format 1, to be comparable with the others."""
+    if MARK in record:
+        return record
+    gone = "|".join(rf"{group}\.{key}" for group, keys in GONE.items() for key in keys)
+    words = {
+        name: [word for word in record.get(name, ()) if not re.fullmatch(rf"({gone})=\w+", word)]
+        for name in ("words", "changes")
+    }
+    is_forking = any(word.startswith("ckpt_path=") for word in record["words"])
+    return record | words | {"implied": [] if is_forking else [f"++{MARK}=1"]}
+
+
+def unmarked_secrets(
+    stored: Stored, texts: Iterable[tuple[str, str]], command: list[str], variables: Iterable[str]
+) -> Iterator[tuple[str, str, dict[str, str]]]:
+    """Each of the settings' `texts` that came from the environment, with the variables in it.
+
+    Settings without `secrets_from` hold such text unmasked. It is known by the run's first
+    `command`, and by the `variables` that the user's configs name.
+    """
+    if "secrets_from" in stored:
+        return
+    typed = {str(word).partition("=")[0].lstrip("+"): str(word) for word in command}
+    values = {name: value for name in variables if len(value := os.environ.get(name, "")) >= 6}
+    for key, text in texts:
+        read = dict.fromkeys(re.findall(r"oc\.env:\s*(\w+)", typed.get(key, "")), text)
+        if read := read | {name: value for name, value in values.items() if value in text}:
+            yield key, text, read
+
+
+def _add_image_settings(new: Stored) -> None:
+    """Commit 707f3c5 named no task: data without a `_target_` meant images."""
+    new["data"] |= {"_task_": IMAGE_TASK, "labels_from": "format1"}
+    for group, values in (*ADDED.items(), *SETTLED.items()):
+        section = _group(new, group)
+        section |= values | section
+    if isinstance(resolved := new.get("resolved"), list):
+        settled = {f"{group}.{key}" for group, values in SETTLED.items() for key in values}
+        resolved += sorted(settled.difference(resolved))
+
+
+def _group(settings: Stored, name: str) -> Stored:
+    return group if isinstance(group := settings.get(name), dict) else {}
