@@ -43,6 +43,7 @@ def test_values_come_back_as_they_were_typed():
     before, after = tree.flat(), Settings.parse(tree).to_tree().flat()
     assert {key: repr(after[key]) for key in before} == {k: repr(v) for k, v in before.items()}
     assert after.keys() - before.keys() == {
+        "format_version",
         "id",
         "program",
         "resolved",
