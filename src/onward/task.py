@@ -210,7 +210,7 @@ class Task(ABC, Generic[C]):
 
 def origin_of(checkpoint: Checkpoint) -> Path | None:
     """The folder of its run, also if it was copied out of there."""
-    named, run_id = checkpoint.settings.get("run_dir"), checkpoint.settings.get("id")
+    named, run_id = map(checkpoint.ours["settings"].get, ("run_dir", "id"))
     is_there = named and run_id and Run(Path(named)).saved_id() == run_id
     return checkpoint.run_folder or (Path(str(named)) if is_there else None)
 

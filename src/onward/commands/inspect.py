@@ -33,7 +33,8 @@ def run(request: Request) -> None:
     inputs: list[str | Path]
     if isinstance(saved, Checkpoint):
         problem = _non_finite(saved.contents["state_dict"], saved.path) or _misfit(saved, request)
-        facts, inputs = describe(saved, options.tensors), [saved.path, *paths_in(saved.settings)]
+        facts = describe(saved, options.tensors)
+        inputs = [saved.path, *paths_in(saved.ours["settings"])]
     else:
         facts, problem = describe_export(saved, options.tensors, request)
         inputs = [*files_of(saved[0]), manifest_of(saved[0])]
@@ -48,13 +49,13 @@ def run(request: Request) -> None:
 def describe(checkpoint: Checkpoint, with_tensors: bool) -> dict[str, Any]:
     ours, contents = checkpoint.ours, checkpoint.contents
     weights = dict(tensors_in(contents["state_dict"]))
+    model = ours["settings"].get("model", {})
     best = next(iter(checkpoint.ranking()), None)
     files = filter(Path.is_file, (checkpoint.path, *checkpoint.path.rglob("*")))
     facts = {
         "path": str(checkpoint.path),
         "format_version": ours["format_version"],
-        "model": checkpoint.settings["model"].get("name")
-        or checkpoint.settings["model"]["_target_"],
+        "model": model.get("name") or model.get("_target_"),
         "global_step": checkpoint.step,
         "epoch": ours["position"]["epoch"],
         "samples_into_epoch": ours["position"]["samples"],
@@ -145,7 +146,7 @@ def _misfit(checkpoint: Checkpoint, request: Request) -> UserError | None:
     try:
         if predictor_name(checkpoint):
             trained_network(checkpoint, request.trusted)
-        else:
+        elif not checkpoint.script:  # only the script can build that model
             from onward.launch.tasks import model_alone  # it imports Lightning
 
             model = model_alone(checkpoint, request)

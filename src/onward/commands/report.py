@@ -10,6 +10,7 @@ from onward.config.request import Request
 from onward.config.schema import Section
 from onward.engine.errors import UserError, missing_path
 from onward.engine.files import writing
+from onward.engine.outputs import is_output
 from onward.engine.run import RUNS, Run
 from onward.launch.report import write_report
 
@@ -31,5 +32,7 @@ def run(request: Request) -> None:
             f"There is no run in {options.run_dir or RUNS}.",
             "Set run_dir to a folder that `onward train` made.",
         )
+    if found.script is not None and found.report_file.exists() and not is_output(found.report_file):
+        raise UserError(f"{found.report_file} is not a report of Onward's.", "Move it away first.")
     with writing(found.report_file, "Copy the run to a folder that you can write to."):
         log.info("Report: %s", write_report(found, request, whole=options.whole))

@@ -52,7 +52,9 @@ def run(request: Request) -> None:
 
 def _find_runs(root: Path) -> Iterator[Run]:
     for folder, subfolders, files in walk_folders(root):
-        if {"config.yaml", "summary.json"} <= set(files):
+        if "summary.json" in files and Run(Path(folder)).script is not None:
+            yield Run(Path(folder))  # it may be a working directory, with other runs below it
+        elif {"config.yaml", "summary.json"} <= set(files):
             subfolders.clear()
             yield Run(Path(folder))
         elif Path(folder).name == RUNS.name and "drills" in subfolders:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 
+from onward.engine.secrets import redact
 from onward.engine.text import some
 
 SETTING_KEYS = {
@@ -34,7 +35,7 @@ class OnwardError(Exception):
         self.fix = fix
 
     def __str__(self) -> str:
-        return f"{self.cause}\nFix: {self.fix}"
+        return redact(f"{self.cause}\nFix: {self.fix}")  # in a script, Python prints it
 
 
 class UserError(OnwardError):

@@ -28,6 +28,7 @@ from onward.engine.files import digest, replacing, set_aside
 from onward.engine.hardware.devices import versions
 from onward.engine.resume.signals import Stopped
 from onward.engine.run import NotARunsFile, Run
+from onward.engine.secrets import masked
 
 __all__ = ["OpenRun", "open_run", "read_start", "record_early_end", "record_start"]
 
@@ -60,6 +61,7 @@ def open_run(
     source = _named_checkpoint(run, ckpt_path)
     with speaking(), run.owned(), ExitStack() as held:
         remote = Mirror(str(mirror)) if mirror else None
+        masked(mirror)  # from here on, a password in it is kept out of every message
         opened = _open(run, ckpt_path, source, remote, weights_only)
         opened.description |= {"versions": versions(), "environment": environment}
         if remote:
@@ -195,7 +197,7 @@ def _open(
         start = store.best_of(newest) if newest and ckpt_path == "best" else newest
 
     if start and newest:
-        _require_same_history(run, start, newest, script.get("id"))
+        _require_same_history(run, start, newest)
         if start.step > newest.step:  # the user's ModelCheckpoint saved after the run last did
             newest = store.adopt(start)
         store.repair(newest)
@@ -221,7 +223,7 @@ def _begin_summary(run: Run) -> None:
     saved = None
     with suppress(UserError):  # the mirror may have a sound one
         saved = Store(run.checkpoints).newest()
-    run.update(script=saved.settings if saved and "started_from" in saved.settings else {})
+    run.update(script=(saved and saved.script) or {})
 
 
 def _intent(ckpt_path: str | None) -> Intent:
@@ -250,9 +252,9 @@ def _require_no_checkpoints(run: Run) -> None:
         raise NotARunsFile(store.last, 'Or pass ckpt_path="last" to go on from that file.')
 
 
-def _require_same_history(run: Run, start: Checkpoint, newest: Checkpoint, run_id: Any) -> None:
-    is_own = start is newest or start.settings.get("id") in {run_id, newest.settings.get("id")}
-    if is_stock(start) or not is_own or start.step < newest.step:
+def _require_same_history(run: Run, start: Checkpoint, newest: Checkpoint) -> None:
+    is_own = start is newest or (start.script and start.script == run.script)
+    if not (is_own and start.step >= newest.step):
         raise UserError(
             f"{run.folder} holds a run up to step {newest.step}. Training from {start.path} "
             f"(step {start.step}) would write over it.",

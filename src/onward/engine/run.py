@@ -49,6 +49,15 @@ class NotARunsFile(UserError):
         )
 
 
+class MadeByScript(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} was made by a script, so it has no settings to build its model and data from.",
+            'Use it from that script: pass ckpt_path="last" or "best" to the Trainer\'s fit, '
+            "validate, test or predict, or call the model's load_from_checkpoint.",
+        )
+
+
 class _Event(BaseModel, strict=True, defer_build=True):
     step: int
     kind: str
@@ -189,7 +198,7 @@ class Run:
         return (self.resumable_settings() or {}).get("id")
 
     def read_settings(self) -> dict[str, Any] | None:
-        if not self.config_file.is_file():
+        if self.script is not None or not self.config_file.is_file():  # it may be LightningCLI's
             return None
         if (settings := parse_settings(self.config_file.read_bytes())) is None:
             raise NotSettings(self.config_file)

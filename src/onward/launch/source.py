@@ -18,7 +18,7 @@ from onward.engine.checkpoint.store import (
     open_checkpoint,
 )
 from onward.engine.files import set_aside
-from onward.engine.run import NotSettings, Run, dump_settings
+from onward.engine.run import MadeByScript, NotSettings, Run, dump_settings
 from onward.engine.secrets import is_masked
 from onward.launch.mirroring import fetch, mirrored_run
 
@@ -56,6 +56,8 @@ def find_resume_point(held: ExitStack, request: Request) -> ResumePoint | None:
 
 def saved_settings(run: Run, checkpoint: Checkpoint | None) -> dict[str, Any] | None:
     """Those in config.yaml, unless it is cut or damaged. Then the checkpoint knows better."""
+    if run.script is not None:
+        raise MadeByScript(run.folder)
     settings = run.resumable_settings()
     if checkpoint is None:
         if settings is None and run.config_file.is_file():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
-from onward.engine.run import Run
+from onward.engine.run import MadeByScript, Run
 from onward.migrations import FORMAT_VERSION
 
 KEY = "onward"
@@ -43,7 +43,15 @@ class Checkpoint:
         return self.contents["global_step"]
 
     @property
+    def script(self) -> dict[str, Any] | None:
+        """What identifies the run, if a script saved this."""
+        return self.ours["settings"] if "started_from" in self.ours["settings"] else None
+
+    @property
     def settings(self) -> dict[str, Any]:
+        """Those that build the model and the data again."""
+        if self.script:
+            raise MadeByScript(self.path)
         return self.ours["settings"]
 
     @property

@@ -77,7 +77,7 @@ class Store:
     def best_of(self, newest: Checkpoint) -> Checkpoint:
         """The sound checkpoint with the best score, or the newest if there is no score."""
         ranking = newest.ranking()
-        saved = newest.settings.get("checkpoint", {}) | newest.ours
+        saved = newest.ours["settings"].get("checkpoint", {}) | newest.ours
         if saved.get("keep_best") == 0:  # the others were pruned on purpose
             ranking = [step for step in ranking if step in self.steps()]
         for step in ranking:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from onward.engine import console
+from onward.engine.errors import argument
 from onward.engine.torch_internals import ATTENTION_BACKWARDS, RESAMPLINGS
 
 log = logging.getLogger(__name__)
@@ -131,6 +132,7 @@ class _Reporter:
             log.warning(
                 "%s has no deterministic form on this device. The run goes on, but what that "
                 "operation feeds may not repeat or resume bit for bit. Use another operation "
-                "for that, or trainer.deterministic=true to stop where it is called.",
+                "for that, or %s to stop where it is called.",
                 alert[1],
+                argument("deterministic", True),
             )

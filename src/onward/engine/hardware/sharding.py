@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from onward.engine.checkpoint.snapshot import map_tensors
-from onward.engine.errors import UserError
+from onward.engine.errors import UserError, argument
 
 LARGE_LAYER = 2**20  # a single layer with this many weights is sharded on its own
 
@@ -101,10 +101,10 @@ def _refuse_unshardable(module: LightningModule) -> None:
     if not module.automatic_optimization:
         raise UserError(
             "FSDP cannot train a module with manual optimization: it needs the loss returned.",
-            "Use trainer.strategy=ddp.",
+            f"Use {argument('strategy', 'ddp')}.",
         )
     if scalars := [name for name, parameter in module.named_parameters() if parameter.ndim == 0]:
         raise UserError(
             f"FSDP cannot shard {scalars[0]}, a parameter with no dimensions.",
-            "Give it the shape (1,), or use trainer.strategy=ddp.",
+            f"Give it the shape (1,), or use {argument('strategy', 'ddp')}.",
         )

@@ -12,6 +12,7 @@ from itertools import count
 import psutil
 import torch.distributed as dist
 
+from onward.engine.errors import argument
 from onward.engine.hardware.rendezvous import hosts_store
 from onward.engine.hardware.world import ProcessId, World
 from onward.engine.resume.signals import overhearing_stop_signals, pending_stop_signal
@@ -118,9 +119,10 @@ class Watchdog:
     def _leave(self, lost: list[int], number: int) -> None:
         log.error(
             "Stopped by %s without a save: %s does not answer. The last checkpoint stands."
-            "\nFix: Continue with ckpt_path=last.",
+            "\nFix: Continue with %s.",
             signal.Signals(number).name,
             self._names(lost),
+            argument("ckpt_path", "last"),
         )
         self._send(lost, psutil.Process.kill)
         os._exit(128 + number)  # the main thread is held in a collective
