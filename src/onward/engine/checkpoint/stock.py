@@ -5,25 +5,25 @@ from typing import Any
 
 import torch
 
-from onward.engine.checkpoint.archive import is_foreign, pickled_code, read_archive
-from onward.engine.checkpoint.format import FORMAT_VERSION, KEY, Checkpoint, check_contents
+from onward.engine.checkpoint.archive import is_foreign, pickled_code, read_archive, read_checkpoint
+from onward.engine.checkpoint.format import FORMAT_VERSION, KEY, Checkpoint
 from onward.engine.errors import UserError
 from onward.engine.resume.lightning_internals import stock_counters
 
 
 def read_start(path: Path, weights_only: bool | None = None) -> Checkpoint:
     """A checkpoint to train on from, whoever saved it."""
-    contents = _load_foreign(path, weights_only) if is_foreign(path) else read_archive(path)
+    if not is_foreign(path):
+        return read_checkpoint(path)
+    contents = _load_foreign(path, weights_only)
     if not isinstance(contents, dict) or not {"optimizer_states", "global_step"} <= contents.keys():
         raise UserError(
             f"{path} holds no optimizer state, so training cannot go on from it.",
             "To start a new run from its weights, load them into the model (load_from_checkpoint "
             'or load_state_dict), and fit with ckpt_path="last".',
         )
-    if KEY not in contents:
-        contents = {"lr_schedulers": [], "callbacks": {}, **contents, KEY: _neutral(contents)}
-    check_contents(path, contents)
-    return Checkpoint(path, contents)
+    whole = {"lr_schedulers": [], "callbacks": {}, **contents, KEY: _neutral(contents)}
+    return Checkpoint(path, whole)
 
 
 def is_stock(checkpoint: Checkpoint) -> bool:
