@@ -1,0 +1,2 @@
+witness:
+  _target_: own.Witness

@@ -1,0 +1,2 @@
+_target_: own.DividingData
+batch_size: 16

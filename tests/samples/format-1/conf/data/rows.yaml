@@ -1,0 +1,2 @@
+_target_: own.Data
+batch_size: 8

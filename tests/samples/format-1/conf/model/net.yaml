@@ -1,0 +1,3 @@
+_target_: own.Net
+rate: 0.1
+note: null

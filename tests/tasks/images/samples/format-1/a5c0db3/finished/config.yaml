@@ -1,0 +1,181 @@
+name: null
+run_dir: finished
+ckpt_path: null
+allow_data_change: false
+tags: null
+test: true
+budget: null
+end_step: null
+seed: 0
+threads: 1
+cuda_graph: false
+checkpoint:
+  every_n_steps: 1
+  every_n_epochs: 1
+  every_n_minutes: 2
+  keep_last: 2
+  keep_best: 1
+  monitor: val/acc
+  mode: max
+  mirror: null
+  sharded: false
+guard:
+  enabled: true
+  every_n_steps: auto
+  preflight: true
+amp:
+  force: false
+  tf32: true
+  init_scale: 65536
+  growth_factor: 2.0
+  backoff_factor: 0.5
+  growth_interval: 2000
+  min_scale: 1
+  max_scale: 16777216
+data:
+  _task_: onward.tasks.images.task.ImageTask
+  _name_: digits
+  root: /tmp/onward/a5c0db3/photos
+  labels: null
+  batch_size: 8
+  num_workers: 0
+  corrections: null
+  labels_from: null
+  name_pattern: null
+  separator: null
+  dataset: null
+  columns:
+    file: null
+    label: null
+    split: null
+    group: null
+  problem: multiclass
+  max_skipped: 0.25
+  val_fraction: 0.2
+  split_seed: 0
+  split_by: content
+  folds: null
+  fold: 0
+  image_size: 8
+  try_larger: true
+  fit: crop
+  levels: null
+  bands: null
+  cache_gb: 20
+  augment: none
+  augment_on: cpu
+  resident: false
+  transform: null
+  balanced: false
+  grow_epochs: 0
+model:
+  _target_: onward.tasks.images.model.classifier.ImageClassifier
+  _predictor_: onward.tasks.images.predictor.Classifier
+  weights: null
+  name: small_cnn
+  revision: null
+  backbone: null
+  pretrained: false
+  keep_strategy: true
+  carry_over: false
+  crop: 1.0
+  taps: 0
+  tap_spread: false
+  flip_average: false
+  dropout: 0.0
+  label_smoothing: 0.0
+  mixup: 0.0
+  cutmix: 0.0
+  class_weights: null
+  top_k: 5
+  references: 2048
+  activation_checkpointing: false
+  compile: false
+optimizer:
+  _target_: torch.optim.AdamW
+  lr: 0.03
+  weight_decay: 0.05
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+scheduler:
+  _target_: onward.engine.recipe.schedule.Cosine
+  warmup: 0.05
+  floor: 0.0
+trainer:
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  strategy: auto
+  precision: 32-true
+  deterministic: warn
+  max_epochs: 3
+  max_steps: -1
+  max_time: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: norm
+  check_val_every_n_epoch: 1
+  val_check_interval: 1.0
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_progress_bar: true
+  enable_model_summary: false
+callbacks:
+  ema:
+    _target_: onward.engine.recipe.ema.WeightEma
+    decay: 0.999
+logger: {}
+program: null
+id: fd9d773b439c4c61ae8dbb02a6e09791
+resolved:
+- checkpoint.mode
+- checkpoint.monitor
+- data.augment
+- data.augment_on
+- data.levels
+- data.problem
+- data.resident
+- data.split_seed
+- finetune.backbone_lr
+- finetune.blocks
+- finetune.cache
+- finetune.cache_batch_size
+- finetune.cache_precision
+- finetune.fit_head
+- finetune.freeze_batchnorm
+- finetune.layer_decay
+- finetune.strategy
+- finetune.validate_first
+- finetune.views
+- model.compile
+- model.crop
+- model.pretrained
+- model.revision
+- model.tap_spread
+- model.taps
+- trainer.devices
+- trainer.num_nodes
+- trainer.precision
+interpolated: []
+run_paths: null
+finetune:
+  recipe: 2
+  strategy: full
+  blocks: 1
+  probe_epochs: 1
+  unfreeze_every: 1
+  lora_rank: 8
+  lora_alpha: 16
+  backbone_lr: 1.0
+  layer_decay: 1.0
+  freeze_batchnorm: false
+  fit_head: false
+  validate_first: false
+  cache: false
+  views: 1
+  cache_by: picture
+  cache_batch_size: 16
+  cache_precision: 32-true
+  cache_gb: 10
