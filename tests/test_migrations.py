@@ -68,7 +68,11 @@ def test_text_from_the_environment_is_masked_once_the_run_goes_on(onward, sample
 
     unpack(sample, onward.cwd)
     assert "config.yaml" in holders()
-    assert "held secrets" in onward("train", OWN, "ckpt_path=secret").output
+    env = {}
+    if sample.parent.name == "707f3c5":  # it kept no command, so a config must name the variable
+        env["NOTE"] = "a-made-up-Secret"
+        (onward.cwd / "conf/model/noted.yaml").write_text("note: ${oc.env:NOTE}")
+    assert "held secrets" in onward("train", OWN, "ckpt_path=secret", env=env).output
     assert holders() == []
 
 

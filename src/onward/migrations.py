@@ -62,6 +62,11 @@ def export(manifest: Stored) -> Stored:
     return {"predictor": CLASSIFIER} | manifest
 
 
+def splitter(header: Stored) -> Stored:
+    """The first line of a split.jsonl."""
+    return {"by": "content" if "history" in header else "order", "history": {}} | header
+
+
 def sweep(record: Stored) -> Stored:
     """A job that has yet to start is composed as format 1, to be comparable with the others."""
     if MARK in record:

@@ -125,9 +125,8 @@ class StableSplitter(Splitter):
 
 def stored_splitter(values: dict[str, Any]) -> Splitter:
     """From what `to_dict` gave."""
-    others = dict(values)
-    by = others.pop("by", "content" if "history" in others else "order")
-    history = History.from_dict(others.pop("history", {}))
+    others = migrations.splitter(values)
+    by, history = others.pop("by"), History.from_dict(others.pop("history"))
     return (StableSplitter if by == "content" else Splitter)(**others, history=history)
 
 
