@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from onward.engine.errors import UserError
-from onward.tasks.images.model.feature_cache import FeatureStore
+from onward.tasks.images.model.feature_store import FeatureStore
 from tests.runs import flip_bit
 
 

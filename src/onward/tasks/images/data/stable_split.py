@@ -10,6 +10,7 @@ from typing import Any
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from onward import migrations
 from onward.engine.text import some
 from onward.tasks.images.data.listing import Picture
 from onward.tasks.images.data.split import History, Splitter, Unit
