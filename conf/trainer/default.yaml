@@ -10,12 +10,12 @@ max_epochs: auto
 max_steps: -1
 max_time: null # 90s, 10m, 2h or DD:HH:MM:SS, for each launch; the run then stops and can be continued
 
-accumulate_grad_batches: 1 # splits data.batch_size into micro-batches; auto finds the fewest
+accumulate_grad_batches: 1 # micro-batches in an optimizer step; auto finds the fewest that fit
 gradient_clip_val: null
 gradient_clip_algorithm: norm
 
 check_val_every_n_epoch: 1
-val_check_interval: 1.0 # a share of an epoch, or a number of optimizer steps
+val_check_interval: 1.0 # a share of an epoch, or a number of micro-batches
 num_sanity_val_steps: 0
 log_every_n_steps: 5
 enable_progress_bar: true

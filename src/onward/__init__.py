@@ -10,8 +10,18 @@ from onward.engine.hub_kernels import without_hub_kernels
 
 if TYPE_CHECKING:
     from onward.engine.run import Run
+    from onward.trainer import Trainer
 
-__all__ = ["OnwardError", "UserError", "load", "train"]
+__all__ = ["OnwardError", "Trainer", "UserError", "load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """The Trainer is imported on first use, so that `onward --help` does not wait for torch."""
+    if name != "Trainer":
+        raise AttributeError(f"module 'onward' has no attribute {name!r}")
+    from onward.trainer import Trainer
+
+    return Trainer
 
 
 def train(*overrides: str, **settings: object) -> "Run":

@@ -124,6 +124,7 @@ class TrainerSettings(Section):
     max_steps: PositiveInt | Literal[-1]
     max_time: Annotated[Clock | Span | Units | None, HARMLESS] = None
     accumulate_grad_batches: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Auto
+    split_batches: bool = False
     gradient_clip_val: NonNegativeFloat | None = None
     gradient_clip_algorithm: Literal["norm", "value"] | None = None
     check_val_every_n_epoch: PositiveInt | None = 1
@@ -254,6 +255,12 @@ class Settings(Section):
     @property
     def budget_seconds(self) -> float:
         return math.inf if self.budget is None else _duration(self.budget).total_seconds()
+
+    @property
+    def divides_batch(self) -> bool:
+        """Whether `data.batch_size` is that of a whole optimizer step, and not of a micro-batch."""
+        is_built_in = str(self.data.target or self.data.task).startswith("onward.tasks.")
+        return is_built_in or self.trainer.split_batches
 
     @property
     def run_name(self) -> str:

@@ -7,7 +7,7 @@ import re
 import shutil
 import socket
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -30,8 +30,6 @@ from onward.engine.resume.signals import Stopped
 from onward.engine.run import NotARunsFile, Run
 from onward.engine.secrets import masked
 
-__all__ = ["OpenRun", "open_run", "read_start", "record_early_end", "record_start"]
-
 log = logging.getLogger(__name__)
 LOG_LINE = re.compile(rb"\d{4}-\d\d-\d\d [\d:,]+ [A-Z]+ ")
 
@@ -46,6 +44,21 @@ class OpenRun:
     settings_changed: bool = False
     allow_data_change: bool = False
     deadline: float = math.inf
+    weights_only: bool | None = None
+    replay_command: Callable[[Path], str] | None = None
+    """The command that runs a step again which the guard has kept."""
+
+    def __fspath__(self) -> str:
+        """`onward train` passes it as `ckpt_path`."""
+        return str(self.run.folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A checkpoint is large, so it travels to other ranks as its path."""
+        return vars(self) | {"checkpoint": self.checkpoint and self.checkpoint.path}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        path = state["checkpoint"]
+        vars(self).update(state, checkpoint=path and read_start(path, state["weights_only"]))
 
 
 @contextmanager
@@ -213,7 +226,7 @@ def _open(
     run.update(script=script)
     if start and not newest and not is_stock(start):
         start = _fork(run, start)
-    return OpenRun(run, start, {"settings": script, "task": {}})
+    return OpenRun(run, start, {"settings": script, "task": {}}, weights_only=weights_only)
 
 
 def _begin_summary(run: Run) -> None:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,20 +16,24 @@ import psutil
 
 SHOWN = "ONWARD_SHOWN_WARNINGS"
 """Names the folder in which a command's ranks and loader workers note what they have shown."""
-NOISE = (
-    # Lightning's advice about what Onward does itself, or on purpose.
-    r"Found \d+ module\(s\) in eval mode at the start",
-    r"The number of training batches \(\d+\) is smaller than the logging interval",
+ABOUT_THE_ENGINE = (
     r"It is recommended to use `self\.log\(.*sync_dist=True",
-    r"Attribute .* is an instance of `nn\.Module` and is already saved",
     r"Checkpoint directory .* exists and is not empty",
     r"Be aware that when using `ckpt_path`, callbacks used to create the checkpoint",
+    r"find_unused_parameters=True was specified in DDP constructor",
+)
+"""Lightning's advice about what `onward.Trainer` does itself, or on purpose."""
+NOISE = (
+    *ABOUT_THE_ENGINE,
+    # The same for what the commands do.
+    r"Found \d+ module\(s\) in eval mode at the start",
+    r"The number of training batches \(\d+\) is smaller than the logging interval",
+    r"Attribute .* is an instance of `nn\.Module` and is already saved",
     r"in `LightningModule` but have passed in a `LightningDataModule`",  # as data=null does
     r"You requested to overfit but enabled train dataloader shuffling",
     r"[GT]PU available but not used",
     r"The `srun` command is available on your system but is not used",
     r"Precision \S+ is not supported by the model summary",
-    r"find_unused_parameters=True was specified in DDP constructor",
     # Lightning's own use of torch, which no user can change.
     r"Detected call of `lr_scheduler\.step\(\)` before",  # when fp16's scaler skips a first step
     r"'pin_memory' argument is set as true but",  # `from_datasets` always sets it
@@ -71,6 +76,18 @@ def log_warning(
     text = f"{message} ({filename}, line {lineno})"
     logger = logging.getLogger("py.warnings")
     logger.handle(logger.makeRecord(logger.name, logging.WARNING, filename, lineno, text, (), None))
+
+
+@contextmanager
+def without_advice_on_the_engine() -> Iterator[None]:
+    before = list(warnings.filters)
+    warnings.filterwarnings("ignore", f".*({'|'.join(ABOUT_THE_ENGINE)})")
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        if ours in warnings.filters and ours not in before:  # filters that the fit added stay
+            warnings.filters.remove(ours)  # type: ignore[attr-defined]
 
 
 @contextmanager

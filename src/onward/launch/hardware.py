@@ -40,6 +40,8 @@ def resolve_hardware(config: Settings, before: Settings | None = None) -> Settin
     if (accelerator, precision) == ("mps", "64-true"):
         raise UserError("MPS has no float64.", "Add trainer.accelerator=cpu.")
     config = config.updated({"trainer.precision": precision})
+    if config.trainer.accumulate_grad_batches == AUTO and not config.divides_batch:
+        config = config.updated({"trainer.split_batches": True})  # or it would save no memory
     now, then = config.trainer, (before or config).trainer
     if (then.accelerator, then.world_size) != (now.accelerator, now.world_size):
         config = config.reopen("trainer.accumulate_grad_batches")
@@ -83,7 +85,8 @@ def check_batch(config: Settings) -> None:
                 f"data.batch_size={batch} is not possible.",
                 f"It takes a whole number from 1 up to {LARGEST_BATCH}.",
             )
-        micro_batch_size(batch, config.trainer.world_size, config.trainer.micro_batches)
+        if config.divides_batch:
+            micro_batch_size(batch, config.trainer.world_size * config.trainer.micro_batches)
 
 
 def _with_batch(config: Settings) -> Settings:
@@ -95,7 +98,7 @@ def _with_batch(config: Settings) -> Settings:
         config = config.resolve({"data.batch_size": USUAL_BATCH})
     if "data.batch_size" not in config.resolved or not (batch := config.data.batch_size):
         return config
-    shares = config.trainer.world_size * config.trainer.micro_batches
+    shares = config.trainer.world_size * config.trainer.micro_batches if config.divides_batch else 1
     return config.updated({"data.batch_size": devices.nearest_batch(batch, shares)})
 
 

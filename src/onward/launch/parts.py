@@ -15,7 +15,6 @@ from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.renaming import renamed
 from onward.engine.hardware.world import World
 from onward.engine.resume import lightning_internals
-from onward.engine.resume.exact import HookSeeds
 from onward.engine.resume.seeding import RandomState
 from onward.launch import trainer as building
 from onward.task import Task
@@ -93,7 +92,7 @@ class Parts:
         trainer = building.build_trainer(
             self.task.config,
             world,
-            [HookSeeds(self.task.config.seed, world), *callbacks],
+            callbacks,
             folder=checkpoint.run_folder,
             when_built=partial(self.load, checkpoint),  # as `setup` may make the layers anew
         )
@@ -123,7 +122,6 @@ class Parts:
             trainer = self.trainer_at(world, checkpoint, callbacks)
             if after:
                 lightning_internals.lend_loggers(trainer, after.loggers)
-                trainer.strategy.as_first_released = after.strategy.as_first_released  # type: ignore[attr-defined]
             for results in self._evaluate(trainer, split):
                 scores |= results
             scores |= {name: float(value) for name, value in trainer.callback_metrics.items()}

@@ -19,8 +19,8 @@ from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import UserError
 from onward.engine.hardware.launch import run_together
 from onward.engine.hardware.world import World
+from onward.engine.resume.exact import HookSeeds
 from onward.engine.resume.loader import ScoringLoader, is_seekable
-from onward.engine.resume.position import copy_with
 from onward.inference.prediction_files import Predictions
 from onward.inference.samples import has_part_of, join, plain
 from onward.launch.hardware import claim_device
@@ -55,10 +55,10 @@ class Collector(Callback):
         self.loaders = CombinedLoader(trainer.predict_dataloaders, "sequential").flattened
         if trainer.world_size == 1:
             return
-        if not all(isinstance(loader, ScoringLoader) for loader in self.loaders):
-            raise CannotShare("predict_dataloader gives a stream, which cannot be dealt out")
         if _has_writer(trainer):
             raise CannotShare("a prediction writer would be given some batches twice")
+        if not all(isinstance(loader, ScoringLoader) for loader in self.loaders):
+            raise CannotShare("predict_dataloader gives a stream, which cannot be dealt out")
 
     def on_predict_batch_end(
         self,
@@ -99,7 +99,7 @@ def _predict(world: World, job: tuple[Settings, Path]) -> list[Predictions] | Ca
     with explaining(), redirect_stdout(sys.stderr):
         parts = scoring_parts(config, checkpoint)
         _require_predict_hooks(parts)
-        callbacks = [collector, *_predict_callbacks(config)]
+        callbacks = [HookSeeds(config.seed, world), collector, *_predict_callbacks(config)]
         trainer = parts.trainer_at(world, checkpoint, callbacks)
         if not _has_writer(trainer):  # which needs the indices that Lightning's own sampler keeps
             _use_whole_batches(parts, trainer)
@@ -135,20 +135,16 @@ def _predict_callbacks(config: Settings) -> Iterator[Callback]:
 
 
 def _use_whole_batches(parts: Parts, trainer: Trainer) -> None:
-    """Have `predict_dataloader` give loaders whose batches are the same on any number of ranks.
-
-    They come wrapped already. Lightning would rebuild a bare one, and fails to if its batch size
-    was given by position.
-    """
+    """Have `predict_dataloader` give loaders whose batches are the same on any number of ranks."""
     own_hook = parts.data.predict_dataloader
+    vars(trainer)["split_batches"] = False
 
     def wrapped(loader: Any) -> Any:
-        if not is_seekable(loader):
+        if not is_seekable(loader) or loader.batch_sampler is None:
             return loader
         if getattr(loader.batch_sampler, "drop_last", False):
             loader.batch_sampler.drop_last = False
-        twin = copy_with(loader, batch_size=None)  # or it would be divided by the ranks
-        return ScoringLoader(twin, trainer, parts.task.config.seed)
+        return ScoringLoader(loader, trainer, evens_out=False)
 
     def predict_dataloader() -> CombinedLoader:
         loaders = own_hook()

@@ -1,45 +1,38 @@
 """From settings to what a Trainer is given: arguments, strategy, callbacks and optimizer."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from onward.config.build import build, locate, parameters_of
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
+from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.console import quiet_libraries
 from onward.engine.errors import UserError, suggest
 from onward.engine.hardware.devices import device_count
 from onward.engine.hardware.memory import DeviceReport
-from onward.engine.hardware.precision import converting_early, precision_plugin
-from onward.engine.hardware.strategies import (
-    ResumableDDP,
-    ResumableFSDP,
-    ResumableSingleDevice,
-    WrapsLoaders,
-)
+from onward.engine.hardware.precision import precision_plugin
+from onward.engine.hardware.strategies import WorldEnvironment
 from onward.engine.hardware.world import World
 from onward.engine.loggers.tracker import Tracker
-from onward.engine.resume.lightning_internals import leave_signals_alone
-from onward.engine.resume.metric_state import CountOnce
 from onward.engine.run import Run
 from onward.launch.hardware import (
     claim_device,
     loss_scaling,
-    own_device,
     precision_in_use,
     raised_eps,
 )
 from onward.task import Factory
+from onward.trainer import Trainer
 
 # Trainer arguments that Onward sets itself, and what to use in their place.
 TAKEN = {
@@ -48,24 +41,14 @@ TAKEN = {
     "plugins": "amp.* and checkpoint.*",
     "default_root_dir": "run_dir",
     "enable_checkpointing": "checkpoint.*",
-    "use_distributed_sampler": "an ordinary DataLoader: Onward shares it out over the ranks",
     "barebones": "logger=csv",
 }
-# Under Lightning's names, but counted in optimizer steps, whatever the accumulation.
-COUNTED_IN_STEPS = ("val_check_interval", "limit_train_batches", "overfit_batches")
 DDP_OPTIONS = ("gradient_as_bucket_view", "bucket_cap_mb", "broadcast_buffers", "init_sync")
 FUSED = ("torch.optim.Adam", "torch.optim.AdamW")  # fused SGD cannot take on layers part way
 
 
-class NoProfiler(PassThroughProfiler):
-    """The stock one makes a generator for every hook of every callback, at every step."""
-
-    def profile(self, action_name: str) -> Any:
-        return nullcontext(action_name)
-
-
 def check_trainer_keys(config: Settings) -> None:
-    known = [name for name in parameters_of(Trainer) if name not in TAKEN]
+    known = [name for name in parameters_of(lightning.Trainer) if name not in TAKEN]
     for name in config.trainer.extra_arguments():
         if name in TAKEN:
             raise UserError(f"Onward sets trainer.{name} itself.", f"Use {TAKEN[name]}.")
@@ -87,78 +70,64 @@ def check_trainer_keys(config: Settings) -> None:
             )
 
 
-def trainer_arguments(config: Settings, world: World, folder: Path | None) -> dict[str, Any]:
-    """All but the strategy, which carries the precision, and the callbacks and loggers."""
+def trainer_arguments(
+    config: Settings, world: World, folder: Path | None, writer: DurableWriter | None = None
+) -> dict[str, Any]:
+    """All but the callbacks, the loggers and what concerns saving."""
     quiet_libraries()
-    settings = config.trainer
+    settings, device = config.trainer, claim_device(config, world)
     arguments = {
         name: build(value, f"trainer.{name}")
         if isinstance(value, dict) and "_target_" in value
         else value
         for name, value in settings.to_dict().items()
-        if name not in ("strategy", "strategy_options", "precision", "max_time", "fast_dev_run")
+        if name not in ("strategy_options", "precision", "max_time", "fast_dev_run")
     }
-    for name in COUNTED_IN_STEPS:
-        if type(arguments.get(name)) is int:
-            arguments[name] *= settings.accumulate_grad_batches
     if steps := int(settings.fast_dev_run):  # the stock one drops the loggers and our checkpoints
         arguments |= {"max_steps": steps, "limit_val_batches": steps, "limit_test_batches": steps}
     if settings.accelerator == "cpu":
         arguments["devices"] = settings.local_size
-    elif settings.accelerator == "cuda" and settings.local_size > device_count("cuda"):
-        # srun shows this rank only its own GPU, or its node has fewer than the first.
-        arguments |= {"devices": [own_device(config, world).index], "num_nodes": world.size}
+    elif device.type == "cuda" and (
+        settings.local_size > device_count("cuda") or settings.local_size < world.local_size
+    ):  # srun shows this rank only its own GPU, or the nodes have different numbers of them
+        arguments |= {"devices": [device.index], "num_nodes": world.size}
+    if world.size == 1:
+        arguments["strategy"] = SingleDeviceStrategy(device)
+        arguments["strategy"].local_rank = world.local_rank  # only local rank 0 calls prepare_data
+    elif settings.strategy != "fsdp":
+        arguments["strategy"] = DDPStrategy(**settings.strategy_options or {})
     return arguments | {
-        "profiler": arguments.get("profiler") or NoProfiler(),
-        "plugins": [LightningEnvironment()] if world.size == 1 else [],  # or it would detect SLURM
+        "seed": config.seed,
         "default_root_dir": folder,
         "enable_progress_bar": False,
         "enable_autolog_hparams": False,
-        "use_distributed_sampler": False,
+        "plugins": [
+            WorldEnvironment(world)
+            if world.size > 1
+            else LightningEnvironment(),  # and not SLURM's
+            precision_plugin(precision_in_use(config), device.type, loss_scaling(config)),
+            writer or DurableWriter(),
+        ],
     }
-
-
-def build_strategy(
-    config: Settings, world: World, writer: CheckpointIO | None, **seeking: Any
-) -> WrapsLoaders:
-    """`seeking` says where the training loader starts; see `WrapsLoaders`."""
-    device = claim_device(config, world)
-    precision = precision_in_use(config)
-    options = seeking | {
-        "device": device,
-        "seed": config.seed,
-        "checkpoint_io": writer,
-        "precision_plugin": precision_plugin(precision, device.type, loss_scaling(config)),
-    }
-    if world.size == 1:
-        return converting_early(ResumableSingleDevice, precision)(world.local_rank, **options)
-    if config.trainer.strategy == "fsdp":
-        sharded = config.checkpoint.sharded
-        return converting_early(ResumableFSDP, precision)(world, sharded, **options)
-    options |= config.trainer.strategy_options or {}
-    return converting_early(ResumableDDP, precision)(world, **options)
 
 
 def build_trainer(
     config: Settings,
     world: World,
     callbacks: Sequence[Callback] = (),
-    writer: CheckpointIO | None = None,
+    writer: DurableWriter | None = None,
     folder: Path | None = None,
-    when_built: Callable[[], None] = lambda: None,
+    when_built: Callable[[], None] | None = None,
 ) -> Trainer:
     """One that leaves nothing behind: for scoring, trials and the doctor."""
     quiet = [one for one in callbacks if not isinstance(one, Checkpoint | ProgressBar)]
-    strategy = build_strategy(config, world, writer)
-    strategy.when_built = when_built
     trainer = Trainer(
-        **trainer_arguments(config, world, folder),
-        strategy=strategy,
-        callbacks=[*quiet, CountOnce(), DeviceReport(world)],
+        **trainer_arguments(config, world, folder, writer),
+        callbacks=[*quiet, DeviceReport(world)],
         logger=DummyLogger(),  # which takes any call to its `experiment`
         enable_checkpointing=False,
     )
-    leave_signals_alone(trainer)
+    vars(trainer.strategy)["when_built"] = when_built
     return trainer
 
 

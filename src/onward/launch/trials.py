@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.data import sized_len
 
 from onward.config.build import locate
 from onward.config.schema import AUTO
@@ -23,7 +24,7 @@ from onward.engine.errors import OnwardError, UserError, require_logged
 from onward.engine.hardware.memory import is_out_of_memory, release_memory, short_of_memory
 from onward.engine.hardware.world import World
 from onward.engine.recipe.lr_finder import RATES, LrFinder, choose_rate, plot
-from onward.engine.resume.differences import is_onwards
+from onward.engine.resume.exact import is_onwards
 from onward.engine.resume.lightning_internals import logged_names, set_max_epochs
 from onward.engine.resume.metric_state import metrics_of
 from onward.launch.budgeting import chosen_settings
@@ -100,7 +101,10 @@ def advising_on_memory(plan: RunPlan) -> Iterator[None]:
         if not (more := [n for n in _accumulations(plan.config) if now != AUTO and n > now]):
             raise OnwardError(cause, OTHER_WAYS) from error
         count = next((count for count in more if count >= 2 * now), more[-1])
-        command = plan.command("train", "ckpt_path=last", f"{ACCUMULATION}={count}")
+        words = [f"{ACCUMULATION}={count}"]
+        if not plan.config.divides_batch:
+            words.append(f"data.batch_size={(plan.config.data.batch_size or 0) * now // count}")
+        command = plan.command("train", "ckpt_path=last", *words)
         raise OnwardError(
             cause, f"Continue with the same batch, cut into {count} micro-batches:\n  {command}"
         ) from error
@@ -166,7 +170,8 @@ def _with_found_monitor(world: World, plan: RunPlan, config: Settings) -> Settin
 
 def _accumulations(config: Settings) -> list[int]:
     """Every way to cut a rank's share of the batch into equal micro-batches, fewest first."""
-    share = (config.data.batch_size or 0) // config.trainer.world_size
+    batch, trainer = config.data.batch_size or 0, config.trainer
+    share = batch // trainer.world_size if config.divides_batch else batch * trainer.micro_batches
     return [count for count in range(1, share + 1) if share % count == 0]
 
 
@@ -273,5 +278,10 @@ class Rehearsal(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.max_steps > 0:
-            epochs = math.ceil(trainer.max_steps / getattr(trainer.train_dataloader, "steps", 1))
+            epochs = math.ceil(trainer.max_steps / _steps_of_a_whole_epoch(trainer))
             set_max_epochs(trainer, min(epochs, self._epochs) + 1)
+
+
+def _steps_of_a_whole_epoch(trainer: Trainer) -> int:
+    batches = sized_len(trainer.train_dataloader) or 1
+    return math.ceil(batches / trainer.accumulate_grad_batches)

@@ -1,15 +1,17 @@
 """Lightning's checkpoint plugin, made durable and moved to the background."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.strategies import Strategy
 
 from onward.engine.checkpoint import archive
-from onward.engine.checkpoint.format import Checkpoint, DamagedCheckpoint
+from onward.engine.checkpoint.format import KEY, Checkpoint, DamagedCheckpoint
 from onward.engine.checkpoint.snapshot import Snapshots, tensors_in
 from onward.engine.errors import OnwardError, write_failure
 from onward.engine.files import commit, remove, replacing
@@ -25,8 +27,11 @@ class DurableWriter(CheckpointIO):
     With `shards` among the options, it completes and commits the folder that the ranks wrote.
     """
 
-    def __init__(self, resuming: Checkpoint | None = None) -> None:
-        self._resuming = resuming
+    def __init__(self, users_io: CheckpointIO | None = None) -> None:
+        self.users_io = users_io
+        """In a script, it writes and reads the user's own files, which may hold any object."""
+        self.verified: Checkpoint | None = None
+        """The one that Lightning is about to load."""
         self._snapshots = Snapshots()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._in_flight: Future[None] | None = None
@@ -37,25 +42,35 @@ class DurableWriter(CheckpointIO):
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         self.wait()
-        then, shards = map((storage_options or {}).get, ("then", "shards"))
+        options = storage_options if isinstance(storage_options, dict) else {}
+        then, shards = options.get("then"), options.get("shards")
+        if self.users_io and not (then or shards):
+            ours = Snapshots().take({KEY: checkpoint[KEY]}) if KEY in checkpoint else {}
+            self.users_io.save_checkpoint(checkpoint | ours, path, storage_options)
+            return
         self._in_flight = self._thread.submit(
             self._write, self._snapshots.take(checkpoint), Path(path), then, shards
         )
         if then is None:
             self.wait()
 
-    def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
-        resuming, self._resuming = self._resuming, None
-        if resuming and resuming.path == Path(path):
-            return resuming.contents  # already verified, and too large to hold twice
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        verified, self.verified = self.verified, None
+        if verified and verified.path == Path(path):
+            return verified.contents  # too large to hold twice
+        if self.users_io:
+            return self.users_io.load_checkpoint(path, *args, **kwargs)
         return archive.read_archive(Path(path))
 
     def remove_checkpoint(self, path: str | Path) -> None:
         self.wait()
-        remove(Path(path))
+        if self.users_io:
+            self.users_io.remove_checkpoint(path)
+        else:
+            remove(Path(path))
 
     def teardown(self) -> None:
-        """A run that fails finishes its last write first, so that it reports what is saved."""
+        """Finish the last write, whether it succeeds or not."""
         if self._in_flight:
             self._in_flight.exception()
 
@@ -112,3 +127,14 @@ class DurableWriter(CheckpointIO):
                     "Every earlier one is intact.",
                     "Continue with a lower optimizer.lr, or with trainer.gradient_clip_val=1.",
                 )
+
+
+@contextmanager
+def writing_durably(strategy: Strategy) -> Iterator[DurableWriter]:
+    before = strategy.checkpoint_io
+    writer = before if isinstance(before, DurableWriter) else DurableWriter(before)
+    strategy.checkpoint_io = writer
+    try:
+        yield writer
+    finally:
+        strategy.checkpoint_io = before

@@ -78,7 +78,7 @@ class NonFiniteGuard(Callback):
             self._steps.append(self._open)
         if self._backup:
             batch = self._backup.keep_batch(batch, slot=len(self._open.batches))
-        indices = getattr(training_loader(trainer), "ticket", None)
+        indices = getattr(training_loader(trainer), "latest", None)
         self._open.batches.append(MicroBatch(batch, batch_idx, indices))
 
     def on_before_backward(
@@ -101,7 +101,7 @@ class NonFiniteGuard(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step = self._open
-        if step is None or len(step.batches) < trainer.accumulate_grad_batches:
+        if step is None or (step.batches[-1].batch_idx + 1) % trainer.accumulate_grad_batches:
             return
         self._close(step)
         if len(self._steps) >= self.every_n_steps:
@@ -109,7 +109,7 @@ class NonFiniteGuard(Callback):
             self._poll_scaler(trainer)
 
     def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
-        if self._open:  # a stream may end in the middle of a step's micro-batches
+        if self._open:  # a validation or the epoch's end may cut a step's micro-batches short
             self._close(self._open)
         if self._steps:
             self._check(trainer)
@@ -180,6 +180,8 @@ class NonFiniteGuard(Callback):
                 can_back_off or plugin.skipped_steps == self._skipped_steps
             )
             self._skipped_steps = plugin.skipped_steps
+        elif trainer.scaler:  # the stock one has no lowest scale
+            self._scaler_handles_overflow = trainer.scaler.get_scale() >= 1
 
 
 def _readings(tensors: list[Tensor]) -> Tensor:

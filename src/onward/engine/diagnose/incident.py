@@ -194,7 +194,7 @@ class Investigator:
 
     def _record(self, trainer: Trainer, part: MicroBatch) -> dict[str, Any]:
         loader: Any = training_loader(trainer)
-        loader.ticket = part.ticket
+        loader.latest = part.ticket
         return {
             "batch": part.batch,
             "batch_idx": part.batch_idx,

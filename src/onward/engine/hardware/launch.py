@@ -1,5 +1,6 @@
 """Starting the ranks of a run, letting them find each other, and ending them together."""
 
+import atexit
 import logging
 import multiprocessing
 import os
@@ -8,7 +9,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_only
+from torch.multiprocessing import ProcessExitedException
 
 from onward.engine.console import leave_talking_to_first_rank, start_console
 from onward.engine.errors import OnwardError
@@ -24,6 +26,7 @@ from onward.engine.hardware.rendezvous import connect, launcher_store, name_atte
 from onward.engine.hardware.watchdog import watching
 from onward.engine.hardware.world import World
 from onward.engine.lightning_alias import alias_pytorch_lightning
+from onward.engine.resume.lightning_internals import signal_forked_ranks
 from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ PATIENCE = timedelta(hours=12)  # the others wait while the first rank fills its
 ARRIVAL = timedelta(minutes=30)  # it may be fetching the run from a mirror
 GRACE_SECONDS = 20
 LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+_script_store: dist.Store | None = None
 
 
 def run_together(work: Callable[[World, Job], Result], job: Job, size: int = 1) -> Result:
@@ -56,6 +60,44 @@ def run_together(work: Callable[[World, Job], Result], job: Job, size: int = 1) 
             _process_group(world, _own_store(world, store_file)),
         ):
             return work(world, world.broadcast(job))
+
+
+@contextmanager
+def joining(strategy: Any) -> Iterator[None]:
+    """Connect the ranks of a script, which Lightning, torchrun or srun has started.
+
+    As under a stock Trainer, they stay connected for later calls.
+    """
+    global _script_store
+    if (world := strategy.world).size > 1 and not dist.is_initialized():
+        cluster = strategy.cluster_environment
+        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+        _script_store = launcher_store(world, ARRIVAL)
+        connect(world, _script_store, PATIENCE)
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    if world.size == 1 or _script_store is None:  # a command watches its own ranks
+        yield
+        return
+    is_child = world.broadcast(os.getpid()) == os.getppid() or multiprocessing.parent_process()
+    with ExitStack() as undo, _explaining_lost_ranks(world), watching(world, _script_store):
+        if is_child or "TORCHELASTIC_RUN_ID" in os.environ:
+            undo.callback(die_with_parent())
+        try:
+            yield
+        except Stopped:
+            if is_child and not world.is_rank_zero:
+                raise Stopped from None  # Lightning would kill the first rank for a status above 0
+            raise
+
+
+@contextmanager
+def stopping_with_ranks(strategy: Any) -> Iterator[None]:
+    """In the process that calls `fit`. Where Lightning forks the ranks, it is not one of them."""
+    with stop_request.listening(relay=signal_forked_ranks(strategy)):
+        try:
+            yield
+        except ProcessExitedException as ended:
+            raise (Stopped(ended.exit_code - 128) if ended.exit_code > 128 else ended) from None
 
 
 def _own_store(world: World, store_file: str) -> dist.Store:

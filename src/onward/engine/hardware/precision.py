@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import plugins
-from lightning.pytorch.strategies import Strategy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
@@ -18,7 +17,6 @@ from onward.engine.torch_internals import GROWTH_TRACKER, cpu_has_bfloat16
 WEIGHT_TYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 """Under any other precision, the weights are float32."""
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
-S = TypeVar("S", bound=Strategy)
 
 
 def is_native(precision: str, accelerator: str, devices: Devices = "auto") -> bool:
@@ -156,22 +154,3 @@ def precision_plugin(precision: str, device: str, scaling: Scaling) -> plugins.P
     if precision in ("16-true", "bf16-true"):
         return HalfPrecision(cast(Any, precision))
     return plugins.DoublePrecision() if precision == "64-true" else plugins.Precision()
-
-
-class ConvertsEarly(Strategy):
-    """Lightning converts the weights after it has loaded them, which rounds float64 ones, and
-    after a callback has copied them."""
-
-    def connect(self, model: Any) -> None:
-        super().connect(self.precision_plugin.convert_module(model))  # type: ignore[arg-type]
-
-    def load_model_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        assert self.lightning_module
-        self.precision_plugin.convert_module(self.lightning_module)  # `setup` may have added layers
-        super().load_model_state_dict(*args, **kwargs)
-
-
-def converting_early(strategy: type[S], precision: str) -> type[S]:
-    if precision not in WEIGHT_TYPES:
-        return strategy
-    return type(strategy.__name__, (ConvertsEarly, strategy), {})

@@ -2,6 +2,9 @@
 
 import os
 import re
+import signal
+import subprocess
+from typing import Any
 
 
 def tasks_started() -> int:
@@ -53,3 +56,19 @@ def meeting_place() -> tuple[str, int]:
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
     job, step = (int(env.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     return SLURMEnvironment.resolve_root_node_address(nodes), 15000 + (job + 101 * step) % 10000
+
+
+def is_restart() -> bool:
+    """Whether SLURM or torchrun has started this job again, with the command that it first had."""
+    counts = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+    return any(os.environ.get(name, "0") != "0" for name in counts)
+
+
+def requeue_if_asked(cluster: Any, signal_number: int) -> None:
+    """As a stock Trainer does on its `requeue_signal`, unless the script handles that signal."""
+    if not getattr(cluster, "auto_requeue", False) or signal_number != cluster.requeue_signal:
+        return
+    if signal.getsignal(signal_number) == signal.SIG_DFL and (
+        job := os.environ.get("SLURM_JOB_ID")
+    ):
+        subprocess.run(["scontrol", "requeue", job], check=False)

@@ -31,6 +31,10 @@ class MetricsCsv(Logger):
         self._rows = self._size = 0
         self._rewind(rows)
 
+    @property
+    def save_dir(self) -> str:
+        return str(self.path.parent)
+
     @rank_zero_only
     def _rewind(self, rows: int) -> None:
         kept = list(islice(read_metrics(self.path, is_finished=True), rows))

@@ -1,4 +1,4 @@
-"""Two changes to a run's ends: a validation before its first step, and an early last step."""
+"""Changes to a run's ends: a validation before its first step or after its last; an early end."""
 
 import math
 import time
@@ -21,6 +21,15 @@ class ValidateFirst(Callback):
             state = RandomState.now()  # a resume does not come this way
             lightning_internals.validate_now(trainer)
             state.restore()
+
+
+class ValidateLast(Callback):
+    """Scores the final weights, wherever the validation interval falls."""
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        is_last = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if is_last or trainer.global_step == trainer.max_steps:
+            lightning_internals.validate_after_this_batch(trainer)
 
 
 class EndStep(Callback):

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import logging
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.apply_func import move_data_to_device
+from lightning.pytorch.callbacks import Timer
 
 from onward.engine.checkpoint.format import KEY, MANY_METRICS, Checkpoint, training_weights
-from onward.engine.errors import UserError
+from onward.engine.errors import UserError, argument
 from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.resume import lightning_internals, optimizer_state
-from onward.engine.resume.differences import is_onwards
 from onward.engine.resume.loader import SeekableLoader, TrainingLoader
 from onward.engine.resume.metric_state import capture, metrics_of, restore
 from onward.engine.resume.module_state import ModuleState
@@ -38,8 +38,8 @@ class HookSeeds(Callback):
     code has given each a seed of its own before the first epoch.
     """
 
-    def __init__(self, seed: int, team: World) -> None:
-        self.seed, self.team = seed, team
+    def __init__(self, seed: int, world: World) -> None:
+        self.seed, self.world = seed, world
         self._is_starting, self._ranks_differ = True, False
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -53,8 +53,8 @@ class HookSeeds(Callback):
 
     def _seed(self, *keys: int | str) -> None:
         if self._is_starting:
-            self._ranks_differ |= len(set(self.team.all_gather(seed_set_by_user()))) > 1
-        seed_all(self.seed, *keys, *[self.team.rank] * self._ranks_differ)
+            self._ranks_differ |= len(set(self.world.all_gather(seed_set_by_user()))) > 1
+        seed_all(self.seed, *keys, *[self.world.rank] * self._ranks_differ)
 
 
 class ExactResume(HookSeeds):
@@ -68,13 +68,14 @@ class ExactResume(HookSeeds):
     def __init__(
         self,
         seed: int,
-        team: World,
+        world: World,
         checkpoint: Checkpoint | None = None,
         settings_changed: bool = False,
         allow_data_change: bool = False,
     ) -> None:
-        super().__init__(seed, team)
+        super().__init__(seed, world)
         self.settings_changed, self.allow_data_change = settings_changed, allow_data_change
+        self.at_safe_point: Callable[[Trainer, int], None] = lambda trainer, batch_idx: None
         self.position = Position(**checkpoint.ours["position"]) if checkpoint else Position()
         self._to_restore = checkpoint.contents if checkpoint else None
         self._optimizers: list[dict[str, Any]] = []
@@ -90,12 +91,16 @@ class ExactResume(HookSeeds):
                 "A training_step that takes dataloader_iter hides the run's position.",
                 "Let it take the batch. It can split that, or keep it for a later step.",
             )
-        lightning_internals.take_over_loop(trainer, partial(self._seed, "reload"))
+        before_fetch = partial(self._before_fetch, trainer)
+        lightning_internals.take_over_loop(trainer, partial(self._seed, "reload"), before_fetch)
         self._seed("setup")
         if saved := self._to_restore:
             saved.pop("loops", None)
-            step, logger_step = saved["global_step"], saved[KEY]["logger_step"]
-            lightning_internals.set_counters(trainer, self.position.epoch, step, logger_step)
+            counters = saved["global_step"], saved[KEY]["logger_step"], saved[KEY].get("batches")
+            lightning_internals.set_counters(trainer, self.position.epoch, *counters)
+            # A run that has stopped early stays finished.
+            has_stopped = saved[KEY]["finished"] and saved[KEY]["should_stop"]
+            trainer.should_stop = has_stopped and not self.settings_changed
             self._mute_loggers(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -114,19 +119,26 @@ class ExactResume(HookSeeds):
         if saved and not is_reloaded:
             self._use_saved_seeds("train", lightning_internals.training_loaders(trainer))
         self._seeds.pop("train", None)
-        lightning_internals.validate_on_whole_steps(trainer)
         _count_batches(trainer)
         if saved:
             if not is_reloaded:
-                self._refuse_other_length(saved["samples_per_epoch"], _length(loader))
-            last_step = trainer.num_training_batches - trainer.accumulate_grad_batches
-            done = min(loader.batches_done_at_start(), max(0, last_step))
+                self._refuse_other_data(saved, loader)
+            if done := saved.get("batches_done"):  # a stock checkpoint counts no samples
+                self.position = Position(self.position.epoch, loader.samples_before(done))
+                for part in lightning_internals.training_loaders(trainer):
+                    part.start = self.position
+            done = min(loader.batches_done_at_start(), trainer.num_training_batches - 1)
             lightning_internals.skip_batches(trainer, int(done))
         self._seed("start")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._to_restore and self._to_restore[KEY]["finished"]:
             self._restore(trainer, pl_module)  # it was saved before this epoch's hooks, not after
+        if not self._to_restore:
+            self.position, self._next_batch = Position(trainer.current_epoch), 0
+        self._reads_ahead = any(
+            isinstance(one, StreamLoader) for one in lightning_internals.training_loaders(trainer)
+        )
         _count_batches(trainer)
         self._module.begin_epoch(self._extras if self._to_restore else None)
         self._seed("epoch", trainer.current_epoch)
@@ -135,8 +147,8 @@ class ExactResume(HookSeeds):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._restore(trainer, pl_module)
-        self._move_to(trainer, batch_idx)
+        if self._reads_ahead:  # a stream's state at an epoch's start is known only once it is read
+            self._between_batches(trainer, batch_idx)
         seed_all(self.seed, "batch", trainer.current_epoch, batch_idx, trainer.global_rank)
 
     def on_train_batch_end(
@@ -145,8 +157,6 @@ class ExactResume(HookSeeds):
         self._move_to(trainer, batch_idx + 1)
         if trainer.is_last_batch:
             self.position = Position(trainer.current_epoch + 1)
-        if self.position.epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps:
-            lightning_internals.validate_after_this_batch(trainer)  # always validate at the end
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_start(trainer, pl_module)
@@ -162,8 +172,17 @@ class ExactResume(HookSeeds):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seed("epoch end", trainer.current_epoch)
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """If nothing was left to train, the code after `fit` still finds what training left."""
+        self._restore(trainer, pl_module)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._muted.close()
+
+    def let_go(self, trainer: Trainer) -> None:
+        """However the fit has ended."""
+        self._muted.close()
+        lightning_internals.give_back_loop(trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -174,19 +193,25 @@ class ExactResume(HookSeeds):
         averages, lists = lightning_internals.saved_averages(trainer), self._outputs.saved()
         own |= {key: part for key, part in (("averages", averages), ("lists", lists)) if part}
         checkpoint["epoch"] = self.position.epoch
-        counters = self.position.epoch, trainer.global_step, logger_step
-        fit_loop = lightning_internals.loop_state(*counters, trainer.accumulate_grad_batches)
+        batches = lightning_internals.batches_trained(trainer)
+        counters = self.position.epoch, trainer.global_step, logger_step, batches
+        fit_loop = lightning_internals.loop_state(*counters)
+        mid_window = (
+            self.position.samples > 0 and self._next_batch % trainer.accumulate_grad_batches
+        )
         checkpoint["loops"] = {name: {} for name in checkpoint["loops"]} | {"fit_loop": fit_loop}
         checkpoint.setdefault(KEY, {}).update(
             position=asdict(self.position),
             samples_per_epoch=_length(loader),
+            subsets=_subsets(trainer),
             logger_step=logger_step,
+            batches=batches,
             optimizers=self._optimizers,
-            ranks=self.team.all_gather(move_data_to_device(own, "cpu")),
+            ranks=self.world.all_gather(move_data_to_device(own, "cpu")),
             latest_metrics=_latest_metrics(trainer),
-            should_stop=trainer.should_stop,
+            should_stop=trainer.should_stop and not _is_out_of_time(trainer),
         )
-        extras = self._module.shared(is_finished=trainer.fit_loop.done)
+        extras = self._module.shared(is_finished=trainer.fit_loop.done, mid_window=bool(mid_window))
         if self._validation_counters or lightning_internals.logs_validation_steps(trainer):
             counted = lightning_internals.validation_counters(trainer)
             extras["validation_counters"] = dict(self._validation_counters or counted)
@@ -204,7 +229,7 @@ class ExactResume(HookSeeds):
     def stream_state(self) -> Any:
         """This rank's saved place in an iterable data set, if that is being resumed."""
         ranks = self._to_restore[KEY]["ranks"] if self._to_restore else []
-        return ranks[self.team.rank]["stream"] if len(ranks) == self.team.size else None
+        return ranks[self.world.rank]["stream"] if len(ranks) == self.world.size else None
 
     def _use_saved_seeds(self, split: str, loaders: list[Any]) -> None:
         """The user's code may take them from the clock. With none, the order had none in it."""
@@ -219,6 +244,16 @@ class ExactResume(HookSeeds):
                 vars(logger)["log_metrics"] = lambda *_, **__: None
                 self._muted.callback(vars(logger).pop, "log_metrics")
 
+    def _before_fetch(self, trainer: Trainer, batch_idx: int) -> None:
+        """Fetching and the batch transfer hooks may change state, so a save comes before them."""
+        if not self._reads_ahead:
+            self._between_batches(trainer, batch_idx)
+
+    def _between_batches(self, trainer: Trainer, batch_idx: int) -> None:
+        self._restore(trainer, trainer.lightning_module)
+        self._next_batch = batch_idx
+        self.at_safe_point(trainer, batch_idx)
+
     def _move_to(self, trainer: Trainer, batch_idx: int) -> None:
         self._next_batch = batch_idx
         samples = training_loader(trainer).samples_before(batch_idx)
@@ -230,7 +265,7 @@ class ExactResume(HookSeeds):
             return
         self._muted.close()
         ranks = saved[KEY]["ranks"]
-        own = ranks[self.team.rank] if self.team.rank < len(ranks) else {}
+        own = ranks[self.world.rank] if self.world.rank < len(ranks) else {}
         self._module.restore(self._extras)
         self._outputs.restore(own.get("lists", {}))
         self._extras = {}  # it may hold gradients
@@ -245,13 +280,13 @@ class ExactResume(HookSeeds):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(state))
-            if not is_onwards(type(callback)):  # which may keep its state in the checkpoint itself
+            if not is_onwards(type(callback)):  # it may keep its state in the checkpoint itself
                 callback.on_load_checkpoint(trainer, module, saved)
         restore(metrics_of(module), own.get("metrics", {}))
         if self.position.epoch:
             lightning_internals.forget_logged(trainer, "on_train_start")
         # How they were logged depends on the number of ranks, and must not change within a launch.
-        if not saved[KEY]["finished"] and len(ranks) == self.team.size:
+        if not saved[KEY]["finished"] and len(ranks) == self.world.size:
             averages = own.get("averages", [])
             lightning_internals.restore_averages(trainer, averages, self.position.samples > 0)
         latest = saved[KEY]["latest_metrics"]
@@ -259,14 +294,27 @@ class ExactResume(HookSeeds):
         trainer.should_stop = saved[KEY]["should_stop"] and not self.settings_changed
         torch.cuda.empty_cache()
 
-    def _refuse_other_length(self, before: int | None, now: int | None) -> None:
-        if before != now and self.allow_data_change:
-            log.info("An epoch now has %s samples; it had %s.", now, before)
-        elif before != now:
+    def _refuse_other_data(self, saved: dict[str, Any], loader: Any) -> None:
+        before, length = saved["samples_per_epoch"], _length(loader)
+        if before is not None and before != length:
+            change = f"{before} samples then, {length} now"
+            fix = "Put the data back"
+        elif (now := _subsets(loader.trainer)) and (saved.get("subsets") or now) != now:
+            change = "its Subset holds other samples, so validation may score trained ones"
+            fix = "Make the split repeat, as seed_everything(0) before random_split does"
+        else:
+            return
+        if not self.allow_data_change:
             raise UserError(
-                f"The training data changed since the run began: {before} samples then, {now} now.",
-                "Put the data back, or add allow_data_change=true to go on with the new data.",
+                f"The training data changed since the run began: {change}.",
+                f"{fix}, or add {argument('allow_data_change', True)} to go on with the new data.",
             )
+        log.info("The training data has changed: %s.", change)
+
+
+def is_onwards(kind: Any) -> bool:
+    """Or a subclass of one of Onward's classes."""
+    return any(base.__module__.startswith("onward.") for base in getattr(kind, "__mro__", ()))
 
 
 def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader | SeveralLoaders:
@@ -279,7 +327,8 @@ def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader | Several
 
 
 def _seekable(loaders: list[Any]) -> list[SeekableLoader]:
-    return [loader for loader in loaders if isinstance(loader, SeekableLoader)]
+    """Those that are alike on all ranks."""
+    return [one for one in loaders if isinstance(one, SeekableLoader) and one.is_shared_out]
 
 
 def _count_batches(trainer: Trainer) -> None:
@@ -294,6 +343,18 @@ def _latest_metrics(trainer: Trainer) -> dict[str, Any]:
     if len(metrics) <= MANY_METRICS:
         return metrics
     return {k: v.item() if v.dtype == torch.float32 else v for k, v in metrics.items()}
+
+
+def _is_out_of_time(trainer: Any) -> bool:
+    """Such a run goes on once it is given a longer `max_time`."""
+    timers = (one.time_remaining() for one in trainer.callbacks if isinstance(one, Timer))
+    return any(left is not None and left <= 0 for left in timers)
+
+
+def _subsets(trainer: Trainer) -> list[int]:
+    """Empty if the loaders are reloaded, as they may then choose other samples."""
+    loaders = _seekable(lightning_internals.training_loaders(trainer))
+    return [] if lightning_internals.reload_interval(trainer) else [one.subset for one in loaders]
 
 
 def _length(loader: TrainingLoader | StreamLoader | SeveralLoaders) -> int | None:

@@ -7,13 +7,17 @@ runs an ordinary epoch that happens to begin at a later batch.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultCollection,
@@ -29,8 +33,86 @@ LOG_ARGUMENTS = (
 )
 
 
+class OpenTrainer(Trainer):
+    """Adds the hook that Lightning lacks: one around a whole call, in the process of each rank."""
+
+    callbacks: list[Callback]
+    fast_dev_run: int
+    profiler: Any
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._checkpoint_connector.__class__ = KeepsCkptPath
+
+    def on_each_rank(
+        self, ckpt_path: Any, weights_only: bool | None
+    ) -> AbstractContextManager[Any]:
+        """Gets `ckpt_path` as it was passed, and gives the file that Lightning is to load."""
+        raise NotImplementedError
+
+    def _run(self, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+        if any(getattr(one, "_early_exit", False) for one in self.callbacks):
+            return super()._run(model, ckpt_path, weights_only)  # a Tuner's trial, which rewinds
+        self.strategy.connect(model)
+        self._callback_connector._attach_model_callbacks()  # early, so that ours can go around them
+        with (
+            _replaced(self._callback_connector, "_attach_model_callbacks", lambda: None),
+            self.on_each_rank(ckpt_path, weights_only) as path,
+        ):
+            return super()._run(model, path, weights_only)
+
+
+class KeepsCkptPath(_CheckpointConnector):
+    def _parse_ckpt_path(self, _: Any, ckpt_path: Any, model_provided: bool, **__: Any) -> Any:  # type: ignore[override]
+        return ckpt_path if ckpt_path or model_provided else "best"
+
+
+@contextmanager
+def _replaced(holder: object, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    vars(holder)[method] = stand_in
+    try:
+        yield
+    finally:
+        del vars(holder)[method]
+
+
+def preparing_loaders(
+    trainer: Trainer, wrap: Callable[[Any, Callable[[Any], Any]], Any]
+) -> AbstractContextManager[None]:
+    """`wrap` gets each loader, and the function by which Lightning would share it out."""
+    stock = trainer._data_connector._prepare_dataloader
+
+    def prepare(loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        if type(loader) is DataLoader:  # from these, Lightning fails to rebuild a positional size
+            vars(loader).pop("__pl_saved_args", None)
+        return wrap(loader, partial(stock, shuffle=shuffle, mode=mode))
+
+    return _replaced(trainer._data_connector, "_prepare_dataloader", prepare)
+
+
+def signal_forked_ranks(strategy: Strategy) -> Callable[[int], None] | None:
+    """None unless Lightning forks or spawns all ranks, and this process only waits for them."""
+    launcher = strategy.launcher
+    return launcher.kill if isinstance(launcher, _MultiProcessingLauncher) else None
+
+
+def cluster_of(trainer: Trainer) -> Any:
+    """Also with one device, whose strategy does not have it."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def ddp_options(strategy: DDPStrategy) -> dict[str, Any]:
+    """What DistributedDataParallel is given. Changing it has effect."""
+    return strategy._ddp_kwargs
+
+
 class EpochLoop(_TrainingEpochLoop):
     batches_to_skip = 0
+    before_fetch: Callable[[int], None]
+
+    def advance(self, data_fetcher: Any) -> None:
+        self.before_fetch(self.batch_progress.current.ready)
+        super().advance(data_fetcher)
 
     def reset(self) -> None:
         super().reset()
@@ -68,27 +150,36 @@ class StepValues(_ResultCollection):
         super().__setitem__(key, value)
 
 
-def take_over_loop(trainer: Trainer, before_reload: Callable[[int], None] = lambda _: None) -> None:
-    """Make the epoch loop seekable, and keep Lightning's SIGTERM handler from replacing ours."""
+def take_over_loop(
+    trainer: Trainer,
+    before_reload: Callable[[int], None] = lambda epoch: None,
+    before_fetch: Callable[[int], None] = lambda batch_idx: None,
+) -> None:
+    """Make the epoch loop seekable."""
     trainer.fit_loop.__class__ = FitLoop
     vars(trainer.fit_loop)["before_reload"] = before_reload
     trainer.fit_loop.epoch_loop.__class__ = EpochLoop
+    vars(trainer.fit_loop.epoch_loop)["before_fetch"] = before_fetch
     trainer.fit_loop.epoch_loop._results.__class__ = StepValues
-    leave_signals_alone(trainer)
 
 
-def leave_signals_alone(trainer: Trainer) -> None:
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+def give_back_loop(trainer: Trainer) -> None:
+    take_over_loop(trainer)
+    trainer.fit_loop.epoch_loop.batches_to_skip = 0  # type: ignore[attr-defined]
 
 
-def loop_state(epoch: int, global_step: int, logger_step: int, accumulation: int) -> dict[str, Any]:
+def leaving_signals_alone(trainer: Trainer) -> AbstractContextManager[None]:
+    """Lightning's SIGTERM handler would replace ours."""
+    return _replaced(trainer._signal_connector, "register_signal_handlers", lambda: None)
+
+
+def loop_state(epoch: int, global_step: int, logger_step: int, batches: int) -> dict[str, Any]:
     """The fit loop's counters, as `checkpoint["loops"]["fit_loop"]` holds them."""
     steps = _progress(global_step)
     return {
         "epoch_progress": _progress(epoch, current=epoch),
         "epoch_loop.state_dict": {"_batches_that_stepped": logger_step},
-        "epoch_loop.batch_progress": _progress(logger_step * accumulation)
-        | {"is_last_batch": False},
+        "epoch_loop.batch_progress": _progress(batches) | {"is_last_batch": False},
         "epoch_loop.manual_optimization.optim_step_progress": steps,
         "epoch_loop.automatic_optimization.optim_progress": {
             "optimizer": {"step": steps, "zero_grad": steps}
@@ -110,8 +201,11 @@ def stock_counters(checkpoint: dict[str, Any]) -> tuple[int, int, int]:
     return max(0, epochs["started"] - 1), batches["processed"], step
 
 
-def set_counters(trainer: Trainer, epoch: int, global_step: int, logger_step: int) -> None:
-    state = loop_state(epoch, global_step, logger_step, trainer.accumulate_grad_batches)
+def set_counters(
+    trainer: Trainer, epoch: int, global_step: int, logger_step: int, batches: int | None = None
+) -> None:
+    batches = logger_step * trainer.accumulate_grad_batches if batches is None else batches
+    state = loop_state(epoch, global_step, logger_step, batches)
     fit, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
     fit._load_from_state_dict(state, "")
     epochs._load_from_state_dict(state, "epoch_loop.")
@@ -160,12 +254,13 @@ def scoring_loaders(trainer: Trainer) -> list[Any]:
 def steps_per_epoch(trainer: Trainer) -> float:
     """Also while the optimizers are being built. Infinite for a stream of unknown length."""
     trainer.fit_loop.setup_data()
-    return trainer.num_training_batches / trainer.accumulate_grad_batches
+    steps = trainer.num_training_batches / trainer.accumulate_grad_batches
+    return steps if steps == math.inf else math.ceil(steps)
 
 
 def start_at(trainer: Trainer, epoch: int) -> None:
     """Make a fresh fit begin as if `epoch` epochs had been trained."""
-    steps = epoch * math.ceil(steps_per_epoch(trainer))
+    steps = epoch * int(steps_per_epoch(trainer))
     set_counters(trainer, epoch, steps, steps)
 
 
@@ -183,15 +278,14 @@ def logger_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def batches_trained(trainer: Trainer) -> int:
+    """Over all epochs. With `check_val_every_n_epoch=None`, validation goes by this count."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
+
+
 def is_due_for_logging(trainer: Trainer) -> bool:
     every = trainer.log_every_n_steps  # type: ignore[attr-defined]
     return every > 0 and (logger_step(trainer) + 1) % every == 0
-
-
-def validate_on_whole_steps(trainer: Trainer) -> None:
-    """Weights must not change between a validation and the save that follows it."""
-    if isinstance(trainer.val_check_batch, int) and trainer.val_check_interval != 1.0:
-        trainer.val_check_batch += -trainer.val_check_batch % trainer.accumulate_grad_batches
 
 
 def resize_epoch(trainer: Trainer, batches: int) -> None:
@@ -201,9 +295,8 @@ def resize_epoch(trainer: Trainer, batches: int) -> None:
         RunningStage.TRAINING, batches, trainer.limit_train_batches
     )
     fit._combined_loader.limits = [fit.max_batches]
-    if isinstance(trainer.val_check_interval, float):
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch:
         trainer.val_check_batch = max(1, int(fit.max_batches * trainer.val_check_interval))
-        validate_on_whole_steps(trainer)
 
 
 def validate_after_this_batch(trainer: Trainer) -> None:

@@ -1,27 +1,38 @@
 """Wrappers that make an ordinary DataLoader seekable and share it out over ranks."""
 
+import random
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, islice, pairwise, zip_longest
 from typing import Any
 
 import torch
-from lightning import Trainer
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+)
 
 from onward.engine import console
-from onward.engine.errors import UserError
+from onward.engine.errors import UserError, argument
 from onward.engine.resume.batch_source import BatchSource, draws_at
 from onward.engine.resume.generators import Seeds, own_seeds, reseed_generators
 from onward.engine.resume.lightning_internals import scoring_loaders, training_loaders
 from onward.engine.resume.own_iter import can_be_fed, has_own_iter, through_own_iter
 from onward.engine.resume.position import (
     Position,
+    batch_shares,
     draw,
-    global_batches,
-    micro_batch_size,
+    in_batches,
+    is_distributed,
+    loader_batch_size,
     order_seeds,
+    share,
 )
 from onward.engine.resume.seeding import derive_seed, seed_all, seed_host, seed_set_by_user
 from onward.engine.resume.several import Laps
@@ -36,40 +47,45 @@ class BatchIndices:
     first_slot: int
     """Where in the epoch's order it starts. A sample's randomness follows from its slot."""
     indices: list[Any]
+    stride: int = 1
+    """From one sample's slot to the next. Those between belong to other ranks."""
     occasion: int | None = None
     """Tells one validation or test from another, where the epoch does not."""
 
 
 class BatchDataset(Dataset):
+    """Fetches a batch with its own seed, so the number of workers never changes it.
+
+    A data set with `seed_each_sample = True` gets a seed for each sample, at about 20 microseconds
+    each. Its augmentation is then also the same for any batch size and number of ranks.
+    """
+
     def __init__(self, loader: DataLoader, seed: int, stage: str) -> None:
         self.dataset, self.collate = loader.dataset, loader.collate_fn
+        self.is_batched = loader.batch_sampler is not None
         self.seed, self.stage = seed, stage
         self.own_seeds: Seeds = {}
 
     def __getitem__(self, batch: BatchIndices) -> Any:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(batch.epoch)
-        draw = batch.epoch if batch.occasion is None else batch.occasion
-        if isinstance(self.dataset, BatchSource):
-            draws = draws_at(batch.first_slot, len(batch.indices), self.seed, self.stage, draw)
-            return self.dataset.batch(batch.indices, draws)
-        keys = self.seed, "own", self.stage, draw, batch.first_slot
-        reseed_generators(self.dataset, self.own_seeds, *keys)
-        if _fetches_batches(self.dataset):
-            seed_host(self.seed, self.stage, draw, batch.first_slot)
-            return self.collate(self.dataset.__getitems__(batch.indices))  # type: ignore[attr-defined]
-        samples = []
-        for slot, index in enumerate(batch.indices, batch.first_slot):
-            seed_host(self.seed, self.stage, draw, slot)
-            samples.append(self.dataset[index])
-        return self.collate(samples)
-
-
-def _fetches_batches(dataset: Any) -> bool:
-    """Hugging Face's give the same samples one by one, and then each can be seeded."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    return hasattr(dataset, "__getitems__") and not type(dataset).__module__.startswith("datasets.")
+        dataset, indices, slot = self.dataset, batch.indices, batch.first_slot
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(batch.epoch)
+        keys = self.seed, self.stage, batch.epoch if batch.occasion is None else batch.occasion
+        if isinstance(dataset, BatchSource):
+            draws = draws_at(slot, len(indices) * batch.stride, *keys)
+            return dataset.batch(indices, draws[:: batch.stride])
+        reseed_generators(dataset, self.own_seeds, "own", *keys, slot)
+        seed_host(*keys, slot)
+        if not self.is_batched:
+            return self.collate(dataset[indices[0]])
+        if getattr(dataset, "seed_each_sample", False):
+            samples = []
+            for number, index in enumerate(indices):
+                seed_host(*keys, slot + number * batch.stride)
+                samples.append(dataset[index])
+            return self.collate(samples)
+        fetch = getattr(dataset, "__getitems__", None)
+        return self.collate(fetch(indices) if fetch else [dataset[index] for index in indices])
 
 
 class Fetcher:
@@ -85,11 +101,10 @@ class Fetcher:
             **worker_options(loader),
         )
 
-    def fetch(self, tickets: list[BatchIndices]) -> Iterator[Any]:
-        batches: Any = self.loader.dataset
-        if isinstance(batches.dataset, BatchSource) and not self.loader.num_workers:
-            return map(batches.__getitem__, tickets)  # a DataLoader would only add its own time
-        self._wanted[:] = tickets
+    def fetch(self, batches: list[BatchIndices]) -> Iterator[Any]:
+        if not (self.loader.num_workers or self.loader.pin_memory):
+            return map(self.loader.dataset.__getitem__, batches)  # a DataLoader would only add time
+        self._wanted[:] = batches
         return iter(self.loader)
 
 
@@ -120,7 +135,6 @@ def is_seekable(loader: object) -> bool:
     return (
         isinstance(loader, DataLoader)
         and not isinstance(loader.dataset, IterableDataset)
-        and loader.batch_sampler is not None
         and can_be_fed(loader)
     )
 
@@ -128,16 +142,37 @@ def is_seekable(loader: object) -> bool:
 class SeekableLoader:
     """Stands in for the user's loader, whose attributes it still offers."""
 
-    def __init__(self, source: DataLoader, trainer: Trainer, seed: int, stage: str) -> None:
-        self.source, self.trainer, self.run_seed = source, trainer, seed
-        self.fetcher = Fetcher(source, seed, stage)
-        # The first rank's, as all ranks share one order.
-        self.use_seeds(trainer.strategy.broadcast([order_seeds(source), own_seeds(source.dataset)]))
+    def __init__(self, source: DataLoader, trainer: Any, stage: str) -> None:
+        self.source, self.trainer, self.world = source, trainer, trainer.world
+        self.fetcher = Fetcher(source, trainer.seed, stage)
+        self.micro_batch: int | None = None
+        """None if `_sampler` gives whole batches, and not samples."""
+        self._sampler: Any = source.batch_sampler
+        self._drops_last = False
+        if self._sampler is None:
+            self._sampler, self.micro_batch = source.sampler, 1
+        elif type(batches := self._sampler) is BatchSampler:
+            self._sampler, self._drops_last = batches.sampler, batches.drop_last
+            self.micro_batch = loader_batch_size(trainer, batches.batch_size)
+        plain = self._sampler if type(self._sampler) is DistributedSampler else None
+        self._undoes_sharing = bool(
+            plain and plain.num_replicas == self.world.size and not plain.drop_last
+        )
+        is_per_rank = is_distributed(self._sampler) or not trainer.use_distributed_sampler
+        self.is_shared_out = self.world.size == 1 or self._undoes_sharing or not is_per_rank
+        """Whether all ranks draw one order and take a share of it. Else each has its own."""
+        is_subset = self.is_shared_out and type(source.dataset) is Subset
+        self.subset = hash(frozenset(map(int, self.dataset.indices))) if is_subset else 0
+        """A digest of which samples a split has given it."""
+        seeds = [order_seeds(source), own_seeds(source.dataset)]
+        self.use_seeds(self.world.broadcast(seeds) if self.is_shared_out else seeds)
+        if self.is_shared_out and self.world.size > 1:
+            self._require_one_order()
 
     def use_seeds(self, seeds: list[Any]) -> None:
         """Those that the user gave: to the loader and its samplers, and to the data set."""
         self.user_seeds = of_order, of_dataset = seeds
-        self.seed = derive_seed(self.run_seed, *of_order) if of_order else self.run_seed
+        self.seed = derive_seed(self.trainer.seed, *of_order) if of_order else self.trainer.seed
         batches: Any = self.fetcher.loader.dataset
         batches.seed, batches.own_seeds = self.seed, of_dataset
 
@@ -146,29 +181,47 @@ class SeekableLoader:
             raise AttributeError(name)
         return getattr(self.source, name)
 
+    def _order(self, seed: int, epoch: int) -> list[Any]:
+        sampler = self._sampler
+        if self._undoes_sharing:  # so that the order is the same on any number of ranks
+            sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, seed)
+        elif not self.is_shared_out and self.trainer.ranks_draw_apart and not self.user_seeds[0]:
+            seed = derive_seed(seed, self.world.rank)
+        return draw(sampler, seed, epoch)
+
+    def _require_one_order(self) -> None:
+        digest = derive_seed(repr(self._order(self.seed, 0)), self.subset)
+        if len(set(self.world.all_gather(digest))) > 1:
+            raise UserError(
+                "A sampler or a data set differs from one process to the next. The Trainer shares "
+                "the samples out too, so some would never be seen.",
+                "Seed a random split alike in every process. If you share the samples out "
+                f"yourself, set {argument('use_distributed_sampler', False)}.",
+            )
+
 
 class TrainingLoader(SeekableLoader):
     """Yields this rank's micro-batches of the current epoch, from the run's position on."""
 
-    def __init__(self, source: DataLoader, trainer: Trainer, seed: int, start: Position) -> None:
-        super().__init__(source, trainer, seed, "train")
+    def __init__(self, source: DataLoader, trainer: Any, start: Position) -> None:
+        super().__init__(source, trainer, "train")
         self.start = start
-        self.accumulation = trainer.accumulate_grad_batches
-        if source.batch_size:
-            micro_batch_size(source.batch_size, trainer.world_size, self.accumulation)
-        self.steps = len(self._batches(epoch=0, done=0))
-        if not self.steps:
+        self._length = len(self._plan(self.seed, epoch=0, done=0)[0])
+        if not self._length:
             raise UserError(
-                "The training data set is empty.", "Check its path and any filter applied to it."
+                "The training data set is empty"
+                + ", or smaller than the batch that drop_last asks for." * self._drops_last
+                + "." * (not self._drops_last),
+                "Check its path and any filter applied to it.",
             )
-        self.ticket: BatchIndices | None = None
+        self.samples_per_batch = (self.micro_batch or 1) * self.world.size
+        self.latest: BatchIndices | None = None
         """The micro-batch that was yielded last."""
-        self.samples_per_step = source.batch_size or 1
-        self._step_starts: list[int] = []
+        self._starts: list[int] = []
         self._laps = Laps()
 
     def __len__(self) -> int:
-        return self.steps * self.accumulation  # the whole epoch, wherever we start in it
+        return self._length  # of the whole epoch, wherever we start in it
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning may call iter() early and twice, and only the used one runs.
@@ -176,69 +229,86 @@ class TrainingLoader(SeekableLoader):
         if len(training_loaders(self.trainer)) > 1:
             yield from self._laps.following(self, self._lap)
         elif has_own_iter(self.source):
-            yield from self._read(self._tickets(0), self.batches_done_at_start() if done else 0)
+            skip = self.batches_done_at_start() if done else 0
+            yield from self._read(self._begin(self.seed, 0), skip)
         else:
-            yield from self._fetch(self._tickets(done))
+            yield from self._fetch(self._begin(self.seed, done))
 
     def recount(self) -> bool:
         """Whether the current epoch has another length than the last, as a batch sampler's may."""
-        before = self.steps
-        if self.source.batch_size is None or not isinstance(self.source.sampler, Sized):
-            self.steps = len(self._batches(self.trainer.current_epoch, done=0))
-        return self.steps != before
-
-    def first_order(self) -> list[list[Any]]:
-        return self._batches(epoch=0, done=0)
+        before = self._length
+        if self.micro_batch is None or not isinstance(self._sampler, Sized):
+            self._length = len(self._plan(self.seed, self.trainer.current_epoch, done=0)[0])
+        return self._length != before
 
     def batches_done_at_start(self) -> int:
-        remaining = self._batches(self.start.epoch, self.start.samples)
-        return (self.steps - len(remaining)) * self.accumulation
+        return self._length - len(self._plan(self.seed, self.start.epoch, self.start.samples)[0])
 
     def samples_before(self, batch_idx: int) -> int:
-        return self._step_starts[batch_idx // self.accumulation]
+        starts = self._starts or self._plan(self.seed, self.trainer.current_epoch, 0)[1]
+        return starts[min(batch_idx, len(starts) - 1)]
 
     def describe_batch(self) -> list[str]:
         """Names for the samples that were yielded last, from the data set's `describe` if any."""
         describe = getattr(self.source.dataset, "describe", "sample {}".format)
-        return [str(describe(index)) for index in self.ticket.indices] if self.ticket else []
+        return [str(describe(index)) for index in self.latest.indices] if self.latest else []
 
-    def _batches(self, epoch: int, done: int, seed: int | None = None) -> list[list[Any]]:
-        seed = self.seed if seed is None else seed
-        mix = bool(self.trainer.overfit_batches)  # type: ignore[attr-defined]
-        remaining = global_batches(self.source, seed, epoch, done, mix)
-        # The data may have shrunk, or the batch grown, since the position was saved.
-        return remaining or global_batches(self.source, seed, epoch)[-1:]
+    def _plan(self, seed: int, epoch: int, done: int) -> tuple[list[list[Any]], list[int]]:
+        """This rank's batches from `done` samples on, and the position before and after each."""
+        order, rank, ranks = self._order(seed, epoch), self.world.rank, self.world.size
+        if self.micro_batch is None:
+            return self._plan_whole_batches(order, done)
+        if self.trainer.overfit_batches:  # it turns shuffling off, and sorted data has one class
+            random.Random(seed).shuffle(order)
+        if done:  # the data may have shrunk, or the batch grown, since the position was saved
+            length = len(order) * (1 if self.is_shared_out else ranks)
+            least = self.samples_per_batch if self._drops_last else 1
+            done = max(0, min(done, length - least))
+        own = share(order[done:], rank, ranks) if self.is_shared_out else order[done // ranks :]
+        batches = in_batches(own, self.micro_batch, self._drops_last)
+        return batches, list(accumulate((len(b) * ranks for b in batches), initial=done))
 
-    def _tickets(self, done: int, seed: int | None = None) -> list[BatchIndices]:
-        """This rank's micro-batches of the current epoch, from `done` samples on."""
-        epoch = self.trainer.current_epoch
-        rank, ranks = self.trainer.global_rank, self.trainer.world_size
-        batches = self._batches(epoch, done, seed)
-        starts = list(accumulate(map(len, batches), initial=done))
-        self._step_starts = [0] * (self.steps - len(batches)) + starts
-        own = []
-        for indices, slot in zip(batches, starts, strict=False):
-            parts = _split(BatchIndices(epoch, slot, indices), ranks * self.accumulation)
-            own += parts[rank::ranks]
-        return own
+    def _plan_whole_batches(self, order: list[Any], done: int) -> tuple[list[Any], list[int]]:
+        if self.trainer.split_batches:
+            count = batch_shares(self.trainer) // (1 if self.is_shared_out else self.world.size)
+            order = [part for batch in order for part in _split(list(batch), count)]
+        if self.is_shared_out:
+            shares = [share(order, rank, self.world.size) for rank in range(self.world.size)]
+        else:
+            shares = self.world.all_gather(order)
+        sizes = (sum(map(len, turn)) for turn in zip_longest(*shares, fillvalue=()))
+        starts, own = list(accumulate(sizes, initial=0)), shares[self.world.rank]
+        skip = max(0, min(bisect_left(starts, done), len(own) - 1))
+        return list(map(list, own[skip:])), starts[skip:]
+
+    def _begin(self, seed: int, done: int) -> list[BatchIndices]:
+        epoch, world = self.trainer.current_epoch, self.world
+        batches, starts = self._plan(seed, epoch, done)
+        self._starts = [0] * (self._length - len(batches)) + starts
+        return [
+            BatchIndices(epoch, start + world.rank, indices, world.size)
+            for indices, start in zip(batches, starts, strict=False)
+        ]
 
     def _lap(self, seed: int, skip: int) -> Generator[Any, None, int]:
         # A sample's randomness follows from its slot, so each lap gets slots of its own.
-        tickets = [replace(t, first_slot=t.first_slot + seed) for t in self._tickets(0, seed)]
-        yield from self._read(tickets, skip)
-        return len(tickets)
+        batches = [replace(b, first_slot=b.first_slot + seed) for b in self._begin(seed, 0)]
+        yield from self._read(batches, skip)
+        return len(batches)
 
-    def _read(self, tickets: list[BatchIndices], skip: int) -> Iterator[Any]:
+    def _read(self, batches: list[BatchIndices], skip: int) -> Iterator[Any]:
         if not has_own_iter(self.source):
-            return self._fetch(tickets[skip:])
+            return self._fetch(batches[skip:])
         # What it does to a batch may depend on those before, so it sees them all again.
-        seed_all(self.seed, "own iter", tickets[0].epoch, tickets[0].first_slot)
-        return islice(through_own_iter(self.source, partial(self._fetch, tickets)), skip, None)
+        seed_all(self.seed, "own iter", batches[0].epoch, batches[0].first_slot)
+        return islice(through_own_iter(self.source, partial(self._fetch, batches)), skip, None)
 
-    def _fetch(self, tickets: list[BatchIndices]) -> Iterator[Any]:
-        for ticket, batch in zip(tickets, self.fetcher.fetch(tickets), strict=True):
-            self.ticket = ticket
-            seed_all(self.seed, "transfer", ticket.epoch, ticket.first_slot)  # for the batch hooks
+    def _fetch(self, batches: list[BatchIndices]) -> Iterator[Any]:
+        for indices, batch in zip(batches, self.fetcher.fetch(batches), strict=True):
+            self.latest = indices
+            seed_all(
+                self.seed, "transfer", indices.epoch, indices.first_slot
+            )  # for the batch hooks
             yield batch
 
 
@@ -249,63 +319,62 @@ class ScoringLoader(SeekableLoader):
     set, and `CountOnce` takes that batch out of the metrics again.
     """
 
-    def __init__(self, source: DataLoader, trainer: Trainer, seed: int) -> None:
-        super().__init__(source, trainer, seed, "score")
-        self.is_filler = self._is_even = False
+    def __init__(self, source: DataLoader, trainer: Any, evens_out: bool = True) -> None:
+        """`evens_out` shares the last samples equally, for code that averages each rank's."""
+        super().__init__(source, trainer, "score")
+        self._evens_out = evens_out and bool(self.micro_batch) and not self._drops_last
+        self._ranks: int = self.world.size if self.is_shared_out else 1
+        self._rank: int = self.world.rank % self._ranks
+        self.is_filler = False
         self.fixed_seed: int | None = None
         self.batches = self._draw(derive_seed(self.seed, "score"))
 
-    def first_order(self) -> list[list[Any]]:
-        return self.batches
-
-    def even_out(self) -> None:
-        """Share the last round's samples equally, for code that averages each rank's by hand."""
-        self._is_even = bool(self.source.batch_size)
-        self.batches = self._draw(derive_seed(self.seed, "score"))
-
     def __len__(self) -> int:
-        return -(-len(self.batches) // self.trainer.world_size)
+        return -(-len(self.batches) // self._ranks)
 
     def __iter__(self) -> Iterator[Any]:
         trainer, epoch = self.trainer, self.trainer.current_epoch
         loaders = [one for one in scoring_loaders(trainer) if isinstance(one, ScoringLoader)]
         place, stage = loaders.index(self) if self in loaders else 0, str(trainer.state.stage)
         # Every pass draws anew. `eval` has the checkpoint's epoch and step, so it repeats a score.
-        occasion = derive_seed(self.seed, stage, place, epoch, trainer.global_step)
+        again = (
+            [trainer.scorings_done] if trainer.scorings_done and trainer.state.fn != "fit" else []
+        )
+        occasion = derive_seed(self.seed, stage, place, epoch, trainer.global_step, *again)
         if len(batches := self._draw(occasion)) == len(self.batches):  # Lightning has counted them
             self.batches = batches
         # A hook may have set a seed, so that every validation has the same noise.
         self.fixed_seed = loaders[0].fixed_seed if place else seed_set_by_user()
         if self.fixed_seed is not None:
             occasion = derive_seed(self.fixed_seed, stage, place)
+        if self._ranks < self.world.size:
+            occasion = derive_seed(occasion, self.world.rank)
         slots = accumulate(map(len, self.batches), initial=0)
         everyone = list(map(partial(BatchIndices, epoch, occasion=occasion), slots, self.batches))
-        own = everyone[trainer.global_rank :: trainer.world_size]
+        own = everyone[self._rank :: self._ranks]
         fillers = everyone[: len(self) - len(own)]
-        padded = own + [replace(f, indices=f.indices[:1]) if self._is_even else f for f in fillers]
-        fetched = through_own_iter(self.source, partial(self.fetcher.fetch, padded))
-        for number, (ticket, batch) in enumerate(zip(padded, fetched, strict=False)):
-            self.is_filler = number >= len(own)
-            seed_all(occasion, ticket.first_slot, self.is_filler * trainer.global_rank)
+        own += [replace(f, indices=f.indices[:1]) if self._evens_out else f for f in fillers]
+        fetched = through_own_iter(self.source, partial(self.fetcher.fetch, own))
+        for number, (indices, batch) in enumerate(zip(own, fetched, strict=False)):
+            self.is_filler = number >= len(own) - len(fillers)
+            seed_all(occasion, indices.first_slot, self.is_filler * self._rank)
             yield batch
 
     def _draw(self, seed: int) -> list[list[Any]]:
-        if self.source.batch_size is None:
-            return draw(self.source.batch_sampler, seed, epoch=0)
-        order, ranks = draw(self.source.sampler, seed, epoch=0), self.trainer.world_size
-        size = max(1, self.source.batch_size // (ranks * self.trainer.accumulate_grad_batches))
-        batches = [order[start : start + size] for start in range(0, len(order), size)]
-        if self._is_even:
-            last_round = len(batches) % ranks or ranks
+        if self.micro_batch is None:
+            return self._order(seed, epoch=0)
+        batches = in_batches(self._order(seed, epoch=0), self.micro_batch, self._drops_last)
+        if self._evens_out:
+            last_round = len(batches) % self._ranks or self._ranks
             rest = [index for batch in batches[-last_round:] for index in batch]
-            cuts = pairwise(-(-len(rest) * rank // ranks) for rank in range(ranks + 1))
+            cuts = pairwise(-(-len(rest) * rank // self._ranks) for rank in range(self._ranks + 1))
             batches[-last_round:] = [rest[a:b] for a, b in cuts if a < b]
         return batches
 
 
-def _split(batch: BatchIndices, shares: int) -> list[BatchIndices]:
-    """Cut a global batch into micro-batches. One that is too short repeats its samples."""
-    indices = batch.indices * (1 if len(batch.indices) >= shares else shares)
-    size = max(len(batch.indices), shares)
-    cuts = pairwise(size * share // shares for share in range(shares + 1))
-    return [BatchIndices(batch.epoch, batch.first_slot + a, indices[a:b]) for a, b in cuts]
+def _split(batch: list[Any], count: int) -> list[list[Any]]:
+    """Cut a batch into micro-batches. One that is too short repeats its samples."""
+    return [
+        share(batch, part, count) if len(batch) < count else batch[part::count]
+        for part in range(count)
+    ]

@@ -42,7 +42,7 @@ class CountOnce(Callback):
         self._before_filler: States | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.world_size > 1 and not getattr(trainer.strategy, "as_first_released", False):
+        if trainer.world_size > 1:
             average = partial(lightning_internals.average_over_ranks, trainer)
             lightning_internals.at_epoch_ends(trainer, average)
 

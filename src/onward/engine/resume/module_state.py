@@ -38,7 +38,7 @@ class ModuleState:
             self._regroup(saved["groups_before_epoch"])
         self._groups_before_epoch = self._groups()
 
-    def shared(self, is_finished: bool) -> dict[str, Any]:
+    def shared(self, is_finished: bool, mid_window: bool) -> dict[str, Any]:
         """What all ranks have alike."""
         state: dict[str, Any] = {
             kind: {name: on for name, on in flags.items() if on != self._start[kind].get(name)}
@@ -47,7 +47,7 @@ class ModuleState:
         if (groups := self._groups()) != self._first_groups:
             before = groups if is_finished else self._groups_before_epoch
             state |= {"groups": groups, "groups_before_epoch": before}
-        if not self.module.automatic_optimization:  # which may carry gradients into the next step
+        if mid_window or not self.module.automatic_optimization:  # they count in the next step
             named = self.module.named_parameters()
             state["gradients"] = {name: p.grad for name, p in named if p.grad is not None}
         return {kind: part for kind, part in state.items() if part}

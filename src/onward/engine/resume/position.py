@@ -1,10 +1,8 @@
 """Where a run is, and which samples come next."""
 
 import copy
-import random
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import cycle, islice, zip_longest
+from itertools import cycle, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
@@ -25,41 +23,32 @@ class Position:
         return self.samples if epoch == self.epoch else 0
 
 
-def global_batches(
-    loader: DataLoader, seed: int, epoch: int, done: int = 0, mix: bool = False
-) -> list[list[Any]]:
-    """The indices of each optimizer step of an epoch, from `done` samples on.
-
-    The tail rule: a short last batch is filled up from the start of the epoch's order, unless the
-    loader says `drop_last`. So every step has the same size, and every sample is seen.
-    """
-    if loader.batch_size is None:
-        return _skip(draw(loader.batch_sampler, seed, epoch), done)
-    order, size = draw(loader.sampler, seed, epoch), loader.batch_size
-    if mix:  # overfit_batches turns shuffling off, and sorted data would give one class
-        random.Random(seed).shuffle(order)
-    batches = [order[start : start + size] for start in range(done, len(order), size)]
-    if batches and len(batches[-1]) < size and loader.drop_last and len(order) > size:
-        batches.pop()
-    elif batches:
-        batches[-1] += islice(cycle(order), size - len(batches[-1]))
-    return batches
-
-
 def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
     """What any sampler yields, made a function of (seed, epoch)."""
-    # Sharing out over ranks is our job, so a sampler that does so is made to give everything.
-    if type(sampler) is DistributedSampler:
-        sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, seed)
-    elif isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-        shares = [
-            _drawn(copy_with(sampler, rank=r), seed, epoch) for r in range(sampler.num_replicas)
-        ]
-        return [item for turn in zip_longest(*shares) for item in turn if item is not None]
-    inner = getattr(sampler, "sampler", None)
-    if isinstance(inner, DistributedSampler) and inner.num_replicas > 1:
-        sampler = copy_with(sampler, sampler=draw(inner, seed, epoch))
-    return _drawn(sampler, seed, epoch)
+    for layer in _layers(sampler):
+        if hasattr(layer, "set_epoch"):
+            layer.set_epoch(epoch)
+    own = {id(one): one for layer in _layers(sampler) for one in generators_of(layer).values()}
+    # Each of its own generators gets a stream, and the global ones the next.
+    keys = [(seed, "order", epoch), *((seed, "order", epoch, n) for n in range(len(own)))]
+    for generator, key in zip(own.values(), keys, strict=False):
+        seed_generator(generator, *key)
+    with seeded(*keys[-1]):
+        return list(sampler)
+
+
+def is_distributed(sampler: Any) -> bool:
+    return any(isinstance(layer, DistributedSampler) for layer in _layers(sampler))
+
+
+def share(items: list[Any], rank: int, ranks: int) -> list[Any]:
+    """As a DistributedSampler deals: in turn, with the first items repeated to even ranks out."""
+    return [*items, *islice(cycle(items), -len(items) % ranks)][rank::ranks]
+
+
+def in_batches(order: list[Any], size: int, drop_last: bool) -> list[list[Any]]:
+    end = len(order) - len(order) % size * drop_last
+    return [order[start : start + size] for start in range(0, end, size)]
 
 
 def order_seeds(loader: DataLoader) -> list[int | str]:
@@ -83,36 +72,34 @@ def _layers(sampler: Any) -> list[Any]:
     return [sampler, sampler.sampler] if hasattr(sampler, "sampler") else [sampler]
 
 
-def _drawn(sampler: Any, seed: int, epoch: int) -> list[Any]:
-    for layer in _layers(sampler):
-        if hasattr(layer, "set_epoch"):
-            layer.set_epoch(epoch)
-    own = {id(one): one for layer in _layers(sampler) for one in generators_of(layer).values()}
-    # Each of its own generators gets a stream, and the global ones the next.
-    keys = [(seed, "order", epoch), *((seed, "order", epoch, n) for n in range(len(own)))]
-    for generator, key in zip(own.values(), keys, strict=False):
-        seed_generator(generator, *key)
-    with seeded(*keys[-1]):
-        return list(sampler)
+def batch_shares(trainer: Any) -> int:
+    """The number of micro-batches in one optimizer step, over all ranks."""
+    return trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
 
 
-def _skip(batches: Iterable[list[Any]], samples: int) -> list[list[Any]]:
-    remaining = []
-    for batch in batches:
-        if samples <= 0:
-            remaining.append(list(batch))
-        samples -= len(batch)
-    return remaining
-
-
-def micro_batch_size(batch_size: int, ranks: int, accumulation: int) -> int:
-    shares = ranks * accumulation
+def micro_batch_size(batch_size: int, shares: int) -> int:
     if batch_size % shares:
         below = batch_size // shares * shares
         nearest = " or ".join(f"data.batch_size={size}" for size in (below, below + shares) if size)
         raise UserError(
-            f"A batch of {batch_size} cannot be shared equally by {ranks} process(es) x "
-            f"{accumulation} accumulation step(s).",
+            f"A batch of {batch_size} cannot be shared equally by {shares} micro-batches "
+            "(processes x accumulate_grad_batches).",
             f"Use {nearest}. It is the batch of one optimizer step, over all devices.",
         )
     return batch_size // shares
+
+
+def loader_batch_size(trainer: Any, size: int) -> int:
+    """The micro-batch of a loader whose `batch_size` is `size`.
+
+    Under `split_batches`, a size that the user's code has divided already is not divided twice.
+    """
+    if not trainer.split_batches:
+        return size
+    shares, holders = batch_shares(trainer), (trainer.datamodule, trainer.lightning_module)
+    for holder in holders:
+        whole = getattr(holder, "hparams", {}).get("batch_size", getattr(holder, "batch_size", 0))
+        if isinstance(whole, int) and size in (whole // trainer.world_size, whole // shares):
+            size = whole
+            break
+    return micro_batch_size(size, shares) if trainer.training else max(1, size // shares)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from onward.engine import console
+
 
 def derive_seed(*keys: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()) >> 1
@@ -62,3 +64,22 @@ def seeded(*keys: int | str) -> Iterator[None]:
         yield
     finally:
         before.restore()
+
+
+@contextmanager
+def keeping_random_state(seed: int, device: torch.device) -> Iterator[None]:
+    """Give a script its generators back. One that has set no seed gets one meanwhile.
+
+    So a split that `setup` makes is the same on every rank, after a resume and for a test.
+    """
+    if console.owns_process:
+        yield
+        return
+    before = RandomState.now()
+    with torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
+        if seed_set_by_user() is None:
+            seed_all(seed, "setup of a script")
+        try:
+            yield
+        finally:
+            before.restore()

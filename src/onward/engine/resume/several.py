@@ -13,18 +13,17 @@ Lap = Callable[[int, int], Generator[Any, None, int]]
 
 
 class SeveralLoaders:
-    """Their common position. A step counts as one batch of each, even of one that has run out."""
+    """Their common position. It counts a batch of each, even of one that has run out."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.parts = training_loaders(trainer)
-        self.accumulation = self.parts[0].accumulation
-        self.samples_per_step = sum(part.samples_per_step for part in self.parts)
+        self.trainer, self.parts = trainer, training_loaders(trainer)
+        self.samples_per_batch = sum(part.samples_per_batch for part in self.parts)
 
     def batches_done_at_start(self) -> int:
-        return self.parts[0].start.samples // self.samples_per_step * self.accumulation
+        return self.parts[0].start.samples // self.samples_per_batch
 
     def samples_before(self, batch_idx: int) -> int:
-        return batch_idx // self.accumulation * self.samples_per_step
+        return batch_idx * self.samples_per_batch
 
     def describe_batch(self) -> list[str]:
         return []

@@ -20,20 +20,21 @@ from typing import Any
 import psutil
 
 # Windows has only SIGTERM and SIGINT. There, `os.kill` ends a process with 9 as its status.
-SIGHUP, SIGUSR1 = getattr(signal, "SIGHUP", 0), getattr(signal, "SIGUSR1", 0)
+SIGHUP, SIGUSR1, SIGUSR2 = (getattr(signal, name, 0) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2"))
 SIGKILL, SIGPIPE = getattr(signal, "SIGKILL", 9), getattr(signal, "SIGPIPE", signal.SIGTERM)
-STOP_SIGNALS = tuple(filter(None, (signal.SIGTERM, signal.SIGINT, SIGUSR1, SIGHUP)))
+STOP_SIGNALS = tuple(filter(None, (signal.SIGTERM, signal.SIGINT, SIGUSR1, SIGUSR2, SIGHUP)))
 EXIT_SECONDS = 1  # for a child process to end by itself
 ECHO_SECONDS = 0.1  # a launcher passes on the Ctrl-C that the terminal also sent to us
 RETRY_SECONDS = 0.01
 
 
-class Stopped(BaseException):
+class Stopped(SystemExit):
     """The run was asked to stop and can be continued. No signal number means: time is up."""
 
     def __init__(self, signal_number: int = 0) -> None:
         super().__init__(signal_number)
-        self.exit_status = 128 + signal_number if signal_number else 0
+        self.signal_number = signal_number
+        self.code = self.exit_status = 128 + signal_number if signal_number else 0
         self.reason = signal.Signals(signal_number).name if signal_number else "trainer.max_time"
 
 
@@ -51,14 +52,42 @@ class StopRequest:
         self._is_forking = False
         self._is_owed = False
         self._is_over = False
+        self._owns_process = False
+        self._relay: Callable[[int], None] | None = None
 
     def listen(self) -> None:
-        self._is_over = False
-        for number in STOP_SIGNALS:
-            if number != SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._receive)
+        """For the rest of a command's process."""
+        self._is_over, self._owns_process = False, True
+        self._install()
         if sys.unraisablehook is sys.__unraisablehook__:
             sys.unraisablehook = _report_unless_stopped
+
+    @contextmanager
+    def listening(self, relay: Callable[[int], None] | None = None) -> Iterator[None]:
+        """For one fit, in any program. A handler of the program's own is called after the save."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or signal.getsignal(signal.SIGTERM) == self._receive:
+            with self.deferred():
+                yield
+            return
+        self.signal_number, self._interrupted_at, self._relay = 0, math.inf, relay
+        with self.deferred():
+            before = self._install()
+            try:
+                yield
+            finally:
+                for number, handler in before.items():
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                heard, self.signal_number, self._relay = self.signal_number, 0, None
+                if callable(own := before.get(heard)) and own is not signal.default_int_handler:
+                    own(heard, None)
+
+    def _install(self) -> dict[int, Any]:
+        return {
+            number: signal.signal(number, self._receive)
+            for number in STOP_SIGNALS
+            if number != SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
+        }
 
     def close(self) -> None:
         """The command has ended, so a `Stopped` that vanishes now has done its work."""
@@ -80,12 +109,16 @@ class StopRequest:
         self._is_forking = False
 
     def after_fork_in_child(self) -> None:
-        self.signal_number, self._is_forking, self._is_owed = 0, False, False
+        self.signal_number, self._is_forking, self._is_owed, self._relay = 0, False, False, None
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
         is_owed, self._is_owed = self._is_owed, False
+        if self._relay:
+            self._relay(number)
         if number == signal.SIGINT and not is_owed:
             if time.monotonic() - self._interrupted_at > ECHO_SECONDS:
+                if not self._owns_process:  # it may be a notebook's kernel
+                    raise Stopped(number)
                 os._exit(128 + number)  # safe: every file is written so as to survive a kill
             self._interrupted_at = min(self._interrupted_at, time.monotonic())
         _drop_closed_outputs()
@@ -204,14 +237,16 @@ def kill_self() -> None:
     os.kill(os.getpid(), SIGKILL)
 
 
-def die_with_parent() -> None:
-    """Leave no orphan when the process that started this one is killed."""
-    parent = os.getppid()
+def die_with_parent() -> Callable[[], None]:
+    """Leave no orphan when the process that started this one is killed. Returns what undoes it."""
+    parent, undone = os.getppid(), threading.Event()
 
     def watch() -> None:
         # On Windows, an orphan keeps its parent's number.
         while psutil.pid_exists(parent) if sys.platform == "win32" else os.getppid() == parent:
-            time.sleep(0.2)
+            if undone.wait(0.2):
+                return
         os._exit(1)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+    return undone.set

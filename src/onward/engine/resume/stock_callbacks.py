@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import (
@@ -13,39 +14,56 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 
+from onward.engine import console
 from onward.engine.checkpoint.archive import read_archive
 from onward.engine.checkpoint.checkpointer import Checkpointer
 from onward.engine.checkpoint.format import KEY
 from onward.engine.errors import UserError
+from onward.engine.open_run import OpenRun
 from onward.engine.resume import lightning_internals
-from onward.engine.run import Run
 
 log = logging.getLogger(__name__)
 FOLDER = "lightning_checkpoints"
 TUNERS = {
-    LearningRateFinder: "optimizer.lr=auto",
-    BatchSizeFinder: "trainer.accumulate_grad_batches=auto",
+    LearningRateFinder: ("optimizer.lr=auto", "lr_find"),
+    BatchSizeFinder: ("trainer.accumulate_grad_batches=auto", "scale_batch_size"),
 }
 
 
-def with_escorts(callbacks: list[Callback], run: Run, run_id: str | None) -> list[Callback]:
+def with_escorts(callbacks: list[Callback], opened: OpenRun) -> list[Callback]:
     """`callbacks`, each followed by what it needs."""
     escorted: list[Callback] = []
     for callback in callbacks:
         escorted.append(callback)
-        for kind, setting in TUNERS.items():
+        for kind, (setting, method) in TUNERS.items():
             if isinstance(callback, kind):
                 raise UserError(
                     f"{kind.__name__} rewinds the Trainer, so the run could not resume exactly.",
-                    f"Leave it out, and set {setting}.",
+                    f"Leave it out, and set {setting}."
+                    if console.owns_process
+                    else f"Leave it out, and call Tuner(trainer).{method}(model) before fit.",
                 )
         if isinstance(callback, ModelPruning):
             log.warning("No checkpoint holds ModelPruning's masks, so a resume will not be exact.")
         if isinstance(callback, StochasticWeightAveraging):
             escorted.append(SwaEscort(callback))
-        elif isinstance(callback, ModelCheckpoint):
-            escorted.append(CheckpointEscort(callback, run, run_id))
+        elif isinstance(callback, ModelCheckpoint) and not isinstance(callback, Checkpointer):
+            escorted.append(CheckpointEscort(callback, opened))
+        elif hasattr(callback, "already_saved"):  # SaveConfigCallback, which is slow to import
+            escorted.insert(-1, SaveConfigOnce(callback))
     return escorted
+
+
+class SaveConfigOnce(Callback):
+    """LightningCLI would refuse to go on where an earlier launch has saved its config."""
+
+    def __init__(self, saver: Any) -> None:
+        self.saver = saver
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        is_there = Path(trainer.log_dir or "", self.saver.config_filename).is_file()
+        if trainer.strategy.broadcast(is_there) and not self.saver.overwrite:
+            self.saver.already_saved = True
 
 
 class SwaEscort(Callback):
@@ -74,8 +92,8 @@ class SwaEscort(Callback):
 class CheckpointEscort(Callback):
     """Keeps a ModelCheckpoint's files apart from the run's own, and a resume from doubling them."""
 
-    def __init__(self, saver: ModelCheckpoint, run: Run, run_id: str | None) -> None:
-        self.saver, self.run_id = saver, run_id
+    def __init__(self, saver: ModelCheckpoint, opened: OpenRun) -> None:
+        self.saver, self.run_id, run = saver, opened.description["settings"]["id"], opened.run
         if saver.dirpath is None or Path(saver.dirpath).resolve() == run.checkpoints.resolve():
             saver.dirpath = str(run.folder.resolve() / FOLDER)
             log.info("%s writes to %s.", type(saver).__name__, run.folder / FOLDER)

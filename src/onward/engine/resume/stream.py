@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from onward.engine.resume.generators import own_seeds
 from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.resume.loader import worker_options
-from onward.engine.resume.position import Position, micro_batch_size
+from onward.engine.resume.position import Position, loader_batch_size
 from onward.engine.resume.seeding import derive_seed, seed_all
 from onward.engine.resume.several import Laps
 
@@ -30,8 +30,6 @@ class StreamLoader:
         self.source: Any = _with_micro_batches(source, trainer)
         batch_size = getattr(self.source, "batch_size", None) or 1
         self.samples_per_batch = batch_size * trainer.world_size
-        self.accumulation = trainer.accumulate_grad_batches
-        self.samples_per_step = self.samples_per_batch * self.accumulation
         self._laps = Laps()
         self.keeper = _stateful_part(self.source)
         """The loader or data set that has a `state_dict`, if either does."""
@@ -96,12 +94,10 @@ class StreamLoader:
 
 
 def _with_micro_batches(source: Any, trainer: Trainer) -> Iterable:
-    """`batch_size` is the global batch here too, if the loader is one that we can make again."""
+    """With our workers and `split_batches` obeyed, if it is a loader that we can make again."""
     if type(source) is not DataLoader or not isinstance(source.dataset, IterableDataset):
         return source
-    size = source.batch_size and micro_batch_size(
-        source.batch_size, trainer.world_size, trainer.accumulate_grad_batches
-    )
+    size = source.batch_size and loader_batch_size(trainer, source.batch_size)
     options = worker_options(source)
     options["persistent_workers"] = False  # new seeds each epoch
     return DataLoader(

@@ -2,7 +2,7 @@
 
 import torch
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset, random_split
 
 
 class TabularData(LightningDataModule):
@@ -18,14 +18,24 @@ class TabularData(LightningDataModule):
         table = TensorDataset(x - 0.5, (y - 14) / 5)
         self.train, self.val, self.test = random_split(table, [0.8, 0.1, 0.1], generator)
 
+    @property
+    def micro_batch(self) -> int:
+        """`batch_size` is that of an optimizer step, on any number of devices."""
+        trainer = self.trainer
+        return self.batch_size // (
+            trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
+        )
+
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.train, self.batch_size, shuffle=True, num_workers=self.num_workers)
+        whole_batches = len(self.train) + -len(self.train) % self.batch_size
+        order = RandomSampler(self.train, num_samples=whole_batches)
+        return DataLoader(self.train, self.micro_batch, sampler=order, num_workers=self.num_workers)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self.val, self.batch_size)
+        return DataLoader(self.val, self.micro_batch)
 
     def test_dataloader(self) -> DataLoader:
-        return DataLoader(self.test, self.batch_size)
+        return DataLoader(self.test, self.micro_batch)
 
     def predict_dataloader(self) -> DataLoader:
         return DataLoader(self.test, self.batch_size)

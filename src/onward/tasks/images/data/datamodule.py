@@ -10,10 +10,17 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    RandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from onward.engine.errors import UserError
 from onward.engine.resume.batch_source import BatchSource
+from onward.engine.resume.position import batch_shares, micro_batch_size
 from onward.tasks.images.data import augment
 from onward.tasks.images.data.cache import PictureCache
 from onward.tasks.images.data.listing import SPLITS, Picture
@@ -40,6 +47,8 @@ class TrainTransform:
 
 
 class PictureSet(Dataset[tuple[torch.Tensor, int]]):
+    seed_each_sample = True  # so that augmentation is the same on any number of devices
+
     def __init__(
         self,
         pictures: list[Picture],
@@ -90,6 +99,8 @@ class DeviceAugmentedSet(Dataset[tuple[torch.Tensor, int, torch.Tensor]]):
     Drawing them here makes them a function of the sample, whatever the batch and the rank.
     """
 
+    seed_each_sample = True
+
     def __init__(self, pictures: PictureSet) -> None:
         self.pictures = pictures
         self.describe = pictures.describe
@@ -128,7 +139,11 @@ def _as_uint8(picture: Any) -> torch.Tensor:
 
 
 class ImageData(LightningDataModule):
-    """Pictures stay uint8 until they are on the device. The module receives normalised floats."""
+    """Pictures stay uint8 until they are on the device. The module receives normalised floats.
+
+    `batch_size` is that of one optimizer step. The loaders divide it among the processes and
+    `accumulate_grad_batches`.
+    """
 
     def __init__(
         self,
@@ -194,15 +209,16 @@ class ImageData(LightningDataModule):
         return f"{self.objective.summary()}; {counts}{origin}"
 
     def train_dataloader(self) -> DataLoader[Any]:
-        dataset = self.datasets["train"]
+        dataset: Any = self.datasets["train"]
         if self.augment_on_device and isinstance(dataset, PictureSet):
             dataset = DeviceAugmentedSet(dataset)
-        if not self.balanced:
-            return self._loader(dataset, self.batch_size, shuffle=True)
-        weights = self.objective.balancing_odds(self.picture_sets["train"].label_texts)
-        return self._loader(
-            dataset, self.batch_size, sampler=WeightedRandomSampler(weights, len(weights))
-        )
+        count = len(dataset) + -len(dataset) % self.batch_size  # so that every batch is whole
+        sampler: Any = RandomSampler(dataset, num_samples=count)
+        if self.balanced:
+            weights = self.objective.balancing_odds(self.picture_sets["train"].label_texts)
+            sampler = WeightedRandomSampler(weights, count)
+        size = micro_batch_size(self.batch_size, batch_shares(self.trainer))
+        return self._loader(dataset, size, sampler)
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.datasets["val"])
@@ -221,15 +237,18 @@ class ImageData(LightningDataModule):
         pictures = self.preprocessing.normalize(pictures)
         return pictures.contiguous(memory_format=memory_format()), labels
 
-    def _loader(self, dataset: Dataset[Any], size: int = 0, **order: Any) -> DataLoader[Any]:
-        if isinstance(dataset, BatchSource):  # no worker could reach the device's memory
-            return DataLoader(dataset, size or self.scoring_batch_size, **order)
+    def _loader(self, dataset: Dataset[Any], size: int = 0, sampler: Any = None) -> DataLoader[Any]:
+        is_resident = isinstance(dataset, BatchSource)
+        scoring = self.scoring_batch_size if is_resident else self.batch_size
+        size = size or max(1, scoring // batch_shares(self.trainer))
+        if is_resident:  # no worker could reach the device's memory
+            return DataLoader(dataset, size, sampler=sampler)
         return DataLoader(
             dataset,
-            size or self.batch_size,
+            size,
+            sampler=sampler,
             collate_fn=collate if isinstance(dataset, PictureSet | DeviceAugmentedSet) else None,
             num_workers=self.num_workers,
             persistent_workers=self.num_workers > 0,
             pin_memory=self.pin_memory,
-            **order,
         )

@@ -109,7 +109,7 @@ class ReferenceKeeper(Callback):
 
 
 def _world(trainer: Trainer) -> World:
-    return getattr(trainer.strategy, "team", World())
+    return getattr(trainer, "world", World())
 
 
 def _in_turns(groups: Tensor) -> Tensor:

@@ -1,0 +1,41 @@
+"""Which wrapper each of the user's loaders gets."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from onward.engine.resume.exact import ExactResume
+from onward.engine.resume.lightning_internals import preparing_loaders, stop_workers
+from onward.engine.resume.loader import ScoringLoader, SeekableLoader, TrainingLoader, is_seekable
+from onward.engine.resume.stream import StreamLoader
+
+
+@contextmanager
+def wrapping_loaders(trainer: Any, resume: ExactResume | None = None) -> Iterator[None]:
+    """Training loaders begin where `resume` says. Those of a prediction are left to Lightning."""
+    wrappers: list[SeekableLoader] = []
+
+    def wrap(loader: Any, shared_out: Callable[[Any], Any]) -> Any:
+        if trainer.predicting:
+            return shared_out(loader)
+        if isinstance(loader, SeekableLoader | StreamLoader):
+            loader = loader.source  # a CombinedLoader that is used again holds the last wrappers
+        if not (trainer.training and resume):
+            wrapper = ScoringLoader(loader, trainer) if is_seekable(loader) else shared_out(loader)
+        elif is_seekable(loader):
+            wrapper = TrainingLoader(loader, trainer, resume.position)
+        else:
+            wrapper = StreamLoader(shared_out(loader), trainer, trainer.seed, resume.position)
+            wrapper.start_state = resume.stream_state()
+        if isinstance(wrapper, SeekableLoader):
+            wrappers.append(wrapper)
+        return wrapper
+
+    try:
+        with preparing_loaders(trainer, wrap):
+            yield
+    finally:
+        if resume:
+            resume.let_go(trainer)
+        for wrapper in wrappers:
+            stop_workers(wrapper.fetcher.loader)
