@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from onward.engine.errors import UserError, suggest
+from onward.engine.lightning_alias import refuse_other_package
 from onward.engine.secrets import is_masked_credential
 
 
@@ -74,13 +75,7 @@ def locate(target: str, key: str) -> Any:
             f"{key}={target} cannot be imported: {error.__cause__ or error}",
             "Check its spelling, and that its module is installed or lies in the current folder.",
         ) from error
-    if any(
-        kind.__module__.startswith("pytorch_lightning.") for kind in getattr(found, "__mro__", ())
-    ):
-        raise UserError(  # outside a command's own process, where the package is an alias
-            f"{key}={target} is built on pytorch_lightning, and Onward on lightning.pytorch.",
-            "In its file, replace `pytorch_lightning` by `lightning.pytorch`.",
-        )
+    refuse_other_package(found)
     return found
 
 
