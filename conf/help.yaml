@@ -138,16 +138,21 @@ doctor:
     replay: a step that the non-finite guard kept, to run again
   guesses: *training
 drill:
-  purpose: Prove that a configuration resumes exactly, by killing it.
+  purpose: Prove that a configuration, or any program with an onward.Trainer, resumes exactly.
   examples:
     - ''
     - callbacks=ema drill.kills=5
+    - -- python script.py --lr 0.1
+    - drill.steps=200 -- torchrun --nproc-per-node 2 script.py
   keys:
     as for train: the configuration
+    -- PROGRAM ARGS: a program to drill in its place; every word after -- is the program's
     drill.epochs: 'how many epochs to reach; default: all, if that is quick'
     drill.steps: 'how long the two runs are; default: 2 steps an epoch'
     drill.kills: how often one of them is killed
-  guesses: *training
+  guesses:
+    <<: *training
+    (python[\d.]*|torchrun|srun|[^=]*\.py): 'Put -- before the program: onward drill -- python script.py ARGS'
 report:
   purpose: Write a run's report.html.
   examples:

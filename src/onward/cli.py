@@ -13,6 +13,7 @@ from pathlib import Path
 from onward.commands import usage
 from onward.config.request import Request
 from onward.engine.console import aside, show, start_console
+from onward.engine.drill.course import Order
 from onward.engine.errors import NotASetting, OnwardError, UserError, suggest
 from onward.engine.hardware.world import World
 from onward.engine.hub_kernels import turn_off_hub_kernels
@@ -28,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     sys.argv[1:] = map(masked_word, sys.argv[1:])  # trackers record the command line
     _prepare_process()
+    program = None
+    if words[:1] == ["drill"] and "--" in words:  # all that follows is the drilled program's own
+        words, program = words[: (end := words.index("--"))], words[end + 1 :]
     try:
         if "--version" in words:
             show(usage.versions())
@@ -39,9 +43,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         else:
             request = Request.parse(words)
+            if request.verb == "train" and (order := Order.given()):
+                request = request.plus(*order.settings())
             verb = "show" if request.show_config else "sweep" if request.multirun else request.verb
             with shared_among_children_of(os.getppid() if World.from_launcher() else os.getpid()):
-                importlib.import_module(f"onward.commands.{verb}").run(request)
+                if program is None:
+                    importlib.import_module(f"onward.commands.{verb}").run(request)
+                else:
+                    importlib.import_module("onward.commands.drill").run(request, program)
     except OnwardError as error:
         if isinstance(error, NotASetting):
             error.fix = usage.fix_for(error, words)

@@ -1,6 +1,6 @@
 import pytest
 
-from onward.drill.course import Course, Save
+from onward.engine.drill.course import Course, Save
 from tests.runs import CONF
 
 DRILL = ("drill", CONF, "experiment=noisy")

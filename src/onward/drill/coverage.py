@@ -1,13 +1,12 @@
 """What a drill did not cover, and the settings that would."""
 
-from onward.config.settings import Settings
-from onward.drill.course import Course, Save
+from onward.engine.drill.course import Course, Save
 from onward.engine.text import some
 
 MOST_STEPS = 100_000
 
 
-def not_reached(course: Course, config: Settings) -> str | None:
+def not_reached(course: Course) -> str | None:
     """The part of the configured run that lies beyond the drill's end."""
     gaps, epochs, steps = [], course.run_epochs, course.run_steps
     if epochs is None or course.epochs < epochs:
@@ -25,23 +24,22 @@ def not_reached(course: Course, config: Settings) -> str | None:
         gaps.append("the end of training")
     if not gaps:
         return None
-    targets = (node.get("_target_", "") for node in (config.callbacks or {}).values() if node)
-    names = [target.rpartition(".")[2] for target in targets] + course.callbacks
-    actors = " or ".join([*filter(None, [", ".join(dict.fromkeys(names))]), "the model"])
+    actors = " or ".join([*filter(None, [", ".join(dict.fromkeys(course.callbacks))]), "the model"])
     return f"Not reached: {'; '.join(gaps)}. Nothing is proven of what {actors} does only there."
 
 
-def not_covered(course: Course, kills: list[Save], config: Settings) -> str:
+def not_covered(course: Course, kills: list[Save], is_program: bool) -> str:
     gaps = []
     if course.cut_epochs_to:
         gaps.append(f"whole epochs (these had {course.cut_epochs_to} steps)")
     if len(epochs := sorted({kill.epoch + 1 for kill in kills})) < course.epochs:
         gaps.append(f"kills in other epochs than {some(epochs, 8)} (drill.kills adds more)")
     if course.processes == 1:
-        gaps.append("several processes (trainer.devices=2)")
-    if config.trainer.limit_val_batches != 0:
+        gaps.append(f"several processes ({'' if is_program else 'trainer.'}devices=2)")
+    if course.validates:
         gaps.append("validation beyond 2 batches")
-    return f"Not covered: {'; '.join([*gaps, 'loggers other than metrics.csv', 'a mirror'])}."
+    gaps += ["loggers other than metrics.csv", "a mirror", "on_train_end and all that follows it"]
+    return f"Not covered: {'; '.join(gaps)}."
 
 
 def _of(done: int, whole: int | None) -> str:

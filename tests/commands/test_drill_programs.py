@@ -1,0 +1,98 @@
+"""`onward drill -- PROGRAM`."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = str(Path(__file__).with_name("drilled_script.py"))
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def drill(onward):
+    (onward.cwd / "real").mkdir()
+    (onward.cwd / "real/final.txt").write_text("mine")
+
+    def run(*words, launcher=(), status=0):
+        command = ("drill", "drill.kills=1", "--", sys.executable, *launcher, SCRIPT, *words)
+        output = onward(
+            *command, status=status, env={"PYTHONPATH": os.pathsep.join(sys.path)}
+        ).output
+        assert {path.name for path in onward.cwd.iterdir()} <= {"real", "runs"}
+        assert [path.read_text() for path in onward.cwd.glob("real/*")] == ["mine"]
+        assert "Traceback" not in output and output.count("Error: The") <= 1
+        return output
+
+    return run
+
+
+@slow
+def test_a_sound_script_is_identical_and_gets_its_own_words(drill, onward):
+    words = ["--help", "-m", "--version", "a=b", "--", "$(touch x); *"]
+    output = drill("sound", *words)
+    assert "identical: after resumes at steps 11," in output and "loses" not in output
+    assert "differ in it too: model.began." in output
+    (log,) = onward.cwd.glob("runs/drills/*/killed.log")
+    assert log.read_text().count(f"arguments: {words}") == 2
+
+
+@slow
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        (),
+        (
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=2",
+            "--max-restarts=3",
+        ),
+    ],
+)
+def test_two_processes(drill, launcher):
+    output = drill("two", launcher=launcher)
+    assert "identical" in output and "several processes" not in output
+
+
+@slow
+@pytest.mark.parametrize(
+    ("habit", "status", "said"),
+    [
+        (
+            "global",
+            1,
+            "step 23: the variable __main__.steps_taken. At step 24 it shows in the loss.",
+        ),
+        ("iterator", 1, "step 12, after the resume at step 11: the loss. The batch, and all"),
+        ("batch", 1, "step 12, after the resume at step 11: the batch.0.\nFix"),
+        ("unseeded", 1, "before the first step, in the weight net.weight.\nFix: Seed"),
+        ("fails", 1, "failed: ValueError: no such column\nFix"),
+        (
+            "stock",
+            2,
+            "Lightning's own Trainer, which cannot be drilled.\nFix: Write onward.Trainer",
+        ),
+    ],
+    ids=lambda value: value if str(value).isalpha() else "",
+)
+def test_the_first_cause_is_named(drill, habit, status, said):
+    assert said in drill(habit, status=status)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--"], "No program follows"),
+        (["--", "./absent"], "cannot be started"),
+        (["--", sys.executable, "-c", "pass"], "without training with an onward.Trainer"),
+        (["--", sys.executable, "absent.py"], "can't open file"),
+        (["seed=1", "--", "python"], "seed=1 is no setting of a program's drill"),
+        (["python", "script.py"], "Put -- before the program"),
+    ],
+)
+def test_a_wrong_command_is_the_users_error(onward, words, said):
+    assert said in onward("drill", *words, status=2).output
