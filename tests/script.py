@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import lightning as L
@@ -81,6 +82,15 @@ class Net(L.LightningModule):
 def trainer(folder, **arguments):
     usual = {"max_epochs": 3, "save_every_n_steps": 1, "log_every_n_steps": 1, "accelerator": "cpu"}
     return onward.Trainer(default_root_dir=folder, **QUIET | usual | arguments)
+
+
+def fit_with_crashes(folder, places, make=dict, model=Net):
+    for place in places:
+        with suppress(Crash):
+            trainer(folder, **make()).fit(model(crash_at=place), ckpt_path="last")
+            raise AssertionError(f"it never got to {place}")
+    trainer(folder, **make()).fit(last := model(), ckpt_path="last")
+    return last
 
 
 if __name__ == "__main__":

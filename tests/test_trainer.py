@@ -27,17 +27,9 @@ from torch.utils.data import DataLoader, random_split
 
 import onward
 from tests.runs import assert_same_runs, load, metric_rows, summary
-from tests.script import QUIET, Crash, Net, table, trainer
+from tests.script import QUIET, Crash, Net, fit_with_crashes, table, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def fit_with_crashes(folder, places, make=dict, model=Net):
-    for place in places:
-        with pytest.raises(Crash):
-            trainer(folder, **make()).fit(model(crash_at=place), ckpt_path="last")
-    trainer(folder, **make()).fit(last := model(), ckpt_path="last")
-    return last
 
 
 def assert_same_weights(left, right):

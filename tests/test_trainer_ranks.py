@@ -1,7 +1,6 @@
 """`onward.Trainer` in a script with several ranks, however they are started."""
 
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -64,7 +63,7 @@ def test_plain_python_starts_the_ranks_and_torchrun_and_srun_continue_the_run(wh
         job = {"MASTER_PORT": str(free.getsockname()[1]), "SLURM_NODELIST": "127.0.0.1"}
     job |= {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
     tasks = [start(tmp_path, {}, **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"]
-    assert "Resuming" in [finish(task) for task in tasks][0]
+    assert "Resuming" in "".join(map(finish, tasks))
     assert_same(whole, tmp_path)
 
 
@@ -82,6 +81,6 @@ def test_fsdp_resumes_within_a_step_and_tests_the_best(tmp_path):
     arguments |= {"accumulate_grad_batches": 2, "val_check_interval": 1}
     finish(start(tmp_path / "whole", arguments))
     finish(start(tmp_path / "run", arguments, **stop(3, signal.SIGKILL)), -signal.SIGKILL)
-    assert os.path.isdir(tmp_path / "run/checkpoints/last.ckpt")
+    assert (tmp_path / "run/checkpoints/last.ckpt").is_dir()
     finish(start(tmp_path / "run", arguments))
     assert_same(tmp_path / "whole", tmp_path / "run")

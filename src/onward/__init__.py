@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.hub_kernels import without_hub_kernels
+from onward.engine.lightning_alias import alias_pytorch_lightning
 
 if TYPE_CHECKING:
     from onward.engine.run import Run
@@ -19,6 +20,7 @@ def __getattr__(name: str) -> Any:
     """The Trainer is imported on first use, so that `onward --help` does not wait for torch."""
     if name != "Trainer":
         raise AttributeError(f"module 'onward' has no attribute {name!r}")
+    alias_pytorch_lightning()
     from onward.trainer import Trainer
 
     return Trainer

@@ -35,7 +35,7 @@ def checkpoint(contents: Any) -> Any:
     ours = contents.get("onward") if isinstance(contents, dict) else None
     if not isinstance(ours, dict) or ours.get(MARK) != 1:
         return contents
-    ours = ours | {"settings": settings(ours["settings"])}
+    ours = ours | {"settings": settings(ours["settings"]), "found": _found_state(ours)}
     return contents | {"onward": ours}
 
 
@@ -50,6 +50,7 @@ def settings(stored: Stored) -> Stored:
     data = _group(new, "data")
     if "root" in data and not data.keys() & {"_target_", "_task_"}:
         _add_image_settings(new)
+    _keep_batches(_group(new, "trainer"), str(data.get("_target_") or data.get("_task_")))
     if data.get("labels_from") == "format1":  # also once a5c0db3 had continued such a run
         data["labels_from"] = "literal"
         _group(new, "model")["keep_strategy"] = True
@@ -107,6 +108,50 @@ def _add_image_settings(new: Stored) -> None:
     if isinstance(resolved := new.get("resolved"), list):
         settled = {f"{group}.{key}" for group, values in SETTLED.items() for key in values}
         resolved += sorted(settled.difference(resolved))
+
+
+def _keep_batches(trainer: Stored, data_class: str) -> None:
+    """In format 1 a loader's batch was that of a whole step, and intervals counted such steps."""
+    if not data_class.startswith("onward.tasks."):  # those divide their batch themselves
+        trainer["split_batches"] = True
+    for key in ("val_check_interval", "limit_train_batches", "overfit_batches"):
+        if type(trainer.get(key)) is type(trainer.get("accumulate_grad_batches")) is int:
+            trainer[key] *= trainer["accumulate_grad_batches"]
+
+
+def _found_state(ours: Stored) -> list[Stored]:
+    """Format 1 kept flags, options, gradients and lists, each in a form of its own."""
+    shared, changes = ours.get("training", {}), dict[tuple[str, str], Any]()
+    for name, value in shared.get("requires_grad", {}).items():
+        changes[f"module.{name}", "requires_grad"] = value
+    for name, value in shared.get("gradients", {}).items():
+        changes[f"module.{name}", "grad"] = _encoded(value, "device")
+    for name, value in shared.get("options", {}).items():
+        layer, _, option = name.rpartition(".")
+        changes[f"module.{layer}".rstrip("."), option] = value
+    found = []
+    for rank in ours.get("ranks", ()):
+        lists = {
+            ("module", name): _encoded(kept["items"], "device" if kept["on_device"] else "cpu")
+            for name, kept in rank.get("lists", {}).items()
+        }
+        found.append({"now": changes | lists})
+    return found
+
+
+def _encoded(value: Any, place: str) -> Any:
+    def record(kind: str, content: Any) -> Stored:
+        return {"<kind>": kind, "<content>": content}
+
+    if isinstance(value, dict) and (array := value.get("numpy.ndarray")) is not None:
+        data = array.numpy()
+        return record("numpy:ndarray", (data.dtype.str, data.shape, data.tobytes().hex()))
+    if isinstance(value, dict):
+        return record("builtins:dict", (tuple(value), _encoded(tuple(value.values()), place)))
+    if isinstance(value, list | tuple):
+        items = tuple(_encoded(item, place) for item in value)
+        return record("builtins:list", items) if isinstance(value, list) else items
+    return record("torch:Tensor", (place, value)) if hasattr(value, "dtype") else value
 
 
 def _group(settings: Stored, name: str) -> Stored:

@@ -23,12 +23,15 @@ from onward.engine.checkpoint.store import ALIASES, Retention, open_checkpoint
 from onward.engine.checkpoint.writer import DurableWriter, writing_durably
 from onward.engine.diagnose.guard import NonFiniteGuard
 from onward.engine.diagnose.incident import Investigator
+from onward.engine.drill.callback import Drill, drill_arguments
+from onward.engine.drill.course import Order
 from onward.engine.errors import OnwardError
 from onward.engine.hardware import slurm
 from onward.engine.hardware.devices import device_name
 from onward.engine.hardware.launch import joining, stopping_with_ranks
 from onward.engine.hardware.strategies import make_resumable
 from onward.engine.hardware.world import World
+from onward.engine.lightning_alias import refuse_other_package
 from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.open_run import OpenRun, open_run
 from onward.engine.other_warnings import without_advice_on_the_engine
@@ -93,6 +96,10 @@ class Trainer(lightning_internals.OpenTrainer):
     ) -> None:
         callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         has_saver = any(isinstance(callback, Saver) for callback in callbacks)
+        self._drill = Order.given()
+        if self._drill and not console.owns_process:
+            mirror = None
+            kwargs.update(drill_arguments(self._drill))
         super().__init__(
             strategy="ddp" if strategy == "fsdp" else strategy,  # ours is FSDP2, on DDP's launcher
             callbacks=callbacks,
@@ -146,7 +153,10 @@ class Trainer(lightning_internals.OpenTrainer):
                 new run, and may come from a stock Trainer. None starts a run in a folder with none.
             weights_only: False lets a stock checkpoint run pickled code.
         """
+        if self._drill and not console.owns_process:
+            ckpt_path = "last"
         data = train_dataloaders, val_dataloaders, datamodule
+        refuse_other_package(model, *data, *self.callbacks)
         try:
             with stopping_with_ranks(self.strategy):
                 super().fit(model, *data, cast(Path, ckpt_path), weights_only)
@@ -199,8 +209,11 @@ class Trainer(lightning_internals.OpenTrainer):
             changes = opened.settings_changed, opened.allow_data_change
             resume = ExactResume(self.seed, self.world, writer.verified, *changes)
             safe_points = SafePoints(self._checkpointer, self.world, opened.deadline)
-            resume.at_safe_point = safe_points.reached
+            resume.at_safe_points.append(safe_points.reached)
             callbacks = with_escorts(self.callbacks, opened)
+            if self._drill:
+                callbacks.insert(0, drill := Drill(self._drill, self.callbacks))
+                resume.at_safe_points.append(drill.between_batches)
             with (
                 self._checkpointer.saving(opened, writer),
                 self._running(resume, [safe_points, *callbacks, *self._guard(opened)]),

@@ -18,6 +18,7 @@ NormLayer: Any = getattr(nn.modules.batchnorm, "_NormBase", None) or (
 UPDATE_COUNT = "_update_count"  # the attribute behind a Metric's read-only `update_count`
 GROWTH_TRACKER = "_growth_tracker"  # in a GradScaler's state: the steps since its scale changed
 LABEL_LISTS = ("targets", "labels", "_labels", "y")  # where torchvision's data sets keep them
+REGISTRIES = ("_parameters", "_buffers", "_modules")  # the dicts that hold a layer's parts
 WRAPPER_NAMES = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 ATTENTION_BACKWARDS = {
@@ -55,6 +56,11 @@ def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None)
 
 def is_view(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_view") and tensor._is_view()
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
 def traced_operation(tensor: Tensor) -> str:

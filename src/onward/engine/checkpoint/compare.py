@@ -16,6 +16,7 @@ from onward.engine.run import read_metrics
 
 LEFT_OUT = re.compile(
     rf"{KEY}\.settings"  # they name the run
+    rf"|{KEY}\.found"  # it holds clocks, and what it lists depends on when the run was saved
     r"|callbacks\..*\.time_elapsed"  # a stock Timer's clock
     r"|callbacks\..*'every_n_train_steps'.*\.current_score"  # ModelCheckpoint never loads it
 )
@@ -63,9 +64,13 @@ def digests(state: dict[str, Any], *run_folders: str | Path) -> dict[str, str]:
                 yield from pieces(part, f"{where}.{name}" if where else name)
         else:
             value = folders.sub("RUN", str(value)) if isinstance(value, str | PurePath) else value
-            yield where, hashlib.sha256(_bits(value)).hexdigest()[:16]
+            yield where, digest_of(value)
 
     return dict(pieces(state, ""))
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(_bits(value)).hexdigest()[:16]
 
 
 def _bits(value: Any) -> bytes:

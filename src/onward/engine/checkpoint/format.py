@@ -1,5 +1,7 @@
 """What a checkpoint holds: Lightning's own keys, and ours under `onward`."""
 
+import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,7 +77,7 @@ class Checkpoint:
         lazy = {name for name, value in state_dict.items() if hasattr(value, "materialize")}
         saved, wanted = (
             {k: () if k in lazy else tuple(getattr(v, "shape", ())) for k, v in weights.items()}
-            for weights in (self.contents["state_dict"], state_dict)
+            for weights in (unpruned(self.contents["state_dict"], state_dict), state_dict)
         )
         return [
             f"{name} is {saved.get(name, 'absent')} in the checkpoint "
@@ -109,6 +111,20 @@ def rank_steps(validations: dict[int, dict[str, float]], monitor: str, mode: str
 def training_weights(contents: dict[str, Any]) -> dict[str, Any]:
     """With weight averaging, `state_dict` holds the average and the live weights lie beside it."""
     return contents.get("current_model_state", contents["state_dict"])
+
+
+def pruned_weights(names: Collection[str]) -> list[str]:
+    """Those that torch's pruning has replaced by an original and a mask."""
+    weights = (name.removesuffix("_mask") for name in names if name.endswith("_mask"))
+    return [name for name in weights if f"{name}_orig" in names]
+
+
+def unpruned(weights: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """With its mask applied to each weight that the model has whole."""
+    weights = copy.copy(weights)
+    for name in set(pruned_weights(weights)).intersection(wanted):
+        weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
+    return weights
 
 
 def check_contents(path: Path, contents: Any) -> None:

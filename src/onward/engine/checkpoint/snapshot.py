@@ -20,12 +20,13 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._buffers: dict[str, torch.Tensor] = {}
+        self._copies: dict[Any, torch.Tensor] = {}
 
     def take(self, contents: dict[str, Any]) -> dict[str, Any]:
         contents = with_masked_hparams(contents)
         for key in contents.keys() & HPARAMS:
             contents[key] = {name: _storable(name, value) for name, value in contents[key].items()}
-        spare, self._buffers = self._buffers, {}
+        spare, self._buffers, self._copies = self._buffers, {}, {}
         snapshot = self._copy(contents, "checkpoint", spare)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -58,10 +59,22 @@ class Snapshots:
     ) -> torch.Tensor:
         if value.layout != torch.strided:
             return value.to("cpu", copy=True)
+        if (memory := memory_of(value)) in self._copies:  # so it is written once
+            return self._copies[memory]
         if buffer is None or (buffer.shape, buffer.dtype) != (value.shape, value.dtype):
             buffer = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
         self._buffers[where] = buffer.copy_(value, non_blocking=value.is_cuda)
+        self._copies |= {memory: buffer} if memory else {}
         return buffer
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """Equal for two tensors that are the same numbers in the same place."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return None
+    return (
+        (start := tensor.data_ptr()) and (start, tensor.shape, tensor.stride(), tensor.dtype)
+    ) or None
 
 
 def with_masked_hparams(contents: dict[str, Any]) -> dict[str, Any]:

@@ -27,13 +27,14 @@ from onward.engine.drill.course import (
     Order,
     Save,
 )
-from onward.engine.drill.fingerprint import Walk, other_state, saved_state
+from onward.engine.drill.fingerprint import batch_state, other_state, saved_state
 from onward.engine.files import write_text
 from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.resume.signals import kill_self
 
 SECONDS_TO_BE_KILLED = 10
 EPOCHS_IF_UNKNOWN = 3
+ENGINE = "onward.engine."
 
 
 class NoTracker(DummyLogger):
@@ -50,15 +51,20 @@ class NoTracker(DummyLogger):
     log_dir = save_dir
 
 
+def drill_arguments(order: Order) -> dict[str, Any]:
+    """For a script's Trainer, which must leave the real run's folder and trackers alone."""
+    return {"default_root_dir": order.folder, "logger": NoTracker(order.folder), "max_time": None}
+
+
 class Drill(Callback):
     """Epochs get shorter, but not fewer: schedules and callbacks count on `max_epochs`.
 
-    It follows SafePoints, so it sees a step's state before the user's callbacks act on it. The
-    process ends in here, as nothing that a program does with its trained model may happen.
+    The process ends in here, as nothing that a program does with its trained model may happen.
     """
 
     def __init__(self, order: Order, callbacks: Iterable[Callback]) -> None:
-        self.order, self.course = order, Course(callbacks=[type(c).__name__ for c in callbacks])
+        kinds = (kind for kind in map(type, callbacks) if not kind.__module__.startswith(ENGINE))
+        self.order, self.course = order, Course(callbacks=[kind.__name__ for kind in kinds])
         self._work: dict[str, str] = {}
         self._is_doomed = False
 
@@ -76,8 +82,7 @@ class Drill(Callback):
             save(path, *arguments, **options)
 
         vars(trainer)["save_checkpoint"] = save_inside
-        if stage == "fit":
-            self._shorten(trainer)
+        self._shorten(trainer)
 
     def _shorten(self, trainer: Trainer) -> None:
         self._own_limit, self._accumulation = (
@@ -107,12 +112,10 @@ class Drill(Callback):
             self.course.cut_epochs_to = int(short)
         self.course.processes, self.course.validates = trainer.world_size, trainer.enable_validation
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def between_batches(self, trainer: Trainer, batch_idx: int) -> None:
         step, course, is_new = trainer.global_step, self.course, trainer.global_step != self._step
         if is_new or self._is_first:
-            self._note_state(trainer, pl_module)
+            self._note_state(trainer)
         if is_new:
             self._count_step(trainer)
             if trainer.strategy.broadcast(self._ends_here(trainer)):  # clocks differ
@@ -125,7 +128,11 @@ class Drill(Callback):
                 self._checkpointer.save(trainer)
                 self._checkpointer.wait()
         course.epochs, self._is_first = trainer.current_epoch + 1, False
-        self._note_work({BATCH: Walk(opens_libraries=True).plain(batch)})
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._note_work({BATCH: batch_state(batch)})
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -145,7 +152,7 @@ class Drill(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self._step:
-            self._note_state(trainer, pl_module)
+            self._note_state(trainer)
             self._count_step(trainer)
         self.course.stopped_early = trainer.should_stop
         self._checkpointer.on_train_end(trainer, pl_module)
@@ -155,11 +162,11 @@ class Drill(Callback):
         for name, digest in digests(pieces, self.order.folder).items():
             self._work[name] = self._work.get(name, "") + digest  # of each batch of the step
 
-    def _note_state(self, trainer: Trainer, module: LightningModule) -> None:
+    def _note_state(self, trainer: Trainer) -> None:
         """After a resume this replaces the state that was saved with the state that came back."""
         if self._work:
             self._write(trainer, WORK, self._work)
-        state, self._work = other_state(trainer, module) | saved_state(trainer, module), {}
+        state, self._work = other_state(trainer) | saved_state(trainer), {}
         self._write(trainer, STATE, digests(state, self.order.folder))
 
     def _write(self, trainer: Trainer, phase: int, fingerprint: dict[str, str]) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from onward.engine.checkpoint.archive import save_shards
-from onward.engine.checkpoint.format import KEY
+from onward.engine.checkpoint.format import KEY, unpruned
 from onward.engine.checkpoint.writer import DurableWriter
 from onward.engine.errors import UserError, argument, write_failure
 from onward.engine.hardware import sharding
@@ -68,8 +68,9 @@ class Resumable(Strategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self._convert_weights()  # `setup` may have added layers
+        weights = unpruned(checkpoint["state_dict"], self.lightning_module.state_dict())
         try:
-            super().load_model_state_dict(checkpoint, strict)
+            super().load_model_state_dict({"state_dict": weights}, strict)
         except RuntimeError as error:  # layers that `setup` makes cannot be compared any earlier
             reason = " ".join(str(error).split())[:400]
             raise UserError(

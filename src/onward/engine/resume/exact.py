@@ -19,13 +19,12 @@ from onward.engine.errors import UserError, argument
 from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
 from onward.engine.resume import lightning_internals, optimizer_state
+from onward.engine.resume.found_state import FoundState
 from onward.engine.resume.loader import SeekableLoader, TrainingLoader
 from onward.engine.resume.metric_state import capture, metrics_of, restore
-from onward.engine.resume.module_state import ModuleState
 from onward.engine.resume.position import Position
 from onward.engine.resume.seeding import seed_all, seed_set_by_user
 from onward.engine.resume.several import SeveralLoaders
-from onward.engine.resume.step_outputs import StepOutputs
 from onward.engine.resume.stream import StreamLoader
 
 log = logging.getLogger(__name__)
@@ -75,11 +74,11 @@ class ExactResume(HookSeeds):
     ) -> None:
         super().__init__(seed, world)
         self.settings_changed, self.allow_data_change = settings_changed, allow_data_change
-        self.at_safe_point: Callable[[Trainer, int], None] = lambda trainer, batch_idx: None
+        self.at_safe_points: list[Callable[[Trainer, int], None]] = []
         self.position = Position(**checkpoint.ours["position"]) if checkpoint else Position()
         self._to_restore = checkpoint.contents if checkpoint else None
         self._optimizers: list[dict[str, Any]] = []
-        self._next_batch = 0
+        self._next_batch, self._opened_epoch = 0, -1
         self._extras = checkpoint.ours.get("training", {}) if checkpoint else {}
         self._validation_counters = self._extras.get("validation_counters", {})
         self._seeds = dict(self._extras.get("seeds", {}))
@@ -92,7 +91,9 @@ class ExactResume(HookSeeds):
                 "Let it take the batch. It can split that, or keep it for a later step.",
             )
         before_fetch = partial(self._before_fetch, trainer)
-        lightning_internals.take_over_loop(trainer, partial(self._seed, "reload"), before_fetch)
+        lightning_internals.take_over_loop(trainer, self._before_reload, before_fetch)
+        found = self._to_restore[KEY].get("found", []) if self._to_restore else []
+        self._found = FoundState(trainer, found, self.settings_changed)
         self._seed("setup")
         if saved := self._to_restore:
             saved.pop("loops", None)
@@ -105,7 +106,8 @@ class ExactResume(HookSeeds):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._optimizers = optimizer_state.describe(trainer)
-        self._module, self._outputs = ModuleState(trainer), StepOutputs(pl_module)
+        self._groups = optimizer_state.ParameterGroups(trainer)
+        self._found.watch()
         if self._to_restore and self.settings_changed:
             added = self._extras.get("groups")
             optimizer_state.adapt(
@@ -119,6 +121,11 @@ class ExactResume(HookSeeds):
         if saved and not is_reloaded:
             self._use_saved_seeds("train", lightning_internals.training_loaders(trainer))
         self._seeds.pop("train", None)
+        if not lightning_internals.reload_interval(trainer):
+            parts = enumerate(lightning_internals.training_loaders(trainer))
+            self._found.watch(
+                {"train_dataloader" + f"[{n}]" * (n > 0): one.source for n, one in parts}
+            )
         _count_batches(trainer)
         if saved:
             if not is_reloaded:
@@ -132,7 +139,10 @@ class ExactResume(HookSeeds):
         self._seed("start")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._to_restore and self._to_restore[KEY]["finished"]:
+        self._found.mark("epoch")
+        if (saved := self._to_restore) and (
+            saved[KEY]["finished"] or "before_epoch" in self._extras
+        ):
             self._restore(trainer, pl_module)  # it was saved before this epoch's hooks, not after
         if not self._to_restore:
             self.position, self._next_batch = Position(trainer.current_epoch), 0
@@ -140,7 +150,8 @@ class ExactResume(HookSeeds):
             isinstance(one, StreamLoader) for one in lightning_internals.training_loaders(trainer)
         )
         _count_batches(trainer)
-        self._module.begin_epoch(self._extras if self._to_restore else None)
+        self._groups.begin_epoch(self._extras)
+        self._opened_epoch, self._is_epoch_start = trainer.current_epoch, True
         self._seed("epoch", trainer.current_epoch)
         self._is_starting = False
 
@@ -190,15 +201,16 @@ class ExactResume(HookSeeds):
         loader, logger_step = training_loader(trainer), lightning_internals.logger_step(trainer)
         stream = loader.states.get(self._next_batch) if isinstance(loader, StreamLoader) else None
         own = {"metrics": capture(metrics_of(pl_module)), "stream": stream}
-        averages, lists = lightning_internals.saved_averages(trainer), self._outputs.saved()
-        own |= {key: part for key, part in (("averages", averages), ("lists", lists)) if part}
+        own["averages"] = lightning_internals.saved_averages(trainer)
         checkpoint["epoch"] = self.position.epoch
         batches = lightning_internals.batches_trained(trainer)
         counters = self.position.epoch, trainer.global_step, logger_step, batches
         fit_loop = lightning_internals.loop_state(*counters)
-        mid_window = (
-            self.position.samples > 0 and self._next_batch % trainer.accumulate_grad_batches
+        is_between_epochs = self.position.epoch > self._opened_epoch or trainer.fit_loop.done
+        is_within_step = (
+            self.position.samples and self._next_batch % trainer.accumulate_grad_batches
         )
+        has_gradients = bool(is_within_step) or not pl_module.automatic_optimization
         checkpoint["loops"] = {name: {} for name in checkpoint["loops"]} | {"fit_loop": fit_loop}
         checkpoint.setdefault(KEY, {}).update(
             position=asdict(self.position),
@@ -208,10 +220,13 @@ class ExactResume(HookSeeds):
             batches=batches,
             optimizers=self._optimizers,
             ranks=self.world.all_gather(move_data_to_device(own, "cpu")),
+            found=self._found.saved(has_gradients, is_between_epochs),
             latest_metrics=_latest_metrics(trainer),
             should_stop=trainer.should_stop and not _is_out_of_time(trainer),
         )
-        extras = self._module.shared(is_finished=trainer.fit_loop.done, mid_window=bool(mid_window))
+        extras: dict[str, Any] = self._groups.saved(is_between_epochs)
+        if self.position.epoch > self._opened_epoch:
+            extras["before_epoch"] = True
         if self._validation_counters or lightning_internals.logs_validation_steps(trainer):
             counted = lightning_internals.validation_counters(trainer)
             extras["validation_counters"] = dict(self._validation_counters or counted)
@@ -244,15 +259,25 @@ class ExactResume(HookSeeds):
                 vars(logger)["log_metrics"] = lambda *_, **__: None
                 self._muted.callback(vars(logger).pop, "log_metrics")
 
+    def _before_reload(self, epoch: int) -> None:
+        self._found.mark("reload")
+        self._seed("reload", epoch)
+
     def _before_fetch(self, trainer: Trainer, batch_idx: int) -> None:
         """Fetching and the batch transfer hooks may change state, so a save comes before them."""
         if not self._reads_ahead:
             self._between_batches(trainer, batch_idx)
 
     def _between_batches(self, trainer: Trainer, batch_idx: int) -> None:
+        if self._is_epoch_start:
+            self._is_epoch_start = False
+            if isinstance(loader := training_loader(trainer), TrainingLoader):
+                loader.draw_epoch()  # from the sampler as it is now, before later changes come back
+            self._found.after_opening_hooks()
         self._restore(trainer, trainer.lightning_module)
         self._next_batch = batch_idx
-        self.at_safe_point(trainer, batch_idx)
+        for action in self.at_safe_points:
+            action(trainer, batch_idx)
 
     def _move_to(self, trainer: Trainer, batch_idx: int) -> None:
         self._next_batch = batch_idx
@@ -266,9 +291,8 @@ class ExactResume(HookSeeds):
         self._muted.close()
         ranks = saved[KEY]["ranks"]
         own = ranks[self.world.rank] if self.world.rank < len(ranks) else {}
-        self._module.restore(self._extras)
-        self._outputs.restore(own.get("lists", {}))
-        self._extras = {}  # it may hold gradients
+        self._groups.restore(self._extras.get("groups"))
+        self._extras = {}
         weights, schedulers = {"state_dict": training_weights(saved)}, trainer.lr_scheduler_configs
         trainer.strategy.load_model_state_dict(weights, strict=False)
         trainer.strategy.load_optimizer_state_dict(saved)
@@ -282,6 +306,7 @@ class ExactResume(HookSeeds):
                 callback.load_state_dict(copy.deepcopy(state))
             if not is_onwards(type(callback)):  # it may keep its state in the checkpoint itself
                 callback.on_load_checkpoint(trainer, module, saved)
+        self._found.restore()
         restore(metrics_of(module), own.get("metrics", {}))
         if self.position.epoch:
             lightning_internals.forget_logged(trainer, "on_train_start")

@@ -1,8 +1,8 @@
-"""The random generators that a user's loader, sampler or data set keeps as attributes.
+"""The random generators in a user's loader, sampler or data set, or in its transforms.
 
-Nothing saves their state, so they are seeded from the run's position like the global ones. The seed
-that the user gave each goes into that. So generators that differed still differ, and equal ones,
-such as an image's and its mask's, stay equal.
+A worker has its own copy of each, so they are seeded from the run's position like the global ones.
+The seed that the user gave each goes into that. So generators that differed still differ, and equal
+ones, such as an image's and its mask's, stay equal.
 """
 
 import copy
@@ -12,20 +12,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning import LightningDataModule, LightningModule
 
+from onward.engine.attributes import GENERATORS, reachable
 from onward.engine.resume.seeding import derive_seed
 
-KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 Seeds = dict[str, int | str]
 _first_sight: dict[int, tuple[Any, int, bool]] = {}
 """By id: the generator, its fingerprint before Onward seeded it, and whether the user had."""
 
 
-def own_seeds(holder: object) -> Seeds:
-    """By attribute. One that the system seeded gets a name, which is the same in every launch."""
+def own_seeds(generators: Mapping[str, Any]) -> Seeds:
+    """By path. One that the system seeded gets a name, which is the same in every launch."""
     seeds: Seeds = {}
     names: dict[int, str] = {}
-    for name, generator in generators_of(holder).items():
+    for name, generator in generators.items():
         if id(generator) not in _first_sight:
             _first_sight[id(generator)] = generator, _fingerprint(generator), _was_seeded(generator)
         _, fingerprint, was_seeded = _first_sight[id(generator)]
@@ -33,8 +34,10 @@ def own_seeds(holder: object) -> Seeds:
     return seeds
 
 
-def reseed_generators(holder: object, own: Mapping[str, int | str], *keys: int | str) -> None:
-    for name, generator in generators_of(holder).items():
+def reseed_generators(
+    generators: Mapping[str, Any], own: Mapping[str, int | str], *keys: int | str
+) -> None:
+    for name, generator in generators.items():
         seed_generator(generator, *keys, own.get(name, name))
 
 
@@ -48,9 +51,11 @@ def seed_generator(generator: Any, *keys: int | str) -> None:
         generator.seed(seed % 2**32)
 
 
-def generators_of(holder: object) -> dict[str, Any]:
-    found = {k: v for k, v in getattr(holder, "__dict__", {}).items() if isinstance(v, KINDS)}
-    return {k: v for k, v in found.items() if not isinstance(v, random.SystemRandom)}
+def generators_of(*holders: object) -> dict[str, Any]:
+    """At any depth, by path. A module that they refer to keeps its generators to itself."""
+    roots = {str(place): holder for place, holder in enumerate(holders)}
+    found = reachable(roots, lambda value: isinstance(value, LightningModule | LightningDataModule))
+    return {path.removeprefix("0."): one for path, one, _ in found if isinstance(one, GENERATORS)}
 
 
 def _fingerprint(generator: Any) -> int:

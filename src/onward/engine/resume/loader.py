@@ -21,7 +21,7 @@ from torch.utils.data import (
 from onward.engine import console
 from onward.engine.errors import UserError, argument
 from onward.engine.resume.batch_source import BatchSource, draws_at
-from onward.engine.resume.generators import Seeds, own_seeds, reseed_generators
+from onward.engine.resume.generators import Seeds, generators_of, own_seeds, reseed_generators
 from onward.engine.resume.lightning_internals import scoring_loaders, training_loaders
 from onward.engine.resume.own_iter import can_be_fed, has_own_iter, through_own_iter
 from onward.engine.resume.position import (
@@ -65,6 +65,7 @@ class BatchDataset(Dataset):
         self.is_batched = loader.batch_sampler is not None
         self.seed, self.stage = seed, stage
         self.own_seeds: Seeds = {}
+        self._generators: tuple[int, dict[str, Any]] = -1, {}
 
     def __getitem__(self, batch: BatchIndices) -> Any:
         dataset, indices, slot = self.dataset, batch.indices, batch.first_slot
@@ -74,7 +75,9 @@ class BatchDataset(Dataset):
         if isinstance(dataset, BatchSource):
             draws = draws_at(slot, len(indices) * batch.stride, *keys)
             return dataset.batch(indices, draws[:: batch.stride])
-        reseed_generators(dataset, self.own_seeds, "own", *keys, slot)
+        if self._generators[0] != batch.epoch:  # training may have replaced a transform
+            self._generators = batch.epoch, generators_of(dataset, self.collate)
+        reseed_generators(self._generators[1], self.own_seeds, "own", *keys, slot)
         seed_host(*keys, slot)
         if not self.is_batched:
             return self.collate(dataset[indices[0]])
@@ -151,7 +154,7 @@ class SeekableLoader:
         self._drops_last = False
         if self._sampler is None:
             self._sampler, self.micro_batch = source.sampler, 1
-        elif type(batches := self._sampler) is BatchSampler:
+        elif type(batches := self._sampler) is BatchSampler or source.batch_size:
             self._sampler, self._drops_last = batches.sampler, batches.drop_last
             self.micro_batch = loader_batch_size(trainer, batches.batch_size)
         plain = self._sampler if type(self._sampler) is DistributedSampler else None
@@ -164,7 +167,7 @@ class SeekableLoader:
         is_subset = self.is_shared_out and type(source.dataset) is Subset
         self.subset = hash(frozenset(map(int, self.dataset.indices))) if is_subset else 0
         """A digest of which samples a split has given it."""
-        seeds = [order_seeds(source), own_seeds(source.dataset)]
+        seeds = [order_seeds(source), own_seeds(generators_of(source.dataset, source.collate_fn))]
         self.use_seeds(self.world.broadcast(seeds) if self.is_shared_out else seeds)
         if self.is_shared_out and self.world.size > 1:
             self._require_one_order()
@@ -177,7 +180,7 @@ class SeekableLoader:
         batches.seed, batches.own_seeds = self.seed, of_dataset
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "source":
+        if name.startswith("_") or name in ("source", "state_dict"):  # Lightning would save it
             raise AttributeError(name)
         return getattr(self.source, name)
 
@@ -218,6 +221,8 @@ class TrainingLoader(SeekableLoader):
         self.latest: BatchIndices | None = None
         """The micro-batch that was yielded last."""
         self._starts: list[int] = []
+        self._drawn: tuple[list[BatchIndices], int] = [], 0
+        """This epoch's micro-batches, and how many of them to skip."""
         self._laps = Laps()
 
     def __len__(self) -> int:
@@ -225,14 +230,17 @@ class TrainingLoader(SeekableLoader):
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning may call iter() early and twice, and only the used one runs.
-        done = self.start.samples_done_in(self.trainer.current_epoch)
         if len(training_loaders(self.trainer)) > 1:
             yield from self._laps.following(self, self._lap)
-        elif has_own_iter(self.source):
-            skip = self.batches_done_at_start() if done else 0
-            yield from self._read(self._begin(self.seed, 0), skip)
         else:
-            yield from self._fetch(self._begin(self.seed, done))
+            yield from self._read(*self._drawn)
+
+    def draw_epoch(self) -> None:
+        done = self.start.samples_done_in(self.trainer.current_epoch)
+        if done and has_own_iter(self.source):
+            self._drawn = self._begin(self.seed, 0), self.batches_done_at_start()
+        else:
+            self._drawn = self._begin(self.seed, done), 0
 
     def recount(self) -> bool:
         """Whether the current epoch has another length than the last, as a batch sampler's may."""

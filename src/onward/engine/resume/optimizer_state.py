@@ -1,4 +1,4 @@
-"""Fitting saved optimizer state to changed settings.
+"""Fitting saved optimizer state to groups that training added, and to changed settings.
 
 A saved optimizer also holds its rates and options, which would overwrite what the user typed. So
 after a change only its moments are kept, matched to parameters by name; the rest is built anew.
@@ -16,6 +16,52 @@ from onward.engine.errors import UserError
 from onward.engine.recipe.schedule import Schedule
 
 log = logging.getLogger(__name__)
+Groups = list[list[list[str]]]
+"""For each optimizer, the names of the parameters in each of its groups."""
+
+
+class ParameterGroups:
+    """Those that training adds to an optimizer, as unfreezing does. Lightning forgets them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        # As they are called now: pruning, for one, renames them later.
+        self._parameters = dict(trainer.lightning_module.named_parameters())
+        self._first = self._before_epoch = self._now()
+
+    def begin_epoch(self, saved: dict[str, Any]) -> None:
+        """Before the hooks that start an epoch. If they run again, they add their groups again."""
+        self.restore(saved.get("groups_before_epoch"))
+        self._before_epoch = self._now()
+
+    def saved(self, is_between_epochs: bool) -> dict[str, Groups]:
+        if (now := self._now()) == self._first:
+            return {}
+        return {
+            "groups": now,
+            "groups_before_epoch": now if is_between_epochs else self._before_epoch,
+        }
+
+    def restore(self, saved: Groups | None) -> None:
+        """A new group has no options of its own until the optimizer's state is loaded."""
+        parameters = dict(self.trainer.lightning_module.named_parameters()) | self._parameters
+        for optimizer, wanted, now in zip(
+            self.trainer.optimizers, saved or (), self._now(), strict=False
+        ):
+            del optimizer.param_groups[len(wanted) :]
+            for group, names, held in zip(optimizer.param_groups, wanted, now, strict=False):
+                if names != held:
+                    group["params"] = [parameters[name] for name in names]
+            for names in wanted[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [parameters[name] for name in names]})
+
+    def _now(self) -> Groups:
+        named = (*self.trainer.lightning_module.named_parameters(), *self._parameters.items())
+        names = {parameter: name for name, parameter in named}
+        return [
+            [[names.get(p, "") for p in group["params"]] for group in optimizer.param_groups]
+            for optimizer in self.trainer.optimizers
+        ]
 
 
 def describe(trainer: Trainer) -> list[dict[str, Any]]:
@@ -37,7 +83,7 @@ def adapt(
     checkpoint: dict[str, Any],
     trainer: Trainer,
     before: list[dict[str, Any]],
-    groups: list[list[list[str]]] | None = None,
+    groups: Groups | None = None,
 ) -> None:
     """Rewrite `checkpoint` for the trainer's new optimizers and schedulers.
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
+from onward.engine.attributes import GENERATORS, is_open
 from onward.engine.errors import UserError
-from onward.engine.resume.generators import generators_of, own_seeds, seed_generator
+from onward.engine.resume.generators import own_seeds, seed_generator
 from onward.engine.resume.seeding import seeded
 
 
@@ -28,7 +29,7 @@ def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
     for layer in _layers(sampler):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
-    own = {id(one): one for layer in _layers(sampler) for one in generators_of(layer).values()}
+    own = _order_generators(*_layers(sampler))
     # Each of its own generators gets a stream, and the global ones the next.
     keys = [(seed, "order", epoch), *((seed, "order", epoch, n) for n in range(len(own)))]
     for generator, key in zip(own.values(), keys, strict=False):
@@ -55,7 +56,7 @@ def order_seeds(loader: DataLoader) -> list[int | str]:
     """The seeds that the user gave the loader and its samplers."""
     seeds: list[int | str] = []
     for part in (loader, loader.sampler, *_layers(loader.batch_sampler)):
-        seeds += own_seeds(part).values()
+        seeds += own_seeds(_order_generators(part)).values()
         if type(part) is DistributedSampler and part.seed:
             seeds.append(part.seed)
     return seeds
@@ -66,6 +67,17 @@ def copy_with(original: Any, /, **attributes: Any) -> Any:
     twin = copy.copy(original)
     vars(twin).update(attributes)
     return twin
+
+
+def _order_generators(*holders: Any) -> dict[str, Any]:
+    """Their own attributes, and not those of the data set that a sampler refers to."""
+    held = (pair for holder in holders for pair in getattr(holder, "__dict__", {}).items())
+    found = {
+        id(one): (name, one)
+        for name, one in held
+        if isinstance(one, GENERATORS) and is_open(type(one))
+    }
+    return {name + "'" * place: one for place, (name, one) in enumerate(found.values())}
 
 
 def _layers(sampler: Any) -> list[Any]:

@@ -10,7 +10,6 @@ from lightning.pytorch.callbacks import (
     BatchSizeFinder,
     LearningRateFinder,
     ModelCheckpoint,
-    ModelPruning,
     StochasticWeightAveraging,
 )
 
@@ -43,8 +42,6 @@ def with_escorts(callbacks: list[Callback], opened: OpenRun) -> list[Callback]:
                     if console.owns_process
                     else f"Leave it out, and call Tuner(trainer).{method}(model) before fit.",
                 )
-        if isinstance(callback, ModelPruning):
-            log.warning("No checkpoint holds ModelPruning's masks, so a resume will not be exact.")
         if isinstance(callback, StochasticWeightAveraging):
             escorted.append(SwaEscort(callback))
         elif isinstance(callback, ModelCheckpoint) and not isinstance(callback, Checkpointer):

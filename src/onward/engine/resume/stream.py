@@ -9,10 +9,9 @@ from typing import Any
 from lightning import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
-from onward.engine.resume.generators import own_seeds
 from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.resume.loader import worker_options
-from onward.engine.resume.position import Position, loader_batch_size
+from onward.engine.resume.position import Position, loader_batch_size, order_seeds
 from onward.engine.resume.seeding import derive_seed, seed_all
 from onward.engine.resume.several import Laps
 
@@ -25,7 +24,7 @@ class StreamLoader:
 
     def __init__(self, source: Iterable, trainer: Trainer, seed: int, start: Position) -> None:
         self.trainer, self.start = trainer, start
-        own = own_seeds(source).values()
+        own = order_seeds(source) if isinstance(source, DataLoader) else []
         self.seed = derive_seed(seed, *own) if own else seed
         self.source: Any = _with_micro_batches(source, trainer)
         batch_size = getattr(self.source, "batch_size", None) or 1
