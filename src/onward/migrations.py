@@ -33,9 +33,14 @@ SETTLED: dict[str, Stored] = {
 def checkpoint(contents: Any) -> Any:
     """Its own `format_version` stays as it was written, for `onward inspect` to show."""
     ours = contents.get("onward") if isinstance(contents, dict) else None
-    if not isinstance(ours, dict) or ours.get(MARK) != 1:
+    if not isinstance(ours, dict) or ours.get(MARK) != 1 or "found" in ours:
         return contents
     ours = ours | {"settings": settings(ours["settings"]), "found": _found_state(ours)}
+    place = {"epoch": ours["position"]["epoch"], "batches_since": 0}
+    ours["ranks"] = [
+        rank | {"stream": rank["stream"] and place | {"state": rank["stream"]}}
+        for rank in ours["ranks"]
+    ]
     return contents | {"onward": ours}
 
 

@@ -24,7 +24,7 @@ class Model(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch, batch_idx):
-        self.log("val_loss", self.net(batch[0]).square().mean())  # it rises
+        self.log("val_loss", self.net(batch[0]).add(9).square().mean())  # it rises
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.05)

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.callbacks import ModelPruning
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from torchmetrics import Metric
@@ -42,8 +43,8 @@ LONGEST, LONGEST_IN_DATA = 10_000, 100
 @lru_cache(4096)
 def is_service(kind: Any) -> bool:
     """A logger, file, lock, Trainer or the like. Each launch makes its own, or restores it."""
-    if issubclass(kind, (Tensor, nn.Module, LightningDataModule, *COLLECTIONS)):
-        return False
+    if issubclass(kind, (Tensor, nn.Module, LightningDataModule, ModelPruning, *COLLECTIONS)):
+        return False  # of Lightning's callbacks, only ModelPruning does not save its own state
     if issubclass(kind, (IOBase, datetime, torch.device, np.memmap, random.SystemRandom)):
         return True
     is_resource = hasattr(kind, "close") or hasattr(kind, "__del__")

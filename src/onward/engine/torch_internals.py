@@ -4,7 +4,8 @@ A later torch may drop any of them. That must not fail an import: a slower publi
 place, or only the feature that needs it goes without.
 """
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -102,3 +103,27 @@ def int8_product(inputs: Tensor, packed: Tensor, steps: Tensor) -> Tensor:
     return torch.ops.onednn.qlinear_pointwise(
         inputs, 1.0, 0, packed, steps, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )
+
+
+def around_worker_fetches(
+    begin: Callable[[], bool], making: Callable[[], AbstractContextManager[None]]
+) -> None:
+    """In a loader's worker: `begin` precedes `iter(dataset)`, and `making` surrounds each batch.
+
+    If `begin` returns true, the worker gives no batch.
+    """
+    fetching: Any = torch.utils.data._utils.fetch
+
+    class Fetcher(fetching._IterableDatasetFetcher):
+        def __init__(self, *args: Any) -> None:
+            self.is_done = begin()
+            super().__init__(*args)
+
+        def __setattr__(self, name: str, value: Any) -> None:  # torchdata clears `ended`
+            super().__setattr__(name, value or self.is_done if name == "ended" else value)
+
+        def fetch(self, indices: Any) -> Any:
+            with making():
+                return super().fetch(indices)
+
+    fetching._IterableDatasetFetcher = Fetcher

@@ -1,5 +1,6 @@
 """State that no `state_dict` holds comes back after a stop, or is named."""
 
+import array
 import collections
 import copy
 import dataclasses
@@ -15,7 +16,6 @@ from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -259,10 +259,11 @@ def test_what_cannot_be_saved_is_named_once_by_its_path(tmp_path, capsys):
         def __init__(self):
             super().__init__()
             self.helper = SimpleNamespace(signs=itertools.cycle([1, 2]), act=torch.tanh)
-            self.scores, self.constant = pd.DataFrame({"x": [0]}), pd.DataFrame()
+            self.scores, self.constant = array.array("i"), array.array("i")
 
         def scale(self, x):
-            self.helper.act, self.scores.loc[len(self.scores)] = torch.sin, 1
+            self.helper.act = torch.sin
+            self.scores.append(1)
             self.lock, self.where = threading.Lock(), x.device
             return next(self.helper.signs)
 

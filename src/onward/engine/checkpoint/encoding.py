@@ -99,7 +99,7 @@ class Encoder:
         return self._record(value, path)
 
     def _record(self, value: Any, path: str) -> dict[str, Any]:
-        self._new[id(value)] = path, value  # the object is held, so that its id is not used again
+        self._new[id(value)] = f"new {path}", value  # it is held, so that its id is not used again
         kind = type(value)
         if isinstance(value, Tensor):
             kind = nn.Parameter if isinstance(value, nn.Parameter) else Tensor
@@ -215,7 +215,8 @@ class Decoder:
             raise Lost(path)
         # A hook of this launch has made `old`. Others may hold it, so it is filled and stays.
         is_filled = is_alike and id(old) not in self._taken and kind not in (Tensor, np.ndarray)
-        made = self.objects[path] = old if is_filled else self._make(kind, record, path)
+        made = old if is_filled else self._make(kind, record, path)
+        self.objects[f"new {path}"] = made  # the one that it replaced may live on elsewhere
         self._taken.add(id(made))
         for name in record:
             if name not in (KIND, "maxlen") or (name == "maxlen" and not isinstance(made, deque)):
@@ -250,7 +251,12 @@ class Decoder:
             target[...] = self._array(content, path)
         elif isinstance(target, Tensor):
             data = self._tensor(content, path)
-            if (data.shape, data.dtype, data.layout) == (target.shape, target.dtype, torch.strided):
+            fits = (data.shape, data.dtype, data.layout) == (
+                target.shape,
+                target.dtype,
+                torch.strided,
+            )
+            if fits and type(content) is tuple:  # or else it is a view of a weight
                 target.detach().copy_(data)
             else:
                 target.data = data

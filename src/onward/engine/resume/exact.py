@@ -173,7 +173,7 @@ class ExactResume(HookSeeds):
         super().on_validation_start(trainer, pl_module)
         if "val" in self._seeds and not lightning_internals.reload_interval(trainer):
             self._use_saved_seeds("val", lightning_internals.val_loaders(trainer))
-        self._seeds.clear()
+        self._seeds.pop("val", None)
         if not trainer.sanity_checking:
             # A reload starts the count again, and the first one here may stand for that.
             if self.position.samples or not lightning_internals.reload_interval(trainer):
@@ -199,7 +199,7 @@ class ExactResume(HookSeeds):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         loader, logger_step = training_loader(trainer), lightning_internals.logger_step(trainer)
-        stream = loader.states.get(self._next_batch) if isinstance(loader, StreamLoader) else None
+        stream = loader.place_before(self._next_batch) if isinstance(loader, StreamLoader) else None
         own = {"metrics": capture(metrics_of(pl_module)), "stream": stream}
         own["averages"] = lightning_internals.saved_averages(trainer)
         checkpoint["epoch"] = self.position.epoch
@@ -241,7 +241,7 @@ class ExactResume(HookSeeds):
         if extras:
             checkpoint[KEY]["training"] = extras
 
-    def stream_state(self) -> Any:
+    def stream_place(self) -> Any:
         """This rank's saved place in an iterable data set, if that is being resumed."""
         ranks = self._to_restore[KEY]["ranks"] if self._to_restore else []
         return ranks[self.world.rank]["stream"] if len(ranks) == self.world.size else None

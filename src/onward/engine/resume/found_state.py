@@ -129,9 +129,7 @@ class FoundState:
         """Of every rank. All of them must call it."""
         now, encoder = self._look(has_gradients=has_gradients)
         own = {"now": now, "opening": self._opening, "settings": self._settings}
-        own["pruned"] = pruned_weights(
-            dict(self.module.named_buffers()) | dict(self.module.named_parameters())
-        )
+        own["pruned"] = pruned_weights(self._tensors())
         own |= {} if is_between_epochs else self._marks
         unsaved = self._unsaved(encoder)
         ranks = [own]
@@ -186,9 +184,11 @@ class FoundState:
                 yield reached[key]
         self._watched = reached
 
+    def _tensors(self) -> dict[str, Tensor]:
+        return dict([*self.module.named_parameters(), *self.module.named_buffers()])
+
     def _encoder(self) -> Encoder:
-        named = (*self.module.named_parameters(), *self.module.named_buffers())
-        weights = {id(tensor): tensor for name, tensor in named if name in self._declared}
+        weights = {id(t): t for name, t in self._tensors().items() if name in self._declared}
         return Encoder({key: one.path for key, one in self._watched.items()}, weights)
 
     def _encode(self, encoder: Encoder, one: Watched, name: str, part: Any) -> Any:

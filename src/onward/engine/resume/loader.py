@@ -16,6 +16,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     Subset,
+    get_worker_info,
 )
 
 from onward.engine import console
@@ -37,6 +38,9 @@ from onward.engine.resume.position import (
 from onward.engine.resume.seeding import derive_seed, seed_all, seed_host, seed_set_by_user
 from onward.engine.resume.several import Laps
 from onward.engine.resume.signals import die_with_parent, ignore_stop_signals
+
+HIDDEN = ("source", "load_state_dict")
+"""Not offered by a wrapper. Lightning would take it for a loader whose state it must save."""
 
 
 @dataclass(frozen=True)
@@ -124,8 +128,9 @@ def worker_options(loader: DataLoader) -> dict[str, Any]:
 def _start_worker(own_start: Callable[[int], None] | None, in_command: bool, worker: int) -> None:
     if in_command and not console.owns_process:  # a spawned worker inherits no settings
         console.start_console()
-    ignore_stop_signals()  # the trainer needs its workers until it reaches a safe point
-    die_with_parent()
+    if get_worker_info():  # litdata's workers may be threads
+        ignore_stop_signals()  # the trainer needs its workers until it reaches a safe point
+        die_with_parent()
     if own_start:
         own_start(worker)
 
@@ -180,7 +185,7 @@ class SeekableLoader:
         batches.seed, batches.own_seeds = self.seed, of_dataset
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("source", "state_dict"):  # Lightning would save it
+        if name.startswith("_") or name in HIDDEN:
             raise AttributeError(name)
         return getattr(self.source, name)
 

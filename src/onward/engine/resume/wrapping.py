@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from onward.engine.resume.exact import ExactResume
 from onward.engine.resume.lightning_internals import preparing_loaders, stop_workers
 from onward.engine.resume.loader import ScoringLoader, SeekableLoader, TrainingLoader, is_seekable
@@ -13,7 +15,7 @@ from onward.engine.resume.stream import StreamLoader
 @contextmanager
 def wrapping_loaders(trainer: Any, resume: ExactResume | None = None) -> Iterator[None]:
     """Training loaders begin where `resume` says. Those of a prediction are left to Lightning."""
-    wrappers: list[SeekableLoader] = []
+    with_workers: list[DataLoader] = []
 
     def wrap(loader: Any, shared_out: Callable[[Any], Any]) -> Any:
         if trainer.predicting:
@@ -25,10 +27,13 @@ def wrapping_loaders(trainer: Any, resume: ExactResume | None = None) -> Iterato
         elif is_seekable(loader):
             wrapper = TrainingLoader(loader, trainer, resume.position)
         else:
-            wrapper = StreamLoader(shared_out(loader), trainer, trainer.seed, resume.position)
-            wrapper.start_state = resume.stream_state()
+            wrapper = StreamLoader(
+                shared_out(loader), trainer, resume.position, resume.stream_place()
+            )
         if isinstance(wrapper, SeekableLoader):
-            wrappers.append(wrapper)
+            with_workers.append(wrapper.fetcher.loader)
+        elif isinstance(wrapper, StreamLoader) and isinstance(wrapper.source, DataLoader):
+            with_workers.append(wrapper.source)
         return wrapper
 
     try:
@@ -37,5 +42,5 @@ def wrapping_loaders(trainer: Any, resume: ExactResume | None = None) -> Iterato
     finally:
         if resume:
             resume.let_go(trainer)
-        for wrapper in wrappers:
-            stop_workers(wrapper.fetcher.loader)
+        for loader in with_workers:
+            stop_workers(loader)
