@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from onward.engine.checkpoint.archive import read_checkpoint
-from onward.engine.console import table
+from onward.engine.text import table
 from onward.launch import child
 from tests.processes import Command, Onward
 from tests.runs import CONF, assert_same_runs

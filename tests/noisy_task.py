@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanMetric
 
+from onward.engine.resume.position import batch_shares, micro_batch_size
+
 
 def noise():
     return 0.01 * (random.random() + np.random.rand() + torch.rand(()).item())
@@ -36,7 +38,13 @@ class Rows(Dataset):
 class NoisyData(LightningDataModule):
     def __init__(self, batch_size, num_workers):
         super().__init__()
-        self.options = {"batch_size": batch_size, "num_workers": num_workers}
+        self.batch_size, self.num_workers = batch_size, num_workers
+
+    @property
+    def options(self):
+        """As in Onward's own data modules, `batch_size` is that of a whole optimizer step."""
+        size = micro_batch_size(self.batch_size, batch_shares(self.trainer))
+        return {"batch_size": size, "num_workers": self.num_workers}
 
     def train_dataloader(self):
         return DataLoader(Rows(int(os.environ.get("ROWS", 44))), shuffle=True, **self.options)
@@ -63,7 +71,7 @@ class NoisyModel(LightningModule):
 
     def on_train_epoch_start(self):
         self.epochs_begun += 1  # saved, so it must not be counted twice
-        self.weight_of_epoch = 1 + noise()  # not saved, so it must be drawn again
+        self.weight_of_epoch = 1 + noise()
 
     def loss(self, batch):
         return nn.functional.mse_loss(self.layers(batch[0]).squeeze(1).float(), batch[1])

@@ -16,6 +16,7 @@ from tests.pretend_gpu.machine import Machine, assert_none_in
 child.PRELOADED += ["onward.commands.doctor", "torch.utils.tensorboard"]
 PATIENCE = 600
 PROJECT = Path(__file__).resolve().parents[1]
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 _numbers = itertools.count()
 
 

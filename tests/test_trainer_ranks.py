@@ -9,12 +9,11 @@ import sys
 import psutil
 import pytest
 
-from tests.processes import PROJECT, importing
+from tests.processes import PROJECT, TORCHRUN, importing
 from tests.runs import assert_same_runs, load, summary
 
 pytestmark = pytest.mark.slow
 SCRIPT = PROJECT / "tests/script.py"
-TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 
 
 def start(folder, arguments, launcher=(), **env):

@@ -12,7 +12,7 @@ import torch
 from lightning import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.utilities import CombinedLoader
-from torch import nn
+from torch import distributed, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchmetrics import Accuracy, MaxMetric, MeanMetric
@@ -20,6 +20,11 @@ from torchmetrics import Accuracy, MaxMetric, MeanMetric
 
 def is_noisy():
     return "NOISY" in os.environ
+
+
+def per_device(batch_size):
+    """So a run has the same batches in all on any number of processes."""
+    return batch_size // (distributed.get_world_size() if distributed.is_initialized() else 1)
 
 
 def table(count, seed=0):
@@ -49,7 +54,8 @@ class Data(LightningDataModule):
         self.save_hyperparameters()
 
     def loader(self, dataset, trains=False):
-        return self.kind(dataset, self.hparams.batch_size, shuffle=trains and is_noisy())
+        size = per_device(self.hparams.batch_size)
+        return self.kind(dataset, size, shuffle=trains and is_noisy())
 
     def train_dataloader(self):
         return self.loader(table(32), trains=True)
@@ -59,12 +65,6 @@ class Data(LightningDataModule):
 
     def test_dataloader(self):
         return self.loader(table(11, 2))
-
-
-class PerDevice(Data):
-    def loader(self, dataset, trains=False):
-        size = self.hparams.batch_size // (self.trainer.world_size if self.trainer else 1)
-        return DataLoader(dataset, size, shuffle=trains and is_noisy())
 
 
 class Standardised(Data):
@@ -280,10 +280,10 @@ class Adversarial(Net):
 
 class OwnLoaders(Net):
     def train_dataloader(self):
-        return DataLoader(table(32), 8, shuffle=is_noisy())
+        return DataLoader(table(32), per_device(8), shuffle=is_noisy())
 
     def val_dataloader(self):
-        return DataLoader(table(19, 1), 8)
+        return DataLoader(table(19, 1), per_device(8))
 
 
 class Normalised(Net):

@@ -67,6 +67,7 @@ def test_a_longer_run_keeps_what_was_unfrozen(train, tmp_path):
     Style("Budgeted", "Collects"),
     Style(callbacks=[{"_target_": located("Decay")}, stock("EMAWeightAveraging", decay=0.9)]),
     Style(model="Lazy"),
+    Style(callbacks=[stock("ModelPruning", pruning_fn="l1_unstructured", amount=0.2)]),
 )
 def test_rarer_styles_resume_exactly(train, tmp_path, monkeypatch):
     monkeypatch.setenv("NOISY", "1")
@@ -118,8 +119,8 @@ def test_a_sampler_that_shares_out_is_obeyed_or_refused(train, tmp_path):
 @pytest.mark.slow
 @styled(Style("HalfAndWhole", trainer={"max_epochs": 1}))
 def test_a_smaller_loader_is_not_taken_for_a_divided_one(train, tmp_path):
-    train("trainer.devices=2", env={"SEEN": "seen"})
-    assert samples_seen(tmp_path / "seen") == [[16, 32, 16]]
+    train("trainer.devices=2", "trainer.split_batches=true", env={"SEEN": "seen"})
+    assert [seen["batches"][::2] for seen in seen_in(tmp_path / "seen")] == [[4, 8, 4]] * 4
 
 
 @pytest.mark.slow
@@ -146,7 +147,6 @@ def test_a_longer_run_keeps_the_rate_that_it_had_reached(train, tmp_path):
     [
         (Style(model="TakesAnIterator"), "Let it take the batch", 2),
         (Style(callbacks=[stock("LearningRateFinder")]), "optimizer.lr=auto", 2),
-        (Style(callbacks=[stock("ModelPruning", pruning_fn="l1_unstructured")]), "not be exact", 0),
     ],
 )
 def test_what_cannot_resume_exactly_is_named(train, said, status):

@@ -1,6 +1,7 @@
 """Ordinary Lightning code means what it means under a stock Trainer, and resumes exactly.
 
-On 2 processes the reference is still a stock Trainer on one, with the same batch in all.
+The reference is a stock Trainer on as many processes. What is logged is held against one process,
+as a stock Trainer's scores on two are not true.
 """
 
 import json
@@ -15,6 +16,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from onward.config.build import build
 from tests.conformance import styles
+from tests.processes import PROJECT, TORCHRUN, python
 from tests.runs import assert_same_runs, load, metric_rows, summary
 
 HERE, STOCK = "tests.conformance.styles", "lightning.pytorch.callbacks"
@@ -38,6 +40,8 @@ class Style:
     kills: list = field(default_factory=lambda: KILLS)
     has_batch_norm: bool = False
     """Whose statistics are each rank's own, so the numbers depend on the count of ranks."""
+    thaws: bool = False
+    """A stock Trainer does not average the gradients of such layers, so its ranks drift apart."""
 
     def nodes(self):
         callbacks = [*self.callbacks, {"_target_": f"{HERE}.Witness"}]
@@ -51,8 +55,8 @@ class Style:
 
 SWA = stock("StochasticWeightAveraging", swa_lrs=0.01, swa_epoch_start=2, annealing_epochs=2)
 STYLES = {
-    "metrics, per-device batches and stock callbacks": Style(
-        "PerDevice",
+    "metrics and stock callbacks": Style(
+        "Data",
         "WithMetrics",
         [
             stock("ModelCheckpoint", monitor="val/loss", save_top_k=2, save_last=True),
@@ -63,19 +67,28 @@ STYLES = {
     "plain averages": Style(
         "Standardised", "PlainAverages", [stock("LearningRateMonitor", logging_interval="epoch")]
     ),
+    "accumulation, with a validation within a step": Style(
+        trainer={"accumulate_grad_batches": 3, "val_check_interval": 2}
+    ),
     "early stopping": Style(
         "Shifted",
         callbacks=[stock("EarlyStopping", monitor="val/loss", patience=2, min_delta=9.0)],
         kills=KILLS[:3],
     ),
     "a dict of loaders, built late": Style("TwoTrain", "BuiltLate"),
-    "a list of loaders, thawed by hand": Style("ThreeTrain", "ThawsItself"),
+    "a list of loaders, thawed by hand": Style("ThreeTrain", "ThawsItself", thaws=True),
     "a CombinedLoader, two optimizers": Style("Combined", "Adversarial"),
     "two validation loaders, fine-tuning": Style(
-        "TwoVal", "PerLoader", [{"_target_": f"{HERE}.Unfreeze"}, stock("LearningRateMonitor")]
+        "TwoVal",
+        "PerLoader",
+        [{"_target_": f"{HERE}.Unfreeze"}, stock("LearningRateMonitor")],
+        thaws=True,
     ),
     "fine-tuning with BatchNorm": Style(
-        model="Normalised", callbacks=[{"_target_": f"{HERE}.Unfreeze"}], has_batch_norm=True
+        model="Normalised",
+        callbacks=[{"_target_": f"{HERE}.Unfreeze"}],
+        has_batch_norm=True,
+        thaws=True,
     ),
     "its own loaders": Style(None, "OwnLoaders"),
     "reloading and averaging": Style(
@@ -123,7 +136,7 @@ class Rows(DummyLogger):
         self.rows.append({"step": step, **metrics})
 
 
-def fit_with_stock_trainer(style, folder):
+def fit_with_stock_trainer(style, folder, **arguments):
     nodes, logger = style.nodes(), Rows()
     model, callbacks = build(nodes["model"], "model"), nodes["callbacks"].values()
     trainer = Trainer(
@@ -133,9 +146,18 @@ def fit_with_stock_trainer(style, folder):
         logger=logger,
         default_root_dir=folder,
         num_sanity_val_steps=0,
+        **arguments,
     )
     trainer.fit(model, datamodule=nodes["data"] and build(nodes["data"], "data"))
     return model.state_dict(), logger.rows
+
+
+@pytest.fixture(scope="module")
+def stock_on_two(tmp_path_factory):
+    """For each style, by its place in STYLES: a folder with what the steps saw, and the weights."""
+    folder = tmp_path_factory.mktemp("stock")
+    python(PROJECT, *TORCHRUN, "-m", "tests.conformance.stock_ranks", cwd=folder)
+    return folder
 
 
 def curves(rows, names):
@@ -153,16 +175,17 @@ def seen_in(path):
 @each_world
 @pytest.mark.filterwarnings("ignore")
 def test_it_sees_logs_and_learns_what_it_does_under_stock(
-    onward, command, tmp_path, monkeypatch, style, ranks
+    onward, command, tmp_path, monkeypatch, request, style, ranks
 ):
     monkeypatch.setenv("SEEN", str(tmp_path / "stock"))
     weights, rows = fit_with_stock_trainer(style, tmp_path)
+    reference = tmp_path
+    if ranks == 2:
+        reference = request.getfixturevalue("stock_on_two") / str([*STYLES.values()].index(style))
+        weights = weights if style.thaws else torch.load(reference / "weights.pt")
     words = (*command("train"), "run_dir=run", f"trainer.devices={ranks}")
-    output = onward(*words, env={"SEEN": "ours"}).output
-    assert "Warning" not in output
-    is_divided = ranks == 2 and style.data != "PerDevice"
-    assert ("a batch of 8 is shared by 2 processes" in output) == is_divided
-    for ours, theirs in zip(*(seen_in(tmp_path / n) for n in ("ours", "stock")), strict=True):
+    assert "Warning" not in onward(*words, env={"SEEN": "ours"}).output
+    for ours, theirs in zip(seen_in(tmp_path / "ours"), seen_in(reference / "stock"), strict=True):
         assert ours == {key: pytest.approx(value, abs=1e-4) for key, value in theirs.items()}
 
     # What is logged for a single validation batch is the first rank's.
@@ -175,6 +198,7 @@ def test_it_sees_logs_and_learns_what_it_does_under_stock(
         assert [step for step, _ in logged[name]] == [step for step, _ in expected[name]], name
     if ranks == 1 or not style.has_batch_norm:
         torch.testing.assert_close(logged, expected, rtol=1e-4, atol=1e-5)
+    if ranks == 1 or not (style.has_batch_norm and style.thaws):
         torch.testing.assert_close(load(tmp_path / "run")["state_dict"], weights)
 
 

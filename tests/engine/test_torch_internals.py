@@ -46,7 +46,8 @@ def private_uses(code):
             names += ".".join(dotted).split(".")
     private = {name for name in names if name.startswith("_") and not name.endswith("__")}
     return private - PUBLIC | {name for name in names if name.endswith("_loop")} - {
-        "take_over_loop"
+        "take_over_loop",
+        "give_back_loop",
     }
 
 

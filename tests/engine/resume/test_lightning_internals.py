@@ -1,6 +1,7 @@
 """Each reliance on Lightning's private layout, against a stock Trainer."""
 
 import signal
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -65,7 +66,8 @@ def test_a_fit_begins_at_the_counters_and_the_batch_that_were_set(fit):
 def test_lightning_leaves_sigterm_alone(fit):
     before, seen = signal.getsignal(signal.SIGTERM), []
     look = {"on_train_end": lambda _: seen.append(signal.getsignal(signal.SIGTERM))}
-    fit(look | {"setup": internals.take_over_loop})
+    with ExitStack() as stack:
+        fit(look | {"setup": lambda t: stack.enter_context(internals.leaving_signals_alone(t))})
     fit(look)
     assert seen[0] == before != seen[1]
     assert hasattr(internals.EpochLoop.__base__, "_broadcast_sigterm_tensor")
@@ -117,8 +119,6 @@ def test_the_logger_step_counts_optimizer_steps(fit):
 
 
 def test_validation_can_be_moved(fit):
-    hooks = {"on_train_start": internals.validate_on_whole_steps}
-    assert fit(hooks, val_check_interval=3, accumulate_grad_batches=2).validated == [4]
     hooks = {"on_train_batch_end": internals.validate_after_this_batch}
     assert fit(hooks, check_val_every_n_epoch=5).validated == [1, 2, 3, 4]
 

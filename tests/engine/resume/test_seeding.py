@@ -6,7 +6,6 @@ import random
 import signal
 from collections import Counter, defaultdict
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler
@@ -130,7 +129,7 @@ def test_a_given_seed_is_told_from_the_systems(kind):
     from onward.engine.resume.generators import own_seeds
 
     def seen(seed):
-        return own_seeds(SimpleNamespace(rng=generator_of(kind, seed)))["rng"]
+        return own_seeds({"rng": generator_of(kind, seed)})["rng"]
 
     seeds = [0, *random.Random(0).sample(range(2**32), 50)]
     assert len(set(map(seen, seeds))) == len(seeds) and seen(seeds[1]) == seen(seeds[1])

@@ -9,7 +9,7 @@ import pytest
 
 from tests.engine.resume import stateful_loaders
 from tests.engine.resume.stateful_loaders import LOADERS, ROWS, Reader, write_chunks
-from tests.processes import PROJECT, importing
+from tests.processes import PROJECT, TORCHRUN, importing
 from tests.runs import assert_same_runs
 from tests.script import QUIET, fit_with_crashes
 
@@ -67,8 +67,7 @@ def test_a_resume_does_not_read_the_epoch_again(monkeypatch):
 @pytest.mark.slow
 def test_two_ranks(tmp_path):
     names = ["torchdata, a table", "torchdata, persistent workers", "litdata, workers"]
-    torchrun = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
-    command = [sys.executable, *torchrun, stateful_loaders.__file__, *names]
+    command = [sys.executable, *TORCHRUN, stateful_loaders.__file__, *names]
     done = subprocess.run(command, env=importing(PROJECT), capture_output=True, text=True)
     assert done.returncode == 0 and "\nWarning: " not in done.stderr, done.stderr
     for name in names:

@@ -36,6 +36,7 @@ def checkpoint_of(network):
     }
     state = {f"network.{key}": value for key, value in network.state_dict().items()}
     ours = {"task": task, "metrics": {"val/acc": 0.5}, "versions": {}}
+    ours["settings"] = {"model": {"_predictor_": f"{Classifier.__module__}.Classifier"}}
     return Checkpoint(None, {"state_dict": state, "global_step": 7, "onward": ours})
 
 

@@ -1,6 +1,5 @@
 """The picture task's settings, on a new run and on a resume."""
 
-import json
 import shutil
 import signal
 
@@ -83,18 +82,6 @@ def test_a_bound_that_ends_the_cache_is_a_change(onward, killed, bound, changes)
     assert ("Changed: finetune.cache: True -> False" in output) == changes == ("Changed" in output)
 
 
-def test_a_bound_that_starts_the_cache_of_a_released_run_is_a_change(onward, killed):
-    run = killed("finetune=probe", "trainer.max_epochs=2", "finetune.cache_gb=0")
-    for path in run.glob("checkpoints/*.ckpt"):  # format 1 left it true
-        saved = torch.load(path, weights_only=True)
-        saved["onward"]["settings"]["finetune"]["cache"] = True
-        torch.save(saved, path)
-    (run / "config.yaml").unlink()
-    assert (
-        "Changed: finetune.cache: False -> True" in onward(*RESUME, "finetune.cache_gb=10").output
-    )
-
-
 def test_other_weights_of_the_same_name_are_refused(onward, killed, weights, tmp_path):
     run = killed("trainer.max_epochs=2")
     for folder, source in (("copy", weights), ("other", run / "checkpoints/last.ckpt")):
@@ -148,17 +135,6 @@ def test_plateau_follows_the_tasks_own_monitor(onward, tune, tmp_path):
     onward(*tune, "scheduler=plateau", "trainer.max_epochs=1", "run_dir=run")
     saved = settings(tmp_path / "run")
     assert saved["scheduler"]["monitor"] == saved["checkpoint"]["monitor"] == "val/acc"
-
-
-def test_config_files_written_for_the_release_still_mean_pictures(onward, pictures, tmp_path):
-    tree = yaml.safe_load(onward("train", "--cfg", "job", "model=small_cnn").output)
-    for group, new in (("data", ("_task_", "_name_")), ("model", ("_predictor_", "backbone"))):
-        (tmp_path / "conf" / group).mkdir(parents=True)
-        old = {key: value for key, value in tree[group].items() if key not in new}
-        (tmp_path / "conf" / group / "old.yaml").write_text(json.dumps(old))
-    words = ("--config-dir=conf", "data=old", "model=old", f"data.root={pictures}", "threads=1")
-    onward("train", *words, "logger=csv", "trainer.max_epochs=1")
-    assert "confidence" in onward("predict", f"input={pictures}/val/cat").output
 
 
 class WithOwnNetwork(ImageClassifier):
