@@ -98,15 +98,14 @@ class NoisyModel(LightningModule):
 class Nudge(Callback):
     """Moves a weight by an amount that depends on how many batches it has seen."""
 
-    def __init__(self, remembers=True):
-        self.remembers, self.batches = remembers, 0
+    batches = 0
 
     def on_train_batch_start(self, trainer, pl_module, *_):
         self.batches += 1
         next(pl_module.parameters()).data[0] += 1e-4 * self.batches
 
     def state_dict(self):
-        return {"batches": self.batches} if self.remembers else {}
+        return {"batches": self.batches}
 
     def load_state_dict(self, state_dict):
         self.batches = state_dict["batches"]

@@ -192,7 +192,7 @@ class Trainer(lightning_internals.OpenTrainer):
     @contextmanager
     def _fitting(
         self, ckpt_path: Any, weights_only: bool | None, writer: DurableWriter
-    ) -> Iterator[Path | None]:
+    ) -> Iterator[str | None]:
         # A second fit goes on with the weights that the model has now, as it does in Lightning.
         keeps_weights, self._has_finished = self._has_finished and not ckpt_path, False
         with stop_request.listening(), self._opening(ckpt_path, weights_only) as opened:
@@ -219,7 +219,7 @@ class Trainer(lightning_internals.OpenTrainer):
                 self._running(resume, [safe_points, *callbacks, *self._guard(opened)]),
             ):
                 opened.checkpoint = None  # its memory is freed once it has been loaded
-                yield writer.verified.path if writer.verified else None
+                yield str(writer.verified.path) if writer.verified else None
             self._has_finished = True
             (late_signal,) = self.world.all_max(stop_request.signal_number)
         if late_signal:  # it came after the last safe point
@@ -253,7 +253,7 @@ class Trainer(lightning_internals.OpenTrainer):
         if ckpt_path in ALIASES or (ckpt_path and Path(ckpt_path).is_dir()):
             find = partial(open_checkpoint, str(ckpt_path), self.default_root_dir)
             ckpt_path = self._from_first_rank(lambda: find().path)
-            writer.verified = read_checkpoint(ckpt_path)
+            writer.verified, ckpt_path = read_checkpoint(ckpt_path), str(ckpt_path)
         if self.predicting:
             with wrapping_loaders(self):
                 yield ckpt_path

@@ -1,30 +1,28 @@
 """Lightning code whose state a drill has to judge."""
 
 import time
+from types import SimpleNamespace
 
 import torch
 from lightning import Callback
 
 from tests.noisy_task import NoisyData, NoisyModel
 
+SWITCH = SimpleNamespace(is_on=False)
+
 
 class Late(Callback):
-    """From one epoch on, it moves a weight at every batch."""
+    """From one epoch on, it moves a weight at every batch. A resume forgets a global variable."""
 
     def __init__(self, epoch, remembers):
-        self.epoch, self.remembers, self.is_on = epoch, remembers, False
+        self.epoch, self.switch = epoch, SimpleNamespace(is_on=False) if remembers else None
 
     def on_train_epoch_end(self, trainer, pl_module):
-        self.is_on |= trainer.current_epoch + 1 == self.epoch % trainer.max_epochs
+        is_due = trainer.current_epoch + 1 == self.epoch % trainer.max_epochs
+        (self.switch or SWITCH).is_on |= is_due
 
     def on_train_batch_end(self, trainer, pl_module, *_):
-        next(pl_module.parameters()).data[0] += 1e-3 * self.is_on
-
-    def state_dict(self):
-        return {"is_on": self.is_on} if self.remembers else {}
-
-    def load_state_dict(self, state_dict):
-        self.is_on = state_dict["is_on"]
+        next(pl_module.parameters()).data[0] += 1e-3 * (self.switch or SWITCH).is_on
 
 
 class Stopwatch(Callback):

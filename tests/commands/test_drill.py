@@ -27,7 +27,7 @@ def test_a_callback_that_forgets_what_it_did_in_a_late_epoch_is_caught(onward):
         *DRILL, "trainer.max_epochs=8", late(-1, False), "drill.kills=1", status=1
     ).output
     assert "identical" not in output
-    assert "first at step 16, after the resume at step 15: state_dict.layers.0.weight" in output
+    assert f"step 16, after the resume at step 15: the variable {CODE}.SWITCH.is_on." in output
 
 
 def test_what_lies_beyond_the_drill_is_named(onward):
@@ -64,8 +64,8 @@ def test_a_clock_is_no_difference_and_hides_none(onward):
     output = onward(*words).output
     assert "identical" in output
     assert "differ in it too: callbacks.Stopwatch.saved_at, clock" in output
-    output = onward(*words, "callbacks.nudge.remembers=false", status=1).output
-    assert "first at step 12, after the resume at step 11: state_dict.layers.0.weight" in output
+    output = onward(*words, late(1, False), status=1).output
+    assert f"step 12, after the resume at step 11: the variable {CODE}.SWITCH.is_on." in output
 
 
 @slow

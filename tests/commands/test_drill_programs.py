@@ -33,7 +33,7 @@ def test_a_sound_script_is_identical_and_gets_its_own_words(drill, onward):
     words = ["--help", "-m", "--version", "a=b", "--", "$(touch x); *"]
     output = drill("sound", *words)
     assert "identical: after resumes at steps 11," in output and "loses" not in output
-    assert "differ in it too: model.began." in output
+    assert "differ in it too: module.began." in output
     (log,) = onward.cwd.glob("runs/drills/*/killed.log")
     assert log.read_text().count(f"arguments: {words}") == 2
 
@@ -68,7 +68,7 @@ def test_two_processes(drill, launcher):
             "step 23: the variable __main__.steps_taken. At step 24 it shows in the loss.",
         ),
         ("iterator", 1, "step 12, after the resume at step 11: the loss. The batch, and all"),
-        ("batch", 1, "step 12, after the resume at step 11: the batch.0.\nFix"),
+        ("batch", 1, "step 12, after the resume at step 11: the batch.\nFix"),
         ("unseeded", 1, "before the first step, in the weight net.weight.\nFix: Seed"),
         ("fails", 1, "failed: ValueError: no such column\nFix"),
         (

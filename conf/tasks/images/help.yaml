@@ -17,7 +17,7 @@ train:
     (?:model|arch|backbone)=(.*/.*): Write model.name={}.
     model=(.*): For a model of timm, write model.name=timm/{}. {usual}
     (?:arch|backbone)=(.*): For a model of timm, write model.name=timm/{}.
-    (?!resume$)([^=]+): For a folder of pictures, write data.root={}. {usual}
+    (?!(?:resume|python[\d.]*|torchrun|srun|.*\.py)$)([^=]+): For a folder of pictures, write data.root={}. {usual}
 eval:
   examples: [ckpt_path=runs/mine data.root=new_photos report=field.html predictions=field.csv]
   guesses:

@@ -13,5 +13,5 @@ optimizer: {lr: 0.003}
 trainer: {max_epochs: 3, log_every_n_steps: 1}
 checkpoint: {every_n_steps: 1}
 callbacks:
-  nudge: {_target_: tests.noisy_task.Nudge, remembers: true}
+  nudge: {_target_: tests.noisy_task.Nudge}
   saboteur: {_target_: tests.noisy_task.Saboteur}

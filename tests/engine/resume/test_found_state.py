@@ -320,6 +320,16 @@ def test_what_a_launch_sets_up_follows_that_launch(tmp_path):
         assert model.began >= before
 
 
+def test_a_tensor_that_an_unseeded_script_makes_differently_is_named(tmp_path, capsys):
+    class Projects(Net):
+        def __init__(self, crash_at=None):
+            super().__init__(crash_at)
+            self.projection, self.table = np.random.default_rng().random(3), torch.ones(3)
+
+    fit_with_crashes(tmp_path, [(1, 1)], model=Projects)
+    assert "has made module.projection with other numbers" in capsys.readouterr().err
+
+
 def test_a_tensor_that_is_saved_anyway_is_written_once(tmp_path):
     class Declares(L.Callback):
         average = torch.zeros(100_000)
@@ -355,7 +365,7 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_any_value_survives_a_checkpoint(tmp_path_factory, value):
     file = tmp_path_factory.getbasetemp() / "value.pt"
-    torch.save(Snapshots().take({"": Encoder({}, {}).part(value, "x.y", False, 1e9, False)}), file)
+    torch.save(Snapshots().take({"": Encoder({}).part(value, "x.y", False, 1e9, False)}), file)
     holder = SimpleNamespace()
     Decoder({}, torch.device("cpu")).set_part(holder, "y", torch.load(file)[""], "x")
     assert repr(holder.y) == repr(value)

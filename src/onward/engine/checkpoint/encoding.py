@@ -9,7 +9,7 @@ classes that the program has loaded already, and sets their attributes.
 
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from operator import length_hint
 from pathlib import Path, PurePath
@@ -31,6 +31,7 @@ KEPT = {KIND: "kept"}
 """In the place of what each launch makes for itself, such as a logger."""
 UNSAVED = {KIND: "unsaved"}
 MISSING: Any = object()
+WITH_CONTENT = (Tensor, np.ndarray, *COLLECTIONS, *GENERATORS)
 BYTES_OF_AN_OBJECT = 256
 OPEN_ITERATOR, A_DATA_SET = "an iterator", "a data set"
 
@@ -44,17 +45,25 @@ class Lost(Exception):
 
 
 class Encoder:
-    """`known` gives, by id, the path of each object that the reader will have too."""
+    """The reader will have the `known` objects under the same paths, and load the `weights`."""
 
-    def __init__(self, known: Mapping[int, str], weights: Mapping[int, Tensor]) -> None:
-        self.known, self.weights = known, weights
+    def __init__(self, known: Mapping[str, Any], weights: Iterable[Tensor] = ()) -> None:
+        self.known = {id(value): path for path, value in known.items()}
+        self.weights, self._objects = set(map(id, weights)), known.values()
         self.met: list[int] = []
         """The known objects that the encoded values refer to."""
         self.unsaved: dict[str, tuple[str, Any]] = {}
         """By path: what could not be stored, in words, and a token that changes when it does."""
         self.tensors = 0
         self._new: dict[int, tuple[str, Any]] = {}
-        self._views: dict[Any, str] | None = None
+        self._owners: dict[Any, int] | None = None
+
+    def parts_of(self, value: Any) -> dict[str, Any]:
+        """Its attributes, and itself as `CONTENT` if it has items, or data that is no weight."""
+        parts = attributes(value) or {}
+        if isinstance(value, WITH_CONTENT) and id(value) not in self.weights:
+            parts[CONTENT] = value
+        return parts
 
     def part(self, value: Any, path: str, is_content: bool, most_bytes: float, flat: bool) -> Any:
         """An attribute, or a known object's content. `flat` allows one number a sample, no more."""
@@ -108,13 +117,13 @@ class Encoder:
         record = {KIND: _name(kind)}
         for name, part in (attributes(value) or {}).items():
             record[name] = self._value(part, f"{path}.{name}")
-        if _has_content(value):
+        if isinstance(value, WITH_CONTENT):
             record[CONTENT] = self._content(value, path)
         return record | ({"maxlen": value.maxlen} if isinstance(value, deque) else {})
 
     def _content(self, value: Any, path: str) -> Any:
         if isinstance(value, GENERATORS):
-            return Encoder({}, {}).part(_generator_state(value), path, True, np.inf, False)
+            return Encoder({}).part(_generator_state(value), path, True, np.inf, False)
         if isinstance(value, Tensor | np.ndarray):
             return self._numbers(value, path)
         is_dict = isinstance(value, dict)
@@ -133,8 +142,8 @@ class Encoder:
         return key if type(key) is str else self._value(key, f"{path} key {len(self._new)}")
 
     def _numbers(self, value: Any, path: str) -> Any:
-        if isinstance(value, Tensor) and (weight := self._weight_under(value)):
-            return {KIND: "same", CONTENT: weight}
+        if isinstance(value, Tensor) and (owner := self._owner(value)):
+            return {KIND: "same", CONTENT: owner}
         if self._flat and value.ndim > 1:
             raise TooLarge
         self._spend(np.prod(value.shape, dtype=int) * value.itemsize)
@@ -148,12 +157,14 @@ class Encoder:
         stored = torch.from_numpy(data) if data.size > 4096 else data.tobytes().hex()
         return np.lib.format.dtype_to_descr(value.dtype), value.shape, stored
 
-    def _weight_under(self, tensor: Tensor) -> str | None:
-        """The weight whose memory it shares, as after `kept = weight.data`."""
-        if self._views is None:
-            known = self.weights.keys() & self.known.keys()
-            self._views = {memory_of(self.weights[key]): self.known[key] for key in known}
-        return (memory := memory_of(tensor)) and self._views.get(memory)
+    def _owner(self, tensor: Tensor) -> str | None:
+        """The known tensor whose memory it shares, as after `kept = weight.data`."""
+        if self._owners is None:
+            tensors = [one for one in self._objects if isinstance(one, Tensor)][::-1]
+            tensors.sort(key=lambda one: id(one) in self.weights)
+            self._owners = {memory_of(one): id(one) for one in tensors} | {None: id(None)}
+        owner = self._owners.get(memory_of(tensor), id(tensor))
+        return self.known.get(owner) if owner != id(tensor) else None
 
     def _spend(self, size: int) -> None:
         self._bytes_left -= size
@@ -256,7 +267,7 @@ class Decoder:
                 target.dtype,
                 torch.strided,
             )
-            if fits and type(content) is tuple:  # or else it is a view of a weight
+            if fits and type(content) is tuple:  # or else it is a view of another
                 target.detach().copy_(data)
             else:
                 target.data = data
@@ -300,18 +311,6 @@ class Decoder:
             return np.fromiter(self._items(data, path, ()), dtype, len(data)).reshape(shape)
         raw = bytes.fromhex(data) if isinstance(data, str) else data.numpy()
         return np.ndarray(shape, dtype, raw).copy()
-
-
-def parts_of(value: Any, weights: Mapping[int, Tensor]) -> dict[str, Any]:
-    """Its attributes, and itself as `CONTENT` if it has items or data that no checkpoint holds."""
-    parts = attributes(value) or {}
-    if _has_content(value) and id(value) not in weights:
-        parts[CONTENT] = value
-    return parts
-
-
-def _has_content(value: Any) -> bool:
-    return isinstance(value, (Tensor, np.ndarray, *COLLECTIONS, *GENERATORS))
 
 
 def _generator_state(generator: Any) -> tuple[Any, ...]:

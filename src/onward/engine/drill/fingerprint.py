@@ -10,7 +10,7 @@ from typing import Any
 
 from onward.engine.attributes import is_restored_elsewhere, is_users, reachable, users_objects
 from onward.engine.checkpoint.compare import digest_of
-from onward.engine.checkpoint.encoding import CONTENT, KEPT, UNSAVED, Encoder, parts_of
+from onward.engine.checkpoint.encoding import CONTENT, KEPT, UNSAVED, Encoder
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.drill.course import ATTRIBUTE, BUFFER, WEIGHT
 
@@ -39,12 +39,11 @@ def other_state(trainer: Any) -> dict[str, str]:
     found = list(reachable(users_objects(trainer) | roots, is_restored_elsewhere(trainer)))
     module, state = trainer.lightning_module, {}
     saved = module.state_dict().keys()
-    weights = {
-        id(t): t for k, t in (*module.named_parameters(), *module.named_buffers()) if k in saved
-    }
-    encoder = Encoder({id(value): path for path, value, _ in found}, weights)
+    named = (*module.named_parameters(), *module.named_buffers())
+    weights = (tensor for name, tensor in named if name in saved)
+    encoder = Encoder({path: value for path, value, _ in found}, weights)
     for path, value, in_data in found:
-        for name, part in parts_of(value, weights).items():
+        for name, part in encoder.parts_of(value).items():
             where = path if name == CONTENT else f"{path}.{name}"
             stored = encoder.part(part, where, name == CONTENT, MOST_BYTES, in_data)
             if name != "grad" and stored not in (None, KEPT, UNSAVED):
@@ -53,7 +52,7 @@ def other_state(trainer: Any) -> dict[str, str]:
 
 
 def batch_state(batch: Any) -> str:
-    return _with_digests(Encoder({}, {}).part(batch, "batch", False, math.inf, False))
+    return _with_digests(Encoder({}).part(batch, "batch", False, math.inf, False))
 
 
 def _with_digests(stored: Any) -> str:

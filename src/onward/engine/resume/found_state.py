@@ -14,11 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
+from onward.engine import console
 from onward.engine.attributes import PLAIN, is_restored_elsewhere, reachable, users_objects
 from onward.engine.checkpoint import encoding
 from onward.engine.checkpoint.compare import digest_of
@@ -54,7 +56,9 @@ class FoundState:
         self.trainer, self.module, self.world = trainer, trainer.lightning_module, trainer.world
         self._saved, self._is_resume = _own_part(saved, self.world.rank), bool(saved)
         self._settings = _settings(trainer)
-        has_changed = settings_changed or self._saved.get("settings") != self._settings
+        self._has_changed = has_changed = (
+            settings_changed or self._saved.get("settings") != self._settings
+        )
         self._opening: Changes = self._saved.get("opening", {})
         """The plain values that the hooks at the start of the run set."""
         # They set them again now. A new number of steps, or a new folder, is the right one.
@@ -69,6 +73,8 @@ class FoundState:
         self._remade: dict[str, Any] | None = None
         self._named: set[str] = set()
         self._paths: set[str] = set()
+        self._origins: dict[str, str] = {}
+        """A digest of each tensor and array that the program made, outside the data."""
         self._began = time.monotonic()
 
     def watch(self, loaders: dict[str, Any] | None = None) -> None:
@@ -90,8 +96,10 @@ class FoundState:
         self._roots += map(id, roots.values())
         encoder = self._encoder()
         for one in new:
-            for name, part in encoding.parts_of(one.value, encoder.weights).items():
+            for name, part in encoder.parts_of(one.value).items():
                 one.start[name] = map_tensors(self._encode(encoder, one, name, part), _note)
+            if isinstance(one.value, Tensor | ndarray) and CONTENT in one.start and not one.in_data:
+                self._origins[one.path] = digest_of(one.start[CONTENT])
 
     def mark(self, moment: str) -> None:
         """A resume repeats what follows, so it is first given the state of this moment.
@@ -117,7 +125,17 @@ class FoundState:
 
     def restore(self) -> None:
         """After all else has been loaded."""
-        lost, self._saved = self._apply(self._saved.get("now", {})), {}
+        now, origins = self._saved.get("now", {}), self._saved.get("origins", {})
+        lost, self._saved = self._apply(now), {}
+        changed = {part[0] for part in now} | {f"{path}.{name}" for path, name in now}
+        others = [p for p, was in origins.items() if self._origins.get(p, was) != was]
+        others = [path for path in others if path not in changed]
+        if others and not (self._has_changed or console.owns_process):
+            log.warning(
+                "This launch has made %s with other numbers than the last did. If training depends "
+                "on it, seed the script before it builds the model, or make it a buffer.",
+                some(others, 10),
+            )
         if lost:
             log.warning(
                 "This resume could not restore %s. If training depends on it, the run is not "
@@ -129,6 +147,7 @@ class FoundState:
         """Of every rank. All of them must call it."""
         now, encoder = self._look(has_gradients=has_gradients)
         own = {"now": now, "opening": self._opening, "settings": self._settings}
+        own["origins"] = self._origins
         own["pruned"] = pruned_weights(self._tensors())
         own |= {} if is_between_epochs else self._marks
         unsaved = self._unsaved(encoder)
@@ -161,7 +180,7 @@ class FoundState:
         changes, encoder = Changes(), self._encoder()
         for one in self._still_reached(encoder):
             is_torchs = isinstance(one.value, Tensor | nn.Module)
-            for name, part in encoding.parts_of(one.value, encoder.weights).items():
+            for name, part in encoder.parts_of(one.value).items():
                 before = one.start.get(name, MISSING)
                 if part is before or (is_torchs and name in ignored):
                     continue
@@ -188,8 +207,11 @@ class FoundState:
         return dict([*self.module.named_parameters(), *self.module.named_buffers()])
 
     def _encoder(self) -> Encoder:
-        weights = {id(t): t for name, t in self._tensors().items() if name in self._declared}
-        return Encoder({key: one.path for key, one in self._watched.items()}, weights)
+        weights = (tensor for name, tensor in self._tensors().items() if name in self._declared)
+        return Encoder(self._known(), weights)
+
+    def _known(self) -> dict[str, Any]:
+        return {one.path: one.value for one in self._watched.values()}
 
     def _encode(self, encoder: Encoder, one: Watched, name: str, part: Any) -> Any:
         if type(part) is float and CLOCK_NAME.search(name) and self._is_a_reading(part):
@@ -217,7 +239,7 @@ class FoundState:
         for weight in self._saved.pop("pruned", ()):  # it needs the hook that applies its mask
             layer, _, name = weight.rpartition(".")
             prune.identity(self.module.get_submodule(layer), name)
-        known = {one.path: one.value for one in self._watched.values()}
+        known = self._known()
         decoder, lost = Decoder(known, self.trainer.strategy.root_device), []
         for (path, name), stored in changes.items():
             if type(stored) is dict and stored[KIND] == "clock":

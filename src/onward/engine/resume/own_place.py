@@ -56,11 +56,13 @@ class OwnPlace:
         if saved and len(saved.get("taken", self.workers.taken)) != self.workers.count:
             log.warning("num_workers has changed, so the stream starts anew. This is not exact.")
             saved = None
+        if is_cut and self.before and getattr(self.source, "persistent_workers", False):
+            saved = saved or self._place  # they have read past the cut, which no state shows
         within = saved if saved and saved["epoch"] == epoch else {}
         self._epoch, self._number = epoch, done - within.get("batches_since", done)
-        if self.workers.count and (saved or is_cut):  # how far they had read depends on timing
+        if self.workers.count and saved:
             stop_workers(self.source)
-        self.workers.begin(seed, within.get("taken"), _found(within, "fetcher_ended"))
+        self.workers.begin(seed, within.get("taken"), _found(saved, "fetcher_ended"))
         if saved:  # also between epochs: a stream may go on where the epoch before left it
             if hasattr(self.source, "restore"):  # or litdata's next state names its first epoch
                 self.source.dataset.set_epoch(saved["state"]["current_epoch"])
