@@ -10,7 +10,7 @@ train:
   main keys:
     budget: wall time for the whole command, such as 90s, 10m or 2h
     trainer.max_epochs: how long to train
-    data.batch_size: samples in one optimizer step, over all devices
+    data.batch_size: samples in one optimizer step, over all devices; with your own loader, in each micro-batch
     optimizer.lr: the peak learning rate; auto searches for one
     trainer.devices: how many GPUs or CPU processes
     trainer.precision: 32-true, 16-mixed or bf16-mixed

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 NAMES = {
-    "onward": "train load OnwardError UserError",
+    "onward": "Trainer train load OnwardError UserError",
     "onward.cli": "main",
     "onward.engine.errors": "OnwardError UserError",
     "onward.task": "Task PlainTask Context Findings Recorder Holdout",

@@ -1,9 +1,11 @@
 """`onward.Trainer` in a user's own process: a script or a notebook's cell."""
 
+import inspect
 import json
 import logging
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -303,3 +305,16 @@ def test_lightning_cli_takes_it_as_trainer_class(tmp_path, monkeypatch):
         cli("run", f"--model.crash_at={json.dumps([1, 2])}")
     cli("run")
     assert_same_runs(tmp_path / "whole", tmp_path / "run")
+
+
+def test_the_guides_script_runs_twice(tmp_path, monkeypatch, capsys):
+    guide = (Path(__file__).parents[1] / "docs/script.md").read_text()
+    code = guide.split("```python")[1].split("```")[0].replace("max_epochs=20", "max_epochs=2")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # seed_everything leaves variables there
+    for _ in range(2):
+        exec(code, {"__name__": "guide"})
+    assert "Resuming" in capsys.readouterr().out and summary("runs/a")["global_step"] == 64
+    arguments = re.findall(r"`(\w+)`", guide.split("## Arguments")[1].split("| `ckpt_path`")[0])
+    ours = inspect.signature(onward.Trainer).parameters.keys() - {"kwargs"}
+    assert ours - inspect.signature(L.Trainer).parameters.keys() <= set(arguments)

@@ -23,7 +23,7 @@ from benchmarks.speed.figures import Ratio
 from benchmarks.speed.options import Options
 from onward.engine.hardware.cores import available_cores
 
-ROWS = ("accuracy", "throughput", "pipeline", "saving", "scale", "classes")
+ROWS = ("accuracy", "throughput", "overhead", "pipeline", "saving", "scale", "classes")
 
 
 def existing(word: str) -> Path:

@@ -65,10 +65,10 @@ def our_epoch(data: ImageData) -> Iterator[torch.Tensor]:
     """Through the engine's fetcher, so that seeding every sample is paid for."""
     loader = data.train_dataloader()
     order = list(loader.sampler)
-    tickets = [
+    batches = [
         BatchIndices(0, slot, order[slot : slot + BATCH]) for slot in range(0, len(order), BATCH)
     ]
-    for batch in Fetcher(loader, seed=0, stage="train").fetch(tickets):
+    for batch in Fetcher(loader, seed=0, stage="train").fetch(batches):
         yield data.on_after_batch_transfer(batch, 0)[0]
 
 
