@@ -230,6 +230,19 @@ def test_the_users_logger_checkpoints_and_bar_work(tmp_path, capsys):
     assert "Epoch 2" in capsys.readouterr().out
 
 
+def test_a_script_that_names_its_own_last_checkpoint_goes_on_exactly(tmp_path):
+    def fitter(name):
+        return trainer(
+            tmp_path / name, callbacks=[ModelCheckpoint(tmp_path / name / "mine", save_last=True)]
+        )
+
+    fitter("whole").fit(whole := Net())
+    with pytest.raises(Crash):
+        fitter("run").fit(Net(crash_at=(1, 3)))
+    fitter("run").fit(model := Net(), ckpt_path=tmp_path / "run/mine/last.ckpt")
+    assert_same_weights(model, whole)
+
+
 @pytest.mark.parametrize("arguments", [{"enable_checkpointing": False}, {"fast_dev_run": True}])
 def test_a_fit_that_asks_for_no_checkpoints_leaves_nothing(tmp_path, arguments):
     trainer(tmp_path, **arguments).fit(Net())

@@ -85,7 +85,7 @@ def compiled_base(kind: type) -> Any:
 
 def attributes(value: Any) -> dict[str, Any] | None:
     """Without the libraries' bookkeeping. None if it cannot be looked into."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in COLLECTIONS:
         return {}
     if not is_open(kind) or isinstance(value, DataLoader):

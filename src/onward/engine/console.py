@@ -169,8 +169,8 @@ class Bar(ExitStack):
         super().__init__()
         self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False)
         self._is_shown, self._due = False, 0.0
-        self.enter_context(redirect_stdout(_Preceded(sys.stdout, self._erase)))  # type: ignore[type-var]
-        self.enter_context(redirect_stderr(_Preceded(sys.stderr, self._erase)))  # type: ignore[type-var]
+        self.enter_context(redirect_stdout(_Preceded(sys.stdout, self._erase)))
+        self.enter_context(redirect_stderr(_Preceded(sys.stderr, self._erase)))
         self.callback(self._erase)
 
     def draw(self, share: float, text: str) -> None:

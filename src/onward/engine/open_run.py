@@ -200,12 +200,17 @@ def _open(
     if run.script is None:
         _begin_summary(run)
     # By this a script that is started again with the same ckpt_path knows its own run.
-    origin = source and digest(source / INDEX_FILE if (source / INDEX_FILE).exists() else source)
+    origin = None
+    if source:
+        origin = digest(source / INDEX_FILE if (source / INDEX_FILE).exists() else source)
     if ckpt_path and mirror:
         _fetch(mirror, run, origin)
     newest, script = store.newest(), run.script or {}
+    start: Checkpoint | None
     if source and not (newest and origin == script.get("started_from")):
         start = read_start(source, weights_only)
+        if newest and source.stem.startswith("last") and start.script == script:
+            start = newest  # the script means to go on, and names its own ModelCheckpoint's file
     else:
         start = store.best_of(newest) if newest and ckpt_path == "best" else newest
 

@@ -75,7 +75,7 @@ class Encoder:
             return self._give_up(value, path, A_DATA_SET if flat else "too large")
 
     def _value(self, value: Any, path: str) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in PLAIN:
             is_secret = kind is str and masked(value, path.strip("']").replace("['", ".")) != value
             return KEPT if is_secret else value
@@ -198,7 +198,7 @@ class Decoder:
             return tuple(self._items(stored, path, old))
         if type(stored) is not dict:
             return stored
-        match stored[KIND], stored.get(CONTENT):
+        match stored[KIND], stored.get(CONTENT, ""):
             case "kept", _:
                 return old
             case "unsaved", _ if old is not MISSING and old is not None:
@@ -217,7 +217,8 @@ class Decoder:
 
     def _object(self, record: dict[str, Any], path: str, old: Any) -> Any:
         is_alike = _name(type(old)) == record[KIND]
-        kind, content = type(old) if is_alike else _loaded_class(record[KIND]), record.get(CONTENT)
+        kind: Any = type(old) if is_alike else _loaded_class(record[KIND])
+        content = record.get(CONTENT)
         if issubclass(kind, Enum):
             return kind[str(content)]
         if issubclass(kind, tuple):

@@ -84,7 +84,7 @@ class Drill(Callback):
         vars(trainer)["save_checkpoint"] = save_inside
         self._shorten(trainer)
 
-    def _shorten(self, trainer: Trainer) -> None:
+    def _shorten(self, trainer: Any) -> None:
         self._own_limit, self._accumulation = (
             trainer.limit_train_batches,
             trainer.accumulate_grad_batches,

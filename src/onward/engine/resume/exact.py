@@ -200,8 +200,8 @@ class ExactResume(HookSeeds):
     ) -> None:
         loader, logger_step = training_loader(trainer), lightning_internals.logger_step(trainer)
         stream = loader.place_before(self._next_batch) if isinstance(loader, StreamLoader) else None
-        own = {"metrics": capture(metrics_of(pl_module)), "stream": stream}
-        own["averages"] = lightning_internals.saved_averages(trainer)
+        averages = lightning_internals.saved_averages(trainer)
+        own = {"metrics": capture(metrics_of(pl_module)), "stream": stream, "averages": averages}
         checkpoint["epoch"] = self.position.epoch
         batches = lightning_internals.batches_trained(trainer)
         counters = self.position.epoch, trainer.global_step, logger_step, batches

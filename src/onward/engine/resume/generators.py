@@ -55,7 +55,11 @@ def generators_of(*holders: object) -> dict[str, Any]:
     """At any depth, by path. A module that they refer to keeps its generators to itself."""
     roots = {str(place): holder for place, holder in enumerate(holders)}
     found = reachable(roots, lambda value: isinstance(value, LightningModule | LightningDataModule))
-    return {path.removeprefix("0."): one for path, one, _ in found if isinstance(one, GENERATORS)}
+    return {path.removeprefix("0."): one for path, one, _ in found if is_generator(one)}
+
+
+def is_generator(value: Any) -> bool:
+    return isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def _fingerprint(generator: Any) -> int:

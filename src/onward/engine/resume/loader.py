@@ -159,7 +159,8 @@ class SeekableLoader:
         self._drops_last = False
         if self._sampler is None:
             self._sampler, self.micro_batch = source.sampler, 1
-        elif type(batches := self._sampler) is BatchSampler or source.batch_size:
+        elif type(self._sampler) is BatchSampler or source.batch_size:
+            batches: Any = self._sampler
             self._sampler, self._drops_last = batches.sampler, batches.drop_last
             self.micro_batch = loader_batch_size(trainer, batches.batch_size)
         plain = self._sampler if type(self._sampler) is DistributedSampler else None

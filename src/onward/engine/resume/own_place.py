@@ -20,7 +20,7 @@ Place = dict[str, Any]
 
 def keeper_of(source: Any) -> Any:
     """The loader or its data set, whichever has a state that this process can see."""
-    dataset = None if getattr(source, "num_workers", 0) else getattr(source, "dataset", None)
+    dataset: Any = None if getattr(source, "num_workers", 0) else getattr(source, "dataset", None)
     for holder in (source, dataset):
         if hasattr(holder, "load_state_dict"):
             # litdata's data sets must be told their place, which only litdata's loader knows.
@@ -41,6 +41,7 @@ class OwnPlace:
         if hasattr(source, "next_iter_state"):  # torchdata's: what a data module has loaded
             source.next_iter_state = None
             source.load_state_dict({})
+        self._place: Place = {}
         self.before: dict[int, Place] = {}
         """Before each of the latest batches. Lightning reads one ahead."""
 
@@ -56,7 +57,7 @@ class OwnPlace:
         if saved and len(saved.get("taken", self.workers.taken)) != self.workers.count:
             log.warning("num_workers has changed, so the stream starts anew. This is not exact.")
             saved = None
-        if is_cut and self.before and getattr(self.source, "persistent_workers", False):
+        if is_cut and self._place and getattr(self.source, "persistent_workers", False):
             saved = saved or self._place  # they have read past the cut, which no state shows
         within = saved if saved and saved["epoch"] == epoch else {}
         self._epoch, self._number = epoch, done - within.get("batches_since", done)

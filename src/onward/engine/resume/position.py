@@ -7,9 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from onward.engine.attributes import GENERATORS, is_open
 from onward.engine.errors import UserError
-from onward.engine.resume.generators import own_seeds, seed_generator
+from onward.engine.resume.generators import is_generator, own_seeds, seed_generator
 from onward.engine.resume.seeding import seeded
 
 
@@ -72,11 +71,7 @@ def copy_with(original: Any, /, **attributes: Any) -> Any:
 def _order_generators(*holders: Any) -> dict[str, Any]:
     """Their own attributes, and not those of the data set that a sampler refers to."""
     held = (pair for holder in holders for pair in getattr(holder, "__dict__", {}).items())
-    found = {
-        id(one): (name, one)
-        for name, one in held
-        if isinstance(one, GENERATORS) and is_open(type(one))
-    }
+    found = {id(one): (name, one) for name, one in held if is_generator(one)}
     return {name + "'" * place: one for place, (name, one) in enumerate(found.values())}
 
 

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import count
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from onward.engine.checkpoint.compare import digest_of
@@ -111,7 +110,8 @@ def _with_our_workers(source: Any, trainer: Any) -> Iterable:
     """A copy, so that a data module which loads a state into its loader does not disturb this."""
     if not isinstance(source, DataLoader):
         return source
-    options = worker_options(source) | {"generator": source.generator or torch.Generator()}
+    options = worker_options(source)
+    options["generator"] = source.generator or options["generator"]
     if type(source) is not DataLoader or not isinstance(source.dataset, IterableDataset):
         return copy_with(source, **{key: options[key] for key in ("worker_init_fn", "generator")})
     size = source.batch_size and loader_batch_size(trainer, source.batch_size)
