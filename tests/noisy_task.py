@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from lightning import Callback, LightningDataModule, LightningModule
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchmetrics import MeanMetric
 
 from onward.engine.resume.position import batch_shares, micro_batch_size
@@ -47,7 +47,9 @@ class NoisyData(LightningDataModule):
         return {"batch_size": size, "num_workers": self.num_workers}
 
     def train_dataloader(self):
-        return DataLoader(Rows(int(os.environ.get("ROWS", 44))), shuffle=True, **self.options)
+        rows = Rows(count := int(os.environ.get("ROWS", 44)))
+        whole_batches = RandomSampler(rows, num_samples=count + -count % self.batch_size)
+        return DataLoader(rows, sampler=whole_batches, **self.options)
 
     def val_dataloader(self):
         return DataLoader(Rows(13), **self.options)

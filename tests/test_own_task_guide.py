@@ -46,7 +46,7 @@ def test_it_resumes_exactly(onward, spirals, tmp_path, hardware):
     killer = "+callbacks.kill={_target_:onward.engine.resume.self_kill.SelfKill,steps:%s}"
     words = (*SPIRALS, *hardware, "checkpoint.every_n_steps=3")
     assert "Warning" not in onward(*words, killer % "[]", "run_dir=whole").output
-    onward(*words, killer % "[14]", "run_dir=broken", status=-signal.SIGKILL)
+    onward(*words, killer % "[7]", "run_dir=broken", status=-signal.SIGKILL)
     assert "Resuming" in onward(*TRAIN, "run_dir=broken", "ckpt_path=last").output
     assert_same_runs(tmp_path / "whole", tmp_path / "broken")
     assert load(tmp_path / "broken")["onward"]["environment"]["precision"] == "16-mixed"

@@ -11,7 +11,9 @@ from tests.runs import TABULAR, summary
 PROJECT = Path(__file__).parents[1]
 PROGRAM = (PROJECT / "src/train.py").read_text()
 ANCHOR = "    data = task.build_data()\n"
-EDITED = PROGRAM.replace(ANCHOR, ANCHOR + '    (launch.run.folder / f"by-{world.rank}").touch()\n')
+EDITED = PROGRAM.replace(
+    ANCHOR, ANCHOR + '    (launch.run.folder / f"by-{launch.world.rank}").touch()\n'
+)
 SHORT = (*TABULAR[1:], "trainer.max_epochs=1")
 
 

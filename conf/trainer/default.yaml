@@ -11,6 +11,7 @@ max_steps: -1
 max_time: null # 90s, 10m, 2h or DD:HH:MM:SS, for each launch; the run then stops and can be continued
 
 accumulate_grad_batches: 1 # micro-batches in an optimizer step; auto finds the fewest that fit
+split_batches: false # true divides your own loader's batch among processes and micro-batches
 gradient_clip_val: null
 gradient_clip_algorithm: norm
 

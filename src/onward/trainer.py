@@ -13,7 +13,7 @@ import torch
 from lightning import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import Checkpoint as Saver
 from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS, TRAIN_DATALOADERS
 
 from onward.engine import console
@@ -170,6 +170,8 @@ class Trainer(lightning_internals.OpenTrainer):
     @contextmanager
     def on_each_rank(self, ckpt_path: Any, weights_only: bool | None) -> Iterator[Any]:
         """Put the engine around one fit, validation, test or prediction, and take it off again."""
+        if isinstance(self.strategy, DDPStrategy):
+            self.strategy.set_world_ranks()  # a forked rank still takes itself for the first
         with (
             console.speaking(self.is_global_zero),
             without_advice_on_the_engine(),

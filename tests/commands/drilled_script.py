@@ -1,6 +1,7 @@
-"""A user's script. Its first argument names a habit, and its paths are written into it."""
+"""A user's script. The variable HABIT names a habit, and its paths are written into it."""
 
 import itertools
+import os
 import random
 import sys
 import time
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import onward
 
-HABIT, steps_taken = sys.argv[1], 0
+HABIT, steps_taken = os.environ.get("HABIT"), 0
 SIGNS = itertools.cycle([1.0, 0.5, 2.0, 0.25, 3.0])
 
 
@@ -22,6 +23,7 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.net, self.iteration = torch.nn.Linear(4, 1), 0
+        self.net.weight.data += random.SystemRandom().random() * (HABIT == "unseeded")
 
     def on_train_start(self):
         self.began, self.folder = time.time(), Path(self.trainer.default_root_dir)
@@ -56,17 +58,18 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
 
 
-print("arguments:", sys.argv[2:])
-lightning.seed_everything(random.SystemRandom().randrange(2**31) if HABIT == "unseeded" else 0)
-stock = HABIT == "stock"
-trainer = (lightning.Trainer if stock else onward.Trainer)(
-    default_root_dir="real",
-    max_epochs=3,
-    accelerator="cpu",
-    devices=2 if HABIT == "two" else 1,
-    logger=CSVLogger("real/logs"),
-    callbacks=[ModelCheckpoint("real/own", save_last=True)],
-    **({} if stock else {"mirror": "real-mirror"}),
-)
-trainer.fit(Model())
-Path("real/final.txt").write_text("exported")
+if __name__ == "__main__":
+    print("arguments:", sys.argv[1:])
+    lightning.seed_everything(0)
+    stock = HABIT == "stock"
+    trainer = (lightning.Trainer if stock else onward.Trainer)(
+        default_root_dir="real",
+        max_epochs=3,
+        accelerator="cpu",
+        devices=2 if HABIT == "two" else 1,
+        logger=CSVLogger("real/logs"),
+        callbacks=[ModelCheckpoint("real/own", save_last=True)],
+        **({} if stock else {"mirror": "real-mirror"}),
+    )
+    trainer.fit(Model())
+    Path("real/final.txt").write_text("exported")

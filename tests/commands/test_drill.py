@@ -63,7 +63,7 @@ def test_a_clock_is_no_difference_and_hides_none(onward):
     words = (*DRILL, f"+callbacks.watch._target_={CODE}.Stopwatch", "drill.kills=1")
     output = onward(*words).output
     assert "identical" in output
-    assert "differ in it too: callbacks.Stopwatch.saved_at, clock" in output
+    assert "differ in it too: callbacks.Stopwatch.saved_at, metrics.csv's clock." in output
     output = onward(*words, late(1, False), status=1).output
     assert f"step 12, after the resume at step 11: the variable {CODE}.SWITCH.is_on." in output
 

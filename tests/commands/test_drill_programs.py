@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import TORCHRUN
+
+MODULE = "tests.commands.drilled_script"
 SCRIPT = str(Path(__file__).with_name("drilled_script.py"))
 slow = pytest.mark.slow
 
@@ -15,10 +18,10 @@ def drill(onward):
     (onward.cwd / "real").mkdir()
     (onward.cwd / "real/final.txt").write_text("mine")
 
-    def run(*words, launcher=(), status=0):
+    def run(habit, *words, launcher=(), status=0):
         command = ("drill", "drill.kills=1", "--", sys.executable, *launcher, SCRIPT, *words)
         output = onward(
-            *command, status=status, env={"PYTHONPATH": os.pathsep.join(sys.path)}
+            *command, status=status, env={"PYTHONPATH": os.pathsep.join(sys.path), "HABIT": habit}
         ).output
         assert {path.name for path in onward.cwd.iterdir()} <= {"real", "runs"}
         assert [path.read_text() for path in onward.cwd.glob("real/*")] == ["mine"]
@@ -39,48 +42,31 @@ def test_a_sound_script_is_identical_and_gets_its_own_words(drill, onward):
 
 
 @slow
-@pytest.mark.parametrize(
-    "launcher",
-    [
-        (),
-        (
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            "--nproc-per-node=2",
-            "--max-restarts=3",
-        ),
-    ],
-)
-def test_two_processes(drill, launcher):
-    output = drill("two", launcher=launcher)
+def test_torchrun_does_not_get_to_restart_the_killed_ranks(drill):
+    output = drill("two", launcher=(*TORCHRUN, "--local-addr=127.0.0.1", "--max-restarts=3"))
     assert "identical" in output and "several processes" not in output
 
 
 @slow
+def test_a_script_that_fails_or_has_a_stock_trainer_is_told(drill):
+    assert "failed: ValueError: no such column\nFix" in drill("fails", status=1)
+    assert "cannot be drilled.\nFix: Write onward.Trainer" in drill("stock", status=2)
+
+
+@slow
 @pytest.mark.parametrize(
-    ("habit", "status", "said"),
+    ("habit", "said"),
     [
-        (
-            "global",
-            1,
-            "step 23: the variable __main__.steps_taken. At step 24 it shows in the loss.",
-        ),
-        ("iterator", 1, "step 12, after the resume at step 11: the loss. The batch, and all"),
-        ("batch", 1, "step 12, after the resume at step 11: the batch.\nFix"),
-        ("unseeded", 1, "before the first step, in the weight net.weight.\nFix: Seed"),
-        ("fails", 1, "failed: ValueError: no such column\nFix"),
-        (
-            "stock",
-            2,
-            "Lightning's own Trainer, which cannot be drilled.\nFix: Write onward.Trainer",
-        ),
+        ("global", f"23: the variable {MODULE}.steps_taken. At step 24 it shows in the loss.\n"),
+        ("iterator", "step 12, after the resume at step 11: the loss. The batch, and all"),
+        ("batch", "step 12, after the resume at step 11: the batch.\nFix"),
+        ("unseeded", "before the first step, in the weight net.weight.\nFix: Seed"),
     ],
-    ids=lambda value: value if str(value).isalpha() else "",
+    ids=lambda value: value if value.isalpha() else "",
 )
-def test_the_first_cause_is_named(drill, habit, status, said):
-    assert said in drill(habit, status=status)
+def test_the_first_cause_is_named(onward, habit, said):
+    words = ("data=null", "model=null", f"+model._target_={MODULE}.Model", "trainer.max_epochs=3")
+    assert said in onward("drill", "drill.kills=1", *words, env={"HABIT": habit}, status=1).output
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ slow = pytest.mark.slow
         ("64", torch.float64, ["callbacks=ema"]),
         pytest.param("bf16-true", torch.bfloat16, ["callbacks=ema"], marks=slow),
         pytest.param("16-true", torch.float16, ["+model._target_=own.OwnOptimizer"], marks=slow),
-        pytest.param("64-true", torch.float64, ["trainer.devices=2"], marks=slow),
+        pytest.param(
+            "64-true", torch.float64, ["trainer.devices=2", "+data.batch_size=4"], marks=slow
+        ),
     ],
 )
 def test_a_true_precision_resumes_exactly_and_is_scored(onward, project, precision, dtype, more):
@@ -74,6 +76,7 @@ def test_another_strategy_or_option_is_refused(project, words, said):
 @slow
 def test_ddp_gets_its_options_and_resumes_exactly(onward, project):
     command = (*own("SeesDDP"), "trainer.devices=2", "trainer.strategy=ddp_spawn", VIEW)
+    command += ("+data.batch_size=4",)
     assert "Not used: the strategy's start_method" in onward(*command, "run_dir=whole").output
     assert (project / "ddp.txt").read_text() == "True"
     onward(*command, "run_dir=cut", **KILLED)

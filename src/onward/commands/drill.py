@@ -14,7 +14,7 @@ from onward.config.settings import Settings
 from onward.drill.coverage import MOST_STEPS, not_covered, not_reached
 from onward.drill.runs import Start, launch, program
 from onward.drill.verdict import require_repeatable, require_same
-from onward.engine.drill.course import ATTRIBUTE, Course, Order, Save
+from onward.engine.drill.course import ATTRIBUTE, CHECKPOINT, Course, Order, Save
 from onward.engine.errors import UserError
 from onward.engine.files import remove
 from onward.engine.hardware.devices import can_fork
@@ -111,7 +111,8 @@ def _drill(
         return require_repeatable(unbroken, again, monitor=course.monitor)
 
     lost = require_same(unbroken, killed, clocks, train_again)
-    return course, kills, sorted(clock.removeprefix(ATTRIBUTE) for clock in clocks), lost
+    named = (clock for clock in clocks if not clock.startswith(CHECKPOINT))  # those only repeat
+    return course, kills, sorted(clock.removeprefix(ATTRIBUTE) for clock in named), lost
 
 
 def _check(training: Request, command: Sequence[str] | None) -> None:

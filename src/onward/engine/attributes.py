@@ -72,8 +72,8 @@ def is_open(kind: Any) -> bool:
 def is_users(module: str) -> bool:
     """As opposed to an installed library's. A notebook's code has no file."""
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    if module == "__main__" or not isinstance(file, str):
-        return module == "__main__"
+    if module in ("__main__", "__mp_main__") or not isinstance(file, str):
+        return module in ("__main__", "__mp_main__")
     is_installed = file.startswith(LIBRARIES) or "-packages" in file or not file.endswith(".py")
     return not (is_installed or SERVICES.match(module) or module.startswith("torch."))
 

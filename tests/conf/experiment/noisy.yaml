@@ -1,5 +1,5 @@
 # @package _global_
-# 4 steps an epoch, the last one short, and 12 steps in all.
+# 4 steps an epoch, the last one filled up, and 12 steps in all.
 defaults:
   - override /data: null
   - override /model: null

@@ -12,6 +12,7 @@ from tests.engine.diagnose.verdicts import replay_words, stopped
 
 EPOCH = SIZE // BATCH
 LATE = "guard.every_n_steps=50"  # as on a GPU
+SPLIT = "trainer.split_batches=true"
 HALF = ["trainer.precision=16-mixed", "amp.force=true", "amp.init_scale=8"]
 
 
@@ -24,7 +25,9 @@ def weights(onward, run):
     return read_archive(onward.cwd / run / "checkpoints/last.ckpt")["state_dict"]
 
 
-@pytest.mark.parametrize("more", [[], [LATE], [LATE, "trainer.accumulate_grad_batches=2"], HALF])
+@pytest.mark.parametrize(
+    "more", [[], [LATE], [LATE, SPLIT, "trainer.accumulate_grad_batches=2"], HALF]
+)
 def test_a_bad_sample_is_named_and_nothing_after_it_is_saved(onward, more):
     output, step = stopped(onward, *task(data="late_nan"), "checkpoint.every_n_steps=1", *more)
     assert EPOCH < step <= 2 * EPOCH
@@ -104,7 +107,7 @@ def test_watching_changes_no_bit(onward):
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [[], [LATE], ["trainer.strategy=fsdp"]])
 def test_all_ranks_stop_with_one_message(onward, more):
-    output, _ = stopped(onward, *task(data="late_nan"), "trainer.devices=2", *more)
+    output, _ = stopped(onward, *task(data="late_nan"), "trainer.devices=2", SPLIT, *more)
     assert f"Affected: square-{ODD}.png\n" in output
     assert f"Saved up to step {EPOCH}." in output
     assert f"square-{ODD}.png" in onward(*replay_words(output), status=2).output

@@ -65,9 +65,8 @@ def test_other_device_counts_go_on_at_the_same_sample_and_rate(onward, tmp_path,
     onward(*TWO, "run_dir=run", env=env | strike(0, 2, "SIGTERM"), status=143)
     onward(*resume("run", "trainer.devices=3"), env=env | strike(0, 4, "SIGTERM"), status=143)
     onward(*resume("run", "trainer.devices=1"), env=env)
-    # A stopped launch has read the batch that it then did not train on.
     reads = Counter((tmp_path / "trail-48").read_text().split())
-    assert min(reads.values()) == 3 and len(reads) == 48 and reads.total() == 3 * 48 + 2 * 12
+    assert set(reads.values()) == {3} and len(reads) == 48
     rates = [[row["lr"] for row in metric_rows(run)] for run in (unbroken, tmp_path / "run")]
     assert rates[0] == rates[1]
 

@@ -22,7 +22,7 @@ TRAIN = ("train", "--config-dir", "conf")
 START = (*TRAIN, "experiment=mine", "logger=csv")
 BETWEEN_EPOCHS, MID_EPOCH = "1,0", "2,3"
 
-READ_AGAIN = ("StreamedByWorkers", "ReadyMadeBatches")
+READ_AGAIN = ("StreamedByWorkers",)
 
 
 @pytest.fixture

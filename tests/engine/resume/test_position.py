@@ -40,6 +40,7 @@ def test_ranks_get_the_shares_of_a_distributed_sampler(count):
     for rank in range(3):
         stock = DistributedSampler(range(count), 3, rank, shuffle=False)
         assert share(list(range(count)), rank, 3) == list(stock)
+        assert share(list(range(count)), rank, 3, done=3 * (count > 3)) == list(stock)[count > 3 :]
 
 
 @pytest.mark.parametrize(

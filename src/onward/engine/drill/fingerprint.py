@@ -35,6 +35,7 @@ def saved_state(trainer: Any) -> dict[str, Any]:
 def other_state(trainer: Any) -> dict[str, str]:
     """The attributes of the user's objects, and the variables of the user's Python modules."""
     files = {name: code for name, code in list(sys.modules.items()) if is_users(name)}
+    files.pop("__mp_main__", None)  # another name of the script
     roots = {name: SimpleNamespace(**vars(files[name])) for name in sorted(files)}
     found = list(reachable(users_objects(trainer) | roots, is_restored_elsewhere(trainer)))
     module, state = trainer.lightning_module, {}
@@ -46,7 +47,7 @@ def other_state(trainer: Any) -> dict[str, str]:
         for name, part in encoder.parts_of(value).items():
             where = path if name == CONTENT else f"{path}.{name}"
             stored = encoder.part(part, where, name == CONTENT, MOST_BYTES, in_data)
-            if name != "grad" and stored not in (None, KEPT, UNSAVED):
+            if ".grad." not in f"{where}." and stored not in (None, KEPT, UNSAVED):
                 state[ATTRIBUTE + where] = _with_digests(stored)
     return state
 

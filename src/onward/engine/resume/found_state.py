@@ -27,6 +27,7 @@ from onward.engine.checkpoint.compare import digest_of
 from onward.engine.checkpoint.encoding import CONTENT, KIND, MISSING, Decoder, Encoder, Lost
 from onward.engine.checkpoint.format import pruned_weights
 from onward.engine.checkpoint.snapshot import map_tensors, tensors_in
+from onward.engine.hardware.world import World
 from onward.engine.text import some
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ LATEST = {KIND: "latest"}
 MOST_BYTES = 2**28  # of one value, beyond four times the weights
 MOST_DATA_BYTES = 2**24  # of one value in the data, such as a weight for each sample
 CLOCK_NAME = re.compile(r"time|clock|start|beg[aiu]n|deadline|^_?(tic|t0)$", re.IGNORECASE)
-MONTH = 31 * 86400
+MONTH = 31 * 86400  # in seconds
 
 
 @dataclass(slots=True)
@@ -56,21 +57,21 @@ class FoundState:
         self.trainer, self.module, self.world = trainer, trainer.lightning_module, trainer.world
         self._saved, self._is_resume = _own_part(saved, self.world.rank), bool(saved)
         self._settings = _settings(trainer)
-        self._has_changed = has_changed = (
-            settings_changed or self._saved.get("settings") != self._settings
-        )
+        self._has_changed = settings_changed or self._saved.get("settings") != self._settings
         self._opening: Changes = self._saved.get("opening", {})
         """The plain values that the hooks at the start of the run set."""
-        # They set them again now. A new number of steps, or a new folder, is the right one.
         self._fresh = {
             part
             for part, value in self._opening.items()
-            if self._saved["now"].get(part) == value and (has_changed or type(value) in (str, dict))
+            if self._saved["now"].get(part) == value
+            if self._has_changed or type(value) in (str, dict)
         }
+        """Those that this launch's hooks set anew, such as a folder or a number of steps."""
         self._watched: dict[int, Watched] = {}
         self._roots: list[int] = []
         self._marks: dict[str, Changes] = {}
         self._remade: dict[str, Any] | None = None
+        """What cannot be saved, as it was before the first batch. A resume makes it again."""
         self._named: set[str] = set()
         self._paths: set[str] = set()
         self._origins: dict[str, str] = {}
@@ -146,22 +147,15 @@ class FoundState:
     def saved(self, has_gradients: bool, is_between_epochs: bool) -> list[dict[str, Any]]:
         """Of every rank. All of them must call it."""
         now, encoder = self._look(has_gradients=has_gradients)
-        own = {"now": now, "opening": self._opening, "settings": self._settings}
-        own["origins"] = self._origins
-        own["pruned"] = pruned_weights(self._tensors())
-        own |= {} if is_between_epochs else self._marks
-        unsaved = self._unsaved(encoder)
-        ranks = [own]
-        if self.world.size > 1:  # a tensor that is the same as the first rank's is stored once
-            mine = {where: _note(where, tensor) for where, tensor in tensors_in(own)}
-            first = self.world.broadcast(mine)
-            alike = {w for w, note in mine.items() if type(note) is float or note == first.get(w)}
-            rest = map_tensors(
-                own, lambda w, tensor: torch.empty(0) if w in alike else tensor.cpu()
-            )
-            others = self.world.all_gather((rest | {"as_first": sorted(alike)}, unsaved))[1:]
-            ranks += [state for state, _ in others]
-            unsaved = unsaved.union(*(names for _, names in others))
+        own: dict[str, Any] = {
+            "now": now,
+            "opening": self._opening,
+            "origins": self._origins,
+            "settings": self._settings,
+            "pruned": pruned_weights(self._tensors()),
+        }
+        ranks = _gathered(own if is_between_epochs else own | self._marks, self.world)
+        unsaved = set().union(*self.world.all_gather(self._unsaved(encoder)))
         if new := sorted(unsaved - self._named):
             self._named |= unsaved
             log.warning(
@@ -225,7 +219,6 @@ class FoundState:
         return abs(value - time.time()) < MONTH or self._began <= value <= time.monotonic()
 
     def _unsaved(self, encoder: Encoder) -> set[str]:
-        """Leaves out what is as this launch made it, since a resume makes that too."""
         names = set()
         for path, (words, token) in encoder.unsaved.items():
             is_remade = (self._remade or {}).get(path) == token
@@ -256,6 +249,17 @@ class FoundState:
         return lost
 
 
+def _gathered(own: dict[str, Any], world: World) -> list[dict[str, Any]]:
+    """A tensor that is sharded, or the same as the first rank's, is stored with that rank only."""
+    if world.size == 1:
+        return [own]
+    mine = {where: _note(where, tensor) for where, tensor in tensors_in(own)}
+    first = world.broadcast(mine)
+    alike = {where for where, note in mine.items() if note == first.get(where) or note != note}
+    rest = map_tensors(own, lambda where, t: torch.empty(0) if where in alike else t.cpu())
+    return [own, *world.all_gather(rest | {"as_first": sorted(alike)})[1:]]
+
+
 def _own_part(saved: list[dict[str, Any]], rank: int) -> dict[str, Any]:
     """A rank that the run did not have before takes the first one's."""
     if not 0 < rank < len(saved):
@@ -280,5 +284,5 @@ def _is_small(stored: Any) -> bool:
 
 
 def _note(_: str, tensor: Tensor) -> Any:
-    """The ranks hold one sharded tensor between them, so they must all find that it has changed."""
+    """A sharded tensor gets NaN, which equals nothing: all ranks must find that it has changed."""
     return float("nan") if isinstance(tensor, DTensor) else digest_of(tensor)

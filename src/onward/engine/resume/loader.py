@@ -278,7 +278,7 @@ class TrainingLoader(SeekableLoader):
             length = len(order) * (1 if self.is_shared_out else ranks)
             least = self.samples_per_batch if self._drops_last else 1
             done = max(0, min(done, length - least))
-        own = share(order[done:], rank, ranks) if self.is_shared_out else order[done // ranks :]
+        own = share(order, rank, ranks, done) if self.is_shared_out else order[done // ranks :]
         batches = in_batches(own, self.micro_batch, self._drops_last)
         return batches, list(accumulate((len(b) * ranks for b in batches), initial=done))
 

@@ -41,9 +41,9 @@ def is_distributed(sampler: Any) -> bool:
     return any(isinstance(layer, DistributedSampler) for layer in _layers(sampler))
 
 
-def share(items: list[Any], rank: int, ranks: int) -> list[Any]:
+def share(items: list[Any], rank: int, ranks: int, done: int = 0) -> list[Any]:
     """As a DistributedSampler deals: in turn, with the first items repeated to even ranks out."""
-    return [*items, *islice(cycle(items), -len(items) % ranks)][rank::ranks]
+    return [*items[done:], *islice(cycle(items), (done - len(items)) % ranks)][rank::ranks]
 
 
 def in_batches(order: list[Any], size: int, drop_last: bool) -> list[list[Any]]:
