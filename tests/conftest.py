@@ -1,9 +1,10 @@
+import compileall
 import os
 import signal
 
 import pytest
 
-from tests.processes import Onward
+from tests.processes import PROJECT, Onward
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run side by side
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does, before torch loads
@@ -30,6 +31,8 @@ def module_onward(tmp_path_factory):
 
 def pytest_configure(config):
     """Only `-m cuda` sees a GPU. The other tests check a CPU's defaults and bits, anywhere."""
+    if not hasattr(config, "workerinput"):  # under PYTHONDONTWRITEBYTECODE, each command would
+        compileall.compile_dir(PROJECT / "src", quiet=2)
     if "cuda" not in config.option.markexpr.replace("not cuda", ""):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

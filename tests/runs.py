@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from onward.engine.checkpoint.archive import read_checkpoint
-from onward.engine.checkpoint.compare import checkpoint_differences, metric_difference
+from onward.engine.checkpoint.compare import digests, row_differences, unequal
 
 TABULAR = ("train", "experiment=tabular", "data.rows=300", "threads=1", "logger=csv")
 """5 steps an epoch."""
@@ -41,8 +41,11 @@ def assert_same_runs(left, right):
     assert summary(left)["status"] == summary(right)["status"] == "finished"
     for name in ("last.ckpt", "best.ckpt"):
         a, b = (read_checkpoint(run / "checkpoints" / name).contents for run in (left, right))
-        assert not (different := checkpoint_differences(a, b)), f"{name}: {different}"
-    assert metric_difference(left / "metrics.csv", right / "metrics.csv") is None
+        named = filter(None, (one["onward"]["settings"].get("run_dir") for one in (a, b)))
+        folders = *named, left, right  # a path counts from its run's folder
+        different = unequal(digests(a, *folders), digests(b, *folders))
+        assert not different, f"{name}: {different}"
+    assert not list(row_differences(left / "metrics.csv", right / "metrics.csv"))
     assert summary(left)["metrics"] == summary(right)["metrics"]
 
 

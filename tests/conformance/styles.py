@@ -301,12 +301,21 @@ class Unfreeze(BaseFinetuning):
             self.unfreeze_and_add_param_group(module.body, optimizer)
 
 
+class Crash(Exception):
+    pass
+
+
 class Witness(Callback):
-    """Writes what each step sees to the file SEEN, and dies at KILL="epoch batch"."""
+    """Writes what each step sees to the file SEEN, and dies at KILL="epoch batch".
+
+    At CRASH="epoch batch" it raises an exception in place of that.
+    """
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if os.environ.get("KILL") == f"{trainer.current_epoch} {batch_idx}":
             os.kill(os.getpid(), signal.SIGKILL)
+        if os.environ.get("CRASH") == f"{trainer.current_epoch} {batch_idx}":
+            raise Crash
         if not (path := os.environ.get("SEEN")):
             return
         shares = [torch.tensor([len(x), x.sum()]) for x, _ in inputs_in(batch)]

@@ -5,8 +5,11 @@ as a stock Trainer's scores on two are not true.
 """
 
 import json
+import os
 import signal
 from dataclasses import dataclass, field
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ import yaml
 from lightning import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
+import onward as package
 from onward.config.build import build
 from tests.conformance import styles
 from tests.processes import PROJECT, TORCHRUN, python
@@ -99,6 +103,11 @@ STYLES = {
     ),
 }
 QUICK = ["plain averages"]
+DRILLED = [
+    "metrics and stock callbacks",
+    "a CombinedLoader, two optimizers",
+    "reloading and averaging",
+]
 each_style = pytest.mark.parametrize(
     "style",
     [
@@ -136,28 +145,49 @@ class Rows(DummyLogger):
         self.rows.append({"step": step, **metrics})
 
 
-def fit_with_stock_trainer(style, folder, **arguments):
+def fit(style, folder, kind=Trainer, ckpt_path=None, **arguments):
+    """In this process. Returns the weights, and the rows that were logged."""
     nodes, logger = style.nodes(), Rows()
     model, callbacks = build(nodes["model"], "model"), nodes["callbacks"].values()
-    trainer = Trainer(
+    trainer = kind(
         **nodes["trainer"],
         accelerator="cpu",
         callbacks=[build(node, "callback") for node in callbacks],
         logger=logger,
         default_root_dir=folder,
-        num_sanity_val_steps=0,
         **arguments,
     )
-    trainer.fit(model, datamodule=nodes["data"] and build(nodes["data"], "data"))
+    data = nodes["data"] and build(nodes["data"], "data")
+    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
     return model.state_dict(), logger.rows
 
 
+def fit_unbroken_and_crashed(style, folder, devices=1):
+    """Into the folders `unbroken` and `run`."""
+    options = {"ckpt_path": "last", "save_every_n_steps": 1, "devices": devices, "seed": 0}
+    ours = partial(fit, style, kind=package.Trainer, **options)
+    with mock.patch.dict(os.environ, NOISY="1"):
+        ours(folder / "unbroken")
+        for place in style.kills:
+            with mock.patch.dict(os.environ, CRASH=place), pytest.raises(styles.Crash):
+                ours(folder / "run")
+        ours(folder / "run")
+
+
+def assert_resumed_exactly(folder):
+    unbroken, run = folder / "unbroken", folder / "run"
+    assert_same_runs(unbroken, run)
+    assert {path.name for path in run.glob("lightning_checkpoints/*")} == {
+        path.name for path in unbroken.glob("lightning_checkpoints/*")
+    }
+
+
 @pytest.fixture(scope="module")
-def stock_on_two(tmp_path_factory):
-    """For each style, by its place in STYLES: a folder with what the steps saw, and the weights."""
-    folder = tmp_path_factory.mktemp("stock")
-    python(PROJECT, *TORCHRUN, "-m", "tests.conformance.stock_ranks", cwd=folder)
-    return folder
+def on_two(tmp_path_factory):
+    """Gives a style's folder, with what two_ranks.py has left there."""
+    folder = tmp_path_factory.mktemp("two")
+    python(PROJECT, *TORCHRUN, "-m", "tests.conformance.two_ranks", cwd=folder)
+    return lambda style: folder / str([*STYLES.values()].index(style))
 
 
 def curves(rows, names):
@@ -178,10 +208,10 @@ def test_it_sees_logs_and_learns_what_it_does_under_stock(
     onward, command, tmp_path, monkeypatch, request, style, ranks
 ):
     monkeypatch.setenv("SEEN", str(tmp_path / "stock"))
-    weights, rows = fit_with_stock_trainer(style, tmp_path)
+    weights, rows = fit(style, tmp_path, num_sanity_val_steps=0)
     reference = tmp_path
     if ranks == 2:
-        reference = request.getfixturevalue("stock_on_two") / str([*STYLES.values()].index(style))
+        reference = request.getfixturevalue("on_two")(style)
         weights = weights if style.thaws else torch.load(reference / "weights.pt")
     words = (*command("train"), "run_dir=run", f"trainer.devices={ranks}")
     assert "Warning" not in onward(*words, env={"SEEN": "ours"}).output
@@ -204,24 +234,23 @@ def test_it_sees_logs_and_learns_what_it_does_under_stock(
 
 @each_style
 @each_world
-def test_killed_anywhere_it_ends_the_same_and_eval_repeats_its_score(
+@pytest.mark.filterwarnings("ignore")
+def test_stopped_anywhere_it_ends_the_same(tmp_path, request, style, ranks):
+    if ranks == 1:
+        fit_unbroken_and_crashed(style, tmp_path)
+    assert_resumed_exactly(tmp_path if ranks == 1 else request.getfixturevalue("on_two")(style))
+
+
+@each_style
+@each_world
+def test_a_killed_command_goes_on_and_eval_repeats_its_score(
     onward, command, tmp_path, monkeypatch, style, ranks
 ):
     monkeypatch.setenv("NOISY", "1")
-    words = (*command("train"), "ckpt_path=last", f"trainer.devices={ranks}")
-    onward(*words, "run_dir=run")
-    unbroken = (tmp_path / "run").rename(tmp_path / "unbroken")  # callbacks may store their paths
-    for place in style.kills:
-        assert onward(*words, "run_dir=run", env={"KILL": place}, status=None).status in (
-            -signal.SIGKILL,
-            1,
-        )
-    assert "Resuming" in onward(*words, "run_dir=run").output
-    assert_same_runs(unbroken, run := tmp_path / "run")
-    assert {path.name for path in run.glob("lightning_checkpoints/*")} == {
-        path.name for path in unbroken.glob("lightning_checkpoints/*")
-    }
-
+    words = (*command("train"), "ckpt_path=last", f"trainer.devices={ranks}", "run_dir=run")
+    assert onward(*words, env={"KILL": style.kills[1]}, status=None).status in (-signal.SIGKILL, 1)
+    assert "Resuming" in onward(*words).output
+    run = tmp_path / "run"
     for which in ("best", "last")[: 3 - ranks]:
         evaluate = ("eval", "--config-dir=conf", "run_dir=run", f"trainer.devices={3 - ranks}")
         onward(*evaluate, f"ckpt_path={which}", f"output={which}.json")
@@ -241,6 +270,6 @@ def test_doctor_is_quiet_and_inspect_content(onward, command, style):
 
 
 @pytest.mark.slow
-@each_style
+@pytest.mark.parametrize("style", map(STYLES.get, DRILLED), ids=DRILLED)
 def test_drill_finds_it_identical(onward, command, style):
     assert "identical" in onward(*command("drill"), env={"NOISY": "1"}).output

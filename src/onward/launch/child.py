@@ -1,5 +1,6 @@
 """Running an Onward command as a real process of its own, without paying for the imports again."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -70,6 +71,7 @@ def start_method(fork: bool) -> str:
 def _run(
     words: list[str], output: Path | None, cwd: Path, env: dict[str, str], cpus: Sequence[int]
 ) -> None:
+    gc.freeze()  # a collection would copy every page that this shares with its parent
     if cpus:
         os.sched_setaffinity(0, cpus)
     threading.Thread(target=_leave_with_parent, daemon=True).start()

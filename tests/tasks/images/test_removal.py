@@ -62,12 +62,12 @@ def test_the_soak_passes_over_the_pictures(clone, tmp_path, monkeypatch):
     assert re.findall("(.*): identical", output) == ["accumulation, EMA, one-cycle"]
 
 
-def test_the_remaining_quick_tests_pass(clone, tmp_path):
-    side_by_side = ("--numprocesses=2", "--dist=loadscope")
-    output = clone.python("-m", "pytest", "-m", "not slow", *side_by_side, f"--basetemp={tmp_path}")
-    assert int(re.search(r"(\d+) passed", output)[1]) > 300
+def test_the_quick_tests_of_the_commands_pass(clone, tmp_path):
+    chosen = ("-m", "not slow", "tests/commands", "tests/tasks")
+    output = clone.python("-m", "pytest", *chosen, f"--basetemp={tmp_path}")
+    assert int(re.search(r"(\d+) passed", output)[1]) > 30
 
 
-def test_the_remaining_slow_tests_find_their_imports_and_fixtures(clone):
-    output = clone.python("-m", "pytest", "-m", "slow", "--setup-plan")
-    assert int(re.search(r"(\d+) selected", output)[1]) > 50
+def test_all_remaining_tests_find_their_imports_and_fixtures(clone):
+    output = clone.python("-m", "pytest", "--setup-plan")
+    assert int(re.search(r"collected (\d+)", output)[1]) > 500

@@ -22,20 +22,6 @@ LEFT_OUT = re.compile(
 )
 
 
-def checkpoint_differences(left: dict[str, Any], right: dict[str, Any]) -> list[str]:
-    """The pieces of state that differ. A path counts from its run's folder."""
-    names = filter(None, ((c[KEY].get("settings") or {}).get("run_dir") for c in (left, right)))
-    folders = list(names)
-    return unequal(digests(left, *folders), digests(right, *folders))
-
-
-def metric_difference(left: Path, right: Path) -> tuple[int, str] | None:
-    """The step and the content of the first row in which two metrics.csv files differ."""
-    for step, cells in row_differences(left, right):
-        return step, ", ".join(f"{name}: {text}" for name, text in cells.items())
-    return None
-
-
 def row_differences(left: Path, right: Path) -> Iterator[tuple[int, dict[str, str]]]:
     no_row: dict[str, str] = {}
     for a, b in zip_longest(read_metrics(left), read_metrics(right), fillvalue=no_row):
