@@ -10,6 +10,8 @@ import signal
 import sys
 import threading
 import warnings
+from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -25,7 +27,8 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
-from torch.utils.data import DataLoader, random_split
+from omegaconf import OmegaConf
+from torch.utils.data import DataLoader, Sampler, default_collate, random_split
 
 import onward
 from tests.runs import assert_same_runs, load, metric_rows, summary
@@ -331,3 +334,52 @@ def test_the_guides_script_runs_twice(tmp_path, monkeypatch, capsys):
     arguments = re.findall(r"`(\w+)`", guide.split("## Arguments")[1].split("| `ckpt_path`")[0])
     ours = inspect.signature(onward.Trainer).parameters.keys() - {"kwargs"}
     assert ours - inspect.signature(L.Trainer).parameters.keys() <= set(arguments)
+
+
+@pytest.mark.parametrize("is_whole", [True, False], ids=["OmegaConf", "argparse"])
+def test_a_config_among_the_hyperparameters_loads_again(tmp_path, is_whole):
+    class Configured(Net):
+        def __init__(self, cfg, crash_at=None):
+            super().__init__(crash_at)
+            self.save_hyperparameters(cfg if is_whole else "cfg")
+            self.seen = cfg.model.widths[0], Path(cfg.root).name
+
+    settings = {"root": Path("data/cats"), "hf_token": "a-made-up-Secret"}
+    cfg = Namespace(model=Namespace(widths=[8]), **settings)
+    if is_whole:
+        cfg = OmegaConf.create(settings | {"model": {"widths": ["${n}"], "later": "???"}, "n": 8})
+    fit_with_crashes(tmp_path, [(1, 1)], model=partial(Configured, cfg))
+    assert Configured.load_from_checkpoint(last := tmp_path / "checkpoints/last.ckpt").seen == (
+        8,
+        "cats",
+    )
+    assert b"made-up" not in last.read_bytes()
+
+
+def test_hooks_may_save_before_training_and_exchange_the_collate_function(tmp_path):
+    class Busy(Net):
+        def on_fit_start(self):
+            self.trainer.save_checkpoint(tmp_path / "initial.ckpt")
+
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.collate_fn = lambda rows: default_collate(rows[:2])
+
+    seen = []
+    trainer(tmp_path, max_epochs=2, limit_val_batches=0, callbacks=[Steps(seen)]).fit(Busy())
+    assert [step[3] for step in seen] == [8, 8, 8, 8, 3] + [2] * 5
+    assert_same_weights(Net.load_from_checkpoint(tmp_path / "initial.ckpt"), Net())
+
+
+def test_an_endless_sampler_trains_and_resumes(tmp_path):
+    class Endless(Sampler):
+        def __iter__(self):
+            while True:
+                yield from torch.randperm(35).tolist()
+
+    class Forever(Net):
+        def train_dataloader(self):
+            return DataLoader(table(35), 8, sampler=Endless())
+
+    runs = ("whole", []), ("run", [(0, 2), (0, 7)])
+    make = partial(dict, max_steps=9)
+    assert_same_weights(*(fit_with_crashes(tmp_path / n, at, make, Forever) for n, at in runs))

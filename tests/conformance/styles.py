@@ -262,14 +262,19 @@ class ThawsItself(Net):
 
 
 class Adversarial(Net):
-    """Two optimizers at different paces, so that gradients outlive a step."""
+    """Two optimizers at different paces, so that gradients outlive a step.
+
+    With NOISY set, each rank also has a buffer of its own, which DDP does not copy here.
+    """
 
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
+        self.register_buffer("level", torch.ones(()))
 
     def training_step(self, batch, batch_idx):
-        self.manual_backward(self.loss(batch))
+        self.level += 0.1 * is_noisy() * inputs_in(batch)[0][0].abs().mean()
+        self.manual_backward(self.loss(batch) * self.level)
         for optimizer in self.optimizers()[: 1 + batch_idx % 2]:
             optimizer.step()
             optimizer.zero_grad()

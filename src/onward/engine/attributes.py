@@ -32,7 +32,8 @@ DATA = (Dataset, DataLoader, Sampler, LightningDataModule)
 SERVICES = re.compile(
     r"(onward|(pytorch_)?lightning|lightning_fabric|logging|loguru|rich|matplotlib|fsspec|boto\w+"
     r"|_?thread(ing)?|multiprocessing|concurrent|weakref|wandb|mlflow|comet_ml|clearml|optuna"
-    r"|torch\.(_dynamo|cuda|distributed|profiler|nn\.parallel|utils\.hooks))(\.|$)"
+    r"|neptune|aim|litlogger|tensorboardX?|tqdm|requests|httpx|urllib3|h5py|zarr"
+    r"|torch\.(_dynamo|cuda|distributed|profiler|nn\.parallel|utils\.(hooks|tensorboard)))(\.|$)"
 )
 SEALED = re.compile(r"(omegaconf|pandas|polars|PIL|scipy|torch\.(jit|utils\.data\.dataloader))\b")
 LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -47,7 +48,7 @@ def is_service(kind: Any) -> bool:
         return False  # of Lightning's callbacks, only ModelPruning does not save its own state
     if issubclass(kind, (IOBase, datetime, torch.device, np.memmap, random.SystemRandom)):
         return True
-    is_resource = hasattr(kind, "close") or hasattr(kind, "__del__")
+    is_resource = hasattr(kind, "__del__") or (hasattr(kind, "close") and _is_sealed(kind))
     if is_resource and not (issubclass(kind, Iterator) or is_users(kind.__module__)):
         return True
     # A user's callback or data set may have state of its own, whatever it inherits from.
@@ -62,11 +63,7 @@ def is_open(kind: Any) -> bool:
         return False
     if kind is np.ndarray or issubclass(kind, (Tensor, *COLLECTIONS, *GENERATORS)):
         return True
-    home = str(kind.__module__)
-    is_sealed = home.partition(".")[0] in sys.stdlib_module_names or SEALED.match(home)
-    return issubclass(kind, SimpleNamespace | Namespace) or (
-        compiled_base(kind) is object and not is_sealed
-    )
+    return issubclass(kind, SimpleNamespace | Namespace) or not _is_sealed(kind)
 
 
 def is_users(module: str) -> bool:
@@ -153,6 +150,12 @@ def is_restored_elsewhere(trainer: Any) -> Callable[[Any], bool]:
     held += [layer for layer in trainer.lightning_module.modules() if isinstance(layer, Metric)]
     ids = set(map(id, held))
     return lambda value: id(value) in ids or isinstance(value, IterableDataset)
+
+
+def _is_sealed(kind: type) -> bool:
+    home = str(kind.__module__)
+    is_listed = home.partition(".")[0] in sys.stdlib_module_names or SEALED.match(home)
+    return bool(is_listed) or compiled_base(kind) is not object
 
 
 def _wrapped(value: Any) -> dict[str, Any] | None:

@@ -59,6 +59,14 @@ def is_view(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_view") and tensor._is_view()
 
 
+def hooks_of(value: Any) -> list[Any]:
+    """Those that change what a layer computes, or a tensor's gradient."""
+    if isinstance(value, nn.Module):
+        held = value._forward_pre_hooks, value._forward_hooks, value._backward_hooks
+        return [hook for hooks in held for hook in hooks.values()]
+    return list((value._backward_hooks or {}).values()) if isinstance(value, Tensor) else []
+
+
 def version_of(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)

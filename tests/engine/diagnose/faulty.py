@@ -39,6 +39,8 @@ class Squares(Dataset):
     def __len__(self):
         return self.rows
 
+    seed_each_sample = True  # so it is told the epoch
+
     def set_epoch(self, epoch):
         self.epoch = epoch
 

@@ -226,6 +226,62 @@ class Curriculum(Habit):
         return 1.0
 
 
+class ReadsItsLoader(Habit):
+    def on_train_start(self):
+        self.example = next(iter(self.trainer.train_dataloader))[0]
+
+    def on_train_epoch_end(self):
+        inputs = torch.cat([x for x, _ in self.trainer.train_dataloader])
+        assert len(inputs) == 35
+        self.net[1].bias.data += inputs[0, 0]
+
+
+class Deletes(Habit):
+    def __init__(self, crash_at=None):
+        super().__init__(crash_at)
+        self.is_first, self.teacher = True, []
+
+    def scale(self, x):
+        if vars(self).pop("is_first", False):
+            self.teacher.append(copy.deepcopy(Net()))
+            return 2.0
+        return self.teacher[0](x.to(self.teacher[0].device)).abs().mean().item()
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    """Its `state_dict` holds an array and another scheduler."""
+
+    def __init__(self, optimizer):
+        self.table = np.linspace(0.01, 0.05, 4)
+        self.then = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch < len(self.table):
+            return [self.table[self.last_epoch].item()]
+        self.then.step()
+        return self.then.get_last_lr()
+
+
+class SavesObjects(Habit):
+    recent = ()
+
+    def scale(self, x):
+        self.recent = collections.deque([*self.recent, x.numpy().mean()], 3)
+        return 2 + float(sum(self.recent))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.05)
+        return [optimizer], [{"scheduler": WarmUp(optimizer), "interval": "step"}]
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["recent"] = self.recent
+
+    def on_load_checkpoint(self, checkpoint):
+        self.recent = checkpoint.pop("recent")
+        assert self.recent.maxlen == 3
+
+
 def pruning(**options):
     return lambda: {"callbacks": [ModelPruning("l1_unstructured", amount=0.2, **options)]}
 
@@ -236,6 +292,9 @@ HABITS = {
     "buffers, tensors and arrays": (Queues, dict),
     "helper objects and generators": (HasHelpers, dict),
     "what the opening hooks read": (ReadsItInHooks, dict),
+    "hooks that read the loader": (ReadsItsLoader, dict),
+    "a deleted flag and a late module": (Deletes, dict),
+    "objects within state_dicts": (SavesObjects, dict),
     "a callback": (Habit, lambda: {"callbacks": [Averages()]}),
     "ModelPruning": (Habit, pruning()),
     "ModelPruning that keeps its masks": (Habit, pruning(make_pruning_permanent=False)),
@@ -264,13 +323,15 @@ def test_what_cannot_be_saved_is_named_once_by_its_path(tmp_path, capsys):
         def scale(self, x):
             self.helper.act = torch.sin
             self.scores.append(1)
+            self.net[1].bias.register_hook(torch.neg)
             self.lock, self.where = threading.Lock(), x.device
             return next(self.helper.signs)
 
     trainer(tmp_path).fit(Hides())
     (said,) = (line for line in capsys.readouterr().err.splitlines() if "Warning" in line)
-    assert said.count("module.") == 3
-    assert all(f"module.{name} (" in said for name in ("helper.signs", "helper.act", "scores"))
+    assert said.count("module.") == 4
+    names = "helper.signs", "helper.act", "scores", "net.1.bias"
+    assert all(f"module.{name} (" in said for name in names)
 
 
 def test_data_and_secrets_stay_out_of_the_checkpoint(tmp_path, capsys):

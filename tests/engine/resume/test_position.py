@@ -23,6 +23,7 @@ TEN = list(range(10))
 def batches(loader, seed=0, epoch=0, done=0):
     trainer = SimpleNamespace(seed=seed, current_epoch=epoch, world=World(), overfit_batches=0)
     trainer.split_batches, trainer.use_distributed_sampler = False, True
+    trainer.training, trainer.lightning_module = True, SimpleNamespace(_current_fx_name=None)
     trainer.fit_loop = SimpleNamespace(_combined_loader=None)
     (wrapper := TrainingLoader(loader, trainer, Position(epoch, done))).draw_epoch()
     return [batch.tolist() for batch in wrapper]

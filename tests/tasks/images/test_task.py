@@ -106,7 +106,7 @@ def test_another_strategy_gets_its_own_recipe(onward, tune, killed, tmp_path, fi
     # Or a probe would fit a new head, and there would be a checkpoint of step 0.
     run = killed(first, "model.keep_strategy=false", "finetune.validate_first=false", step=step)
     before = settings(run)
-    onward(*RESUME, then)
+    onward(*RESUME, then, "finetune.validate_first=false")
     onward(*tune, then, "finetune.validate_first=false", "run_dir=fresh")
     now, fresh = settings(run), settings(tmp_path / "fresh")
     assert before["finetune"] | {"strategy": None} != now["finetune"] | {"strategy": None}

@@ -171,10 +171,10 @@ class Checkpointer(ModelCheckpoint):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if not self._is_saving:
+        if not (self._is_saving and KEY in checkpoint):
             return
         csv = next(logger for logger in trainer.loggers if isinstance(logger, MetricsCsv))
-        checkpoint.setdefault(KEY, {}).update(
+        checkpoint[KEY].update(
             self.description,
             format_version=FORMAT_VERSION,
             monitor=self.monitor,

@@ -7,9 +7,11 @@ Reading imports nothing and calls no constructor that a record names. It makes e
 classes that the program has loaded already, and sets their attributes.
 """
 
+import math
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from operator import length_hint
 from pathlib import Path, PurePath
@@ -17,19 +19,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning import LightningModule
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.utils.prune import BasePruningMethod
 
 from onward.engine import attributes as objects
 from onward.engine.attributes import COLLECTIONS, DATA, GENERATORS, PLAIN, attributes, is_open
 from onward.engine.checkpoint.snapshot import memory_of
 from onward.engine.secrets import masked
-from onward.engine.torch_internals import version_of
+from onward.engine.torch_internals import hooks_of, version_of
 
-KIND, CONTENT = "<kind>", "<content>"
+KIND, CONTENT, ENCODED = "<kind>", "<content>", "<encoded>"
 KEPT = {KIND: "kept"}
 """In the place of what each launch makes for itself, such as a logger."""
 UNSAVED = {KIND: "unsaved"}
+DELETED = {KIND: "deleted"}
 MISSING: Any = object()
 WITH_CONTENT = (Tensor, np.ndarray, *COLLECTIONS, *GENERATORS)
 BYTES_OF_AN_OBJECT = 256
@@ -64,6 +69,11 @@ class Encoder:
         if isinstance(value, WITH_CONTENT) and id(value) not in self.weights:
             parts[CONTENT] = value
         return parts
+
+    def note_hooks(self, value: Any, path: str) -> None:
+        """No checkpoint can hold those of a layer or a tensor. A resume sets pruning's again."""
+        if hooks := [one for one in hooks_of(value) if not isinstance(one, BasePruningMethod)]:
+            self.unsaved[f"the hooks of {path}"] = "functions", len(hooks)
 
     def part(self, value: Any, path: str, is_content: bool, most_bytes: float, flat: bool) -> Any:
         """An attribute, or a known object's content. `flat` allows one number a sample, no more."""
@@ -114,6 +124,7 @@ class Encoder:
             kind = nn.Parameter if isinstance(value, nn.Parameter) else Tensor
         elif _loaded_class(_name(kind)) is not kind:
             self._give_up(kind, path, f"a {kind.__name__}, whose class is made inside a function")
+        self.note_hooks(value, path)
         record = {KIND: _name(kind)}
         for name, part in (attributes(value) or {}).items():
             record[name] = self._value(part, f"{path}.{name}")
@@ -123,7 +134,7 @@ class Encoder:
 
     def _content(self, value: Any, path: str) -> Any:
         if isinstance(value, GENERATORS):
-            return Encoder({}).part(_generator_state(value), path, True, np.inf, False)
+            return Encoder({}).part(_generator_state(value), path, True, math.inf, False)
         if isinstance(value, Tensor | np.ndarray):
             return self._numbers(value, path)
         is_dict = isinstance(value, dict)
@@ -189,11 +200,14 @@ class Decoder:
         if name == CONTENT:
             self._set_content(holder, stored, path)
             return
+        if stored == DELETED:
+            getattr(holder, "__dict__", {}).pop(name, None)
+            return
         old = (attributes(holder) or {}).get(name, MISSING)
-        if (value := self._value(stored, f"{path}.{name}", old)) is not old:
+        if (value := self.value(stored, f"{path}.{name}", old)) is not old:
             (setattr if isinstance(holder, Tensor) else object.__setattr__)(holder, name, value)
 
-    def _value(self, stored: Any, path: str, old: Any) -> Any:
+    def value(self, stored: Any, path: str, old: Any) -> Any:
         if type(stored) is tuple:
             return tuple(self._items(stored, path, old))
         if type(stored) is not dict:
@@ -245,20 +259,21 @@ class Decoder:
         if kind is torch.Generator:
             return torch.Generator("cpu" if content[0] == "cpu" else self.device)
         if kind in (np.random.Generator, np.random.RandomState):
-            name = self._value(content[0], path, MISSING)["bit_generator"]
+            name = self.value(content[0], path, MISSING)["bit_generator"]
             return kind({k.__name__: k for k in np.random.BitGenerator.__subclasses__()}[name]())
         made = objects.compiled_base(kind).__new__(kind)
         if isinstance(made, deque):
             deque.__init__(made, (), record["maxlen"])
         elif isinstance(made, nn.Module):
-            nn.Module.__init__(made)  # for its bookkeeping
+            base = LightningModule if isinstance(made, LightningModule) else nn.Module
+            base.__init__(made)  # for its bookkeeping
         return made
 
     def _set_content(self, target: Any, content: Any, path: str) -> None:
         if content in (KEPT, UNSAVED):
             return
         if isinstance(target, GENERATORS):
-            _set_generator_state(target, self._value(content, path, MISSING)[-1])
+            _set_generator_state(target, self.value(content, path, MISSING)[-1])
         elif isinstance(target, np.ndarray):
             target[...] = self._array(content, path)
         elif isinstance(target, Tensor):
@@ -277,7 +292,7 @@ class Decoder:
             base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
             old = dict(target)
             new = {
-                key: self._value(stored, where, old.get(key, MISSING))
+                key: self.value(stored, where, old.get(key, MISSING))
                 for key, (where, stored) in zip(parts, objects.items(parts, path), strict=True)
             }
             base.clear(target)  # past any method of the user's, which may count or refuse
@@ -290,12 +305,12 @@ class Decoder:
 
     def _items(self, stored: Any, path: str, old: Any) -> list[Any]:
         held = dict(enumerate(old)) if isinstance(old, list | tuple | deque) else {}
-        made = (self._value(v, f"{path}[{n}]", held.get(n, MISSING)) for n, v in enumerate(stored))
+        made = (self.value(v, f"{path}[{n}]", held.get(n, MISSING)) for n, v in enumerate(stored))
         return [None if item is MISSING else item for item in made]
 
     def _tensor(self, content: Any, path: str) -> Tensor:
         if isinstance(content, dict):
-            return self._value(content, path, MISSING).detach()
+            return self.value(content, path, MISSING).detach()
         place, data = content
         like = next((t for t in self.objects.values() if isinstance(t, DTensor)), None)
         if place == "sharded" and like is not None:
@@ -312,6 +327,32 @@ class Decoder:
             return np.fromiter(self._items(data, path, ()), dtype, len(data)).reshape(shape)
         raw = bytes.fromhex(data) if isinstance(data, str) else data.numpy()
         return np.ndarray(shape, dtype, raw).copy()
+
+
+def trainers_objects(trainer: Any) -> dict[str, Any]:
+    """What a scheduler's state may refer to."""
+    return {f"optimizers[{place}]": one for place, one in enumerate(trainer.optimizers)}
+
+
+def encode_object(value: Any, path: str, known: Mapping[str, Any]) -> dict[str, Any] | None:
+    """For one that a `state_dict` or a hook has put into a checkpoint. None if it cannot be."""
+    stored = (encoder := Encoder(known)).part(value, path, False, math.inf, False)
+    return None if encoder.unsaved or stored == KEPT else {ENCODED: stored, "path": path}
+
+
+def decode_objects(contents: Any, known: Mapping[str, Any]) -> Any:
+    """In place. What refers to an object that is not yet `known` stays as it is."""
+    if isinstance(contents, dict) and ENCODED in contents:
+        with suppress(Lost):
+            return Decoder(known, torch.device("cpu")).value(
+                contents[ENCODED], contents["path"], None
+            )
+    elif isinstance(contents, dict | list):
+        for key in list(contents) if isinstance(contents, dict) else range(len(contents)):
+            contents[key] = decode_objects(contents[key], known)
+    elif type(contents) is tuple:
+        return tuple(decode_objects(part, known) for part in contents)
+    return contents
 
 
 def _generator_state(generator: Any) -> tuple[Any, ...]:

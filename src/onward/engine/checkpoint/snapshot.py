@@ -1,9 +1,11 @@
 """A copy of a checkpoint that training cannot change while it is being written."""
 
 import copy
+from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, MutableSequence
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -18,7 +20,9 @@ PLAIN = (str, int, float, bool, bytes, complex, type(None), torch.dtype, torch.d
 class Snapshots:
     """Copies into the same buffers every time: one extra copy in memory, and no allocation."""
 
-    def __init__(self) -> None:
+    def __init__(self, encode: Callable[[Any, str], Any] = lambda value, where: None) -> None:
+        """`encode` may turn any other object into tensors and plain values."""
+        self.encode = encode
         self._buffers: dict[str, torch.Tensor] = {}
         self._copies: dict[Any, torch.Tensor] = {}
 
@@ -26,6 +30,8 @@ class Snapshots:
         contents = with_masked_hparams(contents)
         for key in contents.keys() & HPARAMS:
             contents[key] = {name: _storable(name, value) for name, value in contents[key].items()}
+        # This names OmegaConf's class. Given any text, Lightning makes a dict that allows `cfg.lr`.
+        contents |= {key: "AttributeDict" for key in contents if str(key).endswith("hparams_type")}
         spare, self._buffers, self._copies = self._buffers, {}, {}
         snapshot = self._copy(contents, "checkpoint", spare)
         if torch.cuda.is_initialized():
@@ -47,6 +53,8 @@ class Snapshots:
             return type(value)(self._copy(v, f"{where}[{i}]", spare) for i, v in enumerate(value))
         if type(value).__module__ == "numpy" and value.ndim == 0:
             return value.item()
+        if encoded := self.encode(value, where):
+            return self._copy(encoded, where, spare)
         raise UserError(
             f"{where} is a {type(value).__qualname__}, which could not be loaded again without "
             "running pickled code.",
@@ -78,8 +86,17 @@ def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
 
 
 def with_masked_hparams(contents: dict[str, Any]) -> dict[str, Any]:
-    hparams = {key: dict(contents[key]) for key in HPARAMS if key in contents}
+    hparams = {key: _items_of(contents[key]) for key in HPARAMS if key in contents}
     return contents | {key: redacted(masked(part, HPARAMS[key])) for key, part in hparams.items()}
+
+
+def _items_of(config: Any) -> dict[Any, Any]:
+    """Of a dict, a Namespace or an OmegaConf node. A value that OmegaConf lacks is left out."""
+    items = {}
+    for key in (source := vars(config) if isinstance(config, Namespace) else config):
+        with suppress(Exception):
+            items[key] = source[key]
+    return items
 
 
 def _storable(name: str, argument: Any) -> Any:
@@ -90,6 +107,17 @@ def _storable(name: str, argument: Any) -> Any:
     """
     if plain_copy({"": argument}):
         return argument
+    if isinstance(argument, PurePath):
+        return redacted(str(argument))
+    if isinstance(argument, MutableSequence | tuple):
+        return [_storable(name, part) for part in argument]
+    if isinstance(argument, Mapping | Namespace):
+        items = redacted(masked(_items_of(argument), name))
+        config = OrderedDict({key: _storable(f"{name}.{key}", part) for key, part in items.items()})
+        vars(config).update(
+            {str(key): part for key, part in config.items() if not hasattr(dict, str(key))}
+        )
+        return config  # which allows `cfg.lr` too
     advice = (
         f"{name} was a {type(argument).__name__}, and a checkpoint holds no objects: "
         f"use onward.load(path), or pass {name}=... to load_from_checkpoint"

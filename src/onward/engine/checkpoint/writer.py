@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import Strategy
 
 from onward.engine.checkpoint import archive
+from onward.engine.checkpoint.encoding import decode_objects, encode_object, trainers_objects
 from onward.engine.checkpoint.format import KEY, Checkpoint, DamagedCheckpoint
 from onward.engine.checkpoint.snapshot import Snapshots, tensors_in
 from onward.engine.errors import OnwardError, write_failure
@@ -27,12 +28,14 @@ class DurableWriter(CheckpointIO):
     With `shards` among the options, it completes and commits the folder that the ranks wrote.
     """
 
-    def __init__(self, users_io: CheckpointIO | None = None) -> None:
+    def __init__(
+        self, users_io: CheckpointIO | None = None, snapshots: Snapshots | None = None
+    ) -> None:
         self.users_io = users_io
         """In a script, it writes and reads the user's own files, which may hold any object."""
         self.verified: Checkpoint | None = None
         """The one that Lightning is about to load."""
-        self._snapshots = Snapshots()
+        self._snapshots = snapshots or Snapshots()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._in_flight: Future[None] | None = None
         self.infinite_by_design: set[str] = set()
@@ -57,7 +60,8 @@ class DurableWriter(CheckpointIO):
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         verified, self.verified = self.verified, None
         if verified and verified.path == Path(path):
-            return verified.contents  # too large to hold twice
+            contents = verified.contents  # too large to hold twice
+            return decode_objects(contents, {}) if self.users_io else contents
         if self.users_io:
             return self.users_io.load_checkpoint(path, *args, **kwargs)
         return archive.read_archive(Path(path))
@@ -132,7 +136,14 @@ class DurableWriter(CheckpointIO):
 @contextmanager
 def writing_durably(strategy: Strategy) -> Iterator[DurableWriter]:
     before = strategy.checkpoint_io
-    writer = before if isinstance(before, DurableWriter) else DurableWriter(before)
+
+    def encode(value: Any, where: str) -> Any:
+        """A script's `state_dict`s may hold objects, which a stock Trainer would pickle."""
+        return encode_object(value, where, trainers_objects(strategy))
+
+    writer = (
+        before if isinstance(before, DurableWriter) else DurableWriter(before, Snapshots(encode))
+    )
     strategy.checkpoint_io = writer
     try:
         yield writer

@@ -21,10 +21,11 @@ def saved_state(trainer: Any) -> dict[str, Any]:
     """What is in the `state_dict`s, with each cause before its effects."""
     weights = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))
     state, data = trainer.lightning_module.state_dict(), trainer.datamodule
+    buffers = state if trainer.is_global_zero else {}  # every step copies those to the other ranks
     return {
         "datamodule": data.state_dict() if data else {},
         "callbacks": {one.state_key: one.state_dict() for one in trainer.callbacks},
-        **{BUFFER + name: value for name, value in state.items() if name not in weights},
+        **{BUFFER + name: value for name, value in buffers.items() if name not in weights},
         "precision": trainer.precision_plugin.state_dict(),
         "lr_schedulers": [one.scheduler.state_dict() for one in trainer.lr_scheduler_configs],
         "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],

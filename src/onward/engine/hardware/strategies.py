@@ -49,6 +49,11 @@ class Resumable(Strategy):
     """Called after `setup` and `configure_model`, and before any loader is asked for."""
 
     @property
+    def has_own_buffers(self) -> bool:
+        """Whether each rank keeps its buffers from step to step, and is not given the first's."""
+        return False
+
+    @property
     def world(self) -> World:
         return World(local_rank=getattr(self, "local_rank", 0))
 
@@ -108,6 +113,11 @@ class ResumableDDP(Resumable, DDPStrategy):
         assert self.parallel_devices
         return self.parallel_devices[self.local_rank % len(self.parallel_devices)]
 
+    @property
+    def has_own_buffers(self) -> bool:
+        is_copied = ddp_options(self).get("broadcast_buffers", True)
+        return not (is_copied and self.lightning_module.automatic_optimization)
+
     def configure_ddp(self) -> None:
         # Looking for unused parameters lets layers unfreeze later. It also stops DDP from
         # regrouping its buckets after a launch's first step, which reorders sums of 3 or more.
@@ -117,6 +127,8 @@ class ResumableDDP(Resumable, DDPStrategy):
             log.warning("With static_graph=True, a resume may differ in the last bits.")
         self._unwatched = [p for p in self.lightning_module.parameters() if not p.requires_grad]
         super().configure_ddp()
+        if self.has_own_buffers:  # DDP would still copy them at a launch's first step
+            self.model.require_forward_param_sync = False  # type: ignore[union-attr, assignment]
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """DDP averages only what trained when it was set up. The ranks would drift apart."""

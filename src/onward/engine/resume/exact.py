@@ -14,7 +14,10 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.callbacks import Timer
 
+from onward.engine import console
+from onward.engine.checkpoint.encoding import decode_objects, trainers_objects
 from onward.engine.checkpoint.format import KEY, MANY_METRICS, Checkpoint, training_weights
+from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError, argument
 from onward.engine.hardware.world import World
 from onward.engine.loggers.csv import MetricsCsv
@@ -82,7 +85,7 @@ class ExactResume(HookSeeds):
         self._extras = checkpoint.ours.get("training", {}) if checkpoint else {}
         self._validation_counters = self._extras.get("validation_counters", {})
         self._seeds = dict(self._extras.get("seeds", {}))
-        self._muted = ExitStack()
+        self._muted, self._has_started = ExitStack(), False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
@@ -97,6 +100,8 @@ class ExactResume(HookSeeds):
         self._seed("setup")
         if saved := self._to_restore:
             saved.pop("loops", None)
+            hooks_own = map_tensors(saved, lambda _, tensor: tensor)  # they may pop from it
+            self._for_hooks = hooks_own if console.owns_process else decode_objects(hooks_own, {})
             counters = saved["global_step"], saved[KEY]["logger_step"], saved[KEY].get("batches")
             lightning_internals.set_counters(trainer, self.position.epoch, *counters)
             # A run that has stopped early stays finished.
@@ -108,6 +113,8 @@ class ExactResume(HookSeeds):
         self._optimizers = optimizer_state.describe(trainer)
         self._groups = optimizer_state.ParameterGroups(trainer)
         self._found.watch()
+        if self._to_restore:  # a scheduler's helper may refer to an optimizer
+            decode_objects(self._to_restore["lr_schedulers"], trainers_objects(trainer))
         if self._to_restore and self.settings_changed:
             added = self._extras.get("groups")
             optimizer_state.adapt(
@@ -123,9 +130,9 @@ class ExactResume(HookSeeds):
         self._seeds.pop("train", None)
         if not lightning_internals.reload_interval(trainer):
             parts = enumerate(lightning_internals.training_loaders(trainer))
-            self._found.watch(
-                {"train_dataloader" + f"[{n}]" * (n > 0): one.source for n, one in parts}
-            )
+            named = {"train_dataloader" + f"[{n}]" * (n > 0): one for n, one in parts}
+            self._found.watch({k: v.source for k, v in named.items() if type(v) is TrainingLoader})
+        self._has_started = True
         _count_batches(trainer)
         if saved:
             if not is_reloaded:
@@ -198,6 +205,8 @@ class ExactResume(HookSeeds):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if not self._has_started:  # a hook saves before there is any place to resume from
+            return
         loader, logger_step = training_loader(trainer), lightning_internals.logger_step(trainer)
         stream = loader.place_before(self._next_batch) if isinstance(loader, StreamLoader) else None
         averages = lightning_internals.saved_averages(trainer)
@@ -298,14 +307,15 @@ class ExactResume(HookSeeds):
         trainer.strategy.load_optimizer_state_dict(saved)
         for config, state in zip(schedulers, saved["lr_schedulers"], strict=False):
             config.scheduler.load_state_dict(state)
-        module.on_load_checkpoint(saved)
+        for_hooks, self._for_hooks = self._for_hooks, {}
+        module.on_load_checkpoint(for_hooks)
         if (data := trainer.datamodule) and (state := saved.get(type(data).__qualname__)):  # type: ignore[attr-defined]
             data.load_state_dict(copy.deepcopy(state))
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(state))
             if not is_onwards(type(callback)):  # it may keep its state in the checkpoint itself
-                callback.on_load_checkpoint(trainer, module, saved)
+                callback.on_load_checkpoint(trainer, module, for_hooks)
         self._found.restore()
         restore(metrics_of(module), own.get("metrics", {}))
         if self.position.epoch:

@@ -24,7 +24,15 @@ from onward.engine import console
 from onward.engine.attributes import PLAIN, is_restored_elsewhere, reachable, users_objects
 from onward.engine.checkpoint import encoding
 from onward.engine.checkpoint.compare import digest_of
-from onward.engine.checkpoint.encoding import CONTENT, KIND, MISSING, Decoder, Encoder, Lost
+from onward.engine.checkpoint.encoding import (
+    CONTENT,
+    DELETED,
+    KIND,
+    MISSING,
+    Decoder,
+    Encoder,
+    Lost,
+)
 from onward.engine.checkpoint.format import pruned_weights
 from onward.engine.checkpoint.snapshot import map_tensors, tensors_in
 from onward.engine.hardware.world import World
@@ -48,6 +56,8 @@ class Watched:
     in_data: bool
     start: dict[str, Any]
     """Its parts as they were. One that has changed is taken out, and is stored from then on."""
+    names: set[str]
+    """Of every part that it has had."""
 
 
 class FoundState:
@@ -84,14 +94,15 @@ class FoundState:
         if not self._watched:
             roots = users_objects(self.trainer) | roots
             weights = dict(self.module.named_parameters())
-            self._declared = {*weights, *self.module.state_dict()}
+            has_own_buffers = self.trainer.strategy.has_own_buffers and self.world.rank
+            self._declared = {*weights, *(() if has_own_buffers else self.module.state_dict())}
             size = sum(weight.nbytes for weight in weights.values() if not is_lazy(weight))
             self._most_bytes = MOST_BYTES + 4 * size
         if not roots:
             return
         is_elsewhere = is_restored_elsewhere(self.trainer)
         found = reachable(roots, lambda value: id(value) in self._watched or is_elsewhere(value))
-        new = [Watched(path, value, in_data, {}) for path, value, in_data in found]
+        new = [Watched(path, value, in_data, {}, set()) for path, value, in_data in found]
         self._watched |= {id(one.value): one for one in new}
         self._paths |= {one.path for one in new}
         self._roots += map(id, roots.values())
@@ -99,6 +110,7 @@ class FoundState:
         for one in new:
             for name, part in encoder.parts_of(one.value).items():
                 one.start[name] = map_tensors(self._encode(encoder, one, name, part), _note)
+            one.names = set(one.start)
             if isinstance(one.value, Tensor | ndarray) and CONTENT in one.start and not one.in_data:
                 self._origins[one.path] = digest_of(one.start[CONTENT])
 
@@ -174,7 +186,14 @@ class FoundState:
         changes, encoder = Changes(), self._encoder()
         for one in self._still_reached(encoder):
             is_torchs = isinstance(one.value, Tensor | nn.Module)
-            for name, part in encoder.parts_of(one.value).items():
+            if is_torchs:
+                encoder.note_hooks(one.value, one.path)
+            parts = encoder.parts_of(one.value)
+            if parts.keys() != one.names:
+                one.names |= parts.keys()
+                changes |= {(one.path, name): DELETED for name in sorted(one.names - parts.keys())}
+                one.start = {name: note for name, note in one.start.items() if name in parts}
+            for name, part in parts.items():
                 before = one.start.get(name, MISSING)
                 if part is before or (is_torchs and name in ignored):
                     continue

@@ -234,6 +234,12 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return getattr(combined, "flattened", [])
 
 
+def is_fetching(trainer: Trainer) -> bool:
+    """Whether it is the fit loop that reads a training loader, and not the user's code."""
+    hook = trainer.lightning_module._current_fx_name
+    return trainer.training and hook in (None, "configure_optimizers")
+
+
 def training_iterator(trainer: Trainer) -> object:
     """A new object whenever Lightning starts over with all the training loaders."""
     return getattr(trainer.fit_loop._combined_loader, "_iterator", None)

@@ -23,7 +23,7 @@ from onward.engine import console
 from onward.engine.errors import UserError, argument
 from onward.engine.resume.batch_source import BatchSource, draws_at
 from onward.engine.resume.generators import Seeds, generators_of, own_seeds, reseed_generators
-from onward.engine.resume.lightning_internals import scoring_loaders, training_loaders
+from onward.engine.resume.lightning_internals import is_fetching, scoring_loaders, training_loaders
 from onward.engine.resume.own_iter import can_be_fed, has_own_iter, through_own_iter
 from onward.engine.resume.position import (
     Position,
@@ -31,6 +31,7 @@ from onward.engine.resume.position import (
     draw,
     in_batches,
     is_distributed,
+    is_endless,
     loader_batch_size,
     order_seeds,
     share,
@@ -61,7 +62,8 @@ class BatchDataset(Dataset):
     """Fetches a batch with its own seed, so the number of workers never changes it.
 
     A data set with `seed_each_sample = True` gets a seed for each sample, at about 20 microseconds
-    each. Its augmentation is then also the same for any batch size and number of ranks.
+    each, and its `set_epoch` is called. Its augmentation is then also the same for any batch size
+    and number of ranks.
     """
 
     def __init__(self, loader: DataLoader, seed: int, stage: str) -> None:
@@ -73,7 +75,8 @@ class BatchDataset(Dataset):
 
     def __getitem__(self, batch: BatchIndices) -> Any:
         dataset, indices, slot = self.dataset, batch.indices, batch.first_slot
-        if hasattr(dataset, "set_epoch"):
+        seeds_each = getattr(dataset, "seed_each_sample", False)
+        if (seeds_each or isinstance(dataset, BatchSource)) and hasattr(dataset, "set_epoch"):
             dataset.set_epoch(batch.epoch)
         keys = self.seed, self.stage, batch.epoch if batch.occasion is None else batch.occasion
         if isinstance(dataset, BatchSource):
@@ -85,7 +88,7 @@ class BatchDataset(Dataset):
         seed_host(*keys, slot)
         if not self.is_batched:
             return self.collate(dataset[indices[0]])
-        if getattr(dataset, "seed_each_sample", False):
+        if seeds_each:
             samples = []
             for number, index in enumerate(indices):
                 seed_host(*keys, slot + number * batch.stride)
@@ -99,7 +102,7 @@ class Fetcher:
     """A DataLoader like the user's, with the same workers, that is told what to fetch."""
 
     def __init__(self, loader: DataLoader, seed: int, stage: str) -> None:
-        self._wanted: list[BatchIndices] = []
+        self.source, self._wanted = loader, list[BatchIndices]()
         self.loader = DataLoader(
             BatchDataset(loader, seed, stage),
             batch_size=None,
@@ -109,6 +112,7 @@ class Fetcher:
         )
 
     def fetch(self, batches: list[BatchIndices]) -> Iterator[Any]:
+        self.loader.dataset.collate = self.source.collate_fn  # type: ignore[attr-defined]
         if not (self.loader.num_workers or self.loader.pin_memory):
             return map(self.loader.dataset.__getitem__, batches)  # a DataLoader would only add time
         self._wanted[:] = batches
@@ -143,6 +147,7 @@ def is_seekable(loader: object) -> bool:
     return (
         isinstance(loader, DataLoader)
         and not isinstance(loader.dataset, IterableDataset)
+        and not is_endless(loader)
         and can_be_fed(loader)
     )
 
@@ -190,6 +195,10 @@ class SeekableLoader:
             raise AttributeError(name)
         return getattr(self.source, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A hook may exchange the loader's `collate_fn`."""
+        object.__setattr__(self.source if name == "collate_fn" else self, name, value)
+
     def _order(self, seed: int, epoch: int) -> list[Any]:
         sampler = self._sampler
         if self._undoes_sharing:  # so that the order is the same on any number of ranks
@@ -236,7 +245,9 @@ class TrainingLoader(SeekableLoader):
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning may call iter() early and twice, and only the used one runs.
-        if len(training_loaders(self.trainer)) > 1:
+        if not is_fetching(self.trainer):
+            yield from self._pass_for_user()
+        elif len(training_loaders(self.trainer)) > 1:
             yield from self._laps.following(self, self._lap)
         else:
             yield from self._read(*self._drawn)
@@ -296,13 +307,24 @@ class TrainingLoader(SeekableLoader):
         return list(map(list, own[skip:])), starts[skip:]
 
     def _begin(self, seed: int, done: int) -> list[BatchIndices]:
-        epoch, world = self.trainer.current_epoch, self.world
-        batches, starts = self._plan(seed, epoch, done)
+        batches, starts = self._plan(seed, self.trainer.current_epoch, done)
         self._starts = [0] * (self._length - len(batches)) + starts
+        return self._with_slots(batches, starts)
+
+    def _with_slots(self, batches: list[list[Any]], starts: list[int]) -> list[BatchIndices]:
+        epoch, world = self.trainer.current_epoch, self.world
         return [
             BatchIndices(epoch, start + world.rank, indices, world.size)
             for indices, start in zip(batches, starts, strict=False)
         ]
+
+    def _pass_for_user(self) -> Iterator[Any]:
+        """A whole epoch, for a hook that reads the loader itself. Training's place is untouched."""
+        epoch, step = self.trainer.current_epoch, self.trainer.global_step
+        seed = derive_seed(self.seed, "user", step)
+        batches = self._with_slots(*self._plan(seed, epoch, 0))
+        fetch = partial(Fetcher(self.source, seed, "train").fetch, batches)
+        return through_own_iter(self.source, fetch)
 
     def _lap(self, seed: int, skip: int) -> Generator[Any, None, int]:
         # A sample's randomness follows from its slot, so each lap gets slots of its own.

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 from itertools import cycle, islice
+from operator import length_hint
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
@@ -35,6 +36,20 @@ def draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
         seed_generator(generator, *key)
     with seeded(*keys[-1]):
         return list(sampler)
+
+
+def is_endless(loader: DataLoader) -> bool:
+    """Whether its sampler has no length, and goes on far past the data set's."""
+    sampler = (
+        loader.sampler
+        if loader.batch_size or loader.batch_sampler is None
+        else loader.batch_sampler
+    )
+    if length_hint(sampler, 2**40) < 2**40:
+        return False
+    far = 10 * length_hint(loader.dataset) + 10_000
+    with seeded("endless"):
+        return next(islice(sampler, far, None), None) is not None
 
 
 def is_distributed(sampler: Any) -> bool:

@@ -94,9 +94,9 @@ class StreamLoader:
         self._is_checked = True
         if not (self._own_place and self._own_place.covers_data_set):
             log.warning(
-                "The training batches come from an iterable without state_dict() and "
-                "load_state_dict() in this process, or from several loaders. A resume reads the "
-                "epoch again up to its position, and is exact only if the stream repeats itself."
+                "The training batches come from an endless sampler, or from an iterable without "
+                "state_dict() and load_state_dict() in this process. A resume reads the epoch "
+                "again up to its position, and is exact only if the stream repeats itself."
             )
         ranks = self.trainer.world.all_gather([digest_of(t) for _, t in tensors_in(batch)])
         if ranks[0] and ranks[0] in ranks[1:]:

@@ -23,6 +23,8 @@ CHUNK = 16
 class FeatureSet(Dataset[Any]):
     """Cycles through a picture's cached views by epoch. From epoch `until` on, uses `uncached`."""
 
+    seed_each_sample = True
+
     def __init__(
         self,
         pictures: PictureSet,
