@@ -96,6 +96,7 @@ def fit_with_crashes(folder, places, make=dict, model=Net):
 if __name__ == "__main__":
     model, fitter = Net(), trainer(sys.argv[1], **json.loads(sys.argv[2]))
     fitter.fit(model, ckpt_path="last")
+    fitter.loggers = []  # a row for the test would depend on how the ranks were started
     scores = fitter.test(model, ckpt_path="best", verbose=False)
     if fitter.is_global_zero:
         Path(sys.argv[1], "scores.json").write_text(json.dumps(scores))

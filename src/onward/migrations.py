@@ -55,7 +55,7 @@ def settings(stored: Stored) -> Stored:
     data = _group(new, "data")
     if "root" in data and not data.keys() & {"_target_", "_task_"}:
         _add_image_settings(new)
-    _keep_batches(_group(new, "trainer"), str(data.get("_target_") or data.get("_task_")))
+    _keep_batches(new)
     if data.get("labels_from") == "format1":  # also once a5c0db3 had continued such a run
         data["labels_from"] = "literal"
         _group(new, "model")["keep_strategy"] = True
@@ -115,10 +115,12 @@ def _add_image_settings(new: Stored) -> None:
         resolved += sorted(settled.difference(resolved))
 
 
-def _keep_batches(trainer: Stored, data_class: str) -> None:
+def _keep_batches(new: Stored) -> None:
     """In format 1 a loader's batch was that of a whole step, and intervals counted such steps."""
-    if not data_class.startswith("onward.tasks."):  # those divide their batch themselves
-        trainer["split_batches"] = True
+    data, trainer = _group(new, "data"), _group(new, "trainer")
+    if not str(data.get("_target_") or data.get("_task_")).startswith("onward.tasks."):
+        # Commit 707f3c5, which had no `budget`, also divided a batch that the user had divided.
+        trainer["split_batches"] = "unless_divided" if "budget" in new else True
     for key in ("val_check_interval", "limit_train_batches", "overfit_batches"):
         if type(trainer.get(key)) is type(trainer.get("accumulate_grad_batches")) is int:
             trainer[key] *= trainer["accumulate_grad_batches"]

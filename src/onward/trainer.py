@@ -66,7 +66,8 @@ class Trainer(lightning_internals.OpenTrainer):
         mirror: A folder or an fsspec URL that the run is copied to, and is continued from.
         sharded_checkpoints: Under FSDP, each rank writes its own part of a checkpoint.
         split_batches: Take a loader's batch as that of a whole optimizer step, and divide it among
-            the processes and `accumulate_grad_batches`.
+            the processes and `accumulate_grad_batches`. "unless_divided" does not divide it twice
+            where your code has divided its `batch_size` by `world_size`.
         check_finite_every_n_steps: How often to look for a non-finite loss, gradient or weight.
             By default at every step on a CPU, and at every 50th on a GPU. 0 turns it off.
         allow_data_change: Continue a run whose training data has changed.
@@ -85,7 +86,7 @@ class Trainer(lightning_internals.OpenTrainer):
         keep_best: int = 2,
         mirror: str | None = None,
         sharded_checkpoints: bool = False,
-        split_batches: bool = False,
+        split_batches: bool | Literal["unless_divided"] = False,
         check_finite_every_n_steps: int | None = None,
         allow_data_change: bool = False,
         strategy: str | Strategy = "auto",

@@ -116,6 +116,11 @@ class Budgeted(Data):
         return DataLoader(table(32), batch_sampler=Budget())
 
 
+class HalfAndWhole(Data):
+    def train_dataloader(self):
+        return [DataLoader(table(16), 4), DataLoader(table(32), 8), DataLoader(table(16), 4)]
+
+
 class Collects(Net):
     def __init__(self):
         super().__init__()

@@ -117,6 +117,13 @@ def test_a_sampler_that_shares_out_is_obeyed_or_refused(train, tmp_path):
 
 
 @pytest.mark.slow
+@styled(Style("HalfAndWhole", trainer={"max_epochs": 1}))
+def test_split_batches_divides_the_batch_of_every_loader(train, tmp_path):
+    train("trainer.devices=2", "trainer.split_batches=true", env={"SEEN": "seen"})
+    assert [seen["batches"][::2] for seen in seen_in(tmp_path / "seen")] == [[4, 8, 4]] * 4
+
+
+@pytest.mark.slow
 @styled(Style(model="Collects"))
 def test_synced_averages_let_a_run_change_its_process_count(train):
     train(env={"KILL": "1 3"}, status=-9)

@@ -270,6 +270,6 @@ def test_doctor_is_quiet_and_inspect_content(onward, command, style):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("style", map(STYLES.get, DRILLED), ids=DRILLED)
+@pytest.mark.parametrize("style", [STYLES[name] for name in DRILLED], ids=DRILLED)
 def test_drill_finds_it_identical(onward, command, style):
     assert "identical" in onward(*command("drill"), env={"NOISY": "1"}).output

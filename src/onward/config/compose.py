@@ -108,8 +108,8 @@ def overlay(saved: Tree, request: Request) -> Tree:
     groups, values = split_overrides(request)
     if groups:
         _overlay_groups(settings, request, groups)
-        if saved.get("trainer.split_batches"):  # `trainer=ddp` must not multiply the run's batch
-            settings["trainer.split_batches"] = True
+        if split := saved.get("trainer.split_batches"):  # or `trainer=ddp` would multiply the batch
+            settings["trainer.split_batches"] = split
     live = Tree(inert(settings.values))  # in which only what is typed now can be resolved
     _set_hydra_keys(live, request)
     for tree in (settings, live):

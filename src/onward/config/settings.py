@@ -124,7 +124,7 @@ class TrainerSettings(Section):
     max_steps: PositiveInt | Literal[-1]
     max_time: Annotated[Clock | Span | Units | None, HARMLESS] = None
     accumulate_grad_batches: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Auto
-    split_batches: bool = False
+    split_batches: bool | Literal["unless_divided"] = False
     gradient_clip_val: NonNegativeFloat | None = None
     gradient_clip_algorithm: Literal["norm", "value"] | None = None
     check_val_every_n_epoch: PositiveInt | None = 1
@@ -260,7 +260,7 @@ class Settings(Section):
     def divides_batch(self) -> bool:
         """Whether `data.batch_size` is that of a whole optimizer step, and not of a micro-batch."""
         is_built_in = str(self.data.target or self.data.task).startswith("onward.tasks.")
-        return is_built_in or self.trainer.split_batches
+        return is_built_in or bool(self.trainer.split_batches)
 
     @property
     def run_name(self) -> str:

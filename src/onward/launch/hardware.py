@@ -41,7 +41,8 @@ def resolve_hardware(config: Settings, before: Settings | None = None) -> Settin
         raise UserError("MPS has no float64.", "Add trainer.accelerator=cpu.")
     config = config.updated({"trainer.precision": precision})
     if config.trainer.accumulate_grad_batches == AUTO and not config.divides_batch:
-        config = config.updated({"trainer.split_batches": True})  # or it would save no memory
+        # Or it would save no memory.
+        config = config.updated({"trainer.split_batches": "unless_divided"})
     now, then = config.trainer, (before or config).trainer
     if (then.accelerator, then.world_size) != (now.accelerator, now.world_size):
         config = config.reopen("trainer.accumulate_grad_batches")

@@ -112,14 +112,11 @@ def micro_batch_size(batch_size: int, shares: int) -> int:
 
 
 def loader_batch_size(trainer: Any, size: int) -> int:
-    """The micro-batch of a loader whose `batch_size` is `size`.
-
-    Under `split_batches`, a size that the user's code has divided already is not divided twice.
-    """
+    """The micro-batch of a loader whose `batch_size` is `size`."""
     if not trainer.split_batches:
         return size
     shares, holders = batch_shares(trainer), (trainer.datamodule, trainer.lightning_module)
-    for holder in holders:
+    for holder in holders if trainer.split_batches == "unless_divided" else ():
         whole = getattr(holder, "hparams", {}).get("batch_size", getattr(holder, "batch_size", 0))
         if isinstance(whole, int) and size in (whole // trainer.world_size, whole // shares):
             size = whole
