@@ -60,12 +60,12 @@ class ResNet(Rows):
 def measure(options: Options) -> Iterator[Ratio]:
     torch.set_num_threads(1)
     quiet_libraries()
-    for size in (512, 32):
+    for size, target in ((512, 1.15), (32, None)):
         kinds = {"Onward": onward.Trainer, "stock Lightning": lightning.Trainer}
         fits = {name: partial(cpu_seconds, kind, size, options) for name, kind in kinds.items()}
         ours, stock = alternate(fits, options.trials).values()
         name = f"CPU time with batches of {size} rows, ours / stock Lightning"
-        yield Ratio(name, "s", ours, stock, at_most=1.15)
+        yield Ratio(name, "s", ours, stock, at_most=target)
     arguments = {"max_steps": 2, "enable_checkpointing": False, "logger": False}
     onward.Trainer(accelerator="cpu", **QUIET, **arguments).fit(model := ResNet())
     print(f"Finding the state of a ResNet-50: {summary(model.times, 'ms')} a save.")

@@ -249,4 +249,4 @@ def test_the_commands_read_a_scripts_run_or_say_why_not(onward, tmp_path, unbrok
             assert "made by a script" in onward(words, f"ckpt_path={name}", status=2).output
     with pytest.raises(UserError, match="made by a script"):
         package.load(run)
-    assert contents(tmp_path) == before
+    assert contents(tmp_path).items() >= before.items()

@@ -216,3 +216,15 @@ def test_a_shard_lies_where_the_layout_says(tmp_path):
     for name, [(row, file, start, length)] in layout.items():
         (tmp_path / "piece").write_bytes((tmp_path / file).read_bytes()[start : start + length])
         assert row == 0 and torch.load(tmp_path / "piece").equal(tensors[name])
+
+
+def test_a_layers_tensors_hooks_and_changes_are_seen():
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.BatchNorm1d(2))
+    assert dict(internals.named_tensors(net)).keys() == net.state_dict().keys()
+    assert set(internals.REGISTRIES) <= vars(net).keys()
+    assert internals.hooks_of(net) == internals.hooks_of(weight := net[0].weight) == []
+    net.register_forward_hook(print)
+    weight.register_hook(torch.neg)
+    assert (internals.hooks_of(net), internals.hooks_of(weight)) == ([print], [torch.neg])
+    before = internals.version_of(weight)
+    assert internals.version_of(weight.detach().zero_()) > before

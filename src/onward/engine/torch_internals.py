@@ -4,7 +4,7 @@ A later torch may drop any of them. That must not fail an import: a slower publi
 place, or only the feature that needs it goes without.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -57,6 +57,14 @@ def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None)
 
 def is_view(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_view") and tensor._is_view()
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Its parameters and buffers, in one pass."""
+    for path, layer in module.named_modules():
+        for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+            if tensor is not None:
+                yield f"{path}.{name}".lstrip("."), tensor
 
 
 def hooks_of(value: Any) -> list[Any]:

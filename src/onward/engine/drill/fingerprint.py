@@ -13,6 +13,7 @@ from onward.engine.checkpoint.compare import digest_of
 from onward.engine.checkpoint.encoding import CONTENT, KEPT, UNSAVED, Encoder
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.drill.course import ATTRIBUTE, BUFFER, WEIGHT
+from onward.engine.torch_internals import named_tensors
 
 MOST_BYTES = 2**22
 
@@ -41,8 +42,7 @@ def other_state(trainer: Any) -> dict[str, str]:
     found = list(reachable(users_objects(trainer) | roots, is_restored_elsewhere(trainer)))
     module, state = trainer.lightning_module, {}
     saved = module.state_dict().keys()
-    named = (*module.named_parameters(), *module.named_buffers())
-    weights = (tensor for name, tensor in named if name in saved)
+    weights = (tensor for name, tensor in named_tensors(module) if name in saved)
     encoder = Encoder({path: value for path, value, _ in found}, weights)
     for path, value, in_data in found:
         for name, part in encoder.parts_of(value).items():

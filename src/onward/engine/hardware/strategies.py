@@ -128,7 +128,7 @@ class ResumableDDP(Resumable, DDPStrategy):
         self._unwatched = [p for p in self.lightning_module.parameters() if not p.requires_grad]
         super().configure_ddp()
         if self.has_own_buffers:  # DDP would still copy them at a launch's first step
-            self.model.require_forward_param_sync = False  # type: ignore[union-attr, assignment]
+            self.model.require_forward_param_sync = False  # type: ignore[union-attr]
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """DDP averages only what trained when it was set up. The ranks would drift apart."""

@@ -37,6 +37,7 @@ from onward.engine.checkpoint.format import pruned_weights
 from onward.engine.checkpoint.snapshot import map_tensors, tensors_in
 from onward.engine.hardware.world import World
 from onward.engine.text import some
+from onward.engine.torch_internals import named_tensors
 
 log = logging.getLogger(__name__)
 Changes = dict[tuple[str, str], Any]
@@ -164,7 +165,7 @@ class FoundState:
             "opening": self._opening,
             "origins": self._origins,
             "settings": self._settings,
-            "pruned": pruned_weights(self._tensors()),
+            "pruned": self._pruned,
         }
         ranks = _gathered(own if is_between_epochs else own | self._marks, self.world)
         unsaved = set().union(*self.world.all_gather(self._unsaved(encoder)))
@@ -185,6 +186,8 @@ class FoundState:
             ignored |= {"training", "requires_grad"}
         changes, encoder = Changes(), self._encoder()
         for one in self._still_reached(encoder):
+            if type(one.value) is dict and not one.value and one.start.get(CONTENT) == ((), ()):
+                continue  # it is still empty, as most of a layer's are
             is_torchs = isinstance(one.value, Tensor | nn.Module)
             if is_torchs:
                 encoder.note_hooks(one.value, one.path)
@@ -216,12 +219,10 @@ class FoundState:
                 yield reached[key]
         self._watched = reached
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return dict([*self.module.named_parameters(), *self.module.named_buffers()])
-
     def _encoder(self) -> Encoder:
-        weights = (tensor for name, tensor in self._tensors().items() if name in self._declared)
-        return Encoder(self._known(), weights)
+        tensors = dict(named_tensors(self.module))
+        self._pruned = pruned_weights(tensors)
+        return Encoder(self._known(), (tensors[name] for name in tensors.keys() & self._declared))
 
     def _known(self) -> dict[str, Any]:
         return {one.path: one.value for one in self._watched.values()}
