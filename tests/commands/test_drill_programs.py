@@ -65,7 +65,7 @@ def test_a_script_that_fails_or_has_a_stock_trainer_is_told(drill):
     ids=lambda value: value if value.isalpha() else "",
 )
 def test_the_first_cause_is_named(onward, habit, said):
-    words = ("data=null", "model=null", f"+model._target_={MODULE}.Model", "trainer.max_epochs=3")
+    words = ("data=null", f"model._target_={MODULE}.Model", "trainer.max_epochs=3")
     assert said in onward("drill", "drill.kills=1", *words, env={"HABIT": habit}, status=1).output
 
 

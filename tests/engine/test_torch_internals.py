@@ -222,7 +222,8 @@ def test_a_layers_tensors_hooks_and_changes_are_seen():
     net = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.BatchNorm1d(2))
     assert dict(internals.named_tensors(net)).keys() == net.state_dict().keys()
     assert set(internals.REGISTRIES) <= vars(net).keys()
-    assert internals.hooks_of(net) == internals.hooks_of(weight := net[0].weight) == []
+    weight = net[0].weight
+    assert internals.hooks_of(net) == internals.hooks_of(weight) == []
     net.register_forward_hook(print)
     weight.register_hook(torch.neg)
     assert (internals.hooks_of(net), internals.hooks_of(weight)) == ([print], [torch.neg])

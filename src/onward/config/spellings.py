@@ -62,6 +62,12 @@ def respell(tree: Tree, typed: Collection[str]) -> None:
         say_once("seed=null runs as seed=0: a resume needs a seed. Type others for other runs.")
         tree["seed"] = 0
     _respell_data(tree, is_spare("data.num_workers"))
+    if (
+        tree.get("data._target_") == MODULE_DATA
+        and "model._target_" in typed
+        and "model" not in typed
+    ):
+        _leave_default_model(tree, typed)
     if isinstance(tree.get("trainer"), dict):
         _respell_trainer(tree)
 
@@ -80,6 +86,13 @@ def _respell_data(tree: Tree, has_spare_workers: bool) -> None:
         tree["data"] = {"_target_": MODULE_DATA} | data
     if tree.get("data._target_") == MODULE_DATA and has_spare_workers:
         tree.pop("data.num_workers")  # as a debug preset sets it
+
+
+def _leave_default_model(tree: Tree, typed: Collection[str]) -> None:
+    """A module with its own loaders has no use for the keys of a task's model."""
+    if "model._predictor_" in tree:
+        kept = {key.split(".")[1] for key in typed if key.startswith("model.")}
+        tree["model"] = {key: value for key, value in tree["model"].items() if key in kept}
 
 
 def _respell_trainer(tree: Tree) -> None:

@@ -72,7 +72,8 @@ def joining(strategy: Any) -> Iterator[None]:
     if (world := strategy.world).size > 1 and not dist.is_initialized():
         cluster = strategy.cluster_environment
         os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
-        _script_store = launcher_store(world, ARRIVAL)
+        are_coming = not cluster.creates_processes_externally and strategy.num_nodes == 1
+        _script_store = launcher_store(world, ARRIVAL, are_coming)
         connect(world, _script_store, PATIENCE)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     if world.size == 1 or _script_store is None:  # a command watches its own ranks

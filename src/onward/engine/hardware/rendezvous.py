@@ -40,8 +40,8 @@ def hosts_store(rank: int) -> bool:
     return rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
-def launcher_store(team: World, patience: timedelta) -> dist.Store:
-    """The store of torchrun's or srun's ranks, once all of them have come."""
+def launcher_store(team: World, patience: timedelta, are_coming: bool = False) -> dist.Store:
+    """The store of a launcher's ranks, once all have come. `are_coming`: this has started them."""
     env = os.environ
     for name, value in zip(("MASTER_ADDR", "MASTER_PORT"), slurm.meeting_place(), strict=True):
         env.setdefault(name, str(value))
@@ -53,7 +53,9 @@ def launcher_store(team: World, patience: timedelta) -> dist.Store:
         timeout = timedelta(seconds=CONNECT_SECONDS)
         store = dist.TCPStore(host, port, is_master=serves, timeout=timeout, multi_tenant=True)
         store.set_timeout(patience)
-        return dist.PrefixStore(name_attempt(store, team, patience, place), store)
+        return dist.PrefixStore(
+            name_attempt(store, team, patience, "" if are_coming else place), store
+        )
     except dist.DistError as error:
         cause = f"Rank {team.rank} cannot meet the others at {place}: {_first_line(error)}"
         raise OnwardError(cause, LAUNCHER_FIX) from error
