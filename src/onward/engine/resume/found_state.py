@@ -59,6 +59,8 @@ class Watched:
     """Its parts as they were. One that has changed is taken out, and is stored from then on."""
     names: set[str]
     """Of every part that it has had."""
+    members: list[int] | None = None
+    """For a dict that holds only None and watched objects: `_members` of it as it was."""
 
 
 class FoundState:
@@ -112,6 +114,10 @@ class FoundState:
             for name, part in encoder.parts_of(one.value).items():
                 one.start[name] = map_tensors(self._encode(encoder, one, name, part), _note)
             one.names = set(one.start)
+            if type(one.value) is dict and all(
+                v is None or id(v) in self._watched for v in one.value.values()
+            ):
+                one.members = _members(one.value)
             if isinstance(one.value, Tensor | ndarray) and CONTENT in one.start and not one.in_data:
                 self._origins[one.path] = digest_of(one.start[CONTENT])
 
@@ -186,8 +192,9 @@ class FoundState:
             ignored |= {"training", "requires_grad"}
         changes, encoder = Changes(), self._encoder()
         for one in self._still_reached(encoder):
-            if type(one.value) is dict and not one.value and one.start.get(CONTENT) == ((), ()):
-                continue  # it is still empty, as most of a layer's are
+            if CONTENT in one.start and one.members and one.members == _members(one.value):
+                encoder.met += one.members  # a quick way past the dicts that hold a layer's parts
+                continue
             is_torchs = isinstance(one.value, Tensor | nn.Module)
             if is_torchs:
                 encoder.note_hooks(one.value, one.path)
@@ -286,6 +293,10 @@ def _own_part(saved: list[dict[str, Any]], rank: int) -> dict[str, Any]:
         return dict(saved[0]) if saved else {}
     first, alike = dict(tensors_in(saved[0])), set(saved[rank].get("as_first", ()))
     return map_tensors(saved[rank], lambda where, own: first[where] if where in alike else own)
+
+
+def _members(held: dict[Any, Any]) -> list[int]:
+    return [id(held), *map(id, held), *map(id, held.values())]
 
 
 def _settings(trainer: Any) -> str:
