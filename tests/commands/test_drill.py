@@ -30,6 +30,7 @@ def test_a_callback_that_forgets_what_it_did_in_a_late_epoch_is_caught(onward):
     assert f"step 16, after the resume at step 15: the variable {CODE}.SWITCH.is_on." in output
 
 
+@pytest.mark.slow
 def test_what_lies_beyond_the_drill_is_named(onward):
     words = ("trainer.max_epochs=8", late(5, False), "drill.steps=6", "drill.kills=1")
     output = onward(*DRILL, *words, f"data._target_={CODE}.TwoLoaders").output

@@ -82,6 +82,7 @@ def test_an_interrupted_sweep_continues(onward, traps, tmp_path, unbroken, numbe
     assert_same_runs(sweep / "1", unbroken)
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_named_and_can_be_tried_again(onward, traps, tmp_path):
     (tmp_path / "fail").touch()
     words = (*SWEEP, "seed=range(3)", TRAP, "run_dir=a,b [c]")

@@ -53,6 +53,7 @@ def test_cfg_shows_the_folder(onward, project):
     assert (shown["run_dir"], shown["model"]["out"]) == ("here", f"{project}/here/seen.txt")
 
 
+@pytest.mark.slow
 def test_an_unnamed_run_is_moved_resumed_forked_and_scored(onward, project):
     onward(*own(), OUT, **KILLED)
     (run,) = (project / "runs").iterdir()

@@ -51,6 +51,7 @@ def leaks(*folders):
     return named + [p for p in paths if p.is_file() and MARK.encode() in p.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_resume_takes_secrets_again_or_says_which_it_lacks(onward, project):
     onward(*TRAIN, "run_dir=whole", env=ENV)
     said = onward(*TRAIN, "run_dir=run", env=STOP, status=143).output

@@ -52,6 +52,7 @@ def test_a_key_of_ones_own_is_no_warning_on_a_resume(onward):
     assert "Warning" not in output and "Changed" not in output
 
 
+@pytest.mark.slow
 def test_eval_reads_its_config_file(onward, tmp_path):
     for name, seed in (("meant", 1), ("runs/newer", 2)):
         onward(*TABULAR, "trainer.max_epochs=1", f"seed={seed}", f"run_dir={name}")

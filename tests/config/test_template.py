@@ -73,6 +73,7 @@ def configs(project):
     write(project / "configs", CONFIGS)
 
 
+@pytest.mark.slow
 def test_it_trains_resumes_and_is_scored_where_its_configs_put_it(onward, project):
     said = onward(*TRAIN, "run_dir=whole").output
     for words in ("configs/trainer/default.yaml", "hydra.job_logging", "seed=null", "extras"):

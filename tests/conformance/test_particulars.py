@@ -23,6 +23,7 @@ def train(onward, command):  # noqa: F811
 
 
 @styled(Style(model="Named", trainer={"max_epochs": 2}))
+@pytest.mark.slow
 def test_the_monitor_and_its_direction_are_found_said_or_asked_for(train, tmp_path):
     assert "lowest val_wer (mode min)" in train("+model.names=[val_wer,val_other]")
     assert summary(tmp_path / "run")["best_step"] == 8

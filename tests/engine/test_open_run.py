@@ -77,6 +77,7 @@ def test_the_summary_follows_a_stop_a_failure_and_the_end(tmp_path, unbroken, ca
     assert_same_runs(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_second_process_is_kept_out_and_a_fit_imports_no_hydra(tmp_path):
     code = f"""import sys
 before = {{"transformers"}}  # torchmetrics imports it, if it is installed
@@ -234,6 +235,7 @@ def test_each_line_is_shown_once_and_logging_is_given_back(
     assert (ours.handlers, ours.level, ours.propagate, logging.root.handlers) == before
 
 
+@pytest.mark.slow
 def test_the_commands_read_a_scripts_run_or_say_why_not(onward, tmp_path, unbroken):
     run = shutil.copytree(unbroken, tmp_path / "runs" / "a")
     (run / "config.yaml").write_text("trainer: {max_epochs: 3}\n")  # LightningCLI's

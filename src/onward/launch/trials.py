@@ -101,13 +101,15 @@ def advising_on_memory(plan: RunPlan) -> Iterator[None]:
         if not (more := [n for n in _accumulations(plan.config) if now != AUTO and n > now]):
             raise OnwardError(cause, OTHER_WAYS) from error
         count = next((count for count in more if count >= 2 * now), more[-1])
-        words = [f"{ACCUMULATION}={count}"]
-        if not plan.config.divides_batch:
+        words, advice = [f"{ACCUMULATION}={count}"], ""
+        if not plan.config.divides_batch and now == trainer.world_size == 1:
+            words.append("trainer.split_batches=unless_divided")
+        elif not plan.config.divides_batch:
             words.append(f"data.batch_size={(plan.config.data.batch_size or 0) * now // count}")
+            advice = "\nLeave data.batch_size out if your data module divides it itself."
         command = plan.command("train", "ckpt_path=last", *words)
-        raise OnwardError(
-            cause, f"Continue with the same batch, cut into {count} micro-batches:\n  {command}"
-        ) from error
+        fix = f"Continue with the same batch, cut into {count} micro-batches:\n  {command}{advice}"
+        raise OnwardError(cause, fix) from error
 
 
 def _agreed_task(

@@ -32,6 +32,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_copy_leaves_the_mirror_to_its_original(onward, tmp_path, original, unbroken):
     shutil.copytree(original, tmp_path / "copy")
     before, other = contents(tmp_path / "mirror"), (*RESUME, "run_dir=copy", "optimizer.lr=0.1")

@@ -58,6 +58,7 @@ def test_clipping_and_the_logged_norm_come_after_unscaling(onward, tmp_path, alg
     assert norms[0] == pytest.approx(norms[1], rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_precisions_and_obeys_typed_scaler_settings(onward, tmp_path):
     onward(*NOISY, "run_dir=run", env=strike(0, 2, "SIGTERM"), status=143)
     onward(*resume("run", *FP16), env=strike(0, 4, "SIGTERM"), status=143)

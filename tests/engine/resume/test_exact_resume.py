@@ -85,6 +85,7 @@ def test_another_seed_gives_another_run(onward, tmp_path, unbroken):
     assert summary(tmp_path / "run")["metrics"] != summary(unbroken)["metrics"]
 
 
+@pytest.mark.slow
 def test_early_stopping_stops_at_the_same_step_and_stays_stopped(onward, tmp_path):
     command = (*NOISY, "callbacks=early_stopping", "trainer.max_epochs=9", "ckpt_path=last")
     command += ("callbacks.early_stopping.min_delta=99", "callbacks.early_stopping.patience=2")
@@ -114,6 +115,7 @@ def test_a_moved_run_resumes_with_its_best_score(onward, tmp_path, unbroken):
     assert not (tmp_path / "here").exists()
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_each_step_once(onward, tmp_path):
     command = (*NOISY, "logger=tensorboard", "checkpoint.every_n_steps=null", "run_dir=run")
     for step in (3, 7, 11):

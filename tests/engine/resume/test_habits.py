@@ -80,6 +80,7 @@ def test_a_run_killed_twice_equals_an_unbroken_one(onward, task, tmp_path, model
     assert_same_runs(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 def test_a_stream_goes_on_where_a_finished_run_left_it(onward, task, tmp_path):
     task("Model", "StreamedWithState")
     onward(*START, "run_dir=whole", "trainer.max_epochs=2")
@@ -88,6 +89,7 @@ def test_a_stream_goes_on_where_a_finished_run_left_it(onward, task, tmp_path):
     assert metric_rows(tmp_path / "whole") == metric_rows(tmp_path / "broken")
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_read_again_says_so_and_keeps_its_plain_average(onward, task, tmp_path):
     task("PlainAverage", "Streamed")
     said = cut(onward, "0,1", *START).output

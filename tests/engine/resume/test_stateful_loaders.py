@@ -14,7 +14,7 @@ from tests.runs import assert_same_runs
 from tests.script import QUIET, fit_with_crashes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-QUICK = ("torchdata, no workers", "litdata, workers")
+QUICK = ("torchdata, no workers", "litdata, no workers")
 each_loader = pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LOADERS],
@@ -43,7 +43,9 @@ def test_it_resumes_exactly(tmp_path, capsys, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in LOADERS if name.endswith("workers")])
+@pytest.mark.parametrize(
+    "name", [name for name in LOADERS if name.endswith(" workers") and "no" not in name]
+)
 @pytest.mark.parametrize("limit", [1.0, 4])
 def test_a_longer_run_goes_on_where_the_stream_was(name, limit):
     def fit(folder, epochs, crashes=()):

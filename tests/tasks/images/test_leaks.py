@@ -144,6 +144,7 @@ def planned(first, tmp_path):
     return plan
 
 
+@pytest.mark.slow
 def test_retraining_keeps_the_groups_and_resumes_exactly(onward, first, tmp_path):
     shutil.copy(first / "checkpoints/last.ckpt", tmp_path / "lone.ckpt")
     labels = table(tmp_path / "more", "more.csv", range(2, 6))

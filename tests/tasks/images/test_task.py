@@ -63,6 +63,7 @@ def test_a_typo_in_an_experiment_is_refused_as_a_typed_one_is(onward, tmp_path, 
     assert not list(tmp_path.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_a_refused_cache_is_off_in_the_settings_and_the_report(onward, tune, killed, tmp_path):
     short = ("finetune=probe", "trainer.max_epochs=2")
     onward(*tune, *short, "run_dir=cached")

@@ -60,6 +60,7 @@ def test_a_rounded_row_does_not_depend_on_its_batch(pictures, model):
     assert all(torch.equal(rows[0], row) for row in rows)
 
 
+@pytest.mark.slow
 def test_the_score_is_that_of_the_model_that_predicts_and_a_review_reuses_the_rows(
     onward, pictures, model, tmp_path
 ):
