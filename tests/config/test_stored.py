@@ -3,6 +3,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
 import yaml
 
 from onward.config.compose import compose
