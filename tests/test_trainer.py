@@ -383,3 +383,16 @@ def test_an_endless_sampler_trains_and_resumes(tmp_path):
     runs = ("whole", []), ("run", [(0, 2), (0, 7)])
     make = partial(dict, max_steps=9)
     assert_same_weights(*(fit_with_crashes(tmp_path / n, at, make, Forever) for n, at in runs))
+
+
+def test_the_epoch_after_a_stock_checkpoint_keeps_what_its_hooks_did(tmp_path):
+    class Shrinks(Net):
+        def on_train_epoch_start(self):
+            self.net[1].weight.data /= 2
+
+    stock = partial(L.Trainer, enable_checkpointing=False, **QUIET)
+    (first := stock(max_epochs=1)).fit(Shrinks(noisy=False))
+    first.save_checkpoint(start := tmp_path / "stock.ckpt")
+    stock(max_epochs=3).fit(whole := Shrinks(noisy=False))
+    trainer(tmp_path / "run").fit(model := Shrinks(noisy=False), ckpt_path=start)
+    assert_same_weights(model, whole)

@@ -30,7 +30,8 @@ COLLECTIONS = (dict, list, deque, set)
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 DATA = (Dataset, DataLoader, Sampler, LightningDataModule)
 SERVICES = re.compile(
-    r"(onward|(pytorch_)?lightning|lightning_fabric|logging|loguru|rich|matplotlib|fsspec|boto\w+"
+    r"(onward\.(engine|trainer|launch|config|inference|task|tasks\.images)"  # not a clone's tasks
+    r"|(pytorch_)?lightning|lightning_fabric|logging|loguru|rich|matplotlib|fsspec|boto\w+"
     r"|_?thread(ing)?|multiprocessing|concurrent|weakref|wandb|mlflow|comet_ml|clearml|optuna"
     r"|neptune|aim|litlogger|tensorboardX?|tqdm|requests|httpx|urllib3|h5py|zarr"
     r"|torch\.(_dynamo|cuda|distributed|profiler|nn\.parallel|utils\.(hooks|tensorboard)))(\.|$)"

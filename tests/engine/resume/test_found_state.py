@@ -26,6 +26,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
+from onward.engine.attributes import is_open
 from onward.engine.checkpoint.encoding import Decoder, Encoder
 from onward.engine.checkpoint.snapshot import Snapshots, tensors_in
 from tests.runs import assert_same_runs, load
@@ -309,6 +310,7 @@ HABITS = {
 def test_it_comes_back_and_nothing_is_named(tmp_path, capsys, model, make):
     fit_with_crashes(tmp_path / "whole", [], make, model)
     fit_with_crashes(tmp_path / "run", CRASHES, make, model)
+    fit_with_crashes(tmp_path / "run", [], make, model)  # nothing is left to train
     assert_same_runs(tmp_path / "whole", tmp_path / "run")
     assert "Warning" not in capsys.readouterr().err
 
@@ -389,6 +391,11 @@ def test_a_tensor_that_an_unseeded_script_makes_differently_is_named(tmp_path, c
 
     fit_with_crashes(tmp_path, [(1, 1)], model=Projects)
     assert "has made module.projection with other numbers" in capsys.readouterr().err
+
+
+def test_a_clones_own_task_is_looked_into():
+    assert is_open(type("Helper", (), {"__module__": "onward.tasks.mine.model"}))
+    assert not is_open(Encoder)
 
 
 def test_a_tensor_that_is_saved_anyway_is_written_once(tmp_path):

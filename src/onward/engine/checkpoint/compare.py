@@ -17,6 +17,7 @@ from onward.engine.run import read_metrics
 LEFT_OUT = re.compile(
     rf"{KEY}\.settings"  # they name the run
     rf"|{KEY}\.found"  # it holds clocks, and what it lists depends on when the run was saved
+    r"|.*\._main_snapshot\._sampler_iter_\w+"  # how far torchdata has read ahead depends on timing
     r"|callbacks\..*\.time_elapsed"  # a stock Timer's clock
     r"|callbacks\..*'every_n_train_steps'.*\.current_score"  # ModelCheckpoint never loads it
 )

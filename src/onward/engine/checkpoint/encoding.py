@@ -200,11 +200,12 @@ class Decoder:
         if name == CONTENT:
             self._set_content(holder, stored, path)
             return
+        old: Any = (attributes(holder) or {}).get(name, MISSING)
         if stored == DELETED:
-            getattr(holder, "__dict__", {}).pop(name, None)
-            return
-        old = (attributes(holder) or {}).get(name, MISSING)
-        if (value := self.value(stored, f"{path}.{name}", old)) is not old:
+            kind: Any = type(old)
+            if not objects.is_service(kind):  # such as a hook's handle, which this launch needs
+                getattr(holder, "__dict__", {}).pop(name, None)
+        elif (value := self.value(stored, f"{path}.{name}", old)) is not old:
             (setattr if isinstance(holder, Tensor) else object.__setattr__)(holder, name, value)
 
     def value(self, stored: Any, path: str, old: Any) -> Any:

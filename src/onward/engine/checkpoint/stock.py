@@ -56,6 +56,7 @@ def _neutral(contents: dict[str, Any]) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "position": {"epoch": epoch, "samples": 0},
         "batches_done": batches_done,
+        "training": {} if batches_done else {"before_epoch": True},
         "logger_step": logger_step,
         "samples_per_epoch": None,
         "seed": None,

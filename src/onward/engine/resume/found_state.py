@@ -147,6 +147,8 @@ class FoundState:
         """After all else has been loaded."""
         now, origins = self._saved.get("now", {}), self._saved.get("origins", {})
         lost, self._saved = self._apply(now), {}
+        if "epoch" not in self._marks:  # nothing was left to train
+            return
         changed = {part[0] for part in now} | {f"{path}.{name}" for path, name in now}
         others = [p for p, was in origins.items() if self._origins.get(p, was) != was]
         others = [path for path in others if path not in changed]
