@@ -70,7 +70,9 @@ def test_a_resume_does_not_read_the_epoch_again(monkeypatch):
 def test_two_ranks(tmp_path):
     names = ["torchdata, a table", "torchdata, persistent workers", "litdata, workers"]
     command = [sys.executable, *TORCHRUN, stateful_loaders.__file__, *names]
-    done = subprocess.run(command, env=importing(PROJECT), capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=importing(PROJECT), capture_output=True, text=True, timeout=400
+    )
     assert done.returncode == 0 and "\nWarning: " not in done.stderr, done.stderr
     for name in names:
         assert_same_runs(tmp_path / name / "whole", tmp_path / name / "run")

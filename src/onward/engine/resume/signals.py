@@ -1,5 +1,6 @@
 """Stop requests: from a signal, or from the end of the time allowed."""
 
+import gc
 import logging  # noqa: F401  # its fork hooks must be registered first, to run inside ours
 import math
 import multiprocessing.util
@@ -109,6 +110,8 @@ class StopRequest:
         self._is_forking = False
 
     def after_fork_in_child(self) -> None:
+        if self.waits_for_safe_point:  # a loader's worker, which lacks its parent's other threads
+            gc.freeze()  # so collecting an earlier fit's garbage could wait for them for ever
         self.signal_number, self._is_forking, self._is_owed, self._relay = 0, False, False, None
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
