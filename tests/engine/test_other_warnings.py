@@ -1,10 +1,12 @@
 import logging
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from onward.engine.console import ConsoleHandler
 from tests.noisy_task import NoisyData, NoisyModel, Rows
 from tests.runs import NOISY
 
@@ -46,3 +48,10 @@ def test_each_warning_is_shown_once_and_known_noise_is_not(onward, ranks):
         "Warning: MINE from validation",
         "Warning: Using a target size",
     ]
+
+
+def test_a_line_is_written_in_one_piece(monkeypatch):
+    writes = []
+    monkeypatch.setattr("sys.stderr", SimpleNamespace(write=writes.append, flush=lambda: None))
+    ConsoleHandler().emit(logging.makeLogRecord({"msg": "Mind", "levelno": logging.WARNING}))
+    assert writes == ["Warning: Mind\n"]

@@ -42,7 +42,7 @@ class ConsoleHandler(logging.Handler):
         # Looked up each time: a progress bar swaps the streams, to make way for what is printed.
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         try:
-            print(printable(redact(text)), file=stream, flush=True)
+            _write_line(text, stream)
         except OSError:  # a closed terminal or pipe must not end the training
             _discard(stream)
 
@@ -75,7 +75,13 @@ def show(text: str) -> None:
 def aside(text: str) -> None:
     """For the user, and not for a program that reads the command's result."""
     with suppress(OSError):
-        print(printable(redact(text)), file=sys.stderr, flush=True)
+        _write_line(text, sys.stderr)
+
+
+def _write_line(text: str, stream: TextIO) -> None:
+    """In one write. Unbuffered, `print` makes two, and another rank's line may come in between."""
+    stream.write(printable(redact(text)) + "\n")
+    stream.flush()
 
 
 def _discard(stream: TextIO) -> None:
