@@ -1,4 +1,4 @@
-"""Runs the defaults and some budgets on picture folders, and prints accuracy against time.
+"""Runs the defaults and some budgets on image folders, and prints accuracy against time.
 
     python -m benchmarks.budgets FOLDER::BUDGET,BUDGET [FOLDER::BUDGET ...] [key=value ...]
 

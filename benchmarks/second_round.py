@@ -37,7 +37,7 @@ def command(work: Path, *words: str, cache: str = "cache") -> float:
     return time.monotonic() - start
 
 
-def pictures_in(*folders: Path) -> dict[Path, str]:
+def images_in(*folders: Path) -> dict[Path, str]:
     return {file: file.parent.name for folder in folders for file in sorted(folder.glob("*/*"))}
 
 
@@ -62,7 +62,7 @@ def f1(found: set[Path], wrong: set[Path]) -> str:
 
 
 def review(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
-    truth = pictures_in(folders[0] / "train", folders[0] / "val")
+    truth = images_in(folders[0] / "train", folders[0] / "val")
     for seed in seeds:
         flips = flipped(truth, FLIPPED, random.Random(seed))
         places = lay_out(work / "photos", truth | flips)
@@ -94,9 +94,9 @@ def by_cleanlab(run: Path, files: list[Path]) -> set[Path]:
 def reject(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
     """Some classes are held out in turn. The threshold comes from `val`, or from part of `train`.
 
-    Only in the second case are the familiar pictures, those of `val`, new to the threshold.
+    Only in the second case are the familiar images, those of `val`, new to the threshold.
     """
-    splits = {split: pictures_in(folders[0] / split) for split in ("train", "val")}
+    splits = {split: images_in(folders[0] / split) for split in ("train", "val")}
     every, classes = splits["train"] | splits["val"], sorted(set(splits["train"].values()))
     for used in (["train", "val"], ["train"]):
         for held in classes[:: -(-len(classes) // MOST_HELD_OUT)]:
@@ -109,7 +109,7 @@ def reject(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
             groups = {
                 "familiar": [file for file, label in splits["val"].items() if label != held],
                 "unseen class": [file for file, label in every.items() if label == held],
-            } | {other.name: [*pictures_in(other / "val")] for other in folders[1:]}
+            } | {other.name: [*images_in(other / "val")] for other in folders[1:]}
             shares = (f"{name} {rejected(run, files):.2f}" for name, files in groups.items())
             yield f"{run.name}, rejected: {', '.join(shares)}"
 
@@ -120,8 +120,8 @@ def rejected(run: Path, files: list[Path]) -> float:
 
 
 def retrain(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
-    """After adding some pictures and relabelling as many."""
-    every = pictures_in(*(folder / split for folder in folders for split in ("train", "val")))
+    """After adding some images and relabelling as many."""
+    every = images_in(*(folder / split for folder in folders for split in ("train", "val")))
     draw, more = random.Random(seeds[0]), int(CHANGED * PHOTOS)
     files = draw.sample([*every], PHOTOS + more)
     before = {file: every[file] for file in files[:PHOTOS]}

@@ -1,9 +1,9 @@
-"""Compares `onward serve` under many clients with `onward predict`, on the same pictures.
+"""Compares `onward serve` under many clients with `onward predict`, on the same images.
 
     python benchmarks/serving.py MODEL FOLDER [--clients 32] [--rounds 3]
 
-`predict`'s rate leaves out its start: it is from the difference between the folder and one picture.
-The clients share the server's machine, send one picture a request, and keep their connection.
+`predict`'s rate leaves out its start: it is from the difference between the folder and one image.
+The clients share the server's machine, send one image a request, and keep their connection.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", help="a run or an export")
-    parser.add_argument("folder", type=Path, help="of pictures only")
+    parser.add_argument("folder", type=Path, help="of images only")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

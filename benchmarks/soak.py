@@ -15,15 +15,15 @@ from pathlib import Path
 
 import psutil
 
+from onward import child
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.text import table
-from onward.launch import child
 from tests.processes import Command, Onward
 from tests.runs import CONF, assert_same_runs
 
 NOISY = "experiment=noisy trainer.max_epochs=8"
-PICTURES = (
-    "data.root=pictures model=small_cnn data.batch_size=12 trainer.max_epochs=4 model.dropout=0.1 "
+IMAGES = (
+    "data.root=images model=small_cnn data.batch_size=12 trainer.max_epochs=4 model.dropout=0.1 "
     "trainer.log_every_n_steps=1 checkpoint.every_n_steps=2 threads=1 logger=csv"
 )
 CONFIGURATIONS = {
@@ -34,15 +34,15 @@ CONFIGURATIONS = {
     "scheduler.patience=0 optimizer.lr=0.05 callbacks=early_stopping trainer.val_check_interval=3",
     "fp16 with a scaler, step schedule": f"{NOISY} trainer.precision=16-mixed amp.force=true "
     "amp.growth_interval=3 scheduler=step scheduler.every_n_epochs=2 trainer.gradient_clip_val=1",
-    "pictures: augmentation, mixup, cutmix": f"{PICTURES} data.augment=strong model.mixup=0.4 "
+    "images: augmentation, mixup, cutmix": f"{IMAGES} data.augment=strong model.mixup=0.4 "
     "model.cutmix=1 optimizer=sgd scheduler=constant",
-    "pictures: gradual unfreezing, EMA": f"{PICTURES} finetune=gradual callbacks=ema",
+    "images: gradual unfreezing, EMA": f"{IMAGES} finetune=gradual callbacks=ema",
     "DDP, 3 ranks": f"{NOISY} trainer.devices=3 trainer.accumulate_grad_batches=2",
     "FSDP, 2 ranks, full checkpoints": f"{NOISY} trainer.devices=2 trainer.strategy=fsdp",
     "FSDP, 2 ranks, sharded": f"{NOISY} trainer.devices=2 trainer.strategy=fsdp "
     "checkpoint.sharded=true trainer.gradient_clip_val=0.5",
 }
-ON_PICTURES = [name for name, words in CONFIGURATIONS.items() if words.startswith(PICTURES)]
+ON_IMAGES = [name for name, words in CONFIGURATIONS.items() if words.startswith(IMAGES)]
 SHARE_DURING_START_UP = 0.2
 
 
@@ -92,10 +92,10 @@ def kill_a_rank(command: Command, chance: random.Random, any_rank: bool) -> None
             chance.choice([first, *(first.children() if any_rank else [])]).kill()
 
 
-def prepare_pictures(folder: Path) -> None:
-    from tests.tasks.images.picture_folders import write_pictures
+def prepare_images(folder: Path) -> None:
+    from tests.tasks.images.image_folders import write_images
 
-    write_pictures(folder / "pictures", per_class=20)
+    write_images(folder / "images", per_class=20)
     child.PRELOADED += ["onward.tasks.images.task", "timm"]
 
 
@@ -110,9 +110,9 @@ def main() -> None:
     print(f"Runs and logs are in {folder}.", flush=True)
     os.environ["ONWARD_CACHE"] = str(folder / "cache")
     if (Path(__file__).parents[1] / "tests/tasks/images").is_dir():
-        prepare_pictures(folder)
+        prepare_images(folder)
     else:  # a clone may have removed that task
-        chosen = {name: words for name, words in chosen.items() if name not in ON_PICTURES}
+        chosen = {name: words for name, words in chosen.items() if name not in ON_IMAGES}
     tallies = {}
     with Onward(folder, logs=folder) as onward:
         onward("--help")  # the first command pays for the imports

@@ -1,4 +1,4 @@
-"""Runs every fine-tuning strategy on picture folders and prints one Markdown table.
+"""Runs every fine-tuning strategy on image folders and prints one Markdown table.
 
     python benchmarks/strategies.py FOLDER [FOLDER ...] [--seeds 0 1 2] [key=value ...]
 

@@ -7,5 +7,5 @@ output: null # a JSON file for the findings
 replay: null # a step that the non-finite guard kept, to run again instead of the checks
 
 doctor:
-  samples: 5000 # read at most this many of each split
-  steps: 100 # in which one small batch must be fitted
+  samples: 5000 # the most samples that are read of each split
+  steps: 100 # the steps in which the model must overfit one small batch

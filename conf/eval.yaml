@@ -1,9 +1,9 @@
 # Any key of train, typed or set here, goes on top of the settings in the checkpoint.
 ckpt_path: best # best, last, a checkpoint, a run folder or an export
-run_dir: null # where best and last are looked for; null is the newest run. Or an export's run
-output: null # a JSON file
+run_dir: null # where best and last are looked for, or an export's run; null is the newest run
+output: null # a JSON file for the scores
 report: null # an HTML file with the confusion matrix and the mistakes
-predictions: null # a CSV file with a row for each picture
+predictions: null # a CSV file with a row for each image
 data:
-  root: null # null is the data of the run
-  labels: null
+  root: null # other data to score on; null is the run's own
+  labels: null # a table of labels for that data

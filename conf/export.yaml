@@ -2,6 +2,7 @@
 ckpt_path: best # best, last, a checkpoint or a run folder
 run_dir: null # where best and last are looked for; null is the newest run
 format: null # safetensors, state_dict, torchscript, pt2 or onnx; null is safetensors, or onnx to quantize
-quantize: null # int8 or fp16
-score: auto # on the validation split; auto scores a program, as tensors are the checkpoint's own
+quantize: null # int8 or fp16, for a smaller ONNX file
+score: auto # score it on the validation split; auto does for a program, as tensors are the checkpoint's own
 output: null # a folder; null is exports/FORMAT, or exports/onnx-int8
+threads: auto # CPU threads for checking, scoring and timing it

@@ -1,2 +1,2 @@
-run_dir: null # null is the newest run
+run_dir: null # the run; null is the newest
 pictures: true # false leaves out all that needs the model and the data

@@ -1,36 +1,28 @@
-"""The training program: data, model, Trainer, fit. Edit it freely.
+"""Train a model, or continue a run. `onward train` runs this file too.
 
-`onward train` and `python src/train.py` both run `train` from this file, on every rank.
+python src/train.py trainer.devices=4 trainer.precision=16-mixed
+python src/train.py ckpt_path=last
 """
 
-import sys
-
-if __name__ == "__main__":  # before the slow imports, so that a kill loses nothing that was typed
-    try:
-        from onward.cli import main
-    except ModuleNotFoundError as error:
-        sys.exit(f"Error: {error}.\nFix: run `make install`, then `source .venv/bin/activate`.")
-    sys.exit(main(["train", "--program", __file__, *sys.argv[1:]]))
-
 import onward
-from onward.launch.launch import Launch
 
 
-def train(launch: Launch) -> None:
-    """`launch` has the task, the settings with every `auto` resolved, and where to resume."""
-    task = launch.task
-
-    data = task.build_data()
-    model = task.build_model(data, launch.optimizer, launch.scheduler)
-    launch.require_fit(model)
+@onward.main(config_path="../conf", config_name="train")
+def train(cfg: onward.Settings) -> None:
+    """Runs once on each device. `cfg` has the settings, with every `auto` resolved."""
+    data = onward.instantiate(cfg.data)
+    model = onward.instantiate(cfg.model)
 
     trainer = onward.Trainer(
-        **launch.trainer_arguments(),  # conf/trainer/
-        callbacks=[*task.callbacks(data, model), *launch.callbacks()],  # yours can go here too
-        logger=launch.loggers(),  # conf/logger/
+        **onward.instantiate(cfg.trainer),
+        callbacks=onward.instantiate(cfg.callbacks),  # a list, to which you can add your own
+        logger=onward.instantiate(cfg.logger),
     )
 
-    run = launch.begin(data, model)
-    if not launch.is_complete:  # it may have been stopped between its last step and its test
-        trainer.fit(model, datamodule=data, ckpt_path=run)
-    launch.finish(trainer, data, model)  # tests the best checkpoint, and writes the report
+    trainer.fit(model, datamodule=data, ckpt_path=cfg.ckpt_path)
+    if cfg.test:
+        trainer.test(model, datamodule=data, ckpt_path="best")
+
+
+if __name__ == "__main__":
+    train()

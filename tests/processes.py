@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from onward.launch import child
+from onward import child
 from tests.pretend_gpu.machine import Machine, assert_none_in
 
 child.PRELOADED += ["onward.commands.doctor", "torch.utils.tensorboard"]

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import onward as package
+from onward.config.resume_point import saved_settings
 from onward.engine.checkpoint.store import Store
 from onward.engine.run import Run
-from onward.launch.source import saved_settings
 from tests.stored_runs import (
     OWN,
     SAMPLES,

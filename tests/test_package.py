@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def wheel(folder):
 def git_url(folder):
     for part in ("src", "conf"):
         shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
-    for part in ("pyproject.toml", "README.md", "LICENSE"):
+    for part in ("pyproject.toml", "README.md", "LICENSE", "constraints.txt"):
         shutil.copy(ROOT / part, folder)
     author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     for words in (["init"], ["add", "."], ["commit", "--message=All"]):
@@ -63,3 +64,8 @@ def test_an_installed_copy_trains_with_its_own_configs(tmp_path, package):
     )
     (run,) = (empty / "runs").iterdir()
     assert summary(run)["status"] == "finished" and (run / "report.html").exists()
+    call(site / "bin/onward", "new", "project", **options)
+    (vendored,) = (empty / "project/vendor").glob("*.whl")
+    packed = {name for name in zipfile.ZipFile(vendored).namelist() if "dist-info" not in name}
+    files = (file for file in (site / "onward").rglob("*") if file.suffix != ".pyc")
+    assert packed == {str(file.relative_to(site)) for file in files if file.is_file()}

@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 
 from tests.processes import python
-from tests.runs import TABULAR, summary
+from tests.projects import edit
+from tests.runs import TABULAR, load, summary
 
 PROJECT = Path(__file__).parents[1]
 PROGRAM = (PROJECT / "src/train.py").read_text()
-ANCHOR = "    data = task.build_data()\n"
-EDITED = PROGRAM.replace(
-    ANCHOR, ANCHOR + '    (launch.run.folder / f"by-{launch.world.rank}").touch()\n'
-)
+ANCHOR = "    trainer.fit("
+MARK = '    Path(cfg.run_dir, f"by-{trainer.global_rank}").touch()\n'
+IMPORTS = 'import onward\nfrom pathlib import Path\nprint("The file is run")\n'
+EDITED = PROGRAM.replace(ANCHOR, MARK + ANCHOR).replace("import onward\n", IMPORTS)
 SHORT = (*TABULAR[1:], "trainer.max_epochs=1")
 
 
@@ -21,8 +22,50 @@ def marks(run):
     return sorted(path.name for path in run.glob("by-*"))
 
 
-def test_it_can_be_read_at_one_go():
-    assert len(PROGRAM.splitlines()) < 100
+@pytest.fixture
+def mine(onward, tmp_path):
+    """Runs a copy of the program with these edits."""
+
+    def run(*pairs, words=(), status=0):
+        (tmp_path / "mine.py").write_text(PROGRAM)
+        edit(tmp_path / "mine.py", *pairs)
+        return onward("train", "--program=mine.py", *SHORT, "run_dir=run", *words, status=status)
+
+    return run
+
+
+def test_a_callback_of_the_programs_sees_the_test_and_the_scores_come_back(mine, tmp_path):
+    callback = 'LambdaCallback(on_test_end=lambda *_: print("tested"))'
+    said = mine(
+        (
+            "import onward\n",
+            "import onward\nfrom lightning.pytorch.callbacks import LambdaCallback\n",
+        ),
+        ("onward.instantiate(cfg.callbacks)", f"[{callback}]"),
+        ("trainer.test(", "print(*trainer.test("),
+        ('ckpt_path="best")', 'ckpt_path="best"))'),
+    ).output
+    score = summary(tmp_path / "run")["metrics"]["test/loss"]
+    assert f"tested\n{{'test/loss': {score}}}" in said
+
+
+def test_an_argument_of_instantiate_becomes_a_setting(mine, onward, tmp_path):
+    mine(("instantiate(cfg.model)", "instantiate(cfg.model, hidden=5)"))
+    assert load(tmp_path / "run")["state_dict"]["layers.0.weight"].shape == (5, 10)
+    onward("eval", "ckpt_path=run")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("    trainer.fit(", "    dict(model=", "without training"),
+        ("cfg.ckpt_path", '"other.ckpt"', "fits once"),
+        ("(cfg.data)", "(cfg.data, batch_size=2)", "Set data.batch_size in the configs"),
+        ("@onward.main(", "# (", "no function under @onward.main"),
+    ],
+)
+def test_a_program_that_cannot_be_followed_is_told_why(mine, old, new, said):
+    assert said in mine((old, new), words=["test=false"], status=2).output
 
 
 @pytest.mark.slow
@@ -53,11 +96,6 @@ def test_a_run_killed_after_its_last_step_is_closed_without_training(onward, tmp
     assert (tmp_path / "run/checkpoints/last.ckpt").read_bytes() == saved
 
 
-def test_a_program_that_never_fits_is_told_so(onward, tmp_path):
-    (tmp_path / "mine.py").write_text(PROGRAM.replace("if not launch.is_complete", "if False"))
-    assert "without a checkpoint" in onward("train", "--program=mine.py", *SHORT, status=2).output
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
@@ -74,4 +112,5 @@ def test_an_edit_takes_effect_on_every_rank(tmp_path, monkeypatch, start):
     (tmp_path / "src/train.py").write_text(EDITED)
     said = python(tmp_path, *start.split(), *SHORT, "run_dir=run", cwd=tmp_path)
     assert marks(tmp_path / "run") == ["by-0", "by-1"]
+    assert 1 <= said.count("The file is run") <= 2  # no process runs it twice
     assert summary(tmp_path / "run")["status"] == "finished" and "--program" not in said

@@ -1,29 +1,28 @@
 """The names that the docs have offered to users' code stay at their paths."""
 
 import pkgutil
-from importlib.util import find_spec
 
 import pytest
 
 NAMES = {
-    "onward": "Trainer train load OnwardError UserError",
+    "onward": "Trainer main instantiate Settings train load OnwardError UserError",
     "onward.cli": "main",
     "onward.engine.errors": "OnwardError UserError",
     "onward.task": "Task PlainTask Context Findings Recorder Holdout",
     "onward.config.settings": "Settings.resolve DataSettings ModelSettings",
     "onward.config.schema": "Section.updated Section.to_dict Auto PATH HARMLESS FIXED PER_MACHINE "
     "SOURCE Decides",
-    "onward.launch.launch": "Launch",
     "onward.inference.predictor": "Predictor Prediction",
     "onward.engine.recipe.schedule": "Schedule Cosine OneCycle Step Plateau",
     "onward.engine.recipe.ema": "WeightEma",
     "onward.engine.recipe.early_stopping": "EarlyStopping",
     "onward.engine.loggers.tracker": "Tracker",
+    "onward.tasks.images.task": "ImageTask PictureTask",
+    "onward.tasks.images.model.classifier": "ImageClassifier",
+    "onward.tasks.images.model.building": "network_for preprocessing_of",
+    "onward.tasks.images.model.freezing": "FreezeSchedule.of Caching",
+    "onward.tasks.images.data.datamodule": "ImageData",
 }
-if find_spec("onward.tasks.images"):  # a clone may have removed it
-    NAMES["onward.tasks.images.task"] = "ImageTask PictureTask"
-    NAMES["onward.tasks.images.model.classifier"] = "ImageClassifier"
-    NAMES["onward.tasks.images.data.datamodule"] = "ImageData"
 
 
 @pytest.mark.parametrize("module", NAMES)

@@ -35,7 +35,7 @@ class Check:
         self.deadline = time.monotonic() + SECONDS
         self.folder, self.typed, self.device, self.failures = folder, typed, device, 0
         count, side = (3072, 256) if device == "cuda" else (20, 64)
-        self.pictures = commands.write_pictures(folder / "pictures", count, side)
+        self.images = commands.write_images(folder / "images", count, side)
         self.dinov2 = commands.write_dinov2(folder / "dinov2")
 
     def left(self, most: float = SECONDS) -> float:
@@ -51,7 +51,7 @@ class Check:
         finally:
             release_memory()
         is_rate = isinstance(result, float)
-        print(f"{name}: {f'{result:,.0f} pictures/s' if is_rate else result}", flush=True)
+        print(f"{name}: {f'{result:,.0f} images/s' if is_rate else result}", flush=True)
         return result if isinstance(result, float) else None
 
     def row(self, model: str, size: int, batch: int) -> None:
@@ -68,7 +68,7 @@ class Check:
             else [f"model.name=timm/{model}", "model.pretrained=false"]
         )
         settings += [
-            f"data.root={self.pictures}",
+            f"data.root={self.images}",
             f"data.image_size={size}",
             f"data.batch_size={batch}",
         ]
@@ -76,7 +76,7 @@ class Check:
         ours = self.attempt(
             f"{title}, Onward",
             lambda: median(
-                commands.pictures_a_second(settings, self.folder, self.left(SECONDS_A_ROW))
+                commands.images_a_second(settings, self.folder, self.left(SECONDS_A_ROW))
             ),
         )
         others = {"plain loop": lambda: loops.plain(network(), size, batch, self.device)}
@@ -87,7 +87,7 @@ class Check:
                 print(f"  Onward is {ours / theirs:.2f}x the {name}", flush=True)
 
     def drill(self) -> str:
-        words = ["drill", f"data.root={self.pictures}", f"model.name={self.dinov2}", *self.typed]
+        words = ["drill", f"data.root={self.images}", f"model.name={self.dinov2}", *self.typed]
         said = commands.run(words, self.folder, self.left(SECONDS_TO_DRILL))
         return next(line for line in said.splitlines() if "identical" in line)
 

@@ -9,8 +9,8 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from PIL import Image
 
+from onward.child import last_error, start_command
 from onward.engine.resume.exact import training_loader
-from onward.launch.child import last_error, start_command
 
 CLASSES = 10
 
@@ -30,8 +30,8 @@ class Stopwatch(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if trainer.is_last_batch and trainer.current_epoch > 0:
-            pictures = training_loader(trainer).samples_before(int(trainer.num_training_batches))
-            self.rates.append(pictures / (now() - self.started))
+            images = training_loader(trainer).samples_before(int(trainer.num_training_batches))
+            self.rates.append(images / (now() - self.started))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         (Path(trainer.default_root_dir) / "rates.json").write_text(json.dumps(self.rates))
@@ -43,7 +43,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-def write_pictures(root: Path, count: int, side: int) -> Path:
+def write_images(root: Path, count: int, side: int) -> Path:
     noise = np.random.default_rng(0)
     for index in range(count + 4 * CLASSES):
         folder = root / ("train" if index < count else "val") / f"class-{index % CLASSES}"
@@ -83,7 +83,7 @@ def run(words: list[str], folder: Path, seconds: float) -> str:
     return said
 
 
-def pictures_a_second(settings: list[str], folder: Path, seconds: float) -> list[float]:
+def images_a_second(settings: list[str], folder: Path, seconds: float) -> list[float]:
     """In each epoch of a full fine-tune, with augmenting, logging and the guard."""
     place = folder / f"run-{time.monotonic_ns()}"
     usual = ["finetune=full", "finetune.fit_head=false", "trainer.devices=1", f"run_dir={place}"]

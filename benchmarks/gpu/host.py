@@ -3,7 +3,7 @@
     python -m benchmarks.gpu.host [key=value ...]
 
 With so little to compute, nearly all the time is Python's and the dispatcher's. The best of
-19 epochs counts. A GPU's default is to keep the pictures, so add data.resident=true.
+19 epochs counts. A GPU's default is to keep the images, so add data.resident=true.
 """
 
 import os
@@ -31,8 +31,8 @@ def main(typed: list[str]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or torch looks for a driver at every step
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="onward-") as name:
-        pictures = commands.write_pictures(Path(name) / "pictures", BATCH * STEPS, SIZE)
-        settings = [f"data.root={pictures}", f"data.image_size={SIZE}", f"data.batch_size={BATCH}"]
+        images = commands.write_images(Path(name) / "images", BATCH * STEPS, SIZE)
+        settings = [f"data.root={images}", f"data.image_size={SIZE}", f"data.batch_size={BATCH}"]
         settings += ["model.backbone._target_=benchmarks.gpu.host.Tiny", "trainer.max_epochs=20"]
         settings += [
             "trainer.accelerator=cpu",
@@ -40,7 +40,7 @@ def main(typed: list[str]) -> None:
             "finetune.layer_decay=0.85",
             *AS_ON_A_GPU,
         ]
-        ours = max(commands.pictures_a_second([*settings, *typed], Path(name), 600))
+        ours = max(commands.images_a_second([*settings, *typed], Path(name), 600))
     bare = loops.plain(torch.nn.Sequential(Tiny(), torch.nn.Linear(8, CLASSES)), SIZE, BATCH, "cpu")
     print(f"Onward: {1000 * BATCH / ours:.2f} ms a step. Plain loop: {1000 * BATCH / bare:.2f} ms.")
 

@@ -12,7 +12,7 @@ SECONDS = 3
 
 
 def plain(network: nn.Module, size: int, batch: int, device: str) -> float:
-    """Pictures a second."""
+    """Images a second."""
     return batch * _steps_a_second(_step(network, size, batch, device, capturable=False))
 
 
@@ -42,14 +42,14 @@ def _step(
 ) -> Callable[[], None]:
     network.to(device, memory_format=torch.channels_last).train()
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True, capturable=capturable)
-    pictures = torch.randn(batch, size, size, 3, device=device).movedim(-1, 1)
+    images = torch.randn(batch, size, size, 3, device=device).movedim(-1, 1)
     labels = torch.randint(CLASSES, (batch,), device=device)
     half = torch.bfloat16 if is_native("bf16-mixed", device) else torch.float16
 
     def step() -> None:
         optimizer.zero_grad()
         with torch.autocast(device, half, enabled=device == "cuda", cache_enabled=False):
-            loss = nn.functional.cross_entropy(network(pictures), labels)
+            loss = nn.functional.cross_entropy(network(images), labels)
         loss.backward()
         optimizer.step()
 

@@ -1,4 +1,4 @@
-"""Sixteen one-step epochs on the same pictures, as 3 classes and as 1,000."""
+"""Sixteen one-step epochs on the same images, as 3 classes and as 1,000."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,14 +13,14 @@ from benchmarks.speed.figures import Ratio, alternate
 from benchmarks.speed.options import Options
 from benchmarks.speed.scale import TRAINING_STARTS
 
-PICTURES = 1000
+IMAGES = 1000
 SETTINGS = ["model=small_cnn", "trainer.max_epochs=16", "trainer.limit_train_batches=1"]
 
 
 def measure(options: Options) -> Iterator[Ratio]:
     contenders = {
         f"{count} classes": partial(seconds, write_classes(options.scratch, count), options)
-        for count in (3, PICTURES)
+        for count in (3, IMAGES)
     }
     few, many = alternate(contenders, options.trials).values()
     for name in few[0]:
@@ -40,7 +40,7 @@ def seconds(root: Path, options: Options) -> dict[str, float]:
 def write_classes(scratch: Path, count: int) -> Path:
     root, noise = scratch / f"{count} classes", np.random.default_rng(0)
     for split in ("train", "val"):
-        for number in range(PICTURES):
+        for number in range(IMAGES):
             (folder := root / split / str(number % count)).mkdir(parents=True, exist_ok=True)
             pixels = noise.integers(256, size=(8, 8, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(folder / f"{number}.png")

@@ -19,7 +19,7 @@ class Finished:
     launched: float
     seconds: float
     peak_bytes: int
-    """Resident memory, without mapped files such as the picture cache and the libraries."""
+    """Resident memory, without mapped files such as the image cache and the libraries."""
     log: str
 
 

@@ -1,4 +1,4 @@
-"""Time to an augmented, normalised training picture on one core, against ImageFolder."""
+"""Time to an augmented, normalised training image on one core, against ImageFolder."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,10 +19,9 @@ from onward.engine.resume.loader import BatchIndices, Fetcher
 from onward.task import Context
 
 # Apart, because ruff sorts these as another package's in a clone that has removed the task.
-from onward.tasks.images import resolving
-from onward.tasks.images.config import PictureConfig
+from onward.tasks.images.config import ImageDataConfig
 from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.data.preparing import DataStats, prepare_data
+from onward.tasks.images.data.preparing import DataStats, prepare_splits, resolve_data
 from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 
 PREPROCESSING = Preprocessing(224, 256, "bilinear", IMAGENET_MEAN, IMAGENET_STD)
@@ -45,20 +44,21 @@ def measure(options: Options) -> Iterator[Ratio]:
 def compare(root: Path, trials: int, target: float) -> Ratio:
     started = time.process_time()
     data = cached(root)
-    fill = 1000 * (time.process_time() - started) / len(data.selection.pictures)
-    print(f"{root.name}: filling the cache took {fill:.3g} ms of CPU time a picture, once.")
+    fill = 1000 * (time.process_time() - started) / len(data.splits.selection.images)
+    print(f"{root.name}: filling the cache took {fill:.3g} ms of CPU time an image, once.")
     epochs = {"Onward": partial(our_epoch, data), "ImageFolder": partial(stock_epoch, root)}
     contenders = {name: partial(milliseconds_each, epoch) for name, epoch in epochs.items()}
     ours, stock = alternate(contenders, trials).values()
     measure = f"input pipeline, {root.name}, ImageFolder / ours"
-    return Ratio(measure, "ms a picture", stock, ours, target, details={"fill_ms": fill})
+    return Ratio(measure, "ms an image", stock, ours, target, details={"fill_ms": fill})
 
 
 def cached(root: Path) -> ImageData:
     typed = [f"data.root={root}", "data.augment=standard", "data.num_workers=0"]
-    config = PictureConfig.parse(compose(Request.parse(["train", *typed])))
+    config = ImageDataConfig.parse(compose(Request.parse(["train", *typed])))
     stats = DataStats.of(config.data)
-    return prepare_data(resolving.data(config, stats, "cpu"), Context(), stats, PREPROCESSING)
+    splits = prepare_splits(resolve_data(config, stats, "cpu"), Context(), stats, PREPROCESSING)
+    return ImageData(batch_size=BATCH, splits=splits)
 
 
 def our_epoch(data: ImageData) -> Iterator[torch.Tensor]:
@@ -79,8 +79,8 @@ def stock_epoch(root: Path) -> Iterator[torch.Tensor]:
         transforms.ToTensor(),
         transforms.Normalize(PREPROCESSING.mean, PREPROCESSING.std),
     ]
-    pictures = ImageFolder(root / "train", transforms.Compose(steps))
-    for batch, _ in DataLoader(pictures, BATCH, shuffle=True):
+    images = ImageFolder(root / "train", transforms.Compose(steps))
+    for batch, _ in DataLoader(images, BATCH, shuffle=True):
         yield batch
 
 

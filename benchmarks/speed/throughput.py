@@ -1,4 +1,4 @@
-"""Pictures a second when every layer trains, against loops with the same model and batch."""
+"""Images a second when every layer trains, against loops with the same model and batch."""
 
 from collections.abc import Iterator
 from statistics import mean
@@ -25,4 +25,4 @@ def measure(options: Options) -> Iterator[Ratio]:
             rates[name].append(trainers.BATCH / mean(seconds[WARM_UP_STEPS:]))
             say(trial, name, f"{rates[name][-1]:.4g}")
     for name, (_, target) in BASELINES.items():
-        yield Ratio(f"training, ours / {name}", "pictures/s", rates["Onward"], rates[name], target)
+        yield Ratio(f"training, ours / {name}", "images/s", rates["Onward"], rates[name], target)

@@ -21,9 +21,9 @@ from torch.nn.functional import cross_entropy
 from benchmarks.speed.photos import CLASSES, write_photos
 from benchmarks.speed.relay import end_step, step_seconds
 from onward import cli
+from onward.child import PRELOADED
 from onward.engine.console import quiet_libraries
 from onward.engine.hardware.cores import available_cores
-from onward.launch.child import PRELOADED
 
 BATCH = 32
 
@@ -77,9 +77,9 @@ def plain_loop(job: Job, folder: Path, tuned: bool = False) -> None:
     layout = torch.channels_last if tuned else torch.contiguous_format
     network = timm.create_model("resnet18", num_classes=CLASSES).to(memory_format=layout)
     optimizer = torch.optim.AdamW(network.parameters(), fused=tuned or None)
-    for pictures, labels in job.batches():
+    for images, labels in job.batches():
         optimizer.zero_grad()
-        cross_entropy(network(pictures.contiguous(memory_format=layout)), labels).backward()
+        cross_entropy(network(images.contiguous(memory_format=layout)), labels).backward()
         optimizer.step()
         end_step()
 

@@ -1,3 +1,3 @@
 ema:
   _target_: onward.engine.recipe.ema.WeightEma
-  decay: 0.999
+  decay: 0.999 # the share of the average that each step keeps

@@ -1,3 +1,3 @@
 # One job after the other, each with the whole machine.
-kind: local
-jobs: 1
+kind: local # where the jobs run
+jobs: 1 # how many jobs run at once

@@ -1,4 +1,4 @@
 _target_: onward.tasks.tabular.model.Regressor
-features: 10
-hidden: 64
-dropout: 0.05
+features: 10 # columns of the table
+hidden: 64 # the width of the hidden layers
+dropout: 0.05 # the share of the first hidden layer that training drops

@@ -1,3 +1,3 @@
 _target_: onward.engine.recipe.schedule.Cosine
-warmup: 0.05 # a share of the run
+warmup: 0.05 # the share of the run in which the rate rises
 floor: 0.0 # the last rate, as a share of the highest

@@ -1,3 +1,3 @@
 _target_: onward.engine.recipe.schedule.OneCycle
 warmup: 0.25 # the share of the run in which the rate rises
-floor: 0.0
+floor: 0.0 # the last rate, as a share of the highest

@@ -1,6 +1,9 @@
 """Train and fine-tune with Lightning. Stop at any moment, resume to the same bits."""
 
-from collections.abc import Collection
+import sys
+from collections.abc import Callable, Collection
+from functools import partial
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,20 +13,45 @@ from onward.engine.hub_kernels import without_hub_kernels
 from onward.engine.lightning_alias import alias_pytorch_lightning
 
 if TYPE_CHECKING:
+    from onward.config.settings import Settings
     from onward.engine.run import Run
+    from onward.program import instantiate
     from onward.trainer import Trainer
 
-__all__ = ["OnwardError", "Trainer", "UserError", "load", "train"]
+__all__ = [
+    "OnwardError",
+    "Settings",
+    "Trainer",
+    "UserError",
+    "instantiate",
+    "load",
+    "main",
+    "train",
+]
+_MODULES = {"Settings": "config.settings", "Trainer": "trainer", "instantiate": "program"}
 
 
 def __getattr__(name: str) -> Any:
-    """The Trainer is imported on first use, so that `onward --help` does not wait for torch."""
-    if name != "Trainer":
+    """These are imported on first use, so that `onward --help` does not wait for torch."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'onward' has no attribute {name!r}")
     alias_pytorch_lightning()
-    from onward.trainer import Trainer
+    return getattr(import_module(f"onward.{_MODULES[name]}"), name)
 
-    return Trainer
+
+def main(
+    config_path: str | None = None, config_name: str = "train"
+) -> Callable[[Callable[[Any], Any]], Callable[[], None]]:
+    """Make a function of the settings a training program, as `hydra.main` does.
+
+    Calling the result reads the command line, opens the run or continues it, and calls the function
+    once on each device. `config_path` is a folder of configs, relative to the function's file.
+    """
+    try:
+        from onward.cli import as_program
+    except ModuleNotFoundError as error:
+        sys.exit(f"Error: {error}.\nFix: run `make install`, then `source .venv/bin/activate`.")
+    return partial(as_program, config_path=config_path, config_name=config_name)
 
 
 def train(*overrides: str, **settings: object) -> "Run":
@@ -31,7 +59,7 @@ def train(*overrides: str, **settings: object) -> "Run":
 
     An interrupt saves the run, and the same call then continues it.
     """
-    from onward.launch.calling import train_in_a_process
+    from onward.child import train_in_a_process
 
     keywords = (f"{key}={'null' if value is None else value}" for key, value in settings.items())
     return train_in_a_process([*overrides, *keywords])
@@ -54,7 +82,7 @@ def load(
 
     if (model := load_onnx(Path(path), device)) is not None:
         return model
-    from onward.launch.loading import load_model
+    from onward.inference.loading import load_model
 
     with without_hub_kernels():
         return load_model(Path(path), device, trust, config_dir)

@@ -3,15 +3,18 @@
 import atexit
 import gc
 import importlib
+import inspect
 import logging
 import os
+import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
 from onward.commands import usage
-from onward.config.request import Request
+from onward.config.request import CONF, PROGRAMS, Program, Request
 from onward.engine.console import aside, show, start_console
 from onward.engine.drill.course import Order
 from onward.engine.errors import NotASetting, OnwardError, UserError, suggest
@@ -32,17 +35,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     program = None
     if words[:1] == ["drill"] and "--" in words:  # all that follows is the drilled program's own
         words, program = words[: (end := words.index("--"))], words[end + 1 :]
+    if words[:1] == ["new"]:  # its folder needs no key
+        words[1:] = [w if re.match(r"-|\w+=", w) else f"output={w}" for w in words[1:]]
     try:
         if "--version" in words:
             show(usage.versions())
         elif not words or {"-h", "--help"} & set(words) or words[0] == "help":
-            show(usage.text(next((word for word in words if word in usage.VERBS), None)))
+            verb = next((word for word in words if word in usage.VERBS), None)
+            show(usage.text(verb, [word for word in words if word != verb]))
         elif words[0] not in usage.VERBS:
             raise UserError(
                 f"{words[0]} is not a command of Onward.", suggest(words[0], usage.VERBS)
             )
         else:
             request = Request.parse(words)
+            if request.program:  # as Python does for a script: its neighbours can be imported
+                sys.path.insert(0, str(request.program.parent))
             if request.verb == "train" and (order := Order.given()):
                 request = request.plus(*order.settings())
             verb = "show" if request.show_config else "sweep" if request.multirun else request.verb
@@ -63,6 +71,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         aside(traceback.format_exc().rstrip())  # as Python would, but without secrets
         return 1
     return 0
+
+
+def as_program(
+    function: Callable[[Any], Any], config_path: str | None, config_name: str
+) -> Callable[[], NoReturn]:
+    """See `onward.main`. A copy of the file may lie where there is no `config_path`."""
+    file = Path(inspect.getfile(inspect.unwrap(function))).resolve()
+    configs = (file.parent / config_path).resolve() if config_path else None
+    if configs and (configs == CONF.resolve() or not configs.is_dir()):
+        configs = None
+    PROGRAMS[file] = Program(function, configs)
+    name = ["--config-name", config_name] if config_name != "train" else []
+    folder = ["--config-dir", str(configs)] if configs else []
+    return lambda: sys.exit(main(["train", "--program", str(file), *name, *sys.argv[1:], *folder]))
 
 
 def _prepare_process() -> None:

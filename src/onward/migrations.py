@@ -36,6 +36,11 @@ def checkpoint(contents: Any) -> Any:
     if not isinstance(ours, dict) or ours.get(MARK) != 1 or "found" in ours:
         return contents
     ours = ours | {"settings": settings(ours["settings"]), "found": _found_state(ours)}
+    if (
+        "architecture" in ours["task"]
+        and _group(ours["settings"], "model").get("_predictor_") == CLASSIFIER
+    ):
+        ours["task"] = ours["task"] | {"network_only": ""}  # unknown, so its module is asked
     place = {"epoch": ours["position"]["epoch"], "batches_since": 0}
     ours["ranks"] = [
         rank | {"stream": rank["stream"] and place | {"state": rank["stream"]}}

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from lightning import Callback, LightningDataModule, LightningModule
 from torch import Tensor
 
-from onward.config.build import build, locate, parameters_of
-from onward.config.model_weights import model_node, starting_file
+from onward.config.build import build, locate, model_node, parameters_of, starting_file
+from onward.config.checking import Unread as Unread
 from onward.config.settings import Settings
-from onward.config.stored import course_changes
+from onward.config.trainer import Factory as Factory
 from onward.engine.budget import Budget
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.starting_weights import StartingWeights
@@ -24,18 +24,7 @@ from onward.engine.run import Run
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=Settings)
-Factory = Callable[..., Any]
-"""`optimizer(parameters)`, or `scheduler(optimizer, trainer)`."""
-
-
-@dataclass(frozen=True)
-class Unread:
-    """Why nothing reads a setting."""
-
-    reason: str
-    fix: str
-    decided_by: str
-    """The key whose value makes it so."""
+Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -49,9 +38,9 @@ class Context:
     """The run folder to store files in. None on every rank but the first, and outside `train`."""
     origin: Path | None = None
     """The run folder to read stored files from, if there is one."""
-    remembered: dict[str, Any] | None = None
+    checkpoint_metadata: dict[str, Any] | None = None
     """What `describe` gave for the checkpoint whose weights are about to be loaded."""
-    rehearsal: bool = False
+    is_memory_probe: bool = False
     """The model only shows how much memory it needs, so its weights do not matter."""
 
 
@@ -103,7 +92,7 @@ class Task(ABC, Generic[C]):
 
     Config: ClassVar[type[Settings]] = Settings
     monitor = "val/loss"
-    """What `checkpoint.monitor=auto` becomes."""
+    """What `checkpoint.monitor=auto` becomes. If a task keeps this, a trial batch checks it."""
     model_needs_data = True
     """If not, `onward inspect` builds the model alone, with None for the data."""
 
@@ -121,12 +110,11 @@ class Task(ABC, Generic[C]):
         return {}
 
     @classmethod
-    def check_new_run(cls, config: C, typed: Collection[str]) -> None:
-        """Refuse what the user cannot have meant, given the keys that they typed."""
+    def for_new_run(cls, config: C, typed: Collection[str], unset: Collection[str]) -> C:
+        """Refuse what the user cannot have meant, and inherit from the run of `model.weights`.
 
-    @classmethod
-    def inherit(cls, config: C, keys: Collection[str]) -> C:
-        """For a new run from `model.weights`. `keys` are marked `Inherited`, and left unset."""
+        `typed` are the keys in the command. `unset` are those marked `Inherited` that nobody set.
+        """
         return config
 
     def resolve(self) -> C:
@@ -147,10 +135,6 @@ class Task(ABC, Generic[C]):
     @abstractmethod
     def build_model(self, data: Any, optimizer: Factory, scheduler: Factory) -> LightningModule: ...
 
-    def uses_optimizer(self) -> bool:
-        """Whether the `optimizer` and `scheduler` settings reach the model."""
-        return not self.unread(self.config).keys() >= {"optimizer", "scheduler"}
-
     def callbacks(self, data: Any, model: Any) -> list[Callback]:
         """For training."""
         return []
@@ -162,10 +146,6 @@ class Task(ABC, Generic[C]):
         """
         return {}
 
-    def changes_since(self, before: C) -> dict[str, str]:
-        """The settings in which a resume departs from its checkpoint."""
-        return course_changes(before.to_tree(), self.config.to_tree(), self.Config)
-
     def checks(self) -> Checks[Any]:
         """What `onward doctor` also asks of the data module."""
         return {}
@@ -174,22 +154,18 @@ class Task(ABC, Generic[C]):
         """A `template` that extends the report, and its values. `model` is that of `step`."""
         return {}
 
-    def standard_errors(self, data: Any, model: Any, step: int) -> dict[str, float]:
-        """Of validation scores, by their names. That of an accuracy follows from `counts`."""
+    def summarize(self, data: Any, model: Any, step: int, metrics: Metrics) -> dict[str, Any]:
+        """For a finished run's summary.json: `standard_errors` by score, and a line of `advice`."""
         return {}
 
-    def advice(self, metrics: dict[str, float]) -> str:
-        """What more time would buy, for the end of a run that reached these scores."""
-        return ""
-
     def data_changes(self) -> str:
-        """How the data now differs from `context.remembered`, as lines to end a message with."""
+        """How the data now differs from the checkpoint's, as lines to end a message with."""
         return ""
 
     def recorder(self, data: Any) -> Recorder:
         """For `eval report= predictions=`."""
         raise UserError(
-            "report= and predictions= need a task that knows its samples, such as pictures.",
+            "report= and predictions= need a task that knows its samples, such as images.",
             "Leave them out. `onward predict` writes what your predict_step returns.",
         )
 
@@ -204,7 +180,7 @@ class Task(ABC, Generic[C]):
         """For `onward review`. `resolve` has not been called."""
         raise UserError(
             "`onward review` reads the features of an ImageClassifier, and this run has none.",
-            "For pictures, run `onward train data.root=FOLDER`, and review that run.",
+            "For images, run `onward train data.root=FOLDER`, and review that run.",
         )
 
 
@@ -218,7 +194,7 @@ def origin_of(checkpoint: Checkpoint) -> Path | None:
 def starting_weights(task: Task[Any]) -> list[Callback]:
     """What loads `model.weights` into a new run's model, if the model does not read it itself."""
     file = starting_file(task.config.model)
-    return [StartingWeights(file)] if file and task.context.remembered is None else []
+    return [StartingWeights(file)] if file and task.context.checkpoint_metadata is None else []
 
 
 class PlainTask(Task[C]):

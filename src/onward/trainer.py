@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -33,14 +33,14 @@ from onward.engine.hardware.strategies import make_resumable
 from onward.engine.hardware.world import World
 from onward.engine.lightning_alias import refuse_other_package
 from onward.engine.loggers.csv import MetricsCsv
-from onward.engine.open_run import OpenRun, open_run
+from onward.engine.open_run import OpenRun, RunOwner, open_run
 from onward.engine.other_warnings import without_advice_on_the_engine
 from onward.engine.resume import lightning_internals
 from onward.engine.resume.exact import ExactResume, HookSeeds
 from onward.engine.resume.metric_state import CountOnce
 from onward.engine.resume.seeding import keeping_random_state, seed_set_by_user
 from onward.engine.resume.signals import Stopped, stop_request
-from onward.engine.resume.stock_callbacks import with_escorts
+from onward.engine.resume.stock_callbacks import with_resume_helpers
 from onward.engine.resume.wrapping import wrapping_loaders
 
 STEPS_BETWEEN_SYNCS = 50
@@ -71,6 +71,7 @@ class Trainer(lightning_internals.OpenTrainer):
         check_finite_every_n_steps: How often to look for a non-finite loss, gradient or weight.
             By default at every step on a CPU, and at every 50th on a GPU. 0 turns it off.
         allow_data_change: Continue a run whose training data has changed.
+        owner: The command that has opened the run. `onward.instantiate(cfg.trainer)` sets it.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class Trainer(lightning_internals.OpenTrainer):
         split_batches: bool | Literal["unless_divided"] = False,
         check_finite_every_n_steps: int | None = None,
         allow_data_change: bool = False,
+        owner: RunOwner | None = None,
         strategy: str | Strategy = "auto",
         callbacks: list[Callback] | Callback | None = None,
         enable_checkpointing: bool | None = None,
@@ -97,7 +99,7 @@ class Trainer(lightning_internals.OpenTrainer):
     ) -> None:
         callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         has_saver = any(isinstance(callback, Saver) for callback in callbacks)
-        self._drill = Order.given()
+        self._drill, self._owner = Order.given(), owner
         if self._drill and not console.owns_process:
             mirror = None
             kwargs.update(drill_arguments(self._drill))
@@ -158,6 +160,10 @@ class Trainer(lightning_internals.OpenTrainer):
             ckpt_path = "last"
         data = train_dataloaders, val_dataloaders, datamodule
         refuse_other_package(model, *data, *self.callbacks)
+        if self._owner:
+            own = train_dataloaders if isinstance(train_dataloaders, LightningDataModule) else None
+            if not (ckpt_path := self._owner.begin(self, model, own or datamodule, ckpt_path)):
+                return
         try:
             with stopping_with_ranks(self.strategy):
                 super().fit(model, *data, cast(Path, ckpt_path), weights_only)
@@ -167,6 +173,22 @@ class Trainer(lightning_internals.OpenTrainer):
             if stop.signal_number == signal.SIGINT and hasattr(sys, "ps1"):
                 raise KeyboardInterrupt from None  # as a notebook expects
             raise
+
+    def test(
+        self,
+        model: LightningModule | None = None,
+        dataloaders: EVAL_DATALOADERS | LightningDataModule | None = None,
+        ckpt_path: str | Path | None = None,
+        verbose: bool = True,
+        datamodule: LightningDataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[Mapping[str, float]]:
+        """As Lightning's. In a command, the scores of `ckpt_path="best"` become the run's own."""
+        if self._owner and ckpt_path == "best":
+            scores = self._owner.test(model, datamodule if dataloaders is None else dataloaders)
+            if scores is not None:
+                return [scores]
+        return super().test(model, dataloaders, ckpt_path, verbose, datamodule, weights_only)
 
     @contextmanager
     def on_each_rank(self, ckpt_path: Any, weights_only: bool | None) -> Iterator[Any]:
@@ -213,7 +235,7 @@ class Trainer(lightning_internals.OpenTrainer):
             resume = ExactResume(self.seed, self.world, writer.verified, *changes)
             safe_points = SafePoints(self._checkpointer, self.world, opened.deadline)
             resume.at_safe_points.append(safe_points.reached)
-            callbacks = with_escorts(self.callbacks, opened)
+            callbacks = with_resume_helpers(self.callbacks, opened)
             if self._drill:
                 callbacks.insert(0, drill := Drill(self._drill, self.callbacks))
                 resume.at_safe_points.append(drill.between_batches)
@@ -231,7 +253,7 @@ class Trainer(lightning_internals.OpenTrainer):
     @contextmanager
     def _opening(self, ckpt_path: Any, weights_only: bool | None) -> Iterator[OpenRun]:
         """The first rank locks the run and finds its checkpoint, and tells the others."""
-        if isinstance(ckpt_path, OpenRun):  # `onward train` has done so, and closes it too
+        if isinstance(ckpt_path, OpenRun):  # its owner has done so, and closes it too
             yield ckpt_path
             return
         if not ckpt_path and (self.global_step or slurm.is_restart()):

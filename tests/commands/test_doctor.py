@@ -18,7 +18,7 @@ def test_a_sound_task_climbs_every_rung_and_leaves_no_run(onward):
 
 
 @pytest.mark.parametrize(
-    ("words", "rung", "told"),
+    ("words", "candidate", "told"),
     [
         (task(data="empty"), "data set", "empty"),
         (task(data="missing"), "data set", f"square-{ODD}.png"),
@@ -52,16 +52,16 @@ def test_a_sound_task_climbs_every_rung_and_leaves_no_run(onward):
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
-def test_the_first_broken_rung_is_named(onward, words, rung, told):
+def test_the_first_broken_rung_is_named(onward, words, candidate, told):
     found, faults = doctor(onward, *words, status=2)
-    assert found["first_broken"] == rung
+    assert found["first_broken"] == candidate
     assert faults[-1] == found["findings"][-1]
     assert told in faults[-1]["cause"]
     assert faults[-1]["fix"]
 
 
 @pytest.mark.parametrize(
-    ("words", "rung", "told"),
+    ("words", "candidate", "told"),
     [
         (task(data="unscaled"), "value ranges", "too large"),
         (task(model="sure"), "loss", "ln(3) = 1.1"),
@@ -72,10 +72,10 @@ def test_the_first_broken_rung_is_named(onward, words, rung, told):
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
-def test_a_warning_exits_with_zero(onward, words, rung, told):
+def test_a_warning_exits_with_zero(onward, words, candidate, told):
     found, faults = doctor(onward, *words)
     assert found["status"] == "warning"
-    assert faults[0]["check"] == rung
+    assert faults[0]["check"] == candidate
     assert told in faults[0]["cause"]
 
 

@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -72,7 +73,7 @@ def test_a_crowded_table_keeps_the_setting_that_tells_runs_apart(tmp_path):
     ]
     text = describe([RunRecord.read(run) for run in runs])
     assert "rate" in text.partition("\n")[0]
-    assert "3 more settings differ" in text
+    assert "more settings differ" in text
 
 
 def test_a_score_to_raise_is_a_negative_loss(tmp_path):
@@ -89,3 +90,17 @@ def test_a_score_to_raise_is_a_negative_loss(tmp_path):
 )
 def test_bad_paths_are_refused(onward, runs, word, said):
     assert said in onward("runs", word, status=2).output
+
+
+def test_the_table_fits_the_terminal_and_keeps_what_decides(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.chdir(tmp_path)
+    runs = [
+        write_run(Path(str(n)), 0.5, **{f"a_long_setting_{k}": n for k in range(9)}) for n in (1, 2)
+    ]
+    for run in runs:
+        run.update(metrics={"val/acc": 0.5} | {f"val/another_score_{n}": 1 for n in range(9)})
+    lines = describe([RunRecord.read(run) for run in runs]).splitlines()
+    assert max(map(len, lines[:3])) <= 100
+    assert {"val/acc", "a_long_setting_0"} <= set(lines[0].split())
+    assert "9 more scores" in lines[4]

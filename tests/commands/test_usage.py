@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import tomllib
@@ -30,4 +31,10 @@ def test_the_main_keys_of_train_are_real_settings():
     settings = compose(Request("train"))
     keys = [key for part in parts("train", "main keys") for key in part]
     assert "trainer.max_epochs" in keys and all(key in settings for key in keys)
-    assert text("train").index("trainer.max_epochs  ") < text("train").index("--config-dir")
+    assert text("train").index("trainer.max_epochs ") < text("train").index("--config-dir")
+
+
+def test_help_says_what_a_key_means():
+    assert re.search(r"model\.crop +the share of", text("train"))
+    assert "model.crop" in text("train", ["model"]) and "data." not in text("train", ["model"])
+    assert re.search(r"threads +CPU threads", text("export"))

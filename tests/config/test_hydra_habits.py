@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from onward.config.compose import overlay
-from onward.config.hydra_keys import say_once
+from onward.config.groups import say_once
 from onward.config.request import Request
 from onward.engine.errors import UserError
 from tests.config.typed import composed, write

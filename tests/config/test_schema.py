@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from onward.config.checking import checked
 from onward.config.compose import compose
 from onward.config.request import Request
 from onward.config.schema import FIXED, HARMLESS, PATH
 from onward.config.settings import Settings
 from onward.engine.errors import UserError
-from onward.launch.tasks import checked
 
 CONFIG = Settings.parse(compose(Request("train", ("experiment=tabular",))))
 KEYS = [key for key, _, _ in Settings.walk()]

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from onward.config.checking import checked
 from onward.config.compose import compose, overlay
 from onward.config.request import Request
 from onward.engine.errors import UserError
-from onward.launch.tasks import checked
 from tests.config.typed import own
 
 pytestmark = pytest.mark.usefixtures("project")

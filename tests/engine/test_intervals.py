@@ -11,7 +11,7 @@ def test_wilsons_interval_is_scipys(right, count):
     assert (low, high) == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_same_lead_is_noise_on_few_pictures_and_not_on_many():
+def test_the_same_lead_is_noise_on_few_images_and_not_on_many():
     assert wilson(0.84, 94).is_within_noise_of(wilson(0.88, 94))
     assert not wilson(0.88, 2000).is_within_noise_of(wilson(0.84, 2000))
 

@@ -108,7 +108,7 @@ torch.Tensor._is_view = property(lambda self: self.gone)
 hide(torch.ops.aten, "_upsample_bicubic2d_aa")
 hide(torch.ops.onednn, "qlinear_prepack")
 
-import onward.launch.launch
+import onward.program
 from onward.engine import torch_internals as internals
 from onward.engine.hardware import determinism
 

@@ -10,8 +10,8 @@ import onward
 from onward.engine.checkpoint.snapshot import Snapshots
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
-from onward.launch.exporting import export_module
-from onward.launch.rebuilding import trained_module
+from onward.inference.exporting import export
+from onward.inference.rebuilding import trained_module
 from tests.inference.own_code import Net
 from tests.inference.own_runs import CODE, best_net, rows, with_class
 
@@ -22,7 +22,7 @@ def assert_is_trained(module, run):
 
 
 def test_a_run_a_checkpoint_and_an_export_give_the_module(run, tmp_path, monkeypatch):
-    export_module(open_checkpoint(str(run)), "safetensors", tmp_path, ())
+    export(open_checkpoint(str(run)), "safetensors", tmp_path, ())
     monkeypatch.chdir(run.parent)  # whose conf/ names the classes
     for path in (run, run / "checkpoints/best.ckpt", tmp_path):
         assert_is_trained(onward.load(path, "cpu"), run)

@@ -15,7 +15,7 @@ import onward
 from onward.engine.errors import UserError
 from onward.engine.files import digest
 from onward.inference import onnx_program
-from onward.launch.exporting import export_module
+from onward.inference.exporting import export
 from tests.inference import own_code
 from tests.inference.own_runs import CODE, CONF, best_net, rows, with_class, write_project
 
@@ -23,8 +23,8 @@ SLOW = pytest.mark.slow
 PROGRAMS = ["torchscript", pytest.param("pt2", marks=SLOW), pytest.param("onnx", marks=SLOW)]
 
 
-def export(run, name, format, folder):
-    return export_module(with_class(run, name), format, folder, {f"{CODE}.{name}", "torch.nn.Tanh"})
+def export_as(run, name, format, folder):
+    return export(with_class(run, name), format, folder, {f"{CODE}.{name}", "torch.nn.Tanh"})
 
 
 def assert_no_paths(folder, *places):
@@ -69,7 +69,7 @@ def test_a_late_compiled_and_tied_model_is_exported(command, late_run, tmp_path,
 
 @pytest.mark.parametrize("format", PROGRAMS)
 def test_a_program_takes_several_inputs_at_any_batch_size(run, tmp_path, format):
-    export(run, "TwoInputs", format, tmp_path)
+    export_as(run, "TwoInputs", format, tmp_path)
     inputs = rows(7), torch.arange(7)
     expected = best_net(run, own_code.TwoInputs)(*inputs)
     found = onward.load(tmp_path, "cpu")(*inputs)
@@ -86,7 +86,7 @@ def test_a_program_takes_several_inputs_at_any_batch_size(run, tmp_path, format)
 
 @pytest.mark.parametrize("format", PROGRAMS[:2])
 def test_a_model_without_a_batch_keeps_its_examples_shape(run, tmp_path, caplog, format):
-    export(run, "OneSize", format, tmp_path)
+    export_as(run, "OneSize", format, tmp_path)
     assert "takes no other batch size" in caplog.text
     assert_close(onward.load(tmp_path, "cpu")(rows(1)[0]), best_net(run)(rows(1)))
 
@@ -96,7 +96,7 @@ def test_a_branch_that_no_check_takes_is_refused_with_its_line(run, tmp_path, ca
     with pytest.raises(
         UserError, match=r"own_code.py:\d+, in forward: if x.max\(\) > 100:\n.*where"
     ):
-        export(run, "Branching", format, tmp_path)
+        export_as(run, "Branching", format, tmp_path)
     assert not list(tmp_path.iterdir())
     assert "aten" not in capfd.readouterr().err
 
@@ -123,7 +123,7 @@ def test_the_closing_line_says_what_a_program_was_compared_on(onward, run, tmp_p
 
 def test_a_program_needs_an_example(run, tmp_path):
     with pytest.raises(UserError, match=r"set self\.example_input_array"):
-        export(run, "Net", "onnx", tmp_path / "out")
+        export_as(run, "Net", "onnx", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -143,7 +143,7 @@ def test_exported_weights_are_scored_on_their_runs_data(onward, command, run, tm
 def test_an_onnx_export_has_a_script_that_takes_arrays(run, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_program, "MOST_IN_ONE_FILE", 0)
     monkeypatch.setattr(onnx_program, "LEAST_OUTSIDE", 12)
-    export(run, "TwoInputs", "onnx", tmp_path)
+    export_as(run, "TwoInputs", "onnx", tmp_path)
     about = json.loads((tmp_path / "model.onnx.json").read_text())
     assert about["data_sha256"] == digest(tmp_path / "model.onnx.data")
     inputs = {"x.npy": rows(7), "shift.npy": torch.arange(7)}

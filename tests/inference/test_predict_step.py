@@ -10,8 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from onward.engine.errors import UserError
-from onward.inference.prediction_files import WRITERS, Predictions, write_csv
-from onward.inference.samples import join, nested, plain
+from onward.inference.prediction_files import WRITERS, Predictions, join, nested, plain, write_csv
 from tests.inference.own_runs import CODE, CONF, best_net, rows, train, write_project
 
 

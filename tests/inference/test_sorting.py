@@ -1,5 +1,5 @@
 from onward.inference.answers import Labels, Prediction
-from onward.inference.sorting import with_copies
+from onward.inference.image_outputs import with_copies
 
 
 def test_every_label_is_one_folder_inside_and_nothing_is_replaced(tmp_path):

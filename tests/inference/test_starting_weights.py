@@ -11,12 +11,12 @@ from torch import nn
 from torch.testing import assert_close
 from torchmetrics import Accuracy
 
-from onward.config.model_weights import model_node, starting_file
+from onward.config.build import model_node, starting_file
 from onward.config.settings import ModelSettings
 from onward.engine.checkpoint.starting_weights import StartingWeights
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
-from onward.launch.exporting import export_module
+from onward.inference.exporting import export
 from tests.inference.own_code import Kind, Net, Wrapping
 from tests.inference.own_runs import CODE, CONF, best_net, train, write_project
 from tests.runs import load
@@ -71,7 +71,7 @@ def test_onwards_own_files_and_safetensors_load(run, tmp_path):
     expected = best_net(run).state_dict()
     safetensors.torch.save_file(expected, tmp_path / "weights.bin")
     for format in ("safetensors", "state_dict"):
-        export_module(open_checkpoint(str(run)), format, tmp_path / format, ())
+        export(open_checkpoint(str(run)), format, tmp_path / format, ())
     files = ("weights.bin", "safetensors", "state_dict", "state_dict/model.pth")
     for path in (run, run / "checkpoints/best.ckpt", *(tmp_path / name for name in files)):
         assert_close(started(Net(), path).state_dict(), expected, rtol=0, atol=0)

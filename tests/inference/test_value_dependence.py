@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from onward.engine.errors import UserError
 from onward.inference.example_inputs import Example
+from onward.inference.exporting import write_model
 from onward.inference.formats import FORMATS
-from onward.inference.staging import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from multiprocessing import context, forkserver, reduction
 from pathlib import Path
 
-from onward.launch import child
+from onward import child
 
 
 @dataclass(frozen=True)

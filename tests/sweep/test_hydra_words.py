@@ -2,8 +2,7 @@ import pytest
 
 from onward.config.request import Request
 from onward.engine.errors import UserError
-from onward.sweep.hydra_words import translated
-from onward.sweep.options import sweep_options
+from onward.sweep.options import sweep_options, translated
 from tests.runs import TABULAR, summary
 
 

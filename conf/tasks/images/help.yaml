@@ -4,24 +4,20 @@ train:
     - data.root=photos
     - data.root=photos budget=10m
     - data.root=photos model=resnet50 finetune=full trainer.max_epochs=20
-  main keys:
-    data.root: a folder with one subfolder of pictures for each class
-    data.image_size: the side of the square that the model sees, in pixels
-    model.name: the backbone, such as timm/convnext_tiny or facebook/dinov2-base
-    finetune: how much of it trains, from probe (only the head) to full
+  main keys: [data.root, data.image_size, model.name, finetune.strategy]
   guesses: &training
     (?:data\.)?(?:imgsz|img_size|imsize|input_size|size|resolution)=(.*): Write data.image_size={}.
-    data=(.*): For a folder of pictures, write data.root={}. {usual}
-    (?:data[._]dir|data[._]path|folder|input)=(.*): For a folder of pictures, write data.root={}.
+    data=(.*): For a folder of images, write data.root={}. {usual}
+    (?:data[._]dir|data[._]path|folder|input)=(.*): For a folder of images, write data.root={}.
     (?:model|arch|backbone)=(.*\.(?:ckpt|pth?|safetensors)): To start from that file, write model.weights={}.
     (?:model|arch|backbone)=(.*/.*): Write model.name={}.
     model=(.*): For a model of timm, write model.name=timm/{}. {usual}
     (?:arch|backbone)=(.*): For a model of timm, write model.name=timm/{}.
-    (?!(?:resume|python[\d.]*|torchrun|srun|.*\.py)$)([^=]+): For a folder of pictures, write data.root={}. {usual}
+    (?!(?:resume|python[\d.]*|torchrun|srun|.*\.py)$)([^=]+): For a folder of images, write data.root={}. {usual}
 eval:
   examples: [ckpt_path=runs/mine data.root=new_photos report=field.html predictions=field.csv]
   guesses:
-    (?:data|input)=(.*): For a folder of pictures, write data.root={}.
+    (?:data|input)=(.*): For a folder of images, write data.root={}.
 predict:
   examples: [ckpt_path=best input=photo.jpg, ckpt_path=best input=photos output=predictions.csv]
 runs:
@@ -34,7 +30,7 @@ drill:
   guesses: *training
 cache:
   folders: # `onward cache` lists and clears these, and no others
-    pictures: decoded pictures
+    pictures: decoded images
     features: outputs of frozen layers
     datasets: torchvision data sets
     built-in: the built-in digits

@@ -1,4 +1,4 @@
-"""`onward doctor`. The checks and their order are in launch/examination.py."""
+"""`onward doctor`. The checks and their order are in doctor_checks.py."""
 
 import logging
 import traceback
@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
+from onward import doctor_checks
+from onward.config.checking import checked, for_new_run, restored
 from onward.config.compose import compose, split_options
 from onward.config.request import Request
 from onward.config.schema import Section
@@ -19,8 +21,6 @@ from onward.engine.diagnose.incident import read_kept
 from onward.engine.errors import NotASetting, UserError
 from onward.engine.outputs import check_output, paths_in, write_output
 from onward.engine.secrets import redacted
-from onward.launch import examination
-from onward.launch.tasks import checked, inheriting, restored
 
 log = logging.getLogger(__name__)
 MARGIN = "\n" + " " * 29
@@ -69,16 +69,16 @@ def run(request: Request) -> None:
 def _settings(start: dict[str, Any], request: Request) -> Settings:
     if start:
         return restored(start["settings"], request, for_scoring=False)
-    return inheriting(checked(compose(request), request), request)
+    return for_new_run(checked(compose(request), request), request)
 
 
 def _examine(
     doctor: Doctor, options: DoctorOptions, config: Settings, start: dict[str, Any]
 ) -> None:
     if options.replay:
-        examination.replay(doctor, config, start)
+        doctor_checks.replay(doctor, config, start)
     else:
-        examination.examine(doctor, config, start, options.doctor.samples, options.doctor.steps)
+        doctor_checks.examine(doctor, config, start, options.doctor.samples, options.doctor.steps)
 
 
 def _starting_point(options: DoctorOptions, request: Request) -> dict[str, Any]:

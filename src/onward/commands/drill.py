@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from onward.child import start_command
 from onward.config.compose import compose, split_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto, Section
@@ -20,7 +21,6 @@ from onward.engine.files import remove
 from onward.engine.hardware.devices import can_fork
 from onward.engine.run import RUNS, Run
 from onward.engine.text import some
-from onward.launch.child import start_command
 
 log = logging.getLogger(__name__)
 # What `auto` means.
@@ -124,7 +124,7 @@ def _check(training: Request, command: Sequence[str] | None) -> None:
             )
     elif not command:
         raise UserError("No program follows --.", "Write: onward drill -- python script.py ARGS")
-    elif stray := [word for word in training.words()[1:] if not word.startswith("run_dir=")]:
+    elif stray := [word for word in training.masked_words()[1:] if word[:8] != "run_dir="]:
         raise UserError(
             f"{stray[0]} is no setting of a program's drill.",
             "Before --, write only drill.* and run_dir. The program's own arguments follow it.",

@@ -6,7 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onward.building import scoring_parts
+from onward.config.checking import scoring_settings
 from onward.config.compose import split_options
+from onward.config.hardware import claim_device
 from onward.config.request import Request
 from onward.config.settings import CheckpointOptions, Settings
 from onward.engine.checkpoint.format import Checkpoint
@@ -19,12 +22,9 @@ from onward.engine.intervals import in_words, intervals_of
 from onward.engine.outputs import check_output, paths_in, write_output, write_rows
 from onward.engine.report.page import write_findings
 from onward.engine.text import table
-from onward.inference.exports import open_model, unmasked
+from onward.inference.export_origin import find_origin, task_for, with_exported_weights
+from onward.inference.loading import as_predictor, open_model, reads_files, unmasked
 from onward.inference.manifests import Export, files_of, manifest_of
-from onward.launch.export_origin import find_origin, task_for, with_exported_weights
-from onward.launch.hardware import claim_device
-from onward.launch.loading import file_predictor, reads_files
-from onward.launch.tasks import scoring_parts, scoring_settings
 from onward.task import Findings
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def _evaluate_predictor(
     claim_device(task.config.on_one_device(), World())
     device = "cpu" if export[1].format == "onnx" else task.config.trainer.accelerator
     predictor, holdout = (
-        file_predictor(unmasked(export, rest), device, rest.trusted),
+        as_predictor(unmasked(export, rest), device, rest.trusted),
         task.holdout(),
     )
     metrics: dict[str, float] = {}

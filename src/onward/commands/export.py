@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from pydantic import PositiveInt
+
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto
@@ -14,13 +16,11 @@ from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, require_choice
 from onward.engine.files import writing
 from onward.engine.outputs import check_output, paths_in
-from onward.inference.exports import export, is_own_module, unmasked
+from onward.inference.export_checks import ExportData, ExportScores
+from onward.inference.exporting import SCRIPT_NAME, export
 from onward.inference.formats import FORMATS
+from onward.inference.loading import is_own_module, unmasked, use_threads
 from onward.inference.manifests import files_of, manifest_of
-from onward.inference.staging import SCRIPT_NAME
-from onward.launch.export_data import ExportData
-from onward.launch.export_scores import ExportScores
-from onward.launch.exporting import export_module
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,13 @@ class ExportOptions(CheckpointOptions):
     format: str | None
     quantize: Literal["int8", "fp16"] | None = None
     score: bool | Auto = AUTO
+    threads: PositiveInt | Auto = AUTO
 
 
 def run(request: Request) -> None:
     data, ours = request.split(["data"])
     options = compose_options(ExportOptions, ours)
+    use_threads(options.threads)
     checkpoint = open_checkpoint(options.ckpt_path or "best", options.run_dir)
     format, is_own = _format(options, checkpoint), is_own_module(checkpoint)
     folder = Path(options.output or f"exports/{'-'.join(filter(None, (format, options.quantize)))}")
@@ -46,11 +48,8 @@ def run(request: Request) -> None:
         _check_files(folder / FORMATS[format].file_name, checkpoint)
         real = ExportData(checkpoint, data)
         scores = ExportScores(real, options.quantize, score)
-        job = unmasked(checkpoint, request), format, folder, request.trusted
-        if is_own:
-            model, difference = export_module(*job, real.examples)
-        else:
-            model, difference = export(*job, scores.finish, real.batches() if is_program else ())
+        saved = unmasked(checkpoint, request)
+        model, difference = export(saved, format, folder, request.trusted, real, scores.finish)
     log.info("Exported %s (step %d) to", checkpoint.path, checkpoint.step)
     for file in files_of(model):
         log.info("  %s (%.1f MB)", file, file.stat().st_size / 1e6)

@@ -5,20 +5,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.renaming import renamed
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.console import show
 from onward.engine.errors import UserError
 from onward.engine.outputs import check_output, paths_in, write_output
 from onward.engine.text import table
-from onward.inference.exports import as_predictor, open_model, predictor_name, trained_network
 from onward.inference.formats import FORMATS
+from onward.inference.loading import (
+    as_predictor,
+    open_model,
+    predictor_name,
+    trained_network,
+    unmasked,
+)
 from onward.inference.manifests import FORMAT_VERSION, Export, ExportManifest, files_of, manifest_of
 
 
@@ -112,7 +115,7 @@ def describe_export(
         facts["tensors"] = {name: f"{list(t.shape)} {t.dtype}" for name, t in weights.items()}
     try:
         if read and isinstance(manifest, ExportManifest):
-            as_predictor(export, torch.device("cpu"), request.trusted)
+            as_predictor(export, "cpu", request.trusted)
     except UserError as error:
         return facts, error
     return facts, _non_finite(weights, model)
@@ -147,10 +150,9 @@ def _misfit(checkpoint: Checkpoint, request: Request) -> UserError | None:
         if predictor_name(checkpoint):
             trained_network(checkpoint, request.trusted)
         elif not checkpoint.script:  # only the script can build that model
-            from onward.launch.tasks import model_alone  # it imports Lightning
+            from onward.inference.rebuilding import trained_module  # it imports Lightning
 
-            model = model_alone(checkpoint, request)
-            renamed(checkpoint, model).require_fit(model.state_dict())
+            trained_module(unmasked(checkpoint, request), request.trusted)
     except UserError as error:
         return error
     return None

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TextIO
 
-import torch
 from pydantic import Field, PositiveInt
 
 from onward.config.compose import compose_options
@@ -18,7 +17,6 @@ from onward.config.settings import CheckpointOptions
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.console import aside, printing, track
 from onward.engine.errors import UserError, missing_path
-from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.hardware.devices import (
     choose_accelerator,
     device_count,
@@ -29,13 +27,18 @@ from onward.engine.hardware.world import World
 from onward.engine.outputs import check_folder, check_output, paths_in, writing_output
 from onward.engine.walk import walk_files
 from onward.inference.answers import Value
-from onward.inference.exports import name_of, open_model, unmasked
+from onward.inference.image_outputs import with_copies, with_overlays
+from onward.inference.loading import (
+    as_predictor,
+    name_of,
+    open_model,
+    reads_files,
+    unmasked,
+    use_threads,
+)
 from onward.inference.manifests import Export, files_of, manifest_of
-from onward.inference.overlays import with_overlays
 from onward.inference.prediction_files import write_csv, writer_for
 from onward.inference.predictor import classify_together, write_table
-from onward.inference.sorting import with_copies
-from onward.launch.loading import file_predictor, reads_files
 
 log = logging.getLogger(__name__)
 FOR_FILES = {"input": None, "top_k": 1, "reject": None, "explain": None, "sort": None}
@@ -83,8 +86,8 @@ def run(request: Request) -> None:
 
 
 def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest: Request) -> None:
-    from onward.launch.predicting import predict  # both import Lightning
-    from onward.launch.tasks import scoring_settings
+    from onward.config.checking import scoring_settings
+    from onward.inference.predict_step import predict  # both import Lightning
 
     if not isinstance(saved, Checkpoint):
         raise UserError(
@@ -120,12 +123,10 @@ def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest:
 
 def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
     options, accelerator, request = job
-    cores = available_cores() // world.local_size
-    usual = threads_from_environment() or max(1, min(torch.get_num_threads(), cores))
-    torch.set_num_threads(usual if options.threads == AUTO else options.threads)
+    use_threads(options.threads, world.local_size)
     device = str(rank_device(accelerator, world.local_rank))
     saved = unmasked(open_model(options.ckpt_path, options.run_dir), request)
-    predictor, name = file_predictor(saved, device, request.trusted), name_of(saved)
+    predictor, name = as_predictor(saved, device, request.trusted), name_of(saved)
     del saved  # with its optimizer's state
     if options.sort and predictor.answer is Value:
         raise UserError("sort= needs labels, and this model gives a number.", "Leave it out.")

@@ -12,7 +12,7 @@ from onward.engine.errors import UserError, missing_path
 from onward.engine.files import writing
 from onward.engine.outputs import is_output
 from onward.engine.run import RUNS, Run
-from onward.launch.report import write_report
+from onward.report import write_report
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+from onward.building import bare_task
+from onward.config.checking import scoring_settings
 from onward.config.compose import split_options
 from onward.config.request import Request
 from onward.config.settings import CheckpointOptions
@@ -11,7 +13,6 @@ from onward.engine.diagnose.known_errors import explaining
 from onward.engine.errors import UserError
 from onward.engine.outputs import check_folder, paths_in, write_rows
 from onward.engine.report.page import write_findings
-from onward.launch.tasks import bare_task, scoring_settings
 
 log = logging.getLogger(__name__)
 PAGE = "review.html"

@@ -11,15 +11,20 @@ from pydantic import Field, PositiveInt
 
 from onward.config.compose import compose_options
 from onward.config.request import Request
-from onward.config.schema import AUTO, Auto, Section
+from onward.config.schema import Auto, Section
 from onward.engine.errors import OnwardError, UserError, import_extra
-from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.hardware.devices import choose_accelerator
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.inference.batcher import Batcher, Limits
-from onward.inference.exports import name_of, open_model, unmasked
+from onward.inference.loading import (
+    as_predictor,
+    name_of,
+    open_model,
+    reads_files,
+    unmasked,
+    use_threads,
+)
 from onward.inference.predictor import Predictor
-from onward.launch.loading import file_predictor, reads_files
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
@@ -69,8 +74,7 @@ def run(request: Request) -> None:
 
 
 def _predictor(options: ServeOptions, request: Request) -> tuple[Predictor, str]:
-    usual = threads_from_environment() or min(torch.get_num_threads(), available_cores())
-    torch.set_num_threads(usual if options.threads == AUTO else options.threads)
+    use_threads(options.threads)
     saved = open_model(options.ckpt_path, options.run_dir)
     if not reads_files(saved, request.trusted):
         raise UserError(
@@ -78,9 +82,9 @@ def _predictor(options: ServeOptions, request: Request) -> tuple[Predictor, str]
             "Call it from a server of your own: onward.load(path) returns the module.",
         )
     device = choose_accelerator(options.trainer.accelerator)
-    predictor = file_predictor(unmasked(saved, request), device, request.trusted)
+    predictor = as_predictor(unmasked(saved, request), device, request.trusted)
     with torch.inference_mode():  # a model that cannot answer fails now, not at the first request
-        predictor.forward(predictor.example(1).to(device))
+        predictor.checked_forward(predictor.example(1).to(device))
     return predictor.rejecting(options.reject) if options.reject else predictor, name_of(saved)
 
 

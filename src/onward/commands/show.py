@@ -5,12 +5,12 @@ from pathlib import Path
 from onward.config.compose import compose, overlay
 from onward.config.request import Request
 from onward.config.run_paths import with_folders
+from onward.config.run_plan import compose_if_possible, with_configured_places
 from onward.config.stored import with_defaults
 from onward.config.tree import Tree
 from onward.engine.console import show, silenced
 from onward.engine.run import RUNS, dump_settings
 from onward.engine.secrets import masked
-from onward.launch.planning import compose_if_possible, with_configured_places
 
 
 def run(request: Request) -> None:
@@ -25,8 +25,8 @@ def run(request: Request) -> None:
 def _settings(request: Request) -> Tree:
     if request.verb != "train" or not (ckpt_path := request.paths.get("ckpt_path")):
         return compose(request)
+    from onward.config.resume_point import saved_settings
     from onward.engine.checkpoint.store import Store, named_run, open_checkpoint
-    from onward.launch.source import saved_settings
 
     if composed := compose_if_possible(request):
         request = with_configured_places(request, composed)

@@ -5,18 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from onward.child import last_error
 from onward.config.request import Request
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.hardware.world import World
 from onward.engine.resume.signals import Stopped
 from onward.engine.run import Run
-from onward.launch.child import last_error
 from onward.sweep.comparison import RunRecord, describe
-from onward.sweep.hydra_words import translated
 from onward.sweep.jobs import INERT_WORD, Jobs
 from onward.sweep.launcher import Ending, Launcher, run_jobs
 from onward.sweep.local import LocalLauncher
-from onward.sweep.options import SlurmSettings
+from onward.sweep.options import SlurmSettings, translated
 from onward.sweep.record import SWEEPS, Sweep, find_sweep
 from onward.sweep.slurm import SlurmLauncher
 

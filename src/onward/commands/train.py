@@ -3,17 +3,17 @@
 import os
 from pathlib import Path
 
+from onward.child import FOLDER_NOTE
 from onward.config.request import Request
+from onward.config.run_plan import open_plan
 from onward.engine.hardware.world import World
 from onward.engine.resume.signals import die_with_parent
-from onward.launch.calling import FOLDER_NOTE
-from onward.launch.planning import open_plan
 
 
 def run(request: Request) -> None:
     # The imports take seconds, so they wait until the typed settings are safe on disk.
     if (world := World.from_launcher()) and not world.is_rank_zero:
-        from onward.launch.launch import follow
+        from onward.program import follow
 
         follow()
         return
@@ -22,8 +22,7 @@ def run(request: Request) -> None:
     with open_plan(request) as plan:
         if note:
             Path(note).write_bytes(bytes(plan.run.folder.absolute()))
-        from onward.launch.launch import lead
-        from onward.launch.mirroring import mirroring
+        from onward.program import lead, mirroring
 
         with mirroring(plan):
             lead(plan)

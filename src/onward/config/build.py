@@ -6,12 +6,16 @@ Hydra's `instantiate` would resolve any `${...}` that it finds, and a stored set
 import inspect
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from onward.engine.errors import UserError, suggest
+from onward.engine.files import digest
 from onward.engine.lightning_alias import refuse_other_package
 from onward.engine.secrets import is_masked_credential
 
@@ -79,6 +83,14 @@ def locate(target: str, key: str) -> Any:
     return found
 
 
+def source_digest(target: str) -> str:
+    """Of the file that defines `target`, which is not imported. Empty if there is no such file."""
+    with suppress(ImportError, ValueError, OSError):
+        if (spec := find_spec(target.rpartition(".")[0])) and spec.origin:
+            return digest(Path(spec.origin))
+    return ""
+
+
 def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(target).parameters
@@ -117,3 +129,21 @@ def _check_arguments(call: partial, key: str, complete: bool) -> None:
         stray = next((name for name in call.keywords if name not in parameters), None)
         fix = suggest(stray, parameters) if stray else f"Add it under {key}."
         raise UserError(f"{key} does not fit {call.func.__name__}: {error}.", fix) from None
+
+
+def model_node(model: Any) -> dict[str, Any]:
+    """What the model is built from. `weights` is left out, unless it has such an argument."""
+    node = model.to_dict()
+    if starting_file(model) or (model.weights is None and not _takes_weights(model)):
+        node.pop("weights", None)
+    return node
+
+
+def starting_file(model: Any) -> str | None:
+    """The file that Onward loads into a new run's model."""
+    return model.weights if isinstance(model.weights, str) and not _takes_weights(model) else None
+
+
+def _takes_weights(model: Any) -> bool:
+    target = locate(model.target, "model._target_")
+    return "weights" in (keywords_of if isinstance(target, type) else parameters_of)(target)

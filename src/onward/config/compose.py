@@ -14,9 +14,9 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import OverrideParseException
 
 from onward import migrations
-from onward.config.groups import TRAINING_VERBS, choose, own_primary
-from onward.config.hydra_keys import apply_hydra_keys
+from onward.config.groups import TRAINING_VERBS, apply_hydra_keys, choose, own_primary
 from onward.config.interpolation import inert, note_references, resolved, resolved_key
+from onward.config.key_aliases import respell
 from onward.config.request import (
     CONFIG_NAME,
     HYDRA_WORD,
@@ -29,7 +29,6 @@ from onward.config.run_paths import with_folders
 from onward.config.schema import AUTO, Section
 from onward.config.secrets import comparable, fits, keep_secret, note_stored_secrets
 from onward.config.settings import USUAL_BATCH
-from onward.config.spellings import respell
 from onward.config.tree import Tree, is_under, map_text
 from onward.engine.console import silenced
 from onward.engine.errors import NotASetting, UserError, suggest

@@ -8,8 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.resolvers.oc import env
 
-from onward.config.groups import hydra_errors_as_ours
-from onward.config.hydra_keys import say_once
+from onward.config.groups import hydra_errors_as_ours, say_once
 from onward.config.run_paths import CWD, FIND_THE_RUN, RUN_DIR
 from onward.config.secrets import note_secrets
 from onward.config.tree import Tree, map_text

@@ -7,7 +7,8 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterable, Sequence
+import tomllib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,7 @@ from onward.config.schema import CLASS_KEYS, PATH
 from onward.config.settings import Settings
 from onward.config.tree import is_under
 from onward.engine.errors import NotASetting, UserError, missing_path, refuse_pipe, suggest
+from onward.engine.run import Run
 from onward.engine.secrets import is_masked, masked_word
 from onward.engine.walk import walk_folders
 
@@ -49,6 +51,46 @@ SHORT_FLAGS |= {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-
 
 
 @dataclass(frozen=True)
+class Program:
+    """A function under `@onward.main`."""
+
+    function: Callable[[Any], Any]
+    configs: Path | None
+
+
+PROGRAMS: dict[Path, Program] = {}
+"""By their files, as those are run."""
+
+
+@dataclass(frozen=True)
+class Project:
+    """A folder whose pyproject.toml has a table `[tool.onward]`, as `onward new` writes it."""
+
+    program: Path
+    configs: Path
+
+    @classmethod
+    def at(cls, folder: Path) -> "Project | None":
+        """A run or an export may come from anyone, so it cannot make itself a project."""
+        file = folder.absolute() / "pyproject.toml"
+        if not file.is_file() or b"tool.onward" not in file.read_bytes():
+            return None
+        if Run(folder).exists() or any(folder.glob("model.*.json")):
+            return None
+        try:
+            table = tomllib.loads(file.read_text("utf-8-sig"))["tool"]["onward"]
+            project = cls(file.parent / table["program"], file.parent / table["configs"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"[tool.onward] in {file} cannot be read: {error!r}.",
+                'It needs program = "src/train.py" and configs = "conf".',
+            ) from error
+        if lost := [key for key, path in vars(project).items() if not path.exists()]:
+            raise missing_path(f"[tool.onward] {lost[0]}", getattr(project, lost[0]))
+        return project
+
+
+@dataclass(frozen=True)
 class Request:
     verb: str
     overrides: tuple[str, ...] = ()
@@ -70,6 +112,10 @@ class Request:
         while rest:
             word = rest.pop(0)
             request = request._with_flag(word, rest) if word.startswith("-") else request.plus(word)
+        if project := Project.at(Path.cwd()):
+            folders = dict.fromkeys(f.resolve() for f in (*request.config_dirs, project.configs))
+            program = request.program or project.program
+            return replace(request, config_dirs=tuple(folders), program=program)
         return request
 
     def plus(self, *settings: str) -> "Request":
@@ -155,7 +201,14 @@ class Request:
         return [self.verb, *flags, *self.overrides, *paths]
 
     def masked_words(self) -> list[str]:
-        return list(map(masked_word, self.words()))
+        """To show or to store: without secrets, and without what the project implies."""
+        request = self
+        if project := Project.at(Path.cwd()):
+            folders = [f for f in self.config_dirs if f.resolve() != project.configs.resolve()]
+            is_usual = self.program and self.program.resolve() == project.program.resolve()
+            program = None if is_usual else self.program
+            request = replace(self, config_dirs=tuple(folders), program=program)
+        return list(map(masked_word, request.words()))
 
     def command(self, verb: str, *settings: str) -> str:
         """A command line to show to the user. Only `train` cannot do without a typed secret."""

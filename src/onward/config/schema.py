@@ -75,7 +75,7 @@ class Section(BaseModel):
     @classmethod
     def is_optional(cls, field: FieldInfo) -> bool:
         """Whether the key is left out unless it was given: an argument, or a class's name."""
-        return cls.is_open or field.alias in CLASS_KEYS
+        return cls.is_open or (field.alias in CLASS_KEYS and field.default is None)
 
     def to_dict(self) -> dict[str, Any]:
         values = {
@@ -100,6 +100,11 @@ class Section(BaseModel):
         """The keys that are allowed beside the fields."""
         return self.model_extra or () if self.is_open else ()
 
+    def constructor_node(self) -> dict[str, Any]:
+        """The `_target_`, with the keys that it has arguments for."""
+        taken = {"_target_", *self.extra_arguments()}
+        return {key: value for key, value in self.to_dict().items() if key in taken}
+
     def unknown_keys(self) -> list[str]:
         keys = [key for key in self.model_extra or () if key not in self.extra_arguments()]
         for name, part in vars(self).items():
@@ -115,6 +120,16 @@ class Section(BaseModel):
         return value if type(value) is int else checked
 
 
+def accepted(field: FieldInfo) -> str:
+    """The values that a setting takes, in words."""
+    return " or ".join(map(_in_words, _options(field)))
+
+
+def _options(field: Any) -> list[dict[str, Any]]:
+    described = TypeAdapter(Annotated[field.annotation, None, *field.metadata]).json_schema()
+    return described.get("anyOf", [described])
+
+
 def _refusal(schema: type[Section], tree: Tree, error: ValidationError) -> UserError:
     fields = {key: field for key, field, _ in schema.walk()}
     keys = []
@@ -127,10 +142,7 @@ def _refusal(schema: type[Section], tree: Tree, error: ValidationError) -> UserE
     if not tree.get(key.rpartition(".")[0] or key) and key not in tree:
         group = key.partition(".")[0]
         return UserError(f"There are no {group} settings.", "`onward train --help` lists them.")
-    field: Any = fields[key]
-    described = TypeAdapter(Annotated[field.annotation, None, *field.metadata]).json_schema()
-    options = described.get("anyOf", [described])
-    wording = f"It takes {' or '.join(map(_in_words, options))}."
+    options, wording = _options(fields[key]), f"It takes {accepted(fields[key])}."
     if key not in tree:
         return UserError(f"{key} is missing.", wording)
     choices = [choice for option in options for choice in _choices(option)]

@@ -17,6 +17,7 @@ from pydantic import (
     field_validator,
 )
 
+from onward.config.build import locate
 from onward.config.run_paths import RUN_DIR, scratch_folder, with_folders, with_stand_ins
 from onward.config.schema import (
     AUTO,
@@ -259,14 +260,14 @@ class Settings(Section):
     @property
     def divides_batch(self) -> bool:
         """Whether `data.batch_size` is that of a whole optimizer step, and not of a micro-batch."""
-        is_built_in = str(self.data.target or self.data.task).startswith("onward.tasks.")
-        return is_built_in or bool(self.trainer.split_batches)
+        data = self.data.target and locate(self.data.target, "data._target_")
+        return getattr(data, "divides_batch", False) or bool(self.trainer.split_batches)
 
     @property
     def run_name(self) -> str:
         data = self.data
         kind = self.model.target if data.target == MODULE_DATA else data.target
-        unnamed = (kind or data.run_name or str(data.task)).rpartition(".")[2]
+        unnamed = (data.run_name or kind or str(data.task)).rpartition(".")[2]
         if data.run_name and data.labels:  # `_name_` stands for the built-in data
             unnamed = Path(data.labels).stem if isinstance(data.labels, str) else "labels"
         dataset = name if isinstance(name := getattr(data, "dataset", None), str) else None

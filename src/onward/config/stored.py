@@ -17,14 +17,11 @@ from onward.engine.errors import UserError
 
 log = logging.getLogger(__name__)
 OWN_CLASS = re.compile(r"onward(\.[a-z]\w*)+\.[A-Z]\w*")
-IMAGE_TASK = "onward.tasks.images.task.ImageTask"
 
 
 def with_defaults(settings: Mapping[str, Any], schema: type[Section] = Settings) -> Tree:
     """With stand-ins for their folders, and each key that they lack at the schema's default."""
     tree = with_stand_ins(Tree(settings))
-    if "data._target_" in tree and tree.get("data._task_") == IMAGE_TASK:
-        tree.pop("data._task_")  # a class that is typed takes the place of the default task
     for key, field, section in schema.walk():
         has_parent = "." not in key or isinstance(tree.get(key.rpartition(".")[0]), dict)
         if has_parent and not (key in tree or field.is_required() or section.is_optional(field)):
@@ -35,17 +32,25 @@ def with_defaults(settings: Mapping[str, Any], schema: type[Section] = Settings)
 
 def refuse_unknown_targets(stored: object, trusted: Collection[str]) -> None:
     """A run folder may come from anyone, so it does not get to choose what code runs."""
-    for target in _targets(stored):
-        # Ours means defined by us, and not merely imported by one of our modules.
-        if target not in trusted and not (
-            OWN_CLASS.fullmatch(target)
-            and locate(target, "_target_").__module__.startswith("onward.")
-        ):
-            raise UserError(
-                f"The saved settings would build {target}, which no local config names.",
-                "If you trust it, add the --config-dir or the _target_ setting that the run was "
-                f"started with. In Python: onward.load(path, trust=[{target!r}]).",
-            )
+    if unknown := untrusted(stored, trusted):
+        raise UserError(
+            f"The saved settings would build {', '.join(unknown)}, which no local config names.",
+            "If you trust that, add the --config-dir or the _target_ setting that the run was "
+            f"started with. In Python: onward.load(path, config_dir=FOLDER), or trust={unknown}.",
+        )
+
+
+def untrusted(stored: object, trusted: Collection[str]) -> list[str]:
+    """The classes in these settings that neither the user names nor this package defines."""
+
+    def is_defined_here(target: str) -> bool:  # and not merely imported by one of our modules
+        return bool(OWN_CLASS.fullmatch(target)) and locate(
+            target, "_target_"
+        ).__module__.startswith("onward.")
+
+    return [
+        t for t in dict.fromkeys(_targets(stored)) if t not in trusted and not is_defined_here(t)
+    ]
 
 
 def _targets(node: object) -> list[str]:

@@ -30,7 +30,7 @@ COLLECTIONS = (dict, list, deque, set)
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 DATA = (Dataset, DataLoader, Sampler, LightningDataModule)
 SERVICES = re.compile(
-    r"(onward\.(engine|trainer|launch|config|inference|task|tasks\.images)"  # not a clone's tasks
+    r"(onward\.(engine|trainer|program|config|inference|task|tasks\.images)"  # not a clone's tasks
     r"|(pytorch_)?lightning|lightning_fabric|logging|loguru|rich|matplotlib|fsspec|boto\w+"
     r"|_?thread(ing)?|multiprocessing|concurrent|weakref|wandb|mlflow|comet_ml|clearml|optuna"
     r"|neptune|aim|litlogger|tensorboardX?|tqdm|requests|httpx|urllib3|h5py|zarr"

@@ -211,21 +211,38 @@ def has_terminal() -> bool:
     return terminal.is_interactive and not terminal.quiet
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
-    """Pass `items` through. If that takes long, show a bar, or lines when not on a terminal."""
+class Tally(ExitStack):
+    """The progress of a job, if it takes long: a bar, or lines when there is no terminal."""
+
+    def __init__(self, description: str, total: int | None, unit: str = "") -> None:
+        super().__init__()
+        self.description, self.total, self.unit, self.done = description, total, unit, 0
+        self._bar: Bar | None = None
+        self._began = time.monotonic()
+        self._due = self._began + QUIET_SECONDS
+
+    def show(self, done: int) -> None:
+        self.done, now = done, time.monotonic()
+        if now < self._due:
+            return
+        share = done / self.total if self.total else 0
+        count = f"{done} of {self.total}" if self.total else str(done)
+        left = f", {duration((now - self._began) * (1 / share - 1))} left" if share else ""
+        text = f"{self.description}: {count} {self.unit}".rstrip() + left
+        if has_terminal():
+            self._bar = bar = self._bar or self.enter_context(Bar())
+            bar.draw(share, text)
+        else:
+            log.info("%s", text)
+            self._due = now + SECONDS_BETWEEN_LINES
+
+
+def track(
+    items: Iterable[Item], description: str, total: int | None = None, unit: str = ""
+) -> Iterator[Item]:
+    """Pass `items` through a Tally."""
     total = len(items) if total is None and isinstance(items, Sized) else total
-    began, bar = time.monotonic(), None
-    due = began + QUIET_SECONDS
-    with ExitStack() as shown:
+    with Tally(description, total, unit) as tally:
         for done, item in enumerate(items, start=1):
             yield item
-            if (now := time.monotonic()) < due:
-                continue
-            text = f"{description}: {done}" + (f" of {total}" if total else "")
-            if has_terminal():
-                bar, share = bar or shown.enter_context(Bar()), done / total if total else 0
-                left = f"  {duration((now - began) * (1 / share - 1))} left" if share else ""
-                bar.draw(share, text + left)
-            else:
-                log.info("%s", text)
-                due = now + SECONDS_BETWEEN_LINES
+            tally.show(done)

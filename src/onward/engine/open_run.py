@@ -12,15 +12,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from onward.engine.checkpoint.archive import INDEX_FILE, is_foreign
-from onward.engine.checkpoint.claim import Claimant, Intent
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.mirror import Mirror
+from onward.engine.checkpoint.mirror import Claimant, Intent, Mirror, Uploader
 from onward.engine.checkpoint.stock import is_stock, read_start
 from onward.engine.checkpoint.store import ALIASES, CheckpointsGone, Store, named_run
-from onward.engine.checkpoint.uploader import Uploader
 from onward.engine.console import speaking
 from onward.engine.diagnose.incident import NonFinite
 from onward.engine.errors import OnwardError, UserError, argument
@@ -49,7 +47,7 @@ class OpenRun:
     """The command that runs a step again which the guard has kept."""
 
     def __fspath__(self) -> str:
-        """`onward train` passes it as `ckpt_path`."""
+        """Lightning is given it as `ckpt_path`."""
         return str(self.run.folder)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,6 +57,16 @@ class OpenRun:
     def __setstate__(self, state: dict[str, Any]) -> None:
         path = state["checkpoint"]
         vars(self).update(state, checkpoint=path and read_start(path, state["weights_only"]))
+
+
+class RunOwner(Protocol):
+    """A command, which opens the run before its program builds the Trainer."""
+
+    def begin(self, trainer: Any, model: Any, data: Any, ckpt_path: Any) -> OpenRun | None:
+        """None if there is nothing left to train."""
+
+    def test(self, model: Any, data: Any) -> dict[str, float] | None:
+        """None if the Trainer is to test these itself."""
 
 
 @contextmanager
@@ -130,17 +138,19 @@ def record_start(
     run.note(checkpoint.step, "resume", changed or "resumed")
 
 
-def record_early_end(run: Run, error: BaseException, way_on: str) -> None:
+def record_early_end(run: Run, error: BaseException, resume_hint: str) -> None:
     """Leave the status, and say how to continue."""
     step = max(Store(run.checkpoints).steps(), default=0)
     has_failed = isinstance(error, Exception)
     reason = str(error) if has_failed else getattr(error, "reason", type(error).__name__)
     if isinstance(error, Stopped):
-        log.info("Stopped by %s, saved up to step %d. To continue:\n  %s", reason, step, way_on)
+        log.info(
+            "Stopped by %s, saved up to step %d. To continue:\n  %s", reason, step, resume_hint
+        )
     elif isinstance(error, OnwardError) and step and argument("ckpt_path", "last") not in error.fix:
         # A resume is exact, so it would meet the same non-finite value.
         verb = "With the cause removed, continue" if isinstance(error, NonFinite) else "To continue"
-        error.fix += f"\nSaved up to step {step}. {verb}: {way_on}"
+        error.fix += f"\nSaved up to step {step}. {verb}: {resume_hint}"
     with suppress(OSError, OnwardError):  # a full disk must not hide the first error
         status = "failed" if has_failed else "stopped"
         run.update(status=status, global_step=step, error=reason if has_failed else None)

@@ -28,7 +28,7 @@ SCORED_HEADERS = (
 )
 CSV_HEADERS = (b"path,label,confidence", b"run,status,step", *SCORED_HEADERS)
 PAGE_MARK = b'<meta name="generator" content="Onward">'
-PICTURE_MARK = b"tEXtSoftware\0Onward"
+IMAGE_MARK = b"tEXtSoftware\0Onward"
 JSON_KEYS = (
     {"metrics", "checkpoint", "global_step"},  # eval
     {"status", "first_broken", "findings"},  # doctor
@@ -103,7 +103,7 @@ def make_way(path: Path, new: Path) -> None:
     """Before `new` is renamed to `path`."""
     if not path.is_file() or filecmp.cmp(new, path, shallow=False):
         return
-    if _has_mark(path, PICTURE_MARK):  # they come by the thousand, so their writer speaks for all
+    if _has_mark(path, IMAGE_MARK):  # they come by the thousand, so their writer speaks for all
         return
     if _report_in(path) or _is_export(path) or _has_mark(path, PAGE_MARK):
         log.warning("Replacing an earlier, different output: %s.", path)

@@ -9,8 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
 from onward.engine.console import SECONDS_BETWEEN_LINES, Bar, has_terminal
-from onward.engine.gradients import gradient_norm
-from onward.engine.hardware.precision import MixedPrecision
+from onward.engine.hardware.precision import MixedPrecision, gradient_norm
 from onward.engine.hardware.sharding import whole
 from onward.engine.resume.lightning_internals import is_due_for_logging, is_logged_by_module
 from onward.engine.resume.optimizer_state import parameters_in

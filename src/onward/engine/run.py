@@ -3,23 +3,25 @@
 import csv
 import errno
 import json
+import os
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import chain, count, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from onward import migrations
-from onward.engine import run_lock
 from onward.engine.console import logging_to
 from onward.engine.errors import UserError, argument
 from onward.engine.files import clear_temporaries, write_json, write_text, writing
+from onward.engine.hardware.world import ProcessId
 from onward.engine.secrets import MASK, masked, redact, redacted
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ SPLIT_FILE = "split.jsonl"
 FREE_TEXT = ("command", "typed", "error", "events", "advice", "search")  # in summary.json
 _NOT_IN_NAMES = re.compile(r'[/\\:*?"<>|]')  # of files, on Windows
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
+NATIVE_LOCK = ".lock-held"
+"""filelock's file, beside the record. filelock removes it itself."""
 
 
 class NotSettings(UserError):
@@ -42,10 +46,10 @@ class NotSettings(UserError):
 
 
 class NotARunsFile(UserError):
-    def __init__(self, file: Path, way_on: str = "") -> None:
+    def __init__(self, file: Path, resume_hint: str = "") -> None:
         super().__init__(
             f"A run would write over {file}, which no run made.",
-            f"Choose another {argument('default_root_dir')}. {way_on}".strip(),
+            f"Choose another {argument('default_root_dir')}. {resume_hint}".strip(),
         )
 
 
@@ -87,11 +91,11 @@ class _Summary(BaseModel, strict=True, defer_build=True):
 class Run:
     OWN_FILES = frozenset(
         {".lock", ".claim", "config.yaml", "summary.json", "run.log", "report.html", "checkpoints"}
-    ) | {run_lock.NATIVE_LOCK}
+    ) | {NATIVE_LOCK}
     """Files that a fork does not copy."""
     REWRITTEN = ("config.yaml", "summary.json", "report.html", "metrics.csv", SPLIT_FILE)
     """Files that a run writes over."""
-    NAMES = OWN_FILES - {run_lock.NATIVE_LOCK} | {*REWRITTEN, "tensorboard"}
+    NAMES = OWN_FILES - {NATIVE_LOCK} | {*REWRITTEN, "tensorboard"}
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -151,7 +155,7 @@ class Run:
             lock = self.lock_file.open("ab")
         with lock, ExitStack() as held:
             try:
-                held.enter_context(run_lock.holding(lock))
+                held.enter_context(holding(lock))
             except OSError as error:
                 raise self._lock_refused(error) from None
             with writing(self.checkpoints, _unwritable()):
@@ -165,7 +169,7 @@ class Run:
 
     def is_locked(self) -> bool:
         """Asks without taking the lock. Never of this process's own run: asking would free it."""
-        return run_lock.is_held(self.lock_file)
+        return is_held(self.lock_file)
 
     def _lock_refused(self, error: OSError) -> UserError:
         folder = argument("default_root_dir")
@@ -289,3 +293,41 @@ def read_metrics(path: Path, is_finished: bool = False) -> Iterator[dict[str, st
                 name: cell.replace(",", ".") for name, cell in row.items() if name and cell
             }:
                 yield cells
+
+
+@contextmanager
+def holding(file: BinaryIO) -> Iterator[None]:
+    """Lock a file that is open for appending. If it is taken, the error is EAGAIN or EACCES."""
+    if hasattr(os, "lockf"):
+        # Unlike filelock's flock, it is not inherited by forked workers, which may outlive us.
+        os.lockf(file.fileno(), os.F_TLOCK, 0)
+        yield  # closing the file frees it
+        return
+    from filelock import FileLock, Timeout
+
+    try:
+        held = FileLock(Path(file.name).with_name(NATIVE_LOCK)).acquire(timeout=0.2)
+    except Timeout:
+        raise OSError(errno.EAGAIN, "the lock is taken") from None
+    with held:
+        file.truncate(0)
+        file.write(json.dumps(asdict(ProcessId.own())).encode())
+        file.flush()
+        try:
+            yield
+        finally:
+            file.truncate(0)
+
+
+def is_held(path: Path) -> bool:
+    """Never of this process's own lock: on POSIX, asking would free it."""
+    try:
+        with path.open("rb") as file:
+            if hasattr(os, "lockf"):
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            else:
+                with suppress(ValueError, TypeError):  # no record
+                    return ProcessId(**json.load(file)).is_here()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False

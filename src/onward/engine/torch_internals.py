@@ -55,6 +55,10 @@ def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None)
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
+def forward_hooks(module: nn.Module) -> int:
+    return sum(len(getattr(module, name, ())) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
 def is_view(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_view") and tensor._is_view()
 

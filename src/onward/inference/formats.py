@@ -13,10 +13,10 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from onward.engine.console import silenced
 from onward.engine.errors import import_extra
-from onward.inference import head_input
 from onward.inference.example_inputs import Example
 from onward.inference.manifests import FILE_NAMES
 from onward.inference.onnx_program import OnnxProgram, name_features, save
@@ -108,7 +108,7 @@ def _read_pt2(path: Path, device: torch.device) -> Program:
 
     with _quietly():
         module = move_to_device_pass(torch.export.load(path), device).module()
-    vars(module)["with_features"] = partial(head_input.in_torch, module)
+    vars(module)["with_features"] = partial(_with_features, module)
     return module
 
 
@@ -157,3 +157,18 @@ FORMATS = {
         ("onnx", _write_onnx, None, _read_onnx),
     )
 }
+
+
+class _LastLinear(TorchFunctionMode):
+    features: Tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.linear.default:
+            self.features = args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _with_features(program: Callable[[Tensor], Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
+    """With what a `pt2` program's last linear layer reads. So its file needs only one output."""
+    with _LastLinear() as last:
+        return program(batch), last.features

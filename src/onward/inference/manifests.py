@@ -37,7 +37,7 @@ class ExportManifest:
     objective: dict[str, Any] | None = None
     """How the output is read, where it is not one class's logits against the others'."""
     references: dict[str, Any] | None = None
-    """What `reject=` compares a picture's features with."""
+    """What `reject=` compares an image's features with."""
     quantization: str | None = None
     scores: dict[str, float] | None = None
     """Its own, on the run's validation split."""

@@ -27,6 +27,9 @@ if TYPE_CHECKING:  # an ONNX export is opened without torch
 Forward = Callable[["Tensor"], "Tensor"]
 """A network, or an exported program that stands for it."""
 Item = TypeVar("Item")
+NETWORK_ONLY = "network_only"
+"""In a description. None if the module's `forward` is more than its network, and otherwise the
+digest of the module's source file, for which that was found."""
 
 
 Outcome = Answer | Exception
@@ -69,7 +72,11 @@ class Predictor(ABC):
     @staticmethod
     @abstractmethod
     def restore(description: dict[str, Any], state_dict: dict[str, Tensor]) -> nn.Module:
-        """The network, ready for inference. Its attribute `architecture` describes it."""
+        """The network, ready for inference. Its attribute `architecture` describes it.
+
+        If the task's description has the key `network_only`, the architecture may be given the
+        `model` settings as `module`. See `loading.trained_network`.
+        """
 
     @classmethod
     @abstractmethod
@@ -91,6 +98,23 @@ class Predictor(ABC):
     def predict(self, inputs: Any, /) -> list[Any]:
         """One `answer` an input, for callers of `onward.load`."""
 
+    def checked_forward(self, batch: Tensor) -> Tensor:
+        """The logits of a batch that `forward` takes, or an error if it gives none."""
+        try:
+            outputs = self.forward(batch)
+        except NotImplementedError:  # a LightningModule without `forward`
+            outputs = None
+        return self.logits_in(outputs, len(batch))
+
+    def logits_in(self, outputs: Any, count: int) -> Tensor:
+        if getattr(logits := first_output(outputs), "shape", None) != (count, len(self.classes)):
+            raise UserError(
+                f"The model gives no logits of shape (batch, {len(self.classes)}).",
+                "Return those from its `forward`, alone or as the first of several tensors. Or "
+                "call the module yourself: onward.load(path).",
+            )
+        return logits
+
     def prepare(self, content: bytes, most_pixels: int) -> Any:
         """A request's file as `classify` takes it, or else the exception that says why not.
 
@@ -107,21 +131,28 @@ class Predictor(ABC):
         raise UserError(f"{type(self).__name__} draws no heat maps.", "Leave explain= out.")
 
 
+def first_output(outputs: Any) -> Any:
+    """The logits, where a `forward` returns several tensors."""
+    while isinstance(outputs, tuple | list | dict) and outputs:
+        outputs = next(iter(outputs.values() if isinstance(outputs, dict) else outputs))
+    return outputs
+
+
 def classify_together(
-    classifier: Predictor, files: Iterable[str], team: World, batch_size: int, top_k: int
+    classifier: Predictor, files: Iterable[str], world: World, batch_size: int, top_k: int
 ) -> Iterator[tuple[str, Outcome]]:
     """Each of the first rank's `files` once, in order. Every rank must consume this.
 
     Whole batches are dealt out, so a file has the same neighbours on any number of ranks.
     """
-    rounds = in_batches(in_batches(files if team.is_rank_zero else (), batch_size), team.size)
+    rounds = in_batches(in_batches(files if world.is_rank_zero else (), batch_size), world.size)
 
     def own_batches() -> Iterator[list[Any]]:
-        while batches := team.broadcast(next(rounds, None)):
-            yield batches[team.rank] if team.rank < len(batches) else []
+        while batches := world.broadcast(next(rounds, None)):
+            yield batches[world.rank] if world.rank < len(batches) else []
 
     for own in classifier.classify(own_batches(), top_k):
-        for batch, outcomes in team.all_gather(own):
+        for batch, outcomes in world.all_gather(own):
             yield from zip(map(str, batch), outcomes, strict=True)
 
 

@@ -1,8 +1,12 @@
 """Runs side by side: their scores, and the settings in which they differ."""
 
+import hashlib
+import json
 import logging
+import shutil
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,10 +16,9 @@ from onward.config.stored import with_defaults
 from onward.config.tree import Tree
 from onward.engine.errors import UserError
 from onward.engine.intervals import Interval, intervals_of
-from onward.engine.run import Run
+from onward.engine.run import SPLIT_FILE, Run
 from onward.engine.secrets import masked
 from onward.engine.text import some, table
-from onward.sweep.validation_sets import ValidationSet
 
 log = logging.getLogger(__name__)
 BOOKKEEPING = (
@@ -25,7 +28,41 @@ BOOKKEEPING = (
 REPEATS = ("seed", "data.fold")  # runs that differ only in these are the same experiment
 LOADING = ("data.batch_size", "data.num_workers")
 MOST_SETTINGS_SHOWN = 8
+USUAL_WIDTH = 140  # where there is no terminal to ask
 ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    identity: str = ""
+    size: int | None = None
+    """None where the run has no record of its samples. `identity` is then only the data's name."""
+    may_be_seen: bool = field(default=False, compare=False)
+    """Whether the run's starting weights may have been trained on some of it."""
+    drawn_from: str = field(default="", compare=False)
+    """The identity of all the data. Another seed or fold draws another set from the same."""
+
+    @classmethod
+    def of(cls, run: Run, settings: dict[str, Any]) -> "ValidationSet":
+        """`settings` are flat."""
+        limit, has_weights = (
+            settings.get("trainer.limit_val_batches"),
+            settings.get("model.weights"),
+        )
+        part = "" if limit is None or repr(limit) == "1.0" else f" {limit!r}"
+        with suppress(OSError, ValueError, TypeError), (run.folder / SPLIT_FILE).open("rb") as file:
+            history = dict(json.loads(file.readline())).get("history", {})
+            rows = sorted((digest, label, s) for _, label, s, digest in map(json.loads, file))
+            samples = [(digest, label) for digest, label, split in rows if split == "val"]
+            identity, whole = _digest(samples) + part, _digest([row[:2] for row in rows])
+            trained = set(history.get("trained", ()))
+            is_clean = history.get("is_whole") and trained.isdisjoint(d for d, _ in samples)
+            return cls(identity, len(samples), bool(has_weights and not is_clean), whole)
+        return cls(f"{settings.get('data._target_')} {settings.get('data.root')}{part}")
+
+
+def _digest(samples: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(samples).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -79,19 +116,23 @@ def describe(entries: Sequence[RunRecord], always: Sequence[str] = ()) -> str:
     """The settings in `always` are shown even where the runs agree on them."""
     keys, metrics, sets = differing_settings(entries), metric_names(entries), set_names(entries)
     fixed, others = held_by_any(entries, always), [key for key in keys if key not in always]
-    shown = [*fixed, *_most_telling(entries, others)]
-    columns: dict[str, Callable[[RunRecord], object]] = {
-        **{_heading(key): partial(_setting, key=key) for key in shown},
-        **({"val set": lambda entry: sets.get(entry.validation, ABSENT)} if len(sets) > 1 else {}),
-        **{name: partial(_score, name=name) for name in metrics},
-    }
-    if any(entry.monitor in entry.intervals for entry in entries):
-        columns["95% interval"] = lambda entry: entry.intervals.get(entry.monitor, ABSENT)
-    rows = [[e.folder, e.status, e.step, *(cell(e) for cell in columns.values())] for e in entries]
-    parts = [table(["run", "status", "step", *columns], rows)]
-    if hidden := len(set(keys) - set(shown)):
-        parts.append(f"{hidden} more settings differ; `onward runs output=FILE.csv` has them all.")
-    averages = _averages(entries, keys, metrics)
+    shown, monitors = _most_telling(entries, others), {entry.monitor for entry in entries}
+    scores = list(metrics)
+    # If the table is too wide, these go from the end. What tells the runs apart always stays.
+    optional = [(scores, name) for name in metrics if name.replace("test", "val") in monitors]
+    optional += [(shown, key) for key in shown if key not in _telling(entries, others)]
+    optional += [(scores, name) for name in metrics if name.replace("test", "val") not in monitors]
+    optional = [(part, name) for part, name in optional if name not in monitors]
+    width = max(shutil.get_terminal_size((USUAL_WIDTH, 0)).columns, 100)
+    while _width(text := _table(entries, [*fixed, *shown], scores)) > width and optional:
+        part, name = optional.pop()
+        part.remove(name)
+    parts = [text]
+    left_out = [f"{n} more settings differ" for n in [len(set(others) - set(shown))] if n]
+    left_out += [f"{n} more scores are left out" for n in [len(metrics) - len(scores)] if n]
+    if left_out:
+        parts.append(f"{', and '.join(left_out)}; `onward runs output=FILE.csv` has them all.")
+    averages = _averages(entries, keys, scores)
     parts += [_doubts(entries), averages or _verdicts(entries)]
     is_one_data = len({entry.validation.drawn_from for entry in entries if entry.metrics}) == 1
     if len(sets) > 1 and not (averages and is_one_data):
@@ -101,6 +142,23 @@ def describe(entries: Sequence[RunRecord], always: Sequence[str] = ()) -> str:
             "  onward eval ckpt_path=RUN data.root=FOLDER"
         )
     return "\n\n".join(filter(None, parts))
+
+
+def _table(entries: Sequence[RunRecord], keys: list[str], metrics: list[str]) -> str:
+    sets = set_names(entries)
+    columns: dict[str, Callable[[RunRecord], object]] = {
+        **{_heading(key): partial(_setting, key=key) for key in keys},
+        **({"val set": lambda entry: sets.get(entry.validation, ABSENT)} if len(sets) > 1 else {}),
+        **{name: partial(_score, name=name) for name in metrics},
+    }
+    if any(entry.monitor in entry.intervals for entry in entries):
+        columns["95% interval"] = lambda entry: entry.intervals.get(entry.monitor, ABSENT)
+    rows = [[e.folder, e.status, e.step, *(cell(e) for cell in columns.values())] for e in entries]
+    return table(["run", "status", "step", *columns], rows)
+
+
+def _width(text: str) -> int:
+    return max(map(len, text.splitlines()))
 
 
 def held_by_any(entries: Sequence[RunRecord], keys: Sequence[str]) -> list[str]:
@@ -131,14 +189,19 @@ def metric_names(entries: Iterable[RunRecord]) -> list[str]:
 
 
 def _most_telling(entries: Sequence[RunRecord], keys: list[str]) -> list[str]:
-    """As many as fit, preferring each that tells runs apart which those before it do not."""
+    telling = _telling(entries, keys)
+    return sorted(keys, key=lambda key: key not in telling)[:MOST_SETTINGS_SHOWN]
+
+
+def _telling(entries: Sequence[RunRecord], keys: list[str]) -> list[str]:
+    """Each key that tells runs apart which those before it do not."""
     labels, telling = [""] * len(entries), []
     for key in keys:
         finer = [f"{a} {e.settings.get(key)!r}" for a, e in zip(labels, entries, strict=True)]
         if len(set(finer)) > len(set(labels)):
             telling.append(key)
         labels = finer
-    return sorted(keys, key=lambda key: key not in telling)[:MOST_SETTINGS_SHOWN]
+    return telling
 
 
 def _averages(entries: Sequence[RunRecord], keys: list[str], metrics: list[str]) -> str:

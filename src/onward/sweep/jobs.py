@@ -6,7 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from onward.config.build import build
+from onward.config.checking import checked, opened
 from onward.config.compose import compose, overlay
+from onward.config.hardware import check_batch
 from onward.config.request import Request, is_needed_again
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
@@ -14,8 +16,6 @@ from onward.config.stored import refuse_unknown_targets
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.console import track
 from onward.engine.errors import UserError
-from onward.launch.hardware import check_batch
-from onward.launch.tasks import checked, opened
 from onward.sweep.options import SEARCH_WORD, sweep_options
 from onward.sweep.record import Sweep
 from onward.sweep.space import Grid, OptunaSearch, Point, split_axes, words_of

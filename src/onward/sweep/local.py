@@ -14,13 +14,13 @@ from typing import TypeVar
 
 import psutil
 
+from onward import child
 from onward.config.schema import AUTO
 from onward.config.settings import Settings
 from onward.engine.errors import UserError
 from onward.engine.hardware import devices
 from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.resume.signals import STOP_SIGNALS, Stopped
-from onward.launch import child
 from onward.sweep.jobs import Jobs
 from onward.sweep.launcher import Ending
 

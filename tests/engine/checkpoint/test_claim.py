@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from onward.engine.checkpoint.claim import Claimant
-from onward.engine.checkpoint.mirror import Mirror, MirrorTaken
+from onward.engine.checkpoint.mirror import Claimant, Mirror, MirrorTaken
 from onward.engine.run import Run
 from tests.runs import NOISY, RESUME, assert_same_runs, sabotage, saved_steps
 

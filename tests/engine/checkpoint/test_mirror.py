@@ -194,9 +194,9 @@ class Impatient(Saboteur):
     """Seconds in place of the half minute for a call and the minute for the exit."""
 
     def on_fit_start(self, *_):
-        from onward.engine.checkpoint import uploader
+        from onward.engine.checkpoint import mirror
 
-        remote.STALL_SECONDS, uploader.CLOSING_SECONDS = 2, 3
+        remote.STALL_SECONDS, mirror.CLOSING_SECONDS = 2, 3
 
 
 @pytest.mark.slow

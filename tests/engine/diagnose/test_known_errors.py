@@ -161,7 +161,7 @@ def test_an_error_in_fit_is_not_blamed_on_the_trainers_settings():
 @pytest.mark.parametrize(
     ("file", "named"),
     [
-        ("onward/launch/x.py", False),
+        ("onward/program.py", False),
         ("onward/task.py", False),
         ("train.py", False),
         ("onward/tasks/own/model.py", True),

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from onward.engine.hardware.graph_replay import GraphReplay
+from onward.engine.hardware.cuda_graphs import GraphReplay
 
 
 class Recording(TorchDispatchMode):

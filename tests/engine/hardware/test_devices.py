@@ -3,12 +3,12 @@ import os
 import pytest
 import torch
 
+from onward.config import hardware
 from onward.config.settings import Settings
 from onward.engine.errors import UserError
 from onward.engine.hardware import cores
 from onward.engine.hardware.devices import physical_id, require_devices
 from onward.engine.hardware.world import World
-from onward.launch import hardware
 from tests.config.typed import composed
 from tests.engine.hardware.tasks import NOISY
 from tests.runs import TABULAR, load

@@ -9,7 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from onward.engine.hardware.graph_replay import GraphReplay
+from onward.engine.hardware.cuda_graphs import GraphReplay
 from tests.engine.hardware.recording import record
 
 EPOCHS, BATCHES = 3, 4

@@ -14,10 +14,10 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from onward.config import hardware
 from onward.config.settings import Settings
 from onward.engine.hardware.launch import name_attempt
 from onward.engine.hardware.world import ProcessId, World
-from onward.launch import hardware
 from tests.config.typed import composed
 from tests.engine.hardware.tasks import ENV, NOISY, assert_all_gone, strike, wait_for_the_end_of
 from tests.processes import PATIENCE

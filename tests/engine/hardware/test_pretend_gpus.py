@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from onward.config import hardware
 from onward.config.settings import Settings
 from onward.engine.hardware import devices
-from onward.launch import hardware
 from tests.config.typed import composed
 from tests.engine.hardware.tasks import ENV, NOISY, pids
 from tests.engine.hardware.test_launchers import free_port

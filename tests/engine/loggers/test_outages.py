@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from lightning import Callback
 
-from onward.engine.loggers import outbox, tracker
+from onward.engine.loggers import tracker
 from onward.engine.loggers.mlflow import Mlflow
 from tests.engine.hardware.tasks import ENV
 from tests.engine.loggers.servers import MlflowServer, WandbServer
@@ -28,7 +28,7 @@ class Haste(Callback):
     """Shortens the waits in the run's own process."""
 
     def __init__(self):
-        tracker.START_SECONDS, tracker.PATIENCE, outbox.RETRY_SECONDS = 2, 3, 0.2
+        tracker.START_SECONDS, tracker.PATIENCE, tracker.RETRY_SECONDS = 2, 3, 0.2
 
 
 @pytest.fixture

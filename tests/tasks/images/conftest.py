@@ -1,24 +1,24 @@
 import pytest
 
-from onward.launch import child
-from tests.tasks.images.picture_folders import write_pictures
+from onward import child
+from tests.tasks.images.image_folders import write_images
 
 child.PRELOADED += ["onward.tasks.images.task", "timm"]
 
 
 @pytest.fixture(scope="session")
-def pictures(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pictures")
-    write_pictures(root / "train", per_class=16)
-    write_pictures(root / "val", per_class=5)
+def images(tmp_path_factory):
+    root = tmp_path_factory.mktemp("images")
+    write_images(root / "train", per_class=16)
+    write_images(root / "val", per_class=5)
     return root
 
 
 @pytest.fixture(scope="module")
-def trained(module_onward, pictures):
-    """A finished run of the small network, which tells the test pictures apart."""
+def trained(module_onward, images):
+    """A finished run of the small network, which tells the test images apart."""
     words = (
-        f"data.root={pictures}",
+        f"data.root={images}",
         "model=small_cnn",
         "data.batch_size=8",
         "trainer.max_epochs=4",

@@ -28,11 +28,11 @@ def files(title, language="python|yaml"):
 
 
 @pytest.fixture
-def follow(onward, pictures, tmp_path):
+def follow(onward, images, tmp_path):
     """Writes a section's files and runs its commands. Returns the run, the commands and outputs."""
 
     def section(title):
-        (tmp_path / "photos").symlink_to(pictures)
+        (tmp_path / "photos").symlink_to(images)
         for name, text in files(title):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
@@ -61,7 +61,7 @@ def test_the_loss(follow, onward, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_backbone(follow, onward, tmp_path, pictures, monkeypatch):
+def test_a_backbone(follow, onward, tmp_path, images, monkeypatch):
     run, (train, _), (said, _) = follow("A backbone")
     assert load(run)["state_dict"]["network.head.weight"].shape == (3, 24)
     printed = next(line for line in said.splitlines() if "onward predict" in line)
@@ -81,9 +81,9 @@ def test_a_backbone(follow, onward, tmp_path, pictures, monkeypatch):
         words = ("train", "data.root=photos", f"model.weights={path}")
         assert "model.backbone._target_" in onward(*words, status=2).output
     assert "tiny" not in sys.modules
-    picture = pictures / "val/cat/000.png"
+    image = images / "val/cat/000.png"
     exported, trained = (package.load(p, trust=["tiny.Tiny"]) for p in (path, run))
-    assert exported.predict(picture) == trained.predict(picture)
+    assert exported.predict(image) == trained.predict(image)
 
 
 def test_the_whole_module(follow, onward):
@@ -108,7 +108,7 @@ def test_a_task(follow, onward):
 
 
 @pytest.mark.slow
-def test_a_key(onward, pictures, tmp_path):
+def test_a_key(onward, images, tmp_path):
     clone = tmp_path / "clone"
     for folder in ("src", "conf"):
         shutil.copytree(PROJECT / folder, clone / folder)
@@ -118,7 +118,7 @@ def test_a_key(onward, pictures, tmp_path):
         text = (clone / name).read_text()
         assert text.count(before) == 1
         (clone / name).write_text(text.replace(before, "".join(line[1:] for line in lines)))
-    train = ("train", f"data.root={pictures}", "model=small_cnn", *QUICK)
+    train = ("train", f"data.root={images}", "model=small_cnn", *QUICK)
     onward(*train, "run_dir=whole")
     onward(*train, "run_dir=old", SELF_KILL.format([1]), status=-signal.SIGKILL)
 

@@ -45,7 +45,7 @@ def test_imbalance_small_classes_and_unreadable_files(root):
     write_classes(root, cat=20, dog=1)
     (root / "cat/empty.jpg").touch()
     found = warnings(root)
-    assert "cat has 16 training pictures, dog 1" in found["imbalance"].cause
+    assert "cat has 16 training images, dog 1" in found["imbalance"].cause
     assert "dog: 1 to train on, none to validate on" in found["counts"].cause
     assert found["unreadable"].paths == (str(root / "cat/empty.jpg"),)
     assert "imbalance" not in warnings(root, balanced=True)

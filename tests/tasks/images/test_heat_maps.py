@@ -1,4 +1,4 @@
-"""Heat maps, on pictures whose class is decided by one patch in a known place."""
+"""Heat maps, on images whose class is decided by one patch in a known place."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import timm
 import torch
 from torch.nn.functional import cross_entropy
 
-from onward.tasks.images.heat_maps import heat_maps, on_whole_picture
+from onward.tasks.images.heat_maps import heat_maps, on_whole_image
 from onward.tasks.images.objectives import Multiclass
 from onward.tasks.images.preprocessing import Preprocessing
 
@@ -28,16 +28,16 @@ MODELS = {
 
 def patched(count, classes=3):
     """Noise with a red, green or blue patch, and with a chequered one that decides nothing."""
-    pictures, labels = 0.3 * torch.randn(count, 3, SIZE, SIZE), torch.randint(classes, (count,))
+    images, labels = 0.3 * torch.randn(count, 3, SIZE, SIZE), torch.randint(classes, (count,))
     masks = torch.zeros(count, SIZE, SIZE, dtype=torch.bool)
-    for picture, label, mask in zip(pictures, labels, masks, strict=True):
+    for image, label, mask in zip(images, labels, masks, strict=True):
         (top, left), (y, x) = torch.randint(SIZE - PATCH + 1, (2, 2))
-        picture[:, y : y + PATCH, x : x + PATCH] += CHEQUER
+        image[:, y : y + PATCH, x : x + PATCH] += CHEQUER
         if label < 3:
             colour = 3 * torch.eye(3)[label] - 1
-            picture[:, top : top + PATCH, left : left + PATCH] = colour[:, None, None]
+            image[:, top : top + PATCH, left : left + PATCH] = colour[:, None, None]
         mask[max(top - 2, 0) : top + PATCH + 2, max(left - 2, 0) : left + PATCH + 2] = True
-    return pictures, labels, masks
+    return images, labels, masks
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -46,9 +46,9 @@ def model(request):
     model = MODELS[request.param]()
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
     for _ in range(150):
-        pictures, labels, _ = patched(16, classes=4)  # or one colour could be told by absence
+        images, labels, _ = patched(16, classes=4)  # or one colour could be told by absence
         optimizer.zero_grad()
-        cross_entropy(model(pictures), labels).backward()
+        cross_entropy(model(images), labels).backward()
         optimizer.step()
     return model.eval().requires_grad_(False)
 
@@ -56,10 +56,10 @@ def model(request):
 @pytest.mark.parametrize("is_program", [False, True])
 def test_the_hottest_place_is_on_the_patch_that_decides(model, is_program):
     torch.manual_seed(1)
-    pictures, labels, masks = patched(20 if is_program else 100)  # covering is slow
-    assert (model(pictures).argmax(1) == labels).float().mean() >= 0.95
+    images, labels, masks = patched(20 if is_program else 100)  # covering is slow
+    assert (model(images).argmax(1) == labels).float().mean() >= 0.95
     forward = model.forward if is_program else model
-    heat = heat_maps(forward, pictures, Multiclass(["red", "green", "blue", "none"]).evidence)
+    heat = heat_maps(forward, images, Multiclass(["red", "green", "blue", "none"]).evidence)
     assert (heat.amax((1, 2)) == 1).all()
     hits = masks.flatten(1).gather(1, heat.flatten(1).argmax(1, keepdim=True))
     assert hits.float().mean() >= 0.85  # chance would give 0.15
@@ -70,9 +70,9 @@ def test_the_hottest_place_is_on_the_patch_that_decides(model, is_program):
 @pytest.mark.parametrize("size", [(300, 120), (120, 300)])
 def test_a_map_lies_where_its_pixels_came_from(fit, size):
     fitting = Preprocessing(56, 64, "bilinear", (), ()).with_options(fit, None, None)
-    picture = np.zeros((size[1], size[0], 3), np.uint8)
+    image = np.zeros((size[1], size[0], 3), np.uint8)
     y, x = size[1] // 2 - 40, size[0] // 2 + 10
-    picture[y : y + 30, x : x + 30] = 255
-    heat = on_whole_picture((fitting.load(picture)[0] > 190).float(), size, fitting)
-    assert heat.shape == picture.shape[:2]
+    image[y : y + 30, x : x + 30] = 255
+    heat = on_whole_image((fitting.load(image)[0] > 190).float(), size, fitting)
+    assert heat.shape == image.shape[:2]
     assert np.argwhere(heat > 0.5).mean(0) == pytest.approx([y + 14.5, x + 14.5], abs=3)

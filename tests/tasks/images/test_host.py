@@ -34,11 +34,11 @@ print([name for name, value in state().items() if value != before[name]])
 
 
 @pytest.mark.slow
-def test_loading_changes_nothing(onward, pictures, tmp_path):
-    words = (f"data.root={pictures}", "model=small_cnn", "trainer.max_epochs=1", "logger=csv")
+def test_loading_changes_nothing(onward, images, tmp_path):
+    words = (f"data.root={images}", "model=small_cnn", "trainer.max_epochs=1", "logger=csv")
     onward("train", *words, "threads=1", "run_dir=run")
     for format in ("safetensors", "torchscript"):
         onward("export", "run_dir=run", f"format={format}", f"output={format}")
     models = ("run", "safetensors", "torchscript")
-    command = [sys.executable, "-c", SCRIPT, pictures / "val/cat/000.png", *models]
+    command = [sys.executable, "-c", SCRIPT, images / "val/cat/000.png", *models]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "[]\n"

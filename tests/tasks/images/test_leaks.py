@@ -9,8 +9,8 @@ import yaml
 from PIL import ImageDraw
 
 from onward.config.request import Request
+from onward.config.run_plan import open_plan
 from onward.engine.errors import UserError
-from onward.launch.planning import open_plan
 from onward.task import Context
 from tests.runs import SELF_KILL, assert_same_runs, summary
 from tests.tasks.images.data.building import build, names, photo, write, write_classes
@@ -40,8 +40,8 @@ def test_copies_of_training_images_are_scored_in_no_split(tmp_path, split_by):
     shutil.copytree(root / "train/cat", root / "train/cat/again")
     shutil.rmtree(root / "val")
     data = build(root, split_by=split_by)
-    trained = {picture.digest for picture in data.selection.of("train")}
-    assert trained.isdisjoint(picture.digest for picture in data.selection.of("val"))
+    trained = {image.digest for image in data.selection.of("train")}
+    assert trained.isdisjoint(image.digest for image in data.selection.of("val"))
 
 
 def test_a_test_image_is_not_scored_whichever_side_its_original_is_drawn_to(tmp_path):
@@ -50,7 +50,7 @@ def test_a_test_image_is_not_scored_whichever_side_its_original_is_drawn_to(tmp_
     write(root / "test", "cat/own.png")
     data = build(root, Context(folder=tmp_path))
     assert names(data, "test") == ["test/cat/own.png"] and names(data, "val")
-    resumed = build(root, Context(origin=tmp_path, remembered=data.description()))
+    resumed = build(root, Context(origin=tmp_path, checkpoint_metadata=data.description()))
     assert resumed.selection.counts() == data.selection.counts()
 
 
@@ -78,7 +78,7 @@ def test_a_val_split_of_nothing_but_copies_is_refused(tmp_path):
 def test_eval_under_another_seed_scores_no_training_image(tmp_path):
     root = write_classes(tmp_path / "photos", cat=20, dog=20)
     data = build(root, Context(folder=tmp_path))
-    scoring = Context(training=False, origin=tmp_path, remembered=data.description())
+    scoring = Context(training=False, origin=tmp_path, checkpoint_metadata=data.description())
     other = build(root, scoring, val_fraction=0.6, seed=1)
     assert set() < set(names(other, "val")) <= set(names(data, "val"))
 

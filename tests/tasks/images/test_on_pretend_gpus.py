@@ -19,8 +19,8 @@ from tests.pretend_gpu.machine import Card, Machine
 from tests.runs import assert_same_runs, load, sabotage, summary
 from tests.tasks.images.commands.test_own_module import CODE
 from tests.tasks.images.commands.test_serve import Server
+from tests.tasks.images.image_folders import write_images
 from tests.tasks.images.model.hugging_face import DINOV2, save_model
-from tests.tasks.images.picture_folders import write_pictures
 
 pytestmark = pytest.mark.slow
 QUIET = ("threads=1", "logger=csv")
@@ -50,7 +50,7 @@ def home(module_onward):
     """24 training images. A validation image is in the wrong class, so that there is a mistake."""
     root = module_onward.cwd / "photos"
     for split, count in {"train": 8, "val": 4, "test": 1}.items():
-        write_pictures(root / split, per_class=count, size=40)
+        write_images(root / split, per_class=count, size=40)
     (root / "val/cat/000.png").rename(root / "val/dog/cat.png")
     tables = {"multilabel": ["file,split,furry,tame"], "regression": ["file,split,weight"]}
     for path in sorted(root.glob("*/*/*.png")):

@@ -19,9 +19,9 @@ from onward.config.request import Request
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
 from onward.inference import onnx_program
-from onward.inference.exports import export, load_predictor
-from onward.launch.export_data import ExportData
-from onward.launch.export_scores import ExportScores
+from onward.inference.export_checks import ExportData, ExportScores
+from onward.inference.exporting import export
+from onward.inference.loading import as_predictor, open_model
 from tests.runs import summary
 
 pytestmark = pytest.mark.slow
@@ -51,9 +51,9 @@ def bare_python(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def odd_pictures(tmp_path_factory, pictures):
+def odd_images(tmp_path_factory, images):
     folder, noise = tmp_path_factory.mktemp("odd"), np.random.default_rng(0)
-    shutil.copytree(pictures / "val", folder / "usual")
+    shutil.copytree(images / "val", folder / "usual")
 
     def blotches(width, height, mode="RGB"):
         coarse = noise.integers(256, size=(3, 3, len(mode)), dtype=np.uint8)
@@ -127,18 +127,18 @@ def test_where_every_method_loses_a_point_nothing_is_kept(onward, trained, tmp_p
     ],
 )
 def test_the_script_gives_onwards_answers_without_torch(
-    exported, bare_python, odd_pictures, tmp_path, preprocessing, objective
+    exported, bare_python, odd_images, tmp_path, preprocessing, objective
 ):
     shutil.copytree(exported[0], folder := tmp_path / "export")
     about = json.loads((folder / "model.onnx.json").read_text())
     about["preprocessing"] |= preprocessing
     (folder / "model.onnx.json").write_text(json.dumps(about | {"objective": objective}))
-    done = bare_python(folder / "predict.py", odd_pictures, "--reject", "0.2", "--top-k", "3")
+    done = bare_python(folder / "predict.py", odd_images, "--reject", "0.2", "--top-k", "3")
     assert done.returncode == 0, done.stderr
     rows = list(csv.DictReader(done.stdout.splitlines()))
     files = [row["path"] for row in rows]
     assert len(files) == 21 and {row["known"] for row in rows} == {"true", "false"}
-    for model in (load_predictor(str(folder), device="cpu"), load(folder)):
+    for model in (as_predictor(open_model(str(folder)), "cpu"), load(folder)):
         for row, answer in zip(rows, model.predict(files, 3, reject=0.2), strict=True):
             assert (row["label"], row["known"]) == (answer.label, str(answer.known).lower()), row
             assert float(row["confidence"]) == pytest.approx(answer.confidence, abs=1e-4), row
@@ -146,9 +146,9 @@ def test_the_script_gives_onwards_answers_without_torch(
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_large_model_keeps_its_weights_in_a_second_file(
-    onward, trained, pictures, bare_python, tmp_path, monkeypatch, quantize
+    onward, trained, images, bare_python, tmp_path, monkeypatch, quantize
 ):
-    checkpoint, folder, owl = open_checkpoint(str(trained)), tmp_path / "out", pictures / "val/owl"
+    checkpoint, folder, owl = open_checkpoint(str(trained)), tmp_path / "out", images / "val/owl"
     scores = ExportScores(ExportData(checkpoint, Request("train")), quantize, score=True)
     folder.mkdir()
     (data := folder / "model.onnx.data").write_text("a stranger's")
@@ -179,25 +179,25 @@ def test_a_large_model_keeps_its_weights_in_a_second_file(
     assert not data.exists() and load(folder).predict(owl)[0].label == "owl"
 
 
-def test_the_script_names_a_bad_file_and_goes_on(exported, bare_python, pictures, tmp_path):
-    (tmp_path / "bad.png").write_text("no picture")
-    done = bare_python(exported[0] / "predict.py", tmp_path, pictures / "val/owl/000.png")
+def test_the_script_names_a_bad_file_and_goes_on(exported, bare_python, images, tmp_path):
+    (tmp_path / "bad.png").write_text("no image")
+    done = bare_python(exported[0] / "predict.py", tmp_path, images / "val/owl/000.png")
     assert done.returncode == 1 and "bad.png cannot be read" in done.stderr
     assert ",owl," in done.stdout
 
 
-def test_load_imports_no_torch(exported, pictures):
+def test_load_imports_no_torch(exported, images):
     script = (
         "import sys, onward; model = onward.load(sys.argv[1]); model.embed(sys.argv[2]); "
         "print(model.predict(sys.argv[2], reject=0.2)[0].label, 'torch' in sys.modules)"
     )
-    command = [sys.executable, "-c", script, exported[0], pictures / "val/dog"]
+    command = [sys.executable, "-c", script, exported[0], images / "val/dog"]
     assert subprocess.check_output(command, text=True) == "dog False\n"
 
 
-def test_the_manuals_python_runs(exported, bare_python, pictures, tmp_path, monkeypatch, capsys):
+def test_the_manuals_python_runs(exported, bare_python, images, tmp_path, monkeypatch, capsys):
     shutil.copytree(exported[0], tmp_path / "exports/onnx")
-    Image.open(pictures / "val/owl/000.png").save(tmp_path / "photo.jpg")
+    Image.open(images / "val/owl/000.png").save(tmp_path / "photo.jpg")
     with_onward, alone = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)
     monkeypatch.chdir(tmp_path)
     exec(with_onward, {})

@@ -1,9 +1,10 @@
-"""The picture predictor, written in every export format and read back."""
+"""The image predictor, written in every export format and read back."""
 
 import json
 import resource
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 import onward
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.errors import OnwardError, UserError
-from onward.inference.exports import export
+from onward.inference.exporting import export
 from onward.inference.formats import FORMATS, Format
 from onward.inference.predictor import Predictor
 from onward.tasks.images.model.backbones import OWN
@@ -85,8 +86,8 @@ def unpacked(path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_export_runs_on_a_gpu(tmp_path, format):
     export(checkpoint_of(our_network()), format, tmp_path)
-    pictures = torch.randint(256, (3, 3, SIZE, SIZE), dtype=torch.uint8)
-    on_gpu, on_cpu = (onward.load(tmp_path, device).logits(pictures) for device in ("cuda", "cpu"))
+    images = torch.randint(256, (3, 3, SIZE, SIZE), dtype=torch.uint8)
+    on_gpu, on_cpu = (onward.load(tmp_path, device).logits(images) for device in ("cuda", "cpu"))
     assert_close(on_gpu, on_cpu, atol=0.02, rtol=0.02)
 
 
@@ -152,9 +153,9 @@ def test_an_own_backbone_that_a_trace_gets_wrong_is_refused(tmp_path, kind, said
     config = {"_target_": target, "in_channels": 3, "out_channels": 4, "kernel_size": 1}
     architecture = {"library": OWN, "name": target, "config": config, "image_size": SIZE}
     checkpoint = checkpoint_of(Network(architecture, len(CLASSES)))
-    real = {"batches": [200 * batch()]} if kind is Unfaithful else {}
+    data = SimpleNamespace(batches=lambda: [200 * batch()] * (kind is Unfaithful))
     with pytest.raises(OnwardError, match=said):
-        export(checkpoint, "torchscript", tmp_path, [target], **real)
+        export(checkpoint, "torchscript", tmp_path, [target], data)
     assert not list(tmp_path.iterdir())
 
 

@@ -11,11 +11,11 @@ import yaml
 from PIL import Image
 
 from onward.tasks.images import defaults
-from onward.tasks.images.defaults import BACKBONE, STRONGER_BACKBONE, Rung, Situation
+from onward.tasks.images.defaults import BACKBONE, STRONGER_BACKBONE, Candidate, Situation
 from onward.tasks.images.search.probe import Result
 from tests.runs import assert_same_runs, load, summary
+from tests.tasks.images.image_folders import write_images
 from tests.tasks.images.model.hugging_face import DINOV2, new_task, save_model
-from tests.tasks.images.picture_folders import write_pictures
 
 SIDE = 196
 TRAIN = ("train", "threads=1", "logger=csv", "data.num_workers=0", "data.augment=none")
@@ -54,7 +54,7 @@ def trials_of(run):
 
 
 @pytest.mark.slow
-def test_the_default_goes_on_to_larger_pictures_where_they_clearly_help(onward):
+def test_the_default_goes_on_to_larger_images_where_they_clearly_help(onward):
     output = onward(*STRIPES, "run_dir=default").output
     run = onward.cwd / "default"
     small, large = trials_of(run)
@@ -74,7 +74,7 @@ def test_the_default_goes_on_to_larger_pictures_where_they_clearly_help(onward):
 def test_the_default_stays_quick_where_that_is_enough_or_asked_for(onward, words, trials):
     run = onward.cwd / f"quick{trials}"
     if trials:
-        write_pictures(onward.cwd / "colours", per_class=170, size=160)
+        write_images(onward.cwd / "colours", per_class=170, size=160)
     output = onward(*STRIPES, *words, f"run_dir={run}").output
     assert len(summary(run).get("search", {}).get("trials", [])) == trials
     assert settings_of(run)["data"]["image_size"] < 160
@@ -138,7 +138,7 @@ def test_a_kill_loses_no_finished_trial(onward, ample, moment, tmp_path):
 def test_a_clear_winner_takes_the_defaults_place_if_only_one_fits(
     onward, ample, tmp_path, seconds, is_clear, first
 ):
-    """The record is made to say that a picture takes `seconds`, so 500 take most of two hours."""
+    """The record is made to say that an image takes `seconds`, so 500 take most of two hours."""
     run, words = tmp_path / "run", (*STRIPES, *AMPLE, "finetune=probe")
     command = onward.start(*words, f"run_dir={run}", env={"ONWARD_CACHE": str(tmp_path / "a")})
     command.wait_until(lambda: "Tried" in command.output)
@@ -153,7 +153,7 @@ def test_a_clear_winner_takes_the_defaults_place_if_only_one_fits(
 
 
 @pytest.mark.slow
-def test_a_budget_keeps_what_was_typed_and_never_encodes_a_test_picture(onward, tmp_path):
+def test_a_budget_keeps_what_was_typed_and_never_encodes_a_test_image(onward, tmp_path):
     words = f"model.name={BACKBONE}", "finetune=probe", "data.image_size=112", "run_dir=kept"
     words += ("checkpoint.monitor=val/f1",)
     onward(*STRIPES, *AMPLE, *words, env={"ONWARD_CACHE": str(tmp_path)})
@@ -203,7 +203,7 @@ def test_too_small_a_budget_says_what_the_least_would_be(onward, model):
 @pytest.mark.parametrize(("folder", "preset"), [("stripes", "shift"), ("plain", "turn")])
 def test_turns_are_chosen_only_if_they_leave_the_class_as_it_is(onward, folder, preset):
     if folder == "plain":
-        write_pictures(onward.cwd / folder, per_class=60, size=56)
+        write_images(onward.cwd / folder, per_class=60, size=56)
     words = f"data.root={folder}", "data.augment=auto", f"model.name={BACKBONE}", "end_step=1"
     onward(*TRAIN, *words, *AMPLE, f"run_dir=turns-{folder}")
     assert (
@@ -213,8 +213,8 @@ def test_turns_are_chosen_only_if_they_leave_the_class_as_it_is(onward, folder, 
     assert settings_of(onward.cwd / f"turns-{folder}")["data"]["augment"] == preset
 
 
-def test_from_scratch_a_budget_chooses_the_length(onward, pictures):
-    words = f"data.root={pictures}", "model=small_cnn", "checkpoint.every_n_epochs=null"
+def test_from_scratch_a_budget_chooses_the_length(onward, images):
+    words = f"data.root={images}", "model=small_cnn", "checkpoint.every_n_epochs=null"
     onward(*TRAIN, *words, "budget=2h", "end_step=2", "run_dir=scratch")
     assert summary(onward.cwd / "scratch")["search"]["chosen"] == ["trainer.max_epochs=120"]
 
@@ -223,8 +223,8 @@ def test_from_scratch_a_budget_chooses_the_length(onward, pictures):
     ("side", "size", "device", "expected"),
     [(500, 112, "cpu", 224), (150, 112, "cpu", 140), (64, 84, "cpu", 0), (500, 112, "cuda", 0)],
 )
-def test_larger_pictures_are_tried_only_where_they_hold_more(side, size, device, expected):
-    larger = defaults.larger(Situation(1000, side, device), Rung(BACKBONE, size))
+def test_larger_images_are_tried_only_where_they_hold_more(side, size, device, expected):
+    larger = defaults.larger(Situation(1000, side, device), Candidate(BACKBONE, size))
     assert (larger.size if larger else 0) == expected
 
 
@@ -232,6 +232,6 @@ def test_larger_pictures_are_tried_only_where_they_hold_more(side, size, device,
     ("words", "preset"),
     [([], "flip"), (["data.image_size=28"], "standard")],
 )
-def test_a_picture_with_no_pixels_to_spare_is_not_cropped(onward, tmp_path, words, preset):
-    pictures, name = write_pictures(tmp_path, size=56), f"model.name={onward.cwd / BACKBONE}"
-    assert new_task(pictures, name, *words).config.data.augment == preset
+def test_an_image_with_no_pixels_to_spare_is_not_cropped(onward, tmp_path, words, preset):
+    images, name = write_images(tmp_path, size=56), f"model.name={onward.cwd / BACKBONE}"
+    assert new_task(images, name, *words).config.data.augment == preset

@@ -11,8 +11,8 @@ import pytest
 
 from onward.tasks.images.data.manifest import SplitManifest
 from tests.runs import load, summary
+from tests.tasks.images.image_folders import write_images
 from tests.tasks.images.model.hugging_face import save_model
-from tests.tasks.images.picture_folders import write_pictures
 
 PAGE = (Path(__file__).parents[3] / "docs" / "second-round.md").read_text(encoding="utf-8")
 STEPS = [
@@ -48,8 +48,8 @@ def digests(run, split):
 
 @pytest.mark.slow
 def test_every_step_of_the_page_works(onward, tmp_path, backbone):
-    photos, runs = write_pictures(tmp_path / "photos", per_class=40), tmp_path / "runs"
-    write_pictures(tmp_path / "field", per_class=6)
+    photos, runs = write_images(tmp_path / "photos", per_class=40), tmp_path / "runs"
+    write_images(tmp_path / "field", per_class=6)
     truth = mislabel(photos)
     files = {path: path.read_bytes() for path in photos.rglob("*.png")}
     [train], [review], correct, add, [compare], check, [use] = STEPS
@@ -64,14 +64,14 @@ def test_every_step_of_the_page_works(onward, tmp_path, backbone):
     lines = [f"{row['path']},{row['suggested']},,{row['score']}\n" for row in suspects]
     (tmp_path / "review/suspects.csv").write_text("".join(["path,label,suggested,score\n", *lines]))
     retrained, rescored = (onward(*words, "threads=1").output for words in correct)
-    assert "6 pictures are relabelled" in retrained
+    assert "6 images are relabelled" in retrained
     assert "finetune=probe" in retrained
     assert "Caching features" not in retrained
     assert summary(runs / "corrected")["metrics"]["val/acc"] == 1
     assert re.search(r"val/acc +1\.0000", rescored)
     assert "output=review2" in onward("review", "ckpt_path=runs/corrected", status=2).output
 
-    new = write_pictures(tmp_path / "new", ("cat", "dog", "owl", "fox"), per_class=10)
+    new = write_images(tmp_path / "new", ("cat", "dog", "owl", "fox"), per_class=10)
     for path in new.rglob("*.png"):
         (photos / path.parent.name).mkdir(exist_ok=True)
         shutil.copy(path, photos / path.parent.name / f"new-{path.name}")
@@ -89,7 +89,7 @@ def test_every_step_of_the_page_works(onward, tmp_path, backbone):
     assert not re.search("^Best val/acc:", table, re.MULTILINE)
     assert table.count("probe") == 3
 
-    assert all("18 pictures are scored as val" in onward(*words).output for words in check)
+    assert all("18 images are scored as val" in onward(*words).output for words in check)
     assert [row["correct"] for row in rows_of(tmp_path / "field.csv")] == ["true"] * 18
     assert "Confusion matrix" in (tmp_path / "field.html").read_text()
     onward(*use)
@@ -100,7 +100,7 @@ def test_every_step_of_the_page_works(onward, tmp_path, backbone):
 
 @pytest.mark.slow
 def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
-    photos = write_pictures(tmp_path / "photos", per_class=20)
+    photos = write_images(tmp_path / "photos", per_class=20)
     words = (
         "train",
         "data.root=photos",
@@ -112,7 +112,7 @@ def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
     warm, cold = ({"ONWARD_CACHE": str(tmp_path / name)} for name in ("warm", "cold"))
     onward(*words, "run_dir=first", env=warm)
     mislabel(photos, each=1)
-    shutil.copy(write_pictures(tmp_path / "new") / "cat" / "000.png", photos / "cat" / "0.png")
+    shutil.copy(write_images(tmp_path / "new") / "cat" / "000.png", photos / "cat" / "0.png")
     (photos / "owl" / "007.png").unlink()
     onward(*words, "run_dir=second", env=warm)
     onward(*words, "run_dir=afresh", env=cold)
@@ -126,7 +126,7 @@ def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
 @pytest.mark.parametrize("more", [(), pytest.param(("callbacks=ema",), marks=pytest.mark.slow)])
 @pytest.mark.slow
 def test_a_resume_on_changed_data_learns_the_new_labels(onward, tmp_path, backbone, more):
-    photos = write_pictures(tmp_path / "photos", per_class=20)
+    photos = write_images(tmp_path / "photos", per_class=20)
     onward("train", "data.root=photos", "run_dir=run", *backbone, *QUICK, *more)
     first_end = summary(tmp_path / "run")["global_step"]
     assert "nothing to do" in onward("train", "ckpt_path=run").output
@@ -140,10 +140,10 @@ def test_a_resume_on_changed_data_learns_the_new_labels(onward, tmp_path, backbo
 
 
 @pytest.mark.slow
-def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(
+def test_weights_without_a_record_say_that_they_may_have_seen_the_images(
     onward, tmp_path, backbone
 ):
-    write_pictures(tmp_path / "photos", per_class=10)
+    write_images(tmp_path / "photos", per_class=10)
     words = ("train", "data.root=photos", *QUICK)
     onward(*words, *backbone, "run_dir=runs/first")
     onward("export", "ckpt_path=runs/first", "output=export")
@@ -162,7 +162,7 @@ def test_weights_without_a_record_say_that_they_may_have_seen_the_pictures(
 
 @pytest.mark.slow
 def test_no_table_of_corrections_is_lost_without_a_word(onward, tmp_path, backbone):
-    photos = write_pictures(tmp_path / "photos", per_class=10)
+    photos = write_images(tmp_path / "photos", per_class=10)
     for name, row in (("a", "cat/000.png,dog"), ("b", "owl/000.png,")):
         (tmp_path / f"{name}.csv").write_text(f"path,label\n{row}\n")
     words = ("train", "data.root=photos", *QUICK)
@@ -174,12 +174,12 @@ def test_no_table_of_corrections_is_lost_without_a_word(onward, tmp_path, backbo
     assert "typed again" in onward("eval", "ckpt_path=first", "data.root=photos").output
     (photos / "dog" / "001.png").unlink()
     told = shlex.split(onward("train", "ckpt_path=first").output.strip().splitlines()[-1])[1:]
-    assert "1 pictures are relabelled and 1 dropped" in onward(*told).output
+    assert "1 images are relabelled and 1 dropped" in onward(*told).output
 
 
 @pytest.mark.slow
 def test_seeds_that_draw_other_validation_sets_are_still_averaged(onward, tmp_path, backbone):
-    write_pictures(tmp_path / "photos", per_class=10)
+    write_images(tmp_path / "photos", per_class=10)
     output = onward("train", "-m", "data.root=photos", "seed=0,1", *backbone, *QUICK).output
     assert "Mean ± standard deviation over seed" in output
     assert "cannot be compared" not in output

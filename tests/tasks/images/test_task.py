@@ -1,4 +1,4 @@
-"""The picture task's settings, on a new run and on a resume."""
+"""The image task's settings, on a new run and on a resume."""
 
 import shutil
 import signal
@@ -7,10 +7,10 @@ import pytest
 import torch
 import yaml
 
+from onward.config.checking import checked, restored
 from onward.config.compose import compose
 from onward.config.request import Request
 from onward.engine.errors import UserError
-from onward.launch.tasks import checked, restored
 from onward.tasks.images.model.classifier import ImageClassifier
 from onward.tasks.images.task import ImageTask, PictureTask
 from tests.runs import SELF_KILL, assert_same_runs, load
@@ -23,16 +23,16 @@ def settings(run):
 
 
 @pytest.fixture(scope="module")
-def weights(module_onward, pictures):
-    words = (f"data.root={pictures}", "model=small_cnn", "threads=1", "logger=csv")
+def weights(module_onward, images):
+    words = (f"data.root={images}", "model=small_cnn", "threads=1", "logger=csv")
     module_onward("train", *words, "trainer.max_epochs=1", "run_dir=first")
     return shutil.copy(module_onward.cwd / "first/checkpoints/best.ckpt", module_onward.cwd)
 
 
 @pytest.fixture
-def tune(pictures, weights):
+def tune(images, weights):
     return (
-        *("train", f"data.root={pictures}", f"model.weights={weights}", "data.batch_size=12"),
+        *("train", f"data.root={images}", f"model.weights={weights}", "data.batch_size=12"),
         *("threads=1", "logger=csv", "checkpoint.every_n_steps=1"),
     )
 
@@ -176,9 +176,9 @@ def test_null_is_auto_where_the_release_took_it_so(onward, tune, tmp_path):
     assert {"data.augment", "finetune.blocks"} <= set(settings(tmp_path / "run")["resolved"])
 
 
-def test_edited_backbone_code_gets_features_of_its_own(onward, pictures, tmp_path):
+def test_edited_backbone_code_gets_features_of_its_own(onward, images, tmp_path):
     code = "from torch import nn\ndef make(): return nn.Sequential(nn.Conv2d(3, 8, 3), nn.{}())"
-    words = (f"data.root={pictures}", "finetune=probe", "trainer.max_epochs=1", "logger=csv")
+    words = (f"data.root={images}", "finetune=probe", "trainer.max_epochs=1", "logger=csv")
     for name in ("ReLU", "Tanhshrink"):
         (tmp_path / "mine.py").write_text(code.format(name))
         onward("train", *words, "threads=1", "model.backbone._target_=mine.make", f"run_dir={name}")
@@ -187,7 +187,7 @@ def test_edited_backbone_code_gets_features_of_its_own(onward, pictures, tmp_pat
     )
 
 
-def test_the_doctor_keeps_a_runs_table_when_its_pictures_have_moved(pictures, weights):
+def test_the_doctor_keeps_a_runs_table_when_its_images_have_moved(images, weights):
     saved = torch.load(weights, weights_only=True)["onward"]["settings"]
     saved["data"]["labels"] = "table.csv"
     request = Request("train", paths={"data.root": "moved"})

@@ -12,8 +12,8 @@ from tests.tasks.images.model.hugging_face import save_model
 
 
 @pytest.mark.slow
-def test_pictures_train_in_bfloat16_resume_and_are_scored(onward, tmp_path, pictures):
-    settings = ("train", f"data.root={pictures}", "model=small_cnn", "data.batch_size=12", NOISY[5])
+def test_images_train_in_bfloat16_resume_and_are_scored(onward, tmp_path, images):
+    settings = ("train", f"data.root={images}", "model=small_cnn", "data.batch_size=12", NOISY[5])
     settings += ("trainer.max_epochs=3", "trainer.precision=bf16-true", "threads=1", "logger=csv")
     assert_resumes_exactly(onward, tmp_path, settings)
     assert load(tmp_path / "cut")["state_dict"]["network.head.weight"].dtype == torch.bfloat16
@@ -31,10 +31,10 @@ def test_pictures_train_in_bfloat16_resume_and_are_scored(onward, tmp_path, pict
     ],
 )
 def test_a_pretrained_backbone_goes_from_training_to_an_export(
-    onward, tmp_path, pictures, precision, strategy
+    onward, tmp_path, images, precision, strategy
 ):
     save_model(tmp_path / "vit")
-    words = (f"data.root={pictures}", "model.name=vit", "data.batch_size=12", "threads=1")
+    words = (f"data.root={images}", "model.name=vit", "data.batch_size=12", "threads=1")
     words += (f"trainer.precision={precision}", f"finetune={strategy}", "optimizer.lr=0.02")
     onward("train", *words, "trainer.max_epochs=4", "logger=csv", "callbacks=ema", "run_dir=run")
     state, metrics = load(tmp_path / "run", "best"), summary(tmp_path / "run")["metrics"]
@@ -46,7 +46,7 @@ def test_a_pretrained_backbone_goes_from_training_to_an_export(
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert scores["val/acc"] == metrics["val/acc"]
     onward("export", "run_dir=run", "format=safetensors", "output=export")
-    rows = onward("predict", "ckpt_path=export", f"input={pictures / 'val'}").rows
+    rows = onward("predict", "ckpt_path=export", f"input={images / 'val'}").rows
     with (tmp_path / "scored.csv").open() as file:
         for row, scored in zip(rows, csv.DictReader(file), strict=True):
             assert float(row["confidence"]) == pytest.approx(float(scored["confidence"]), abs=0.03)

@@ -13,7 +13,7 @@ from onward.engine.errors import UserError
 from onward.inference.formats import FORMATS
 from onward.tasks.images.references import ROUNDING, References
 from tests.runs import load
-from tests.tasks.images.picture_folders import write_pictures
+from tests.tasks.images.image_folders import write_images
 
 STRIPES = np.zeros((16, 16, 3), np.uint8)
 STRIPES[::2] = 255
@@ -32,7 +32,7 @@ def test_the_threshold_rejects_the_share_asked_for_and_a_class_that_was_never_se
 
 def test_a_share_that_validation_cannot_support_names_the_least_that_it_can():
     kept = References.of(torch.eye(4), torch.arange(4), torch.rand(14, 4))
-    with pytest.raises(UserError, match=r"on 14 validation pictures(?s:.*)reject=0\.0667"):
+    with pytest.raises(UserError, match=r"on 14 validation images(?s:.*)reject=0\.0667"):
         kept.threshold(0.05)
     assert kept.threshold(0.0667) == kept.familiar[-1] + ROUNDING
 
@@ -42,10 +42,10 @@ def test_a_share_that_validation_cannot_support_names_the_least_that_it_can():
     [pytest.param(k, marks=[pytest.mark.slow] * (k in ("onnx", "pt2"))) for k in FORMATS],
 )
 def test_an_export_embeds_rejects_and_explains_as_its_checkpoint_does(
-    onward, trained, pictures, kind
+    onward, trained, images, kind
 ):
     onward("export", f"ckpt_path={trained}", f"format={kind}", "output=out")
-    files = [*sorted(pictures.glob("val/*/*.png")), STRIPES]
+    files = [*sorted(images.glob("val/*/*.png")), STRIPES]
     model, exported = package.load(trained), package.load(onward.cwd / "out")
     features, head = model.embed(files), model.forward.head
     np.testing.assert_allclose(exported.embed(files, batch_size=5), features, atol=1e-4)
@@ -55,16 +55,16 @@ def test_an_export_embeds_rejects_and_explains_as_its_checkpoint_does(
     for one in (model, exported):
         known = [answer.known for answer in one.predict(files, reject=0.2)]
         assert not known[-1]
-        assert 12 <= sum(known) <= 13  # one of these pictures is the threshold
+        assert 12 <= sum(known) <= 13  # one of these images is the threshold
         assert one.predict(STRIPES)[0].known is None
         assert one.explain(files[0]).shape == (16, 16)
     assert model.embed([]).shape == (0, features.shape[1])
 
 
 def test_predict_adds_the_column_and_the_heat_maps(onward, trained, tmp_path):
-    folder = write_pictures(tmp_path / "in", ["cat"], per_class=2)
+    folder = write_images(tmp_path / "in", ["cat"], per_class=2)
     Image.fromarray(STRIPES).resize((40, 16)).save(folder / "stripes.png")
-    (folder / "broken.png").write_text("no picture")
+    (folder / "broken.png").write_text("no image")
     words = ("predict", f"ckpt_path={trained}", "input=in", "reject=0.1")
     onward(*words, "explain=a, b", "output=out.csv")
     rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
@@ -83,28 +83,28 @@ def test_predict_adds_the_column_and_the_heat_maps(onward, trained, tmp_path):
     "words",
     [("callbacks=ema",), ("trainer.devices=2",), ("trainer.devices=2", "trainer.strategy=fsdp")],
 )
-def test_the_references_are_those_of_the_stored_weights(onward, pictures, words):
+def test_the_references_are_those_of_the_stored_weights(onward, images, words):
     usual = (
-        f"data.root={pictures}",
+        f"data.root={images}",
         "model=small_cnn",
         "data.batch_size=4",
         "trainer.max_epochs=2",
     )
     onward("train", "run_dir=run", "threads=1", "logger=csv", "model.references=30", *usual, *words)
     model = package.load(onward.cwd / "run" / "checkpoints" / "last.ckpt")
-    kept, features = model.references, model.embed(sorted(pictures.glob("val/*/*.png")))
+    kept, features = model.references, model.embed(sorted(images.glob("val/*/*.png")))
     assert kept.counts == [10, 10, 10]
     assert sorted(kept.novelty(torch.from_numpy(features)).tolist()) == pytest.approx(
         kept.familiar, abs=0.02
     )
-    train = torch.from_numpy(model.embed(sorted(pictures.glob("train/*/*.png"))))
+    train = torch.from_numpy(model.embed(sorted(images.glob("train/*/*.png"))))
     likeness = torch.cosine_similarity(kept.features.float()[:, None], train, dim=-1)
     assert likeness.amax(1).min() > 0.9999
 
 
-def test_a_model_without_references_says_how_to_get_them(onward, pictures):
+def test_a_model_without_references_says_how_to_get_them(onward, images):
     words = (
-        f"data.root={pictures}",
+        f"data.root={images}",
         "model=small_cnn",
         "trainer.max_epochs=1",
         "model.references=0",

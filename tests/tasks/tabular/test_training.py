@@ -3,8 +3,8 @@ import copy
 import torch
 from lightning import Callback, Trainer
 
+from onward.building import ModelAndData
 from onward.config.settings import Settings
-from onward.launch.parts import Parts
 from onward.task import Context, PlainTask
 from tests.runs import TABULAR, load, summary
 
@@ -13,7 +13,9 @@ def test_the_tabular_task_learns_and_stock_lightning_resumes_its_checkpoint(onwa
     onward(*TABULAR, "trainer.max_epochs=8", "run_dir=run")
     assert summary(tmp_path / "run")["metrics"]["test/loss"] < 0.5  # the target's variance is 1
     saved = load(tmp_path / "run")
-    parts = Parts.of(PlainTask(Settings.model_validate(saved["onward"]["settings"]), Context()))
+    parts = ModelAndData.of(
+        PlainTask(Settings.model_validate(saved["onward"]["settings"]), Context())
+    )
     first = {}
 
     class FirstBatch(Callback):

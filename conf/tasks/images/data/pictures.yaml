@@ -1,41 +1,42 @@
-_task_: onward.tasks.images.task.ImageTask
-_name_: digits # of a run that has no name and no root
+_task_: onward.tasks.images.task.ImageTask # reads the images, and resolves each `auto`
+_target_: onward.tasks.images.data.datamodule.ImageData # the LightningDataModule
+_name_: digits # the name of a run that has no name and no root
 
-# Where the pictures are. With all three null: the built-in digits.
-root: null # a folder with class folders, tables of labels or Parquet files
-labels: null # a table of files and labels, or one a split: {train: FILE, val: FILE}
-corrections: null # a table of path,label on top of those, or several; a blank label drops a picture
-dataset: null # a torchvision data set by name, such as FashionMNIST
-labels_from: null # folders, names for beagle_12.jpg, or literal; null finds folders and tables
-name_pattern: null # for other names: a regular expression whose group is the label
-separator: null # between the labels in one cell; null finds it
-columns: # of the table or the Parquet files; null finds them by their headers
-  file: null
-  label: null # or a list of 0/1 columns
-  split: null
-  group: null
-problem: auto # multiclass, multilabel or regression; auto is multilabel for 0/1 columns
-max_skipped: 0.25 # a larger share of unusable files is an error
+# Where the images are. If root, labels and dataset are all null, they are the built-in digits.
+root: null # a folder that holds class folders, tables of labels or Parquet files
+labels: null # a table of files and labels, or one for each split: {train: FILE, val: FILE}
+corrections: null # tables of path,label that go on top of the labels; a blank label drops an image
+dataset: null # the name of a torchvision data set, such as FashionMNIST
+labels_from: null # folders, names (as in beagle_12.jpg) or literal; null finds folders and tables
+name_pattern: null # a regular expression on the file name, whose one group is the label
+separator: null # the text between several labels in one cell; null finds it
+columns: # of a table or of Parquet files. Give a header or a number; null goes by the headers
+  file: null # the column that names the image
+  label: null # the column of labels, or a list of columns of 0 and 1
+  split: null # the column that says train, val or test
+  group: null # images with the same value in this column stay in one split
+problem: auto # multiclass, multilabel or regression; auto is multilabel for columns of 0 and 1
+max_skipped: 0.25 # if a larger share of the files is unusable, that is an error
 
-# Used where the data has no validation split of its own.
-val_fraction: auto
-split_seed: auto # the run's seed
-split_by: content # a picture keeps its split when the data changes; order shuffles the list
-folds: null # k-fold cross-validation instead, validating on `fold`
-fold: 0
+# These apply if the data has no validation split of its own.
+val_fraction: auto # the share of the images that is held out for validation
+split_seed: auto # decides which images those are; auto is the run's seed
+split_by: content # content keeps an image in its split as the data changes; order shuffles the list
+folds: null # the number of folds, for cross-validation
+fold: 0 # the fold to validate on, counted from 0
 
-batch_size: auto # of one optimizer step, over all devices: about 48, or more for much data on a GPU
-image_size: auto
-try_larger: true # let `auto` go on to larger pictures where a sample shows a clear gain
-fit: crop # to a square; pad and squash keep the whole picture
-levels: auto # [black, white] for pictures of more than 8 bits; auto measures one pair for the set
+batch_size: auto # images in one optimizer step, over all devices; auto is about 48, or more on a GPU
+image_size: auto # the side of the square that the model sees, in pixels
+try_larger: true # let image_size=auto take larger images where a sample shows a clear gain
+fit: crop # how an image becomes square: crop cuts it, while pad and squash keep all of it
+levels: auto # the values of [black, white] in images of more than 8 bits; auto measures them
 bands: null # which bands are red, green and blue, counted from 1, such as [4,3,2]
-num_workers: auto
-cache_gb: 20 # the bound on decoded pictures kept on disk, for all runs together
+num_workers: auto # loader processes for each device
+cache_gb: 20 # the most gigabytes of decoded images on disk, for all runs together
 
-augment: auto # none, shift, flip, turn, no_flip, standard, overhead, strong
-augment_on: auto # cpu (by the picture) or device (by the batch)
-resident: auto # keep the decoded pictures on the device; auto does on a GPU where they fit
-transform: null # a _target_ that is called on each uint8 training picture, after `augment`
-balanced: false # draw every class equally often
-grow_epochs: 0 # progressive resizing: from half size to full over this many epochs
+augment: auto # none, shift, flip, turn, no_flip, standard, overhead or strong
+augment_on: auto # cpu augments image by image, and device augments a whole batch
+resident: auto # keep the decoded images on the device; auto does so on a GPU where they fit
+transform: null # a _target_ that is called on each uint8 training image, after `augment`
+balanced: false # true draws every class equally often
+grow_epochs: 0 # over this many epochs, training images grow from half size to full size

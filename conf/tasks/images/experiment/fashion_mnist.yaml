@@ -20,4 +20,4 @@ trainer:
   max_epochs: 5
   log_every_n_steps: 50
 checkpoint:
-  monitor: val/loss # steadier than accuracy on so few pictures
+  monitor: val/loss # steadier than accuracy on so few images

@@ -167,7 +167,9 @@ class Shards:
                 yield name, _tensor(piece)
 
 
-def save_shards(contents: dict[str, Any], path: Path, team: World) -> tuple[dict[str, Any], Shards]:
+def save_shards(
+    contents: dict[str, Any], path: Path, world: World
+) -> tuple[dict[str, Any], Shards]:
     """Every rank must call it. Returns the contents with an empty tensor for each sharded one."""
     import torch.distributed.checkpoint as dcp  # slow to import, and only writing needs it
     from torch.distributed.tensor import DTensor
@@ -181,11 +183,11 @@ def save_shards(contents: dict[str, Any], path: Path, team: World) -> tuple[dict
         return torch.empty(0)
 
     rest = map_tensors(contents, take_out)
-    folder = team.broadcast(path.with_name(f".{path.name}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"))
+    folder = world.broadcast(path.with_name(f".{path.name}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"))
     try:
         written = dcp.save(sharded, storage_writer=dcp.FileSystemWriter(folder))
     except dcp.CheckpointException as failure:  # raised on every rank, once all have stopped
-        if team.is_rank_zero:
+        if world.is_rank_zero:
             remove(folder)
         cause, _ = next(iter(failure.failures.values()))
         raise (cause if isinstance(cause, OSError) else OSError(0, str(cause))) from None

@@ -1,11 +1,21 @@
-"""A copy of a run at any fsspec URL, from which a machine with an empty disk can continue."""
+"""A copy of a run at any fsspec URL, from which a machine with an empty disk can continue.
+
+`Mirror` reads and writes it, `Claimant` holds its ownership lock, and `Uploader` keeps it up to
+date in the background.
+"""
 
 import json
 import logging
+import math
 import os
 import re
+import tempfile
+import threading
+import time
+import uuid
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +25,25 @@ from onward.engine.checkpoint.format import DamagedCheckpoint
 from onward.engine.checkpoint.remote import Remote
 from onward.engine.checkpoint.store import STEP_NAME, Store
 from onward.engine.errors import UserError, argument
-from onward.engine.files import TEMPORARY_SUFFIX, copy, remove, replacing
+from onward.engine.files import TEMPORARY_SUFFIX, copy, remove, replacing, write_json
 from onward.engine.outputs import writing_output
-from onward.engine.run import Run, parse_settings
+from onward.engine.run import Run, parse_settings, read_metrics
 
 log = logging.getLogger(__name__)
+FILE_NAME = ".claim"
+SETTLE_SECONDS = 0.5  # of runs that claim an empty mirror within this time, the last one has it
+POLL_SECONDS = 0.5
+RETRY_SECONDS = 3
+CLOSING_SECONDS = 60  # how long the end of a launch waits for an outage to pass
 
 
 class MirrorTaken(UserError):
     """The mirror holds what is not this run's to write over."""
 
-    def __init__(self, url: str, problem: str, way_on: str = "") -> None:
+    def __init__(self, url: str, problem: str, resume_hint: str = "") -> None:
         super().__init__(
             f"{argument('mirror', url)} {problem}.",
-            f"Give this run a URL of its own, or {argument('mirror', None)}. {way_on}".strip(),
+            f"Give this run a URL of its own, or {argument('mirror', None)}. {resume_hint}".strip(),
         )
 
 
@@ -267,3 +282,230 @@ def _is_sound(path: Path) -> bool:
         log.warning("%s", damage.cause)
         return False
     return True
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What a launch was asked to do, as far as that bears on its mirror."""
+
+    resumes: bool = True
+    """Only then may it take over the claim of a launch that never uploaded."""
+    replaces_original: bool = False
+    """If its folder is a copy, it is meant to carry on in place of the original."""
+    changes: Callable[[dict[str, Any]], Collection[str]] = lambda theirs: ()
+    """How the mirror's settings differ from its own, in ways that alter the result."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    run: str
+    folder: str
+    tokens: list[str]
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Claim | None":
+        with suppress(ValueError, TypeError, KeyError):
+            saved = json.loads(text)
+            if tokens := list(map(str, saved["tokens"])):
+                return cls(str(saved["run"]), str(saved["folder"]), tokens)
+        return None
+
+    @classmethod
+    def of(cls, run: Run) -> "Claim | None":
+        with suppress(OSError):
+            return cls.parse((run.folder / FILE_NAME).read_bytes())
+        return None
+
+    def is_known_to(self, run: Run) -> bool:
+        own = Claim.of(run)
+        return own is not None and self.tokens[-1] in own.tokens
+
+    def maker(self, other_than: Run) -> Run | None:
+        """The folder that made this claim, if that is another one, and can be seen from here."""
+        run = Run(Path(self.folder))
+        return run if self.is_known_to(run) and not run.folder.samefile(other_than.folder) else None
+
+
+def forget_claim(run: Run) -> None:
+    (run.folder / FILE_NAME).unlink(missing_ok=True)
+
+
+class Claimant:
+    """One launch's dealings with the claim. `_check` alone decides what it may do."""
+
+    def __init__(self, mirror: Mirror, run: Run, run_id: str, intent: Intent | None = None) -> None:
+        self.mirror, self.run, self.run_id, self.intent = mirror, run, run_id, intent or Intent()
+        self.token = uuid.uuid4().hex
+        self.is_holder = False
+
+    def fetch(self) -> None:
+        """Bring the run up to its mirror."""
+        theirs = self._check(fetching=True)
+        self._record(theirs.tokens if theirs else [self.token])
+        self.mirror.download(self.run)
+
+    def take(self) -> None:
+        theirs = self._check(fetching=False)
+        claim = self._record([*(theirs.tokens if theirs else []), self.token])
+        self.mirror.put(FILE_NAME, json.dumps(asdict(claim)).encode(), writer=f".{self.token}")
+        if not self.mirror.steps():
+            time.sleep(SETTLE_SECONDS)
+        self._require_token(self._theirs())
+        self.is_holder = True
+
+    def confirm(self) -> None:
+        """Before each write. A mirror that was out of reach, or was emptied, is claimed now."""
+        if self.is_holder and (theirs := self._theirs()):
+            self._require_token(theirs)
+        else:
+            self.take()
+
+    def withdraw(self) -> None:
+        """A launch that uploaded nothing leaves the mirror free."""
+        theirs = self._theirs()
+        if theirs and theirs.tokens[-1] == self.token and not self.mirror.settings():
+            self.mirror.fs.rm_file(f"{self.mirror.root}/{FILE_NAME}")
+
+    def _theirs(self) -> Claim | None:
+        return Claim.parse(self.mirror.read(FILE_NAME))
+
+    def _own_tokens(self) -> list[str]:
+        """A copy's claim is its original's. After a move, that folder is gone."""
+        own = Claim.of(self.run)
+        return own.tokens if own and not own.maker(other_than=self.run) else []
+
+    def _record(self, tokens: list[str]) -> Claim:
+        earlier = [token for token in self._own_tokens() if token not in tokens]
+        claim = Claim(self.run_id, str(self.run.folder.resolve()), earlier + tokens)
+        write_json(self.run.folder / FILE_NAME, asdict(claim))
+        return claim
+
+    def _require_token(self, theirs: Claim | None) -> None:
+        if theirs is None or theirs.tokens[-1] != self.token:
+            where = f", in {theirs.folder}" if theirs else ""
+            raise MirrorTaken(self.mirror.url, f"has been claimed by another run{where}")
+
+    def _check(self, fetching: bool) -> Claim | None:
+        """The mirror's claim, unless that, or what the mirror holds, stands in the way."""
+        url, theirs, ours = self.mirror.url, self._theirs(), set(self._own_tokens())
+        last = argument("ckpt_path", "last")
+        holder = theirs.maker(other_than=self.run) if theirs else self._unclaimed_holder()
+        if holder and holder.is_locked():
+            raise MirrorTaken(url, f"is in use by another run, in {holder.folder}")
+        self.mirror.claim(self.run_id, [path.name for path in other_files(self.run)])
+        if theirs and theirs.run != self.run_id:
+            if not (holder or self.intent.resumes):
+                problem = f"has been claimed by another run, in {theirs.folder}"
+                raise MirrorTaken(url, problem, f"If that one is gone, add {last}.")
+            theirs = holder = None  # that launch is over, and uploaded nothing
+
+        has_held = bool(ours & set(theirs.tokens) if theirs else ours)
+        if holder and self.run.exists() and not (has_held or self.intent.replaces_original):
+            raise MirrorTaken(url, f"belongs to {holder.folder}, of which this is a copy")
+
+        local = max(Store(self.run.checkpoints).steps(), default=0)
+        remote = max(self.mirror.steps(), default=0)
+        is_ahead = remote > max(local, self.mirror.fetched_step)  # which may have been damaged
+        is_ours = theirs.tokens[-1] in ours if theirs else not holder
+        if is_ours and not is_ahead:
+            return theirs
+        if local and remote and (parting := self._parting(min(local, remote))):
+            problem = f"holds another history of this run ({parting})"
+            raise MirrorTaken(url, problem, way_to_continue())
+        if is_ahead and not fetching:
+            problem = f"is ahead of this folder, at step {remote}"
+            raise MirrorTaken(url, problem, f"To go on from there, give {last}.")
+        return theirs
+
+    def _unclaimed_holder(self) -> Run | None:
+        """Where the mirror has no claim, its settings still name their folder."""
+        run = Run(Path((self.mirror.settings() or {}).get("run_dir") or self.run.folder))
+        is_other = run.saved_id() == self.run_id and not run.folder.samefile(self.run.folder)
+        return run if is_other else None
+
+    def _parting(self, step: int) -> str | None:
+        """How the two histories differ: in their settings, or in what they logged up to `step`."""
+        if changes := self.intent.changes(self.mirror.settings() or {}):
+            return "; ".join(changes)
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(self.mirror.read(self.run.metrics_file.name))
+            rows = map(read_metrics, (self.run.metrics_file, Path(file.name)))
+            for ours, theirs in zip(*rows, strict=False):
+                if ours != theirs and (at := ours.get("step", "")).isdecimal() and int(at) < step:
+                    return f"their metrics differ at step {at}"
+        return None
+
+
+class Uploader:
+    def __init__(
+        self, mirror: Mirror, run: Run, run_id: str, claimant: Claimant | None = None
+    ) -> None:
+        self.mirror, self.run, self.run_id = mirror, run, run_id
+        self._claimant = claimant or Claimant(mirror, run, run_id)
+        self._is_behind = self._is_lost = self._is_done = False
+        self._closing, self._deadline = threading.Event(), math.inf
+
+    def claim(self) -> None:
+        self._claimant.take()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The end waits for `CLOSING_SECONDS`, and beyond that only for an upload that moves."""
+        thread = threading.Thread(target=self._follow, name="mirror", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._deadline = time.monotonic() + CLOSING_SECONDS
+            self._closing.set()
+            thread.join(CLOSING_SECONDS)
+            while thread.is_alive() and self.mirror.is_moving:
+                thread.join(POLL_SECONDS)
+            if self._has_begun and not self._is_done:
+                fix = f"`{argument('ckpt_path', 'last')}` on this machine brings it up to date."
+                log.warning("%s is behind this run. %s", self.mirror.url, fix)
+
+    @property
+    def _has_begun(self) -> bool:
+        """Whether the run's settings have been accepted."""
+        return "process" in self.run.summary
+
+    def _follow(self) -> None:
+        sent = None
+        while not self._closing.wait(RETRY_SECONDS if self._is_behind else POLL_SECONDS):
+            summary = self.run.summary  # it changes with every save
+            if summary != sent and self._has_begun and self._try_upload():
+                sent = summary
+        if not self._has_begun:
+            with suppress(Exception):  # an outage must not hide why the run was refused
+                self._claimant.withdraw()
+            return
+        while not self._try_upload():
+            if time.monotonic() > self._deadline:
+                return
+            time.sleep(RETRY_SECONDS if self._is_behind else 0)
+        self._is_done = True
+
+    def _try_upload(self) -> bool:
+        """Whether there is nothing left to do."""
+        if self._is_lost:
+            return True
+        try:
+            self.mirror.upload(self.run, check=self._claimant.confirm)
+        except MirrorTaken as taken:
+            log.warning("%s This run goes on, but is no longer mirrored.", taken.cause)
+            self._is_lost = True
+            return True
+        except Exception as error:  # each filesystem has its own kinds
+            if isinstance(error, FileNotFoundError) and str(self.run.checkpoints) in str(error):
+                return False  # pruned meanwhile, in favour of a newer one
+            if not self._is_behind:
+                problem = error.cause if isinstance(error, UserError) else error
+                log.warning("Cannot update %s (%s). Will keep trying.", self.mirror.url, problem)
+            self.mirror.disconnect()
+            self._is_behind = True
+            return False
+        if self._is_behind:
+            log.info("%s has caught up.", self.mirror.url)
+        self._is_behind = False
+        return True

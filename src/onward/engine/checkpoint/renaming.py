@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.engine.checkpoint.format import KEY, Checkpoint
+from onward.engine.torch_internals import WRAPPER_NAMES
 
 # What version 5.0 calls a layer, and what later ones do. Longer names come before their endings.
 SYNONYMS = {
@@ -36,6 +37,15 @@ HOLDERS = {
 }
 COMPILED = "_orig_mod."
 Pair = tuple[list[str], list[str]]
+
+
+def without_wrappers(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
+
+
+def uncompiled(key: str) -> str:
+    """The key as it is before `torch.compile`. A layer of the user's may be called `module`."""
+    return ".".join(p for p in key.split(".") if p == "module" or p not in WRAPPER_NAMES)
 
 
 def role(name: str) -> tuple[str, ...]:

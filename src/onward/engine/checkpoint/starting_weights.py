@@ -1,26 +1,22 @@
 """Starting any LightningModule from a weights file (`model.weights`)."""
 
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
+from onward.engine.checkpoint.renaming import without_wrappers
 from onward.engine.checkpoint.state_dicts import (
-    describe_fit,
+    Match,
+    fits,
+    key_splits,
     read_entries,
     state_dict_in,
-    without_wrappers,
 )
 from onward.engine.errors import UserError
-from onward.engine.hardware.sharding import placed_like
-from onward.engine.text import some
-
-log = logging.getLogger(__name__)
 
 
 class StartingWeights(Callback):
@@ -41,61 +37,38 @@ def load_what_fits(module: nn.Module, tensors: dict[str, Tensor], path: Path) ->
     wanted = module.state_dict(keep_vars=True)  # tied weights are one object in this
     theirs, ours = _prefixes(tensors, wanted)
     source = {key: _moved(without_wrappers(key), ours, theirs) for key in wanted}
-    offered = {key: tensors[name] for key, name in source.items() if name in tensors}
-    fitting = {key: tensor for key, tensor in offered.items() if _fits(tensor, wanted[key])}
-    filled, used = {id(wanted[key]) for key in fitting}, set(source.values())
-    missing = [key for key in wanted if key not in offered and id(wanted[key]) not in filled]
-    unexpected = [name for name in tensors if name not in used]
-    misshapen = [
-        f"{key} {tuple(tensor.shape)}, not {tuple(getattr(wanted[key], 'shape', ()))}"
-        for key, tensor in offered.items()
-        if key not in fitting
-    ]
-    account = describe_fit(len(fitting), missing, unexpected, misshapen)
+    match, used = Match(), set(source.values())
+    for key, name in source.items():
+        match.add(key, tensors.get(name or ""), wanted[key])
+    filled = {id(wanted[key]) for key in match.tensors}
+    match.missing = [key for key in match.missing if id(wanted[key]) not in filled]
+    match.unexpected = [name for name in tensors if name not in used]
     # A bias or a counter also fits by chance.
-    is_telling = any(tensor.ndim > 1 for tensor in fitting.values())
-    if not fitting or (not is_telling and (missing or misshapen)):
+    is_telling = any(tensor.ndim > 1 for tensor in match.tensors.values())
+    if not match.tensors or (not is_telling and (match.missing or match.misshapen)):
         raise UserError(
             f"model.weights={path} does not fit {type(module).__name__}: no layer has the same "
-            f"name and shape in both. It would give {account}",
+            f"name and shape in both. It would give {match}",
             "Give this model's weights, or the model.* settings that the file was trained with.",
         )
-    learned = (key for key in fitting if isinstance(wanted[key], nn.Parameter))
-    if broken := [key for key in learned if not fitting[key].isfinite().all()]:
-        raise UserError(
-            f"{path} holds weights that are not finite: {some(broken)}.",
-            "Use a file saved before that training diverged.",
-        )
-    module.load_state_dict({k: placed_like(wanted[k], t) for k, t in fitting.items()}, strict=False)
-    level = logging.WARNING if missing or unexpected or misshapen else logging.INFO
-    moved = f" ({theirs}* as {ours}*)" if theirs != ours else ""
-    log.log(level, "Weights from %s%s: %s", path, moved, account)
+    match.load_into(module, f"{path} ({theirs}* as {ours}*)" if theirs != ours else path)
 
 
 def _prefixes(tensors: dict[str, Tensor], wanted: Mapping[str, Any]) -> tuple[str, str]:
     """The file's prefix and the module's under which most tensors fit, such as "" and `net.`."""
     by_ending = defaultdict(list)
     for key, value in wanted.items():
-        for ours, ending in _splits(without_wrappers(key)):
+        for ours, ending in key_splits(without_wrappers(key)):
             by_ending[ending].append((ours, value))
     votes = Counter({("", ""): 0})  # the first wins a tie
     for name, tensor in tensors.items():
-        for theirs, ending in _splits(name):
+        for theirs, ending in key_splits(name):
             for ours, value in by_ending[ending]:
                 # With both renamed, a bare `weight` would pair any two layers of one shape.
-                if ("." in ending or not (theirs and ours)) and _fits(tensor, value):
+                if ("." in ending or not (theirs and ours)) and fits(tensor, value):
                     votes[theirs, ours] += 1
     return max(votes, key=votes.__getitem__)
 
 
-def _splits(key: str) -> Iterator[tuple[str, str]]:
-    for start in (0, *(index + 1 for index, letter in enumerate(key) if letter == ".")):
-        yield key[:start], key[start:]
-
-
 def _moved(key: str, old: str, new: str) -> str | None:
     return new + key.removeprefix(old) if key.startswith(old) else None
-
-
-def _fits(tensor: Tensor, value: Any) -> bool:
-    return isinstance(value, Tensor) and (is_lazy(value) or value.shape == tensor.shape)

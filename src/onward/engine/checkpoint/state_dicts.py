@@ -1,19 +1,25 @@
-"""Finding the state dict in a weights file, whoever wrote it."""
+"""Finding the state dict in a weights file, whoever wrote it, and fitting it to a module."""
 
 import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from onward.engine.checkpoint.foreign_pickle import StandIn, load_tensors_only, needs_code
 from onward.engine.checkpoint.format import KEY
+from onward.engine.checkpoint.renaming import without_wrappers
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, missing_path, refuse_pipe
+from onward.engine.hardware.sharding import placed_like
 from onward.engine.text import some
-from onward.engine.torch_internals import WRAPPER_NAMES
 
+log = logging.getLogger(__name__)
 USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "net", "network", "module")
 TENSOR_FILES = ("model.safetensors", "model.pth", "pytorch_model.bin")
 PROGRAM_FORMATS = ("torchscript", "pt2", "onnx")
@@ -51,22 +57,63 @@ def state_dict_in(entries: dict[str, Any], path: Path) -> dict[str, Tensor]:
     )
 
 
-def without_wrappers(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
+@dataclass
+class Match:
+    """How the tensors of a file fit a module."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """What is ready to load, by the module's keys."""
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: list[str] = field(default_factory=list)
+
+    def add(self, key: str, offered: Tensor | None, wanted: Any) -> bool:
+        if offered is None:
+            self.missing.append(key)
+        elif fits(offered, wanted):
+            self.tensors[key] = offered
+        else:
+            shape = tuple(getattr(wanted, "shape", ()))
+            self.misshapen.append(f"{key} {tuple(offered.shape)}, not {shape}")
+        return key in self.tensors
+
+    def load_into(self, module: nn.Module, path: str | Path, note: str = "") -> None:
+        """And say what did not fit."""
+        wanted = module.state_dict(keep_vars=True)
+        learned = (key for key in self.tensors if isinstance(wanted[key], nn.Parameter))
+        if broken := [key for key in learned if not self.tensors[key].isfinite().all()]:
+            raise UserError(
+                f"{path} holds weights that are not finite: {some(broken)}.",
+                "Use a file saved before that training diverged.",
+            )
+        placed = {key: placed_like(wanted[key], tensor) for key, tensor in self.tensors.items()}
+        module.load_state_dict(placed, strict=False)
+        level = (
+            logging.WARNING if self.missing or self.unexpected or self.misshapen else logging.INFO
+        )
+        log.log(level, "Weights from %s: %s%s", path, self, note)
+
+    def __str__(self) -> str:
+        kinds = {
+            "missing": self.missing,
+            "unexpected": self.unexpected,
+            "misshapen": self.misshapen,
+        }
+        counts = ", ".join(f"{len(keys)} {kind}" for kind, keys in kinds.items())
+        lists = "".join(
+            f"\n  {kind}: {some(keys, 6, '; ')}" for kind, keys in kinds.items() if keys
+        )
+        return f"{len(self.tensors)} loaded, {counts}.{lists}"
 
 
-def uncompiled(key: str) -> str:
-    """The key as it is before `torch.compile`. A layer of the user's may be called `module`."""
-    return ".".join(p for p in key.split(".") if p == "module" or p not in WRAPPER_NAMES)
+def fits(tensor: Tensor, wanted: Any) -> bool:
+    return isinstance(wanted, Tensor) and (is_lazy(wanted) or wanted.shape == tensor.shape)
 
 
-def describe_fit(
-    loaded: int, missing: list[str], unexpected: list[str], misshapen: list[str]
-) -> str:
-    kinds = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
-    counts = ", ".join(f"{len(keys)} {kind}" for kind, keys in kinds.items())
-    details = "".join(f"\n  {kind}: {some(keys, 6, '; ')}" for kind, keys in kinds.items() if keys)
-    return f"{loaded} loaded, {counts}.{details}"
+def key_splits(key: str) -> Iterator[tuple[str, str]]:
+    """Each way to read a key as a prefix and the rest."""
+    for start in (0, *(index + 1 for index, letter in enumerate(key) if letter == ".")):
+        yield key[:start], key[start:]
 
 
 def _find_tensors(entries: dict[Any, Any], is_expected: bool = True) -> dict[Any, Tensor]:

@@ -19,8 +19,7 @@ from torchmetrics import Metric
 
 from onward.engine.checkpoint.snapshot import tensors_in
 from onward.engine.resume.lightning_internals import training_loaders
-from onward.engine.resume.loader import is_seekable
-from onward.engine.resume.own_iter import has_own_iter
+from onward.engine.resume.loader import has_own_iter, is_seekable
 from onward.engine.resume.seeding import seed_all
 
 LOSSES = {

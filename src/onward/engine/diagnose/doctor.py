@@ -34,8 +34,8 @@ class Doctor:
         self.findings: list[Finding] = []
         self.crash: Exception | None = None
 
-    def run(self, rungs: Checks[Subject], subject: Subject) -> None:
-        for name, check in rungs.items():
+    def run(self, candidates: Checks[Subject], subject: Subject) -> None:
+        for name, check in candidates.items():
             with self.checking(name):
                 for finding in check(subject):
                     self.add(replace(finding, check=finding.check or name))

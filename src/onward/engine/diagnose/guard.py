@@ -54,8 +54,8 @@ class NonFiniteGuard(Callback):
     faulty step's weights and batch until the next check.
     """
 
-    def __init__(self, every_n_steps: int, team: World, investigator: Investigator) -> None:
-        self.every_n_steps, self.team, self.investigator = every_n_steps, team, investigator
+    def __init__(self, every_n_steps: int, world: World, investigator: Investigator) -> None:
+        self.every_n_steps, self.world, self.investigator = every_n_steps, world, investigator
         self._steps: list[StepReadings] = []
         self._open: StepReadings | None = None
         self._weights: dict[str, Tensor] = {}
@@ -156,7 +156,7 @@ class NonFiniteGuard(Callback):
         faulty = None
         if self._backup is None or self._backup.frozen:
             faulty = next((s for s in self._steps if s.readings and not s.is_sound()), None)
-        first = -self.team.all_max(-(faulty.number if faulty else NO_STEP))[0]
+        first = -self.world.all_max(-(faulty.number if faulty else NO_STEP))[0]
         if first != NO_STEP:
             self._stop(trainer, next(step for step in self._steps if step.number == first), faulty)
         self._steps = [self._open] if self._open else []

@@ -138,7 +138,7 @@ class NonFinite(OnwardError):
 class MicroBatch(NamedTuple):
     batch: Any
     batch_idx: int
-    ticket: BatchIndices | None
+    batch_indices: BatchIndices | None
 
 
 class Incident(NamedTuple):
@@ -155,7 +155,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Investigator:
-    team: World
+    world: World
     seed: int
     folder: Path
     description: dict[str, Any] = field(default_factory=dict)
@@ -166,7 +166,7 @@ class Investigator:
     def stop(self, trainer: Trainer, incident: Incident) -> NoReturn:
         """Every rank examines its own share of the batch, and the first one reports."""
         module = trainer.lightning_module
-        weights = plain_copy(gathered(module.state_dict(), keep=self.team.is_rank_zero))
+        weights = plain_copy(gathered(module.state_dict(), keep=self.world.is_rank_zero))
         own: dict[str, Any] = {"step": incident.step, "fault": incident.fault}
         own["batches"] = batches = [self._record(trainer, part) for part in incident.batches]
         kept = plain_copy(own)
@@ -178,11 +178,11 @@ class Investigator:
         verdict = traced if traced and not _in_update(own) else _from_readings(own)
         # A fault spreads through the averaged gradients, so the earliest stage is its source.
         *_, fault, verdict, kept = min(
-            self.team.all_gather(
-                (verdict.stage, not incident.fault, self.team.rank, incident.fault, verdict, kept)
+            self.world.all_gather(
+                (verdict.stage, not incident.fault, self.world.rank, incident.fault, verdict, kept)
             )
         )
-        if not self.team.is_rank_zero:
+        if not self.world.is_rank_zero:
             raise Stopped  # quietly: a launcher would end the first rank before it has reported
         what = fault[0] if fault else "loss"
         replay = self._keep(module, kept, weights)
@@ -194,13 +194,13 @@ class Investigator:
 
     def _record(self, trainer: Trainer, part: MicroBatch) -> dict[str, Any]:
         loader: Any = training_loader(trainer)
-        loader.latest = part.ticket
+        loader.latest = part.batch_indices
         return {
             "batch": part.batch,
             "batch_idx": part.batch_idx,
             "samples": loader.describe_batch(),
             # As ExactResume seeded the step, so that dropout and mixing repeat.
-            "seed": [self.seed, "batch", trainer.current_epoch, part.batch_idx, self.team.rank],
+            "seed": [self.seed, "batch", trainer.current_epoch, part.batch_idx, self.world.rank],
         }
 
     def _keep(self, module: LightningModule, own: dict[str, Any] | None, weights: Any) -> str:

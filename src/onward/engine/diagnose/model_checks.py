@@ -161,7 +161,7 @@ def _fit(
 ) -> Attempt:
     attempt = Attempt([], fitted=False)
     with bench.undoing():
-        for step in track(range(1, steps + 1), "Overfitting one batch"):
+        for step in track(range(1, steps + 1), "Overfitting one batch", unit="steps"):
             with LossSpy() as spy:
                 attempt.losses.append(update(bench, optimizer, batch))
             if not math.isfinite(attempt.losses[-1]):

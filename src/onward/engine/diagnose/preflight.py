@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 class Preflight(Callback):
     """Checks the machine, then the first batch. The checks must only read: no layer is run."""
 
-    def __init__(self, rungs: Checks[Bench], checkpoints_kept: int) -> None:
-        self.rungs, self.checkpoints_kept = rungs, checkpoints_kept
+    def __init__(self, candidates: Checks[Bench], checkpoints_kept: int) -> None:
+        self.candidates, self.checkpoints_kept = candidates, checkpoints_kept
         self._checked = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -37,7 +37,7 @@ class Preflight(Callback):
     ) -> None:
         if not self._checked:
             self._checked = True
-            for check in self.rungs.values():
+            for check in self.candidates.values():
                 _report(check(Bench(trainer, pl_module, batch)))
 
 

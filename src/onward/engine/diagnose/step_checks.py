@@ -11,7 +11,7 @@ from onward.engine.diagnose.bench import Bench, floats_in
 from onward.engine.diagnose.data_checks import describe_tensor
 from onward.engine.diagnose.doctor import Finding, error, ok, warning
 from onward.engine.diagnose.incident import Stage, fix_for, trace
-from onward.engine.gradients import gradient_norm
+from onward.engine.hardware.precision import gradient_norm
 from onward.engine.resume.optimizer_state import parameters_in
 from onward.engine.text import some
 

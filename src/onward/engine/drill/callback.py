@@ -2,9 +2,11 @@
 
 import json
 import math
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -12,29 +14,36 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from torch.optim import Optimizer
 
+from onward.engine.attributes import is_restored_elsewhere, is_users, reachable, users_objects
 from onward.engine.checkpoint.archive import read_checkpoint
 from onward.engine.checkpoint.checkpointer import Checkpointer
-from onward.engine.checkpoint.compare import digests
+from onward.engine.checkpoint.compare import digest_of, digests
+from onward.engine.checkpoint.encoding import CONTENT, KEPT, UNSAVED, Encoder
+from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.drill.course import (
+    ATTRIBUTE,
     BATCH,
+    BUFFER,
     CHECKPOINT,
     END,
     GRADIENT,
     LOSS,
     STATE,
+    WEIGHT,
     WORK,
     Course,
     Order,
     Save,
 )
-from onward.engine.drill.fingerprint import batch_state, other_state, saved_state
 from onward.engine.files import write_text
 from onward.engine.resume.lightning_internals import training_loaders
 from onward.engine.resume.signals import kill_self
+from onward.engine.torch_internals import named_tensors
 
 SECONDS_TO_BE_KILLED = 10
 EPOCHS_IF_UNKNOWN = 3
 ENGINE = "onward.engine."
+MOST_BYTES = 2**22
 
 
 class NoTracker(DummyLogger):
@@ -228,3 +237,46 @@ def _limit(count: int | None) -> float:
 
 def _whole(count: float) -> int | None:
     return math.ceil(count) if count < math.inf else None
+
+
+def saved_state(trainer: Any) -> dict[str, Any]:
+    """What is in the `state_dict`s, with each cause before its effects."""
+    weights = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))
+    state, data = trainer.lightning_module.state_dict(), trainer.datamodule
+    buffers = state if trainer.is_global_zero else {}  # every step copies those to the other ranks
+    return {
+        "datamodule": data.state_dict() if data else {},
+        "callbacks": {one.state_key: one.state_dict() for one in trainer.callbacks},
+        **{BUFFER + name: value for name, value in buffers.items() if name not in weights},
+        "precision": trainer.precision_plugin.state_dict(),
+        "lr_schedulers": [one.scheduler.state_dict() for one in trainer.lr_scheduler_configs],
+        "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
+        **{WEIGHT + name: value for name, value in state.items() if name in weights},
+    }
+
+
+def other_state(trainer: Any) -> dict[str, str]:
+    """The attributes of the user's objects, and the variables of the user's Python modules."""
+    files = {name: code for name, code in list(sys.modules.items()) if is_users(name)}
+    files.pop("__mp_main__", None)  # another name of the script
+    roots = {name: SimpleNamespace(**vars(files[name])) for name in sorted(files)}
+    found = list(reachable(users_objects(trainer) | roots, is_restored_elsewhere(trainer)))
+    module, state = trainer.lightning_module, {}
+    saved = module.state_dict().keys()
+    weights = (tensor for name, tensor in named_tensors(module) if name in saved)
+    encoder = Encoder({path: value for path, value, _ in found}, weights)
+    for path, value, in_data in found:
+        for name, part in encoder.parts_of(value).items():
+            where = path if name == CONTENT else f"{path}.{name}"
+            stored = encoder.part(part, where, name == CONTENT, MOST_BYTES, in_data)
+            if ".grad." not in f"{where}." and stored not in (None, KEPT, UNSAVED):
+                state[ATTRIBUTE + where] = _with_digests(stored)
+    return state
+
+
+def batch_state(batch: Any) -> str:
+    return _with_digests(Encoder({}).part(batch, "batch", False, math.inf, False))
+
+
+def _with_digests(stored: Any) -> str:
+    return repr(map_tensors(stored, lambda _, tensor: digest_of(tensor)))

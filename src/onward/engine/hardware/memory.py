@@ -98,8 +98,8 @@ def short_of_memory(device: torch.device, ranks_on_host: int, kept_back: int) ->
 class DeviceReport(Callback):
     """Logs each rank's device and memory after the first step; for a CPU, to run.log only."""
 
-    def __init__(self, team: World) -> None:
-        self.team, self._first_step, self._logged = team, 0, False
+    def __init__(self, world: World) -> None:
+        self.world, self._first_step, self._logged = world, 0, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step = trainer.global_step
@@ -109,7 +109,7 @@ class DeviceReport(Callback):
             return
         self._logged, device = True, trainer.strategy.root_device
         level = logging.DEBUG if device.type == "cpu" else logging.INFO
-        lines = self.team.all_gather(f"on {socket.gethostname()}: {describe_device(device)}")
+        lines = self.world.all_gather(f"on {socket.gethostname()}: {describe_device(device)}")
         for rank, line in enumerate(lines):
             log.log(level, "Rank %d %s.", rank, line)
 

@@ -1,16 +1,16 @@
 """Choosing a precision that the hardware really has, and scaling the loss under float16."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import plugins
+from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from onward.engine.gradients import gradient_norm
 from onward.engine.hardware.devices import Devices, gpu_ids
 from onward.engine.torch_internals import GROWTH_TRACKER, cpu_has_bfloat16
 
@@ -154,3 +154,12 @@ def precision_plugin(precision: str, device: str, scaling: Scaling) -> plugins.P
     if precision in ("16-true", "bf16-true"):
         return HalfPrecision(cast(Any, precision))
     return plugins.DoublePrecision() if precision == "64-true" else plugins.Precision()
+
+
+def gradient_norm(gradients: Iterable[Tensor]) -> Tensor:
+    """In float32 at least. torch's has the gradients' type, and float16 ends at 65,504."""
+    parts = [
+        torch.linalg.vector_norm(part, dtype=torch.float32) if part.itemsize < 4 else part
+        for part in gradients
+    ]
+    return torch.nn.utils.get_total_norm(parts)

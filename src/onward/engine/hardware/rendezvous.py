@@ -40,35 +40,35 @@ def hosts_store(rank: int) -> bool:
     return rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
-def launcher_store(team: World, patience: timedelta, are_coming: bool = False) -> dist.Store:
+def launcher_store(world: World, patience: timedelta, are_coming: bool = False) -> dist.Store:
     """The store of a launcher's ranks, once all have come. `are_coming`: this has started them."""
     env = os.environ
     for name, value in zip(("MASTER_ADDR", "MASTER_PORT"), slurm.meeting_place(), strict=True):
         env.setdefault(name, str(value))
-    host, port, serves = env["MASTER_ADDR"], int(env["MASTER_PORT"]), hosts_store(team.rank)
+    host, port, serves = env["MASTER_ADDR"], int(env["MASTER_PORT"]), hosts_store(world.rank)
     place = f"{host}:{port}"
     if not serves:  # torch would wait too, but in silence
-        _await_ranks(lambda: [] if _is_listening(host, port) else [0], team, patience, place)
+        _await_ranks(lambda: [] if _is_listening(host, port) else [0], world, patience, place)
     try:
         timeout = timedelta(seconds=CONNECT_SECONDS)
         store = dist.TCPStore(host, port, is_master=serves, timeout=timeout, multi_tenant=True)
         store.set_timeout(patience)
         return dist.PrefixStore(
-            name_attempt(store, team, patience, "" if are_coming else place), store
+            name_attempt(store, world, patience, "" if are_coming else place), store
         )
     except dist.DistError as error:
-        cause = f"Rank {team.rank} cannot meet the others at {place}: {_first_line(error)}"
+        cause = f"Rank {world.rank} cannot meet the others at {place}: {_first_line(error)}"
         raise OnwardError(cause, LAUNCHER_FIX) from error
 
 
-def name_attempt(store: dist.Store, team: World, patience: timedelta, place: str = "") -> str:
+def name_attempt(store: dist.Store, world: World, patience: timedelta, place: str = "") -> str:
     """Wait for all ranks. Returns a key prefix that they agree on, and no earlier attempt used.
 
     torchrun keeps its store across restarts, with the addresses of dead ranks in it. Its restart
     count differs between nodes. So every rank posts a random token, and the first rank replies to
     each token that it sees, stale or not, until all ranks have confirmed.
     """
-    token, absent = uuid.uuid4().hex, list(range(1, team.size))
+    token, absent = uuid.uuid4().hex, list(range(1, world.size))
 
     def call_roll() -> list[int]:
         absent[:] = [rank for rank in absent if not store.check([f"heard/{token}/{rank}"])]
@@ -78,16 +78,16 @@ def name_attempt(store: dist.Store, team: World, patience: timedelta, place: str
         return absent
 
     def from_first_rank(key: str) -> str:
-        _await_ranks(lambda: [] if store.check([key]) else [0], team, patience, place)
+        _await_ranks(lambda: [] if store.check([key]) else [0], world, patience, place)
         return store.get(key).decode()
 
-    if team.is_rank_zero:
-        _await_ranks(call_roll, team, patience, place)
+    if world.is_rank_zero:
+        _await_ranks(call_roll, world, patience, place)
         store.set(f"complete/{token}", token)
         return token
-    store.set(f"call/{team.rank}", token)
+    store.set(f"call/{world.rank}", token)
     name = from_first_rank(f"reply/{token}")
-    store.set(f"heard/{name}/{team.rank}", "")
+    store.set(f"heard/{name}/{world.rank}", "")
     return from_first_rank(f"complete/{name}")
 
 

@@ -26,7 +26,7 @@ class MetricsCsv(Logger):
     def __init__(self, path: Path, rows: int = 0) -> None:
         super().__init__()
         self.path = path
-        self.experiment = DummyLogger().experiment  # for code that sends a picture to every logger
+        self.experiment = DummyLogger().experiment  # for code that sends an image to every logger
         self._columns = ["step", "epoch"]
         self._rows = self._size = 0
         self._rewind(rows)

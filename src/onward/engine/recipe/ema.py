@@ -26,10 +26,13 @@ class WeightEma(Callback):
         self.decay = decay
         self.average: dict[str, torch.Tensor] = {}
         self._live: dict[str, torch.Tensor] = {}
-        self._step = 0
+        self._step, self._has_started = 0, False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._has_started = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step = trainer.global_step
+        self._step, self._has_started = trainer.global_step, True
         saved = self.average
         self.average = {
             name: _widened(weight).clone().copy_(placed_like(weight, saved.get(name, weight)))
@@ -70,7 +73,8 @@ class WeightEma(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self.average = checkpoint["state_dict"]
+        if not self._has_started:  # a resume calls this hook again, after the opening hooks
+            self.average = checkpoint["state_dict"]
 
 
 def _widened(weight: torch.Tensor) -> torch.Tensor:

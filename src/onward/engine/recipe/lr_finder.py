@@ -22,8 +22,8 @@ MARGIN = 10  # the loss turns well after the rate has become too high for a whol
 class LrFinder(Callback):
     """For a throwaway model whose optimizer was made with `RATES[0]`. Groups keep their shares."""
 
-    def __init__(self, team: World) -> None:
-        self.team = team
+    def __init__(self, world: World) -> None:
+        self.world = world
         self.losses: list[float] = []
         self._loss, self._step = 0.0, 0
         self._shares: dict[Optimizer, list[float]] = {}
@@ -60,7 +60,7 @@ class LrFinder(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step != self._step:
-            self.losses.append(sum(self.team.all_gather(self._loss)) / self.team.size)
+            self.losses.append(sum(self.world.all_gather(self._loss)) / self.world.size)
             self._loss, self._step = 0.0, trainer.global_step
             trainer.should_stop = len(self.losses) == len(RATES) or has_diverged(self.losses)
 

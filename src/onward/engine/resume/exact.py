@@ -314,8 +314,7 @@ class ExactResume(HookSeeds):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(state))
-            if not is_onwards(type(callback)):  # it may keep its state in the checkpoint itself
-                callback.on_load_checkpoint(trainer, module, for_hooks)
+            callback.on_load_checkpoint(trainer, module, for_hooks)  # its state may lie there
         self._found.restore()
         restore(metrics_of(module), own.get("metrics", {}))
         if self.position.epoch:
@@ -345,11 +344,6 @@ class ExactResume(HookSeeds):
                 f"{fix}, or add {argument('allow_data_change', True)} to go on with the new data.",
             )
         log.info("The training data has changed: %s.", change)
-
-
-def is_onwards(kind: Any) -> bool:
-    """Or a subclass of one of Onward's classes."""
-    return any(base.__module__.startswith("onward.") for base in getattr(kind, "__mro__", ()))
 
 
 def training_loader(trainer: Trainer) -> TrainingLoader | StreamLoader | SeveralLoaders:

@@ -44,6 +44,7 @@ Changes = dict[tuple[str, str], Any]
 """By an object's path and the name of an attribute, or `CONTENT`: the encoded value."""
 
 LATEST = {KIND: "latest"}
+FREEZING = ("training", "requires_grad", "_held")
 MOST_BYTES = 2**28  # of one value, beyond four times the weights
 MOST_DATA_BYTES = 2**24  # of one value in the data, such as a weight for each sample
 CLOCK_NAME = re.compile(r"time|clock|start|beg[aiu]n|deadline|^_?(tic|t0)$", re.IGNORECASE)
@@ -71,6 +72,13 @@ class FoundState:
         self._saved, self._is_resume = _own_part(saved, self.world.rank), bool(saved)
         self._settings = _settings(trainer)
         self._has_changed = settings_changed or self._saved.get("settings") != self._settings
+        if settings_changed and any(
+            getattr(c, "derives_freezing", False) for c in trainer.callbacks
+        ):
+            # That callback sets these from the position, and obeys the new settings.
+            for moment in self._saved.keys() & {"now", "epoch", "reload"}:
+                changes = self._saved[moment].items()
+                self._saved[moment] = {part: v for part, v in changes if part[1] not in FREEZING}
         self._opening: Changes = self._saved.get("opening", {})
         """The plain values that the hooks at the start of the run set."""
         self._fresh = {
@@ -189,9 +197,6 @@ class FoundState:
     def _look(self, has_gradients: bool = False) -> tuple[Changes, Encoder]:
         # During a validation, as when a stock ModelCheckpoint saves, every layer is in eval mode.
         ignored = {*["grad"] * (not has_gradients), *["training"] * self.trainer.validating}
-        # A callback that sets these from the position also obeys settings that a resume changed.
-        if any(getattr(one, "derives_freezing", False) for one in self.trainer.callbacks):
-            ignored |= {"training", "requires_grad"}
         changes, encoder = Changes(), self._encoder()
         for one in self._still_reached(encoder):
             if CONTENT in one.start and one.members and one.members == _members(one.value):

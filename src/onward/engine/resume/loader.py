@@ -3,6 +3,7 @@
 import random
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, islice, pairwise, zip_longest
@@ -24,7 +25,6 @@ from onward.engine.errors import UserError, argument
 from onward.engine.resume.batch_source import BatchSource, draws_at
 from onward.engine.resume.generators import Seeds, generators_of, own_seeds, reseed_generators
 from onward.engine.resume.lightning_internals import is_fetching, scoring_loaders, training_loaders
-from onward.engine.resume.own_iter import can_be_fed, has_own_iter, through_own_iter
 from onward.engine.resume.position import (
     Position,
     batch_shares,
@@ -414,3 +414,37 @@ def _split(batch: list[Any], count: int) -> list[list[Any]]:
         share(batch, part, count) if len(batch) < count else batch[part::count]
         for part in range(count)
     ]
+
+
+def has_own_iter(loader: object) -> bool:
+    """One that has a state, as torchdata's does, only overrides it to keep its place."""
+    is_overridden = isinstance(loader, DataLoader) and type(loader).__iter__ != DataLoader.__iter__
+    return is_overridden and not hasattr(loader, "load_state_dict")
+
+
+def through_own_iter(loader: DataLoader, batches: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """The loader's own `__iter__`, in which `super().__iter__()` gives `batches()`."""
+    if not has_own_iter(loader):
+        return batches()
+    source = type("Fed", (DataLoader,), {"__iter__": lambda _: batches()})
+    twin: Any = object.__new__(type(type(loader).__name__, (type(loader), source), {}))
+    twin.__dict__ = vars(loader)
+    return iter(twin)
+
+
+def can_be_fed(loader: DataLoader) -> bool:
+    """Whether it makes one pass over what `super().__iter__()` gives."""
+
+    def stop() -> Iterator[Any]:
+        raise _Asked
+
+    if has_own_iter(loader) and type(loader).__len__ != DataLoader.__len__:
+        return False
+    with suppress(_Asked):
+        next(through_own_iter(loader, stop), None)
+        return False
+    return True
+
+
+class _Asked(BaseException):
+    pass

@@ -29,11 +29,11 @@ TUNERS = {
 }
 
 
-def with_escorts(callbacks: list[Callback], opened: OpenRun) -> list[Callback]:
+def with_resume_helpers(callbacks: list[Callback], opened: OpenRun) -> list[Callback]:
     """`callbacks`, each followed by what it needs."""
-    escorted: list[Callback] = []
+    helped: list[Callback] = []
     for callback in callbacks:
-        escorted.append(callback)
+        helped.append(callback)
         for kind, (setting, method) in TUNERS.items():
             if isinstance(callback, kind):
                 raise UserError(
@@ -43,12 +43,12 @@ def with_escorts(callbacks: list[Callback], opened: OpenRun) -> list[Callback]:
                     else f"Leave it out, and call Tuner(trainer).{method}(model) before fit.",
                 )
         if isinstance(callback, StochasticWeightAveraging):
-            escorted.append(SwaEscort(callback))
+            helped.append(SwaResume(callback))
         elif isinstance(callback, ModelCheckpoint) and not isinstance(callback, Checkpointer):
-            escorted.append(CheckpointEscort(callback, opened))
+            helped.append(ModelCheckpointResume(callback, opened))
         elif hasattr(callback, "already_saved"):  # SaveConfigCallback, which is slow to import
-            escorted.insert(-1, SaveConfigOnce(callback))
-    return escorted
+            helped.insert(-1, SaveConfigOnce(callback))
+    return helped
 
 
 class SaveConfigOnce(Callback):
@@ -63,7 +63,7 @@ class SaveConfigOnce(Callback):
             self.saver.already_saved = True
 
 
-class SwaEscort(Callback):
+class SwaResume(Callback):
     def __init__(self, swa: StochasticWeightAveraging) -> None:
         self.swa = swa
 
@@ -86,7 +86,7 @@ class SwaEscort(Callback):
                 lightning_internals.validate_now(trainer)
 
 
-class CheckpointEscort(Callback):
+class ModelCheckpointResume(Callback):
     """Keeps a ModelCheckpoint's files apart from the run's own, and a resume from doubling them."""
 
     def __init__(self, saver: ModelCheckpoint, opened: OpenRun) -> None:

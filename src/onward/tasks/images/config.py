@@ -1,4 +1,4 @@
-"""The picture task's settings. conf/tasks/images/ explains each key.
+"""The image task's settings. conf/tasks/images/ explains each key.
 
 Every command imports this file, so it must not import torch.
 """
@@ -37,6 +37,7 @@ Strategy = Literal["probe", "partial", "gradual", "probe_then_full", "full", "lo
 STRATEGIES = get_args(Strategy)
 Problem = Literal["multiclass", "multilabel", "regression"]
 CachePrecision = Literal["32-true", "16-mixed", "bf16-mixed", "int8"]
+IMAGE_DATA = "onward.tasks.images.data.datamodule.ImageData"
 INHERITED = Inherited()
 LABEL_SOURCE = Inherited(("data.labels", "data.labels_from", "data.name_pattern", "data.dataset"))
 FOLDING = Inherited(("data.val_fraction", "data.folds"))
@@ -101,8 +102,9 @@ class AugmentSettings(Section):
     erase: Share = 0.0
 
 
-class PictureSettings(DataSettings):
+class ImageDataSettings(DataSettings):
     is_open = False
+    target: Annotated[str, FIXED] = Field(IMAGE_DATA, alias="_target_")
     root: Annotated[str | None, PATH, HARMLESS]
     labels: Annotated[Tables | dict[Split, str | None], PATH, HARMLESS, SOURCE, LABEL_SOURCE]
     corrections: Annotated[Tables, PATH, HARMLESS, SOURCE, INHERITED] = None
@@ -132,6 +134,10 @@ class PictureSettings(DataSettings):
     transform: Annotated[dict[str, Any] | None, Decides(("finetune.views", "data.resident"))]
     balanced: bool
     grow_epochs: Epochs
+
+    def extra_arguments(self) -> Collection[str]:
+        """Those of the data module, and so any that the user adds to it."""
+        return keywords_of(locate(self.target, "data._target_")) - {"splits"}
 
     @property
     def correction_tables(self) -> list[str]:
@@ -166,10 +172,6 @@ class ClassifierSettings(ModelSettings):
         given = {"network", "classes", "plan", "optimizer", "scheduler", "objective"}  # by the task
         return keywords_of(locate(self.target, "model._target_")) - given
 
-    def own_node(self) -> dict[str, Any]:
-        taken = {"_target_", *self.extra_arguments()}
-        return {key: value for key, value in self.to_dict().items() if key in taken}
-
 
 class FinetuneSettings(Section):
     strategy: Annotated[Strategy | Auto, Decides(RECIPE)]
@@ -190,13 +192,13 @@ class FinetuneSettings(Section):
     cache_gb: Annotated[Gigabytes, HARMLESS]  # where it turns the cache off, `cache` says so
 
 
-class PictureConfig(Settings):
+class ImageDataConfig(Settings):
     """With a LightningModule of your own."""
 
-    data: PictureSettings
+    data: ImageDataSettings
 
 
-class ImageConfig(PictureConfig):
+class ImageConfig(ImageDataConfig):
     model: ClassifierSettings
     finetune: FinetuneSettings
 
@@ -205,6 +207,6 @@ class ImageConfig(PictureConfig):
         return bool(self.model.pretrained or self.model.weights)
 
     @property
-    def is_glance(self) -> bool:
+    def is_debug_run(self) -> bool:
         """A debugging run, too short to repay a pass over all the data."""
         return bool(self.trainer.fast_dev_run or self.trainer.overfit_batches)

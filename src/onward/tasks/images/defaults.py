@@ -1,4 +1,4 @@
-"""What each `auto` of the picture task becomes."""
+"""What each `auto` of the image task becomes."""
 
 import math
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ TAPS = 3
 LEAST_STEPS_AN_EPOCH = 200
 LARGER_SIZE = 224
 GOOD_ENOUGH = 0.94
-"""Above this accuracy, a few hundred pictures could not show a gain worth the time."""
+"""Above this accuracy, a few hundred images could not show a gain worth the time."""
 USUAL_GAIN = 0.2
-"""The share of the mistakes that a higher rung removes."""
+"""The share of the mistakes that a larger candidate removes."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Situation:
     """All that the defaults may depend on."""
 
     count: int
-    """Of training pictures."""
+    """Of training images."""
     side: int
-    """A typical picture's shorter side, in pixels."""
+    """A typical image's shorter side, in pixels."""
     device: str
     memory: int = 0
     """The bytes of one GPU."""
@@ -39,18 +39,18 @@ class Situation:
 
     @property
     def details_count(self) -> bool:
-        """A class is the picture's subject. Labels and amounts may be small, or at its edge."""
+        """A class is the image's subject. Labels and amounts may be small, or at its edge."""
         return self.problem != "multiclass"
 
 
-class Rung(NamedTuple):
-    """A backbone at a picture size."""
+class Candidate(NamedTuple):
+    """A backbone at an image size."""
 
     name: str
     size: int
 
     @classmethod
-    def of(cls, settings: dict[str, Any]) -> "Rung":
+    def of(cls, settings: dict[str, Any]) -> "Candidate":
         return cls(settings["model.name"], settings["data.image_size"])
 
     @property
@@ -59,42 +59,44 @@ class Rung(NamedTuple):
 
     @property
     def work(self) -> float:
-        """For comparing two rungs' times. Attention grows faster than the pixels do."""
+        """For comparing two candidates' times. Attention grows faster than the pixels do."""
         return self.size**2.2 * (3.7 if self.name == STRONGER_BACKBONE else 1)
 
-    def is_much_like(self, other: "Rung") -> bool:
+    def is_much_like(self, other: "Candidate") -> bool:
         return self.name == other.name and self.size < 1.25 * other.size
 
 
-def larger(situation: Situation, rung: Rung) -> Rung | None:
-    """What a run with no budget tries, if its pictures have that much more to show."""
+def larger(situation: Situation, candidate: Candidate) -> Candidate | None:
+    """What a run with no budget tries, if its images have that much more to show."""
     size = 14 * math.floor(min(situation.side, LARGER_SIZE) / 14)
-    is_quick = rung.name == BACKBONE and situation.on_cpu and not situation.details_count
-    return Rung(BACKBONE, size) if is_quick and size >= 1.25 * rung.size else None
+    is_quick = candidate.name == BACKBONE and situation.on_cpu and not situation.details_count
+    return Candidate(BACKBONE, size) if is_quick and size >= 1.25 * candidate.size else None
 
 
 def backbones_from(name: str, is_open: bool) -> list[str]:
     return [name, STRONGER_BACKBONE] if is_open and name == BACKBONE else [name]
 
 
-def rungs_above(situation: Situation, rung: Rung, name: str, card: BackboneSpec) -> list[Rung]:
+def larger_candidates(
+    situation: Situation, candidate: Candidate, name: str, card: BackboneSpec
+) -> list[Candidate]:
     """Largest first. More pixels beat a larger backbone, so that may give up only a few."""
     if card.fixed_size:
         return []
     native = LARGER_SIZE if name in DINOV2 else card.preprocessing.size
-    most = min(native, situation.side)  # enlarging a picture buys nothing
-    least = 1.25 * rung.size if name == rung.name else 0.75 * rung.size
+    most = min(native, situation.side)  # enlarging an image buys nothing
+    least = 1.25 * candidate.size if name == candidate.name else 0.75 * candidate.size
     stride = 14 if name in DINOV2 else card.stride
-    sizes = range(max(most, rung.size) // stride * stride, math.ceil(least) - 1, -stride)
-    return [Rung(name, size) for size in sizes]
+    sizes = range(max(most, candidate.size) // stride * stride, math.ceil(least) - 1, -stride)
+    return [Candidate(name, size) for size in sizes]
 
 
-def model_name(own_pictures: bool) -> str:
-    return BACKBONE if own_pictures else SMALL_CNN
+def model_name(own_images: bool) -> str:
+    return BACKBONE if own_images else SMALL_CNN
 
 
 def strategy(situation: Situation, hub_weights: bool) -> str:
-    """A frozen backbone sees each picture once; training it costs three times that an epoch."""
+    """A frozen backbone sees each image once; training it costs three times that an epoch."""
     if not hub_weights:
         return "full"
     return "probe" if situation.on_cpu or situation.count < 1000 else "probe_then_full"
@@ -106,7 +108,7 @@ def taps(hub_weights: bool) -> int:
 
 
 def tap_spread(situation: Situation, name: str) -> bool:
-    """An amount shows in how a picture's parts differ. On a wide backbone the fit gets slow."""
+    """An amount shows in how an image's parts differ. On a wide backbone the fit gets slow."""
     return situation.problem == "regression" and name == BACKBONE
 
 
@@ -124,7 +126,7 @@ def image_size(situation: Situation, name: str, card: BackboneSpec, trained: boo
     elif not trained:
         wanted = _within(situation.side, 32, native)
     elif name == BACKBONE and situation.on_cpu:
-        # It holds up well on few patches. Few pictures leave time for more of them.
+        # It holds up well on few patches. Few images leave time for more of them.
         at_native = 2000 if situation.details_count else 100
         affordable = _within(native * math.sqrt(at_native / situation.count), 112, native)
         wanted = _within(1.25 * situation.side, 84, affordable)
@@ -138,21 +140,21 @@ def image_size(situation: Situation, name: str, card: BackboneSpec, trained: boo
 
 
 def crop(situation: Situation, card: BackboneSpec, size: int) -> float:
-    """The weights' own margin, unless the pictures have none to spare."""
+    """The weights' own margin, unless the images have none to spare."""
     if situation.details_count or (situation.side <= size and not card.fixed_size):
         return 1.0
     return card.preprocessing.size / card.preprocessing.resize
 
 
 def augmentation(situation: Situation, usual: str, size: int, trained: bool) -> str:
-    """A crop of a picture that has no pixels to spare is blurred, and validation's is not."""
+    """A crop of an image that has no pixels to spare is blurred, and validation's is not."""
     if trained and situation.on_cpu and situation.side <= size:
         return {"standard": "flip", "no_flip": "shift"}.get(usual, usual)
     return usual
 
 
 def with_turns(preset: str) -> str | None:
-    """For pictures that prove to have no up."""
+    """For images that prove to have no up."""
     return {"standard": "overhead", "no_flip": "overhead", "flip": "turn", "shift": "turn"}.get(
         preset
     )

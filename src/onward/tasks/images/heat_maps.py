@@ -1,4 +1,4 @@
-"""Which parts of a picture a model's answer rests on."""
+"""Which parts of an image a model's answer rests on."""
 
 import math
 from collections.abc import Callable
@@ -11,18 +11,18 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
-from onward.inference.predictor import Forward
+from onward.inference.predictor import Forward, first_output
 from onward.tasks.images.model.layers import find_blocks
 from onward.tasks.images.preprocessing import Preprocessing
 
 FINEST_GRID = 16  # finer maps show mostly noise
-HOTTEST = 0.15  # of a picture
+HOTTEST = 0.15  # of an image
 COVERS = 7  # along each side
 Evidence = Callable[[Tensor], Tensor]
 
 
 def heat_maps(model: Forward, inputs: Tensor, evidence: Evidence) -> Tensor:
-    """(pictures, size, size), from 0 at a picture's median evidence to 1 at its strongest.
+    """(images, size, size), from 0 at an image's median evidence to 1 at its strongest.
 
     Gradients need a network whose blocks keep a grid. Any other, and an exported program, is asked
     again with one part after another covered.
@@ -41,8 +41,8 @@ def heat_maps(model: Forward, inputs: Tensor, evidence: Evidence) -> Tensor:
     return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
 
 
-def on_whole_picture(heat: Tensor, size: tuple[int, int], fitted: Preprocessing) -> np.ndarray:
-    """The map at a picture's own (width, height), with 0 where the crop left it out."""
+def on_whole_image(heat: Tensor, size: tuple[int, int], fitted: Preprocessing) -> np.ndarray:
+    """The map at an image's own (width, height), with 0 where the crop left it out."""
     side = {"crop": min(size) * fitted.size / fitted.resize, "pad": max(size)}.get(fitted.fit_mode)
     across, down = (whole / (side or whole) * len(heat) / 2 for whole in size)
     middle = len(heat) / 2
@@ -51,9 +51,9 @@ def on_whole_picture(heat: Tensor, size: tuple[int, int], fitted: Preprocessing)
     return np.array(grid.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR))
 
 
-def overlaid(picture: Image.Image, heat: np.ndarray) -> Image.Image:
+def overlaid(image: Image.Image, heat: np.ndarray) -> Image.Image:
     """Dim and grey where the evidence is none, then red, then yellow."""
-    grey = np.array(picture.convert("L"), dtype=np.float32)[..., None] / 255
+    grey = np.array(image.convert("L"), dtype=np.float32)[..., None] / 255
     colour = (heat[..., None] * [2.5, 2, 0] - [0, 1, 0]).clip(0, 1)
     return Image.fromarray((255 * (0.5 * grey + 0.5 * colour)).round().astype(np.uint8))
 
@@ -64,7 +64,8 @@ def _by_gradients(
     model: Any, inputs: Tensor, evidence: Evidence
 ) -> tuple[Tensor, list[Tensor]] | None:
     """The evidence, and three maps summed over the blocks. No map is right for every network."""
-    blocks = list(find_blocks(getattr(model, "backbone", model)).values())
+    backbone = next((m.backbone for m in model.modules() if hasattr(m, "backbone")), model)
+    blocks = list(find_blocks(backbone).values())
     seen: list[Tensor] = []
 
     def watch(_: nn.Module, __: Any, output: Any) -> Any:
@@ -99,7 +100,7 @@ def _by_gradients(
 
 @torch.no_grad()
 def _most_telling(model: Forward, inputs: Tensor, weights: Tensor, maps: list[Tensor]) -> Tensor:
-    """For each picture, the map whose hottest part takes the most evidence away when covered."""
+    """For each image, the map whose hottest part takes the most evidence away when covered."""
     plain, left = inputs.mean((2, 3), keepdim=True), []
     for heat in maps:
         least = heat.flatten(1).quantile(1 - HOTTEST, dim=1)[:, None, None]
@@ -110,7 +111,7 @@ def _most_telling(model: Forward, inputs: Tensor, weights: Tensor, maps: list[Te
 
 
 def _outputs(model: Forward, inputs: Tensor) -> Tensor:
-    return model(inputs).float().view(len(inputs), -1)
+    return first_output(model(inputs)).float().view(len(inputs), -1)
 
 
 def _enlarged(grids: Tensor, inputs: Tensor) -> Tensor:
@@ -120,27 +121,25 @@ def _enlarged(grids: Tensor, inputs: Tensor) -> Tensor:
 
 
 def _as_grid(hidden: Tensor, count: int) -> Tensor | None:
-    """(pictures, rows, columns, channels), without any class and register tokens."""
+    """(images, rows, columns, channels), without any class and register tokens."""
     if hidden.ndim == 3:
         side = math.isqrt(hidden.shape[1])
         hidden = hidden[:, -side * side :].unflatten(1, (side, side))
     elif hidden.ndim == 4 and hidden.shape[2] == hidden.shape[3]:
-        hidden = hidden.permute(0, 2, 3, 1)  # pictures are square, so channels came first
+        hidden = hidden.permute(0, 2, 3, 1)  # images are square, so channels came first
     is_grid = hidden.ndim == 4 and len(hidden) == count and hidden.shape[1] == hidden.shape[2] > 1
     return hidden if is_grid else None
 
 
 @torch.no_grad()
-def _by_occlusion(model: Forward, picture: Tensor, evidence: Evidence) -> Tensor:
+def _by_occlusion(model: Forward, image: Tensor, evidence: Evidence) -> Tensor:
     """How much the evidence falls when the mean colour covers a cell and half of its neighbours."""
-    places = (torch.arange(picture.shape[-1], device=picture.device) + 0.5) / picture.shape[-1]
+    places = (torch.arange(image.shape[-1], device=image.device) + 0.5) / image.shape[-1]
     near = [(COVERS * places - cell - 0.5).abs() < 1 for cell in range(COVERS)]
-    plain = picture.mean((1, 2), keepdim=True)
-    whole = _outputs(model, picture[None])
+    plain = image.mean((1, 2), keepdim=True)
+    whole = _outputs(model, image[None])
     rows = [
-        _outputs(
-            model, torch.stack([plain.where(row[:, None] & column, picture) for column in near])
-        )
+        _outputs(model, torch.stack([plain.where(row[:, None] & column, image) for column in near]))
         for row in near
     ]
     return ((whole - torch.stack(rows)) * evidence(whole)).sum(-1)

@@ -11,13 +11,14 @@ import numpy as np
 from onward.engine.errors import UserError
 from onward.inference.answers import Answer, Labels, Prediction, Value
 from onward.inference.onnx_program import OnnxProgram
+from onward.inference.predictor import first_output
 from onward.tasks.images import standalone
-from onward.tasks.images.picture_model import PictureModel, no_references
+from onward.tasks.images.image_model import ImageModel, no_features, no_references
 from onward.tasks.images.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True, repr=False)
-class OnnxClassifier(PictureModel):
+class OnnxClassifier(ImageModel):
     """Onward's decoder, and the arithmetic of the export's predict.py."""
 
     forward: OnnxProgram
@@ -46,7 +47,7 @@ class OnnxClassifier(PictureModel):
         try:
             return replace(self, most_novel=self.references.threshold(share))
         except ValueError as error:
-            raise UserError(str(error), "Change it, or validate on more pictures.") from None
+            raise UserError(str(error), "Change it, or validate on more images.") from None
 
     @cached_property
     def _in_torch(self) -> Any:
@@ -54,11 +55,14 @@ class OnnxClassifier(PictureModel):
         return predictor.Classifier.around(self.forward, self.description, torch.device("cpu"))
 
     def _features(self, pixels: np.ndarray) -> np.ndarray:
+        if "module" in self.description["architecture"]:
+            raise no_features()
         return self.forward.with_features(self._as_input(pixels))[1]
 
     def _answers(self, pixels: np.ndarray, top_k: int) -> Iterator[Answer]:
         if self.references is None or self.most_novel is None:
-            outputs, known = self.forward(self._as_input(pixels)), [None] * len(pixels)
+            outputs = first_output(self.forward(self._as_input(pixels)))
+            known = [None] * len(pixels)
         else:
             outputs, features = self.forward.with_features(self._as_input(pixels))
             known = (self.references.novelty(features) <= self.most_novel).tolist()

@@ -1,4 +1,4 @@
-"""A trained classifier, ready to name pictures."""
+"""A trained classifier, ready to name images."""
 
 import sys
 from collections.abc import Iterator
@@ -9,21 +9,19 @@ from typing import Any, Self
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from onward.engine.errors import UserError
 from onward.inference.answers import Answer
 from onward.inference.predictor import Forward, Predictor
 from onward.tasks.images.data.decode import Source
-from onward.tasks.images.heat_maps import heat_maps, on_whole_picture, overlaid
+from onward.tasks.images.heat_maps import heat_maps, on_whole_image, overlaid
+from onward.tasks.images.image_model import ImageModel, no_features, no_references
 from onward.tasks.images.inputs import as_source
-from onward.tasks.images.memory_format import memory_format
 from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.objectives import Multiclass, Objective, stored_objective
-from onward.tasks.images.picture_model import PictureModel, no_references
 from onward.tasks.images.preprocessing import STEPS as CROP_STEPS
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, memory_format
 from onward.tasks.images.references import References
 
 OVERLAY_SIDE = 640
@@ -32,7 +30,7 @@ STEPS = (*CROP_STEPS, f"{LAST_STEP} {Multiclass.output}")
 
 
 @dataclass(frozen=True, repr=False)
-class Classifier(PictureModel, Predictor):
+class Classifier(ImageModel, Predictor):
     STEPS = STEPS
     SCRIPT = Path(__file__).with_name("standalone.py")
     forward: Forward
@@ -42,9 +40,15 @@ class Classifier(PictureModel, Predictor):
     objective: Objective = None  # type: ignore[assignment]
     references: References | None = None
     most_novel: float | None = None
-    """A picture whose novelty is above this is not `known`."""
+    """An image whose novelty is above this is not `known`."""
 
-    restore = staticmethod(restore_network)
+    @staticmethod
+    def restore(description: dict[str, Any], state_dict: dict[str, Tensor]) -> nn.Module:
+        if "module" not in description["architecture"]:
+            return restore_network(description, state_dict)
+        from onward.tasks.images.model.own_forward import restore_module  # it imports Lightning
+
+        return restore_module(description, state_dict)
 
     @classmethod
     def around(cls, forward: Forward, description: dict[str, Any], device: torch.device) -> Self:
@@ -58,7 +62,7 @@ class Classifier(PictureModel, Predictor):
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
         """What `onward.load` makes of an ONNX export counts as one too."""
-        return (cls is Classifier and issubclass(other, PictureModel)) or NotImplemented
+        return (cls is Classifier and issubclass(other, ImageModel)) or NotImplemented
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "objective", self.objective or Multiclass(self.classes))
@@ -91,13 +95,13 @@ class Classifier(PictureModel, Predictor):
         heat = self._heat(image)
         sensor = self.preprocessing.sensor
         size = sensor.decode(as_source(image, sensor), at_least=sys.maxsize).size
-        return on_whole_picture(heat, size, self.preprocessing)
+        return on_whole_image(heat, size, self.preprocessing)
 
     def overlay(self, file: Source) -> Image.Image:
         heat = self._heat(file)
-        picture = self.preprocessing.sensor.decode(file, at_least=OVERLAY_SIDE).copy()
-        picture.thumbnail((OVERLAY_SIDE, OVERLAY_SIDE))
-        return overlaid(picture, on_whole_picture(heat, picture.size, self.preprocessing))
+        image = self.preprocessing.sensor.decode(file, at_least=OVERLAY_SIDE).copy()
+        image.thumbnail((OVERLAY_SIDE, OVERLAY_SIDE))
+        return overlaid(image, on_whole_image(heat, image.size, self.preprocessing))
 
     def rejecting(self, share: float) -> Self:
         if self.references is None:
@@ -105,31 +109,27 @@ class Classifier(PictureModel, Predictor):
         return replace(self, most_novel=self.references.threshold(share))
 
     @torch.inference_mode()
-    def logits(self, pictures: Tensor) -> Tensor:
+    def logits(self, images: Tensor) -> Tensor:
         """From a uint8 batch that `preprocessing` has cut to size."""
-        return self.forward(self._as_input(pictures)).float().cpu()
+        return self.checked_forward(self._as_input(images)).float().cpu()
 
     @torch.inference_mode()
-    def logits_and_features(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         if not (with_features := getattr(self.forward, "with_features", None)):
-            raise UserError(
-                "This model gives no features: it is a module of your own, or an early "
-                "TorchScript export.",
-                "Call your module's own layers, or run `onward export` again.",
-            )
-        logits, features = with_features(self._as_input(pictures))
-        return logits.float().cpu(), features.float().cpu()
+            raise no_features()
+        outputs, features = with_features(self._as_input(images))
+        return self.logits_in(outputs, len(images)).float().cpu(), features.float().cpu()
 
-    def heat(self, pictures: Tensor) -> Tensor:
-        """A map for each picture of a uint8 batch."""
-        return heat_maps(self.forward, self._as_input(pictures), self.objective.evidence)
+    def heat(self, images: Tensor) -> Tensor:
+        """A map for each image of a uint8 batch."""
+        return heat_maps(self.forward, self._as_input(images), self.objective.evidence)
 
     def _heat(self, image: Source) -> Tensor:
         return self.heat(_as_batch(self.pixels(image)[None]))[0]
 
-    def _as_input(self, pictures: Tensor) -> Tensor:
-        images = self.preprocessing.normalize(pictures.to(self.device))
-        return images.contiguous(memory_format=memory_format())
+    def _as_input(self, images: Tensor) -> Tensor:
+        batch = self.preprocessing.normalize(images.to(self.device))
+        return batch.contiguous(memory_format=memory_format())
 
     def _features(self, pixels: np.ndarray) -> np.ndarray:
         return self.logits_and_features(_as_batch(pixels))[1].numpy()

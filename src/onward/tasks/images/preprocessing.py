@@ -1,4 +1,4 @@
-"""How a picture becomes a network's input: one recipe for validation, prediction and export.
+"""How an image becomes a network's input: one recipe for validation, prediction and export.
 
 torch is imported only where a tensor is made, as an ONNX export is used without it.
 """
@@ -15,14 +15,12 @@ from PIL import Image
 
 from onward.tasks.images.data.decode import Source
 from onward.tasks.images.data.sensor import Sensor
+from onward.tasks.images.standalone import PADDING, fitted, resized, trimmed
 
 if TYPE_CHECKING:
     import torch
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-LONGEST_ASPECT = 8
-"""A longer strip is cropped first, because enlarging all of it could take gigabytes."""
-PADDING = 128
 STEPS = (
     "Apply the EXIF rotation and convert to RGB, with any transparency on white.",
     "Scale the shorter side to `resize` (the longer rounds down) with Pillow's `interpolation`.",
@@ -34,7 +32,7 @@ BANDS_STEPS = (
     "No band is opacity.",
 )
 LEVELS_STEPS = (
-    "Unless the picture has 8 bits, read its values in full (Pillow keeps only 8 bits of a "
+    "Unless the image has 8 bits, read its values in full (Pillow keeps only 8 bits of a "
     "colour), and clip them to `levels`, which is [black, white]. Each becomes "
     "round((value - black) / (white - black) * 255). NaN and a TIFF's no-data value become 0.",
 )
@@ -69,32 +67,30 @@ class Preprocessing:
         return Sensor(self.levels, self.bands)
 
     def load(self, source: Source) -> torch.Tensor:
-        """A file, its bytes or a PIL picture as uint8 CHW, exactly as validation sees it."""
+        """A file, its bytes or a PIL image as uint8 CHW, exactly as validation sees it."""
         return self.fit(self.reduced(source))
 
     def reduced(self, source: Source) -> Image.Image:
-        """The whole picture at working size, which is all that `fit` needs of it."""
+        """The whole image at working size, which is all that `fit` needs of it."""
         # JPEG's own reduction is coarse, so leave the last factor of two to the proper filter.
-        picture = self.sensor.decode(source, at_least=2 * self.resize)
+        image = self.sensor.decode(source, at_least=2 * self.resize)
         if self.fit_mode != "crop":
-            return self._whole(picture)
-        picture = _trimmed(picture)
-        at_resize = self.working_side(min(picture.size)) == self.resize
-        return self._resized(picture) if at_resize else picture
+            return Image.fromarray(self.square(image))
+        image = trimmed(image)
+        at_resize = self.working_side(min(image.size)) == self.resize
+        return resized(image, self.to_dict()) if at_resize else image
 
     def working_side(self, side: int) -> int:
-        """A much smaller picture is kept as it is: enlarged, it would only fill the cache."""
+        """A much smaller image is kept as it is: enlarged, it would only fill the cache."""
         return self.resize if side >= 0.75 * self.resize or self.fit_mode != "crop" else side
 
-    def fit(self, picture: Image.Image) -> torch.Tensor:
-        """An RGB picture as a uint8 CHW square."""
-        return _as_tensor(self.square(picture))
+    def fit(self, image: Image.Image) -> torch.Tensor:
+        """An RGB image as a uint8 CHW square."""
+        return _as_tensor(self.square(image))
 
-    def square(self, picture: Image.Image) -> np.ndarray:
-        """An RGB picture as a uint8 HWC square."""
-        if self.fit_mode == "crop":
-            return np.array(_central(self._resized(_trimmed(picture)), self.size, self.size))
-        return np.array(self._whole(picture))
+    def square(self, image: Image.Image) -> np.ndarray:
+        """An RGB image as a uint8 HWC square."""
+        return np.array(fitted(image, self.to_dict()))
 
     def fit_pixels(self, pixels: np.ndarray) -> torch.Tensor:
         """`fit` for an HWC array. At working size that is only a slice."""
@@ -148,36 +144,23 @@ class Preprocessing:
         values = self.to_dict() | {"mean": self.mean, "std": self.std}
         return f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in values.items())})"
 
-    def _whole(self, picture: Image.Image) -> Image.Image:
-        square = (self.size, self.size)
-        width, height = (max(1, side * self.size // max(picture.size)) for side in picture.size)
-        inner = (width, height) if self.fit_mode == "pad" else square
-        picture = picture.resize(inner, Image.Resampling[self.interpolation.upper()])
-        padded = Image.new("RGB", square, (PADDING,) * 3)
-        padded.paste(picture, (_margin(self.size, inner[0]), _margin(self.size, inner[1])))
-        return padded
 
-    def _resized(self, picture: Image.Image) -> Image.Image:
-        width, height = (side * self.resize // min(picture.size) for side in picture.size)
-        return picture.resize((width, height), Image.Resampling[self.interpolation.upper()])
+def memory_format() -> torch.memory_format:
+    """Channels last, which is quicker, except on a machine with MPS.
+
+    There BatchNorm's backward pass crashes on it or gives wrong gradients, depending on the
+    versions of torch and macOS (pytorch/pytorch#175189). The machine decides and not the device,
+    because a network is built on the CPU and moved later.
+    """
+    import torch
+
+    return torch.contiguous_format if torch.backends.mps.is_available() else torch.channels_last
 
 
 def _as_tensor(pixels: np.ndarray) -> torch.Tensor:
     import torch
 
     return torch.from_numpy(pixels).permute(2, 0, 1)
-
-
-def _trimmed(picture: Image.Image) -> Image.Image:
-    longest = LONGEST_ASPECT * min(picture.size)
-    return _central(picture, min(picture.width, longest), min(picture.height, longest))
-
-
-def _central(picture: Image.Image, width: int, height: int) -> Image.Image:
-    if picture.size == (width, height):
-        return picture
-    left, top = _margin(picture.width, width), _margin(picture.height, height)
-    return picture.crop((left, top, left + width, top + height))
 
 
 def _margin(whole: int, part: int) -> int:

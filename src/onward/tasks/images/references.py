@@ -1,4 +1,4 @@
-"""Telling whether a picture is like those that a model was trained on, from its features."""
+"""Telling whether an image is like those that a model was trained on, from its features."""
 
 import base64
 import math
@@ -17,19 +17,19 @@ CONTRAST = 2 / 3  # 0 judges by the distance alone, and 1 only by how it compare
 KERNEL_WIDTH = 1 / 3.5  # of the median distance between two references
 PENALTY = 0.1
 MEMBERSHIP = 2  # its weight beside the logarithm of the remoteness
-ROUNDING = 1e-3  # so the picture that sets a threshold is known on every runtime
+ROUNDING = 1e-3  # so the image that sets a threshold is known on every runtime
 
 
 @dataclass(frozen=True)
 class References:
-    """The features of some training pictures, and how novel validation pictures are beside them."""
+    """The features of some training images, and how novel validation images are beside them."""
 
     features: Tensor
-    """int8, a row for each picture. Only a row's direction counts."""
+    """int8, a row for each image. Only a row's direction counts."""
     counts: list[int]
-    """The rows of each class, in order. Without one class a picture, there is one count."""
+    """The rows of each class, in order. Without one class an image, there is one count."""
     familiar: list[float]
-    """The `novelty` of validation pictures, from the lowest."""
+    """The `novelty` of validation images, from the lowest."""
 
     @classmethod
     def of(cls, features: Tensor, groups: Tensor, validation: Tensor) -> Self:
@@ -45,14 +45,14 @@ class References:
         return self._remoteness(distances).log() - MEMBERSHIP * self._membership(distances)
 
     def threshold(self, share: float) -> float:
-        """The novelty that at most `share` of familiar pictures exceed (split conformal)."""
+        """The novelty that at most `share` of familiar images exceed (split conformal)."""
         if not 0 < share < 1:
             raise UserError(f"reject={share} is not a share between 0 and 1.", "Try reject=0.05.")
         count = len(self.familiar)
         place = math.ceil(round((count + 1) * (1 - share), 9))
         if place > count:
             raise UserError(
-                f"reject={share} cannot be calibrated on {count} validation pictures.",
+                f"reject={share} cannot be calibrated on {count} validation images.",
                 f"Use reject={math.ceil(1e4 / (count + 1)) / 1e4} or more, or validate on more.",
             )
         return self.familiar[max(place, 1) - 1] + ROUNDING
@@ -67,7 +67,7 @@ class References:
         return cls(flat.view(sum(values["counts"]), -1), values["counts"], values["familiar"])
 
     def _remoteness(self, distances: Tensor) -> Tensor:
-        """High for a picture that is far from its nearest class, and about as far from the rest."""
+        """High for an image that is far from its nearest class, and about as far from the rest."""
         by_class = torch.stack(
             [
                 part.topk(min(NEIGHBOURS, part.shape[1]), largest=False).values.mean(1)
@@ -85,7 +85,7 @@ class References:
         return ((-distances / width).exp() @ weights).amax(1)
 
     def _distances(self, directions: Tensor) -> Tensor:
-        """From float64, as float32 would round away those between very similar pictures."""
+        """From float64, as float32 would round away those between very similar images."""
         return (1 - directions @ self._directions.T).float().clamp(min=1e-6)
 
     @cached_property

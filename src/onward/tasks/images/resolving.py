@@ -1,6 +1,7 @@
-"""Resolving the picture task's `auto`s, step by step. The values are those of defaults.py."""
+"""Resolving the image task's `auto`s, step by step. The values are those of defaults.py."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,52 +12,28 @@ from onward.config.settings import USUAL_BATCH
 from onward.config.tree import Tree
 from onward.engine.errors import UserError
 from onward.engine.hardware.devices import nearest_batch, total_bytes
-from onward.engine.hardware.precision import is_native
+from onward.engine.hardware.precision import WEIGHT_TYPES, is_native
 from onward.engine.torch_internals import has_int8_product
+from onward.task import Context
 from onward.tasks.images import defaults
-from onward.tasks.images.config import ImageConfig, PictureConfig
-from onward.tasks.images.data.augment import usual_preset
+from onward.tasks.images.config import ImageConfig, ImageDataConfig
 from onward.tasks.images.data.preparing import DataStats
-from onward.tasks.images.data.split import usual_val_fraction
 from onward.tasks.images.defaults import Situation
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
 from onward.tasks.images.model.building import NetworkBuilder
-from onward.tasks.images.model.cheap_pass import has_int8_kernels
-from onward.tasks.images.model.compiling import compile_obstacle
 from onward.tasks.images.model.encoding import INT8
+from onward.tasks.images.model.int8_forward import has_int8_kernels
+from onward.tasks.images.model.layers import compile_obstacle
+from onward.tasks.images.model.shortcuts import Obstacles
 from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
-C = TypeVar("C", bound=PictureConfig)
+C = TypeVar("C", bound=ImageDataConfig)
+Edits = Callable[[], Obstacles]
+"""Tries the user's module and data module, for what in them rules a shortcut out."""
 
 
-def data(config: C, stats: DataStats, device: str) -> C:
-    folds, fold = config.data.folds, config.data.fold
-    if fold >= (folds or 1):
-        raise UserError(
-            f"data.fold={fold} does not exist with data.folds={folds or 'null'}.",
-            "Folds are counted from 0: with data.folds=5, data.fold is 0 to 4.",
-        )
-    config = config.resolve(
-        {
-            "data.problem": stats.listing.problem,
-            "data.split_seed": config.seed,
-            "data.val_fraction": usual_val_fraction(stats.train + stats.val),
-            "data.augment": usual_preset(stats.typical.short_side, stats.typical.grey),
-            "data.augment_on": "cpu" if device == "cpu" or config.data.transform else "device",
-        }
-    )
-    if config.data.levels == AUTO:  # null is a choice here: a scale for each picture
-        config = config.resolve({"data.levels": stats.levels})
-    if "data.val_fraction" not in config.resolved and (folds or stats.val):
-        reason = "data.folds is set" if folds else "the data has its own validation split"
-        log.warning("data.val_fraction is ignored: %s.", reason)
-    if folds and stats.val:
-        log.info("The %d folds are made from the train and val splits together.", folds)
-    return config
-
-
-def situation(config: PictureConfig, stats: DataStats, device: str) -> Situation:
+def situation(config: ImageDataConfig, stats: DataStats, device: str) -> Situation:
     count, side = max(stats.train_count(config.data), 1), stats.typical.short_side
     memory = total_bytes(device, config.trainer.devices)
     return Situation(count, side, device, memory, config.data.problem)
@@ -96,7 +73,7 @@ def backbone(
         )
     has_hub_weights = not (own or name in BUILT_IN or model.weights)
     config = config.resolve({"model.name": name, "model.pretrained": has_hub_weights})
-    if model.keep_strategy and stored.get("name") == name and not builder.remembered:
+    if model.keep_strategy and stored.get("name") == name and not builder.checkpoint_metadata:
         config = _as_earlier_run(config, Tree(builder.stored["settings"]))
     strategy = defaults.strategy(situation, config.model.pretrained)
     return config.resolve({"finetune.strategy": strategy})
@@ -163,7 +140,7 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
     if config.model.crop not in (AUTO, 1):
         raise UserError(
             f"model.crop={config.model.crop} cuts off a margin, and data.fit={config.data.fit} "
-            "keeps the whole picture.",
+            "keeps the whole image.",
             "Leave one of them out.",
         )
     return config.resolve({"model.crop": 1.0})
@@ -178,7 +155,24 @@ def augmentation(config: ImageConfig, situation: Situation, asked: ImageConfig) 
     return config.updated({"data.augment": preset})
 
 
-def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:
+def true_precision(config: ImageConfig, context: Context) -> ImageConfig:
+    """The feature cache and the fitted head are made in float32."""
+    if config.trainer.precision not in WEIGHT_TYPES or not context.training:
+        return config
+    config = config.resolve({"finetune.cache": False, "finetune.fit_head": False})
+    if config.finetune.cache or (config.finetune.fit_head and not context.checkpoint_metadata):
+        key = "finetune.cache" if config.finetune.cache else "finetune.fit_head"
+        raise UserError(
+            f"{key} needs float32 weights, which trainer.precision={config.trainer.precision} "
+            "does not have.",
+            f"Add {key}=false, or use a mixed precision.",
+        )
+    return config
+
+
+def recipe(
+    config: ImageConfig, situation: Situation, builder: NetworkBuilder, edits: Edits
+) -> ImageConfig:
     """The length and the rates, which depend on the strategy and on how the head starts."""
     network, strategy, trained = builder.network, config.finetune.strategy, config.starts_trained
     batchnorm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
@@ -186,7 +180,10 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     # A probe learns by the fit alone, so an earlier run's head would miss what is new in the data.
     is_again = strategy == "probe" and config.model.keep_strategy and builder.stored_architecture
     needs_head = builder.has_new_head or bool(is_again and not config.model.carry_over)
-    worth_fitting = trained and needs_head and not live_asked and not config.is_glance
+    worth_fitting = trained and needs_head and not live_asked and not config.is_debug_run
+    if worth_fitting and config.finetune.fit_head == AUTO and (obstacle := edits().head_fit):
+        log.info("The head is trained step by step, and not fitted in closed form: %s.", obstacle)
+        worth_fitting = False
     blocks = defaults.blocks(strategy, len(network.blocks()))
     config = config.resolve({"finetune.blocks": blocks, "finetune.fit_head": worth_fitting})
     # A head that reads taps was fitted by the run that it comes from.
@@ -197,7 +194,7 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     has_head = config.finetune.fit_head or (trained and not builder.has_new_head)
     monitors = [str(v) for k, v in config.to_tree().flat().items() if k.endswith(".monitor") and v]
     is_scored = all(name == AUTO or name.startswith("val") for name in monitors)  # before a step
-    is_tuned = has_head and (strategy != "probe" or bool(config.budget)) and not config.is_glance
+    is_tuned = has_head and (strategy != "probe" or bool(config.budget)) and not config.is_debug_run
     config = config.resolve(
         {
             "trainer.max_epochs": epochs,
@@ -216,7 +213,9 @@ def recipe(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -
     return config.resolve({"finetune.backbone_lr": share, "finetune.layer_decay": decay})
 
 
-def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> ImageConfig:
+def shortcuts(
+    config: ImageConfig, situation: Situation, builder: NetworkBuilder, edits: Edits
+) -> ImageConfig:
     """The feature cache and compilation."""
     strategy, epochs = config.finetune.strategy, config.trainer.max_epochs or 0
     typed, transform = "data.augment" not in config.resolved, config.data.transform is not None
@@ -228,10 +227,11 @@ def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder
     if compiles and (lack := compile_obstacle(situation.device)):
         log.warning("This long run would be quicker compiled, which needs %s. %s", *lack)
         compiles = False
+    is_open = config.finetune.cache == AUTO
     config = config.resolve(
         {
             "finetune.views": views,
-            "finetune.cache": builder.has_frozen_start() and not config.is_glance,
+            "finetune.cache": builder.has_frozen_start() and not config.is_debug_run,
             "model.compile": compiles,
             "finetune.cache_batch_size": defaults.cache_batch_size(
                 situation, config.data.image_size
@@ -241,6 +241,9 @@ def shortcuts(config: ImageConfig, situation: Situation, builder: NetworkBuilder
     config = _with_cache_precision(config, situation)
     if config.finetune.cache and (obstacle := builder.cache_obstacle(config)):
         log.warning("Features are not cached: %s.", obstacle)
+        return config.updated({"finetune.cache": False})
+    if config.finetune.cache and is_open and (obstacle := edits().cache):
+        log.info("Features are not cached: %s.", obstacle)
         return config.updated({"finetune.cache": False})
     return config
 

@@ -16,17 +16,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from PIL import Image, ImageOps
 
 # Appended to the file, these bytes add the tensor "features" to the graph's outputs.
 FEATURES_OUTPUT = b"\x3a\x0c\x62\x0a\x0a\x08features"
 # A model of more than 2 GB has its weights in model.onnx.data.
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+PADDING = 128
 
 
 class Model:
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
+        import onnxruntime  # here, as Onward uses the functions below without it
+
         about = json.loads(Path(folder, "model.onnx.json").read_bytes())
         self.about = about.get("task", about)
         kept = self.about.get("references")
@@ -37,7 +39,7 @@ class Model:
         self.session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def predict(self, files: list[Any], top_k: int = 1, reject: float = 0) -> list[dict[str, Any]]:
-        """`reject` adds `known`. It is the share of familiar pictures that may be rejected."""
+        """`reject` adds `known`. It is the share of familiar images that may be rejected."""
         settings = self.about["preprocessing"]
         pixels = np.stack([fitted(upright_rgb(file, settings), settings) for file in files])
         feed = {self.session.get_inputs()[0].name: normalized(pixels, settings)}
@@ -46,7 +48,7 @@ class Model:
         if not reject:
             return answers
         if self.references is None:
-            raise ValueError("This model has no references, so it cannot reject pictures.")
+            raise ValueError("This model has no references, so it cannot reject images.")
         known = self.references.novelty(features[0]) <= self.references.threshold(reject)
         return [one | {"known": bool(k)} for one, k in zip(answers, known, strict=True)]
 
@@ -62,15 +64,15 @@ def upright_rgb(file: Any, settings: dict[str, Any]) -> Image.Image:
             raise ValueError("Pillow cannot read all of its values. Give them as a .npy file.")
         tags = getattr(stored, "tag_v2", {}) if settings.get("levels") else {}
         stored.draft(None, (2 * settings["resize"],) * 2)  # a large JPEG decodes much faster
-        picture = ImageOps.exif_transpose(stored)
+        image = ImageOps.exif_transpose(stored)
     if is_grey:
-        values, no_data = np.asarray(picture), float(tags.get(42113, "nan"))
+        values, no_data = np.asarray(image), float(tags.get(42113, "nan"))
         values = np.where(values == no_data, np.nan, values) if 42113 in tags else values
-        picture = from_values(values, settings, is_negative=tags.get(262) == 0)
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+        image = from_values(values, settings, is_negative=tags.get(262) == 0)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def from_values(values: np.ndarray, settings: dict[str, Any], is_negative: bool = False) -> Any:
@@ -87,25 +89,35 @@ def from_values(values: np.ndarray, settings: dict[str, Any], is_negative: bool 
     return Image.fromarray(np.broadcast_to(values, (*values.shape[:2], 3)).astype(np.uint8))
 
 
-def fitted(picture: Image.Image, settings: dict[str, Any]) -> np.ndarray:
+def fitted(image: Image.Image, settings: dict[str, Any]) -> np.ndarray:
     """A uint8 square, as validation saw it."""
     size, method = settings["size"], Image.Resampling[settings["interpolation"].upper()]
     if settings.get("fit") == "squash":
-        return np.asarray(picture.resize((size, size), method))
+        return np.asarray(image.resize((size, size), method))
     if settings.get("fit") == "pad":
-        width, height = (max(1, side * size // max(picture.size)) for side in picture.size)
-        padded = Image.new("RGB", (size, size), (128, 128, 128))
+        width, height = (max(1, side * size // max(image.size)) for side in image.size)
+        padded = Image.new("RGB", (size, size), (PADDING,) * 3)
         corner = round((size - width) / 2), round((size - height) / 2)
-        padded.paste(picture.resize((width, height), method), corner)
+        padded.paste(image.resize((width, height), method), corner)
         return np.asarray(padded)
-    picture = central(picture, *(min(side, 8 * min(picture.size)) for side in picture.size))
-    width, height = (side * settings["resize"] // min(picture.size) for side in picture.size)
-    return np.asarray(central(picture.resize((width, height), method), size, size))
+    return np.asarray(central(resized(trimmed(image), settings), size, size))
 
 
-def central(picture: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((picture.width - width) / 2), round((picture.height - height) / 2)
-    return picture.crop((left, top, left + width, top + height))
+def trimmed(image: Image.Image) -> Image.Image:
+    """A very long strip is cropped first, because enlarging all of it could take gigabytes."""
+    return central(image, *(min(side, 8 * min(image.size)) for side in image.size))
+
+
+def resized(image: Image.Image, settings: dict[str, Any]) -> Image.Image:
+    width, height = (side * settings["resize"] // min(image.size) for side in image.size)
+    return image.resize((width, height), Image.Resampling[settings["interpolation"].upper()])
+
+
+def central(image: Image.Image, width: int, height: int) -> Image.Image:
+    if image.size == (width, height):
+        return image
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))
 
 
 def normalized(pixels: np.ndarray, settings: dict[str, Any]) -> np.ndarray:
@@ -132,7 +144,7 @@ def answer(output: np.ndarray, about: dict[str, Any], top_k: int) -> dict[str, A
 
 
 class References:
-    """Training pictures' features, class by class, and how novel the validation pictures were."""
+    """Training images' features, class by class, and how novel the validation images were."""
 
     def __init__(self, features: str, counts: list[int], familiar: list[float]) -> None:
         rows = np.frombuffer(base64.b64decode(features), np.int8).reshape(sum(counts), -1)
@@ -143,7 +155,7 @@ class References:
         place = math.ceil(round((count + 1) * (1 - share), 9))
         if not 0 < share < 1 or place > count:
             least = math.ceil(1e4 / (count + 1)) / 1e4
-            raise ValueError(f"On {count} validation pictures, reject goes from {least} up to 1.")
+            raise ValueError(f"On {count} validation images, reject goes from {least} up to 1.")
         return self.familiar[max(place, 1) - 1] + 1e-3  # room for rounding
 
     def novelty(self, features: np.ndarray) -> np.ndarray:
@@ -182,8 +194,8 @@ def cell(value: Any) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Prints a CSV row for each picture.")
-    parser.add_argument("paths", nargs="+", type=Path, help="pictures, or folders of them")
+    parser = argparse.ArgumentParser(description="Prints a CSV row for each image.")
+    parser.add_argument("paths", nargs="+", type=Path, help="images, or folders of them")
     parser.add_argument("--top-k", type=int, default=1, help="how many classes to give")
     parser.add_argument("--reject", type=float, default=0, help="adds the column known")
     options, model = parser.parse_args(), Model()

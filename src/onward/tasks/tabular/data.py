@@ -6,6 +6,9 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset, random_sp
 
 
 class TabularData(LightningDataModule):
+    divides_batch = True
+    """`batch_size` is that of one optimizer step, over all devices and micro-batches."""
+
     def __init__(self, rows: int, batch_size: int, num_workers: int) -> None:
         super().__init__()
         self.rows, self.batch_size, self.num_workers = rows, batch_size, num_workers
@@ -20,7 +23,6 @@ class TabularData(LightningDataModule):
 
     @property
     def micro_batch(self) -> int:
-        """`batch_size` is that of an optimizer step, on any number of devices."""
         trainer = self.trainer
         return self.batch_size // (
             trainer.world_size * trainer.accumulate_grad_batches if trainer else 1

@@ -8,9 +8,9 @@ import numpy as np
 def write_archives(folder, part, count):
     """Noise in the data set's own format, with a bright row whose place is the class."""
     labels = np.arange(count, dtype=np.uint8) % 10
-    pictures = np.random.default_rng(count).integers(0, 64, (count, 28, 28), dtype=np.uint8)
-    pictures[np.arange(count), 4 + 2 * labels] = 255
-    for name, array in (("images-idx3", pictures), ("labels-idx1", labels)):
+    images = np.random.default_rng(count).integers(0, 64, (count, 28, 28), dtype=np.uint8)
+    images[np.arange(count), 4 + 2 * labels] = 255
+    for name, array in (("images-idx3", images), ("labels-idx1", labels)):
         header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
         (folder / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
 

@@ -87,10 +87,10 @@ def test_a_peer_that_gave_up_matters_only_if_it_could_move_the_median(gave_up_at
     assert ratio.verdict.endswith(verdict)
 
 
-def test_our_curve_is_read_from_a_real_log(onward, pictures, tmp_path):
+def test_our_curve_is_read_from_a_real_log(onward, images, tmp_path):
     launched = time.time()
     settings = ("model=small_cnn", "trainer.max_epochs=2", "threads=1", "logger=csv")
-    onward("train", f"data.root={pictures}", *settings, "run_dir=run")
+    onward("train", f"data.root={images}", *settings, "run_dir=run")
     seconds = time.time() - launched
     curve = our_curve((tmp_path / "run/run.log").read_text(), launched, seconds)
     summary = json.loads((tmp_path / "run/summary.json").read_text())

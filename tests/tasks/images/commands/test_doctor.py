@@ -7,8 +7,8 @@ from tests.engine.diagnose.verdicts import doctor
 QUICK = ["threads=1", "logger=csv"]
 
 
-def small_cnn(pictures):
-    return [f"data.root={pictures}", "model=small_cnn", *QUICK]
+def small_cnn(images):
+    return [f"data.root={images}", "model=small_cnn", *QUICK]
 
 
 def test_the_digits_are_healthy(onward):
@@ -24,8 +24,8 @@ def test_a_missing_folder_is_the_first_fault(onward):
     assert faults[-1]["fix"]
 
 
-def test_leakage_and_unreadable_files_are_named_by_path(onward, pictures, tmp_path):
-    root = shutil.copytree(pictures, tmp_path / "photos")
+def test_leakage_and_unreadable_files_are_named_by_path(onward, images, tmp_path):
+    root = shutil.copytree(images, tmp_path / "photos")
     shutil.copy(root / "train/cat/000.png", root / "val/cat/leak.png")
     (root / "train/dog/empty.png").touch()
     faults = {fault["check"]: fault["paths"] for fault in doctor(onward, *small_cnn(root))[1]}
@@ -43,8 +43,8 @@ def test_leakage_and_unreadable_files_are_named_by_path(onward, pictures, tmp_pa
         ("_target_: torchvision.transforms.v2.ColorJitter, brightness: [0.02, 0.02]", "contrast"),
     ],
 )
-def test_a_transform_of_the_pictures_is_checked(onward, pictures, transform, told):
-    words = [*small_cnn(pictures), f"data.transform={{{transform}}}"]
+def test_a_transform_of_the_images_is_checked(onward, images, transform, told):
+    words = [*small_cnn(images), f"data.transform={{{transform}}}"]
     found, faults = doctor(onward, *words, status=2)
     assert found["first_broken"] == "transform"
     assert told in faults[-1]["cause"]

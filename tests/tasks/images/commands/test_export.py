@@ -6,17 +6,17 @@ import pytest
 import torch
 
 from tests.runs import summary
+from tests.tasks.images.image_folders import write_images
 from tests.tasks.images.model.hugging_face import save_model
-from tests.tasks.images.picture_folders import write_pictures
 
 
-def test_an_export_describes_itself_and_predicts_as_its_run(onward, trained, pictures, tmp_path):
+def test_an_export_describes_itself_and_predicts_as_its_run(onward, trained, images, tmp_path):
     onward("export", f"ckpt_path={trained}")
     about = json.loads((tmp_path / "exports/safetensors/model.safetensors.json").read_text())
     assert about["classes"] == ["cat", "dog", "owl"]
     assert set(about["preprocessing"]) == {"size", "resize", "interpolation", "mean", "std"}
     from_run, from_export = (
-        onward("predict", f"ckpt_path={model}", f"input={pictures / 'val'}").output.splitlines()
+        onward("predict", f"ckpt_path={model}", f"input={images / 'val'}").output.splitlines()
         for model in (trained, "exports/safetensors")
     )
     assert from_export[1:] == from_run[1:]
@@ -38,9 +38,9 @@ def test_mistakes_are_refused(onward, trained, tmp_path, word, said):
     assert said in onward("export", f"ckpt_path={trained}", *word.split(), status=2).output
 
 
-def test_a_run_starts_from_another_runs_weights_and_epoch(onward, trained, pictures, tmp_path):
+def test_a_run_starts_from_another_runs_weights_and_epoch(onward, trained, images, tmp_path):
     old = trained / "checkpoints/last.ckpt"
-    words = (f"data.root={pictures}", "model=small_cnn", "data.batch_size=8", "run_dir=new")
+    words = (f"data.root={images}", "model=small_cnn", "data.batch_size=8", "run_dir=new")
     start = (f"model.weights={old}", "model.carry_over=true", "trainer.max_epochs=5")
     output = onward("train", *words, *start).output
     assert "0 missing, 0 unexpected, 0 misshapen" in output
@@ -70,9 +70,9 @@ def test_an_export_into_its_run_folder_can_be_repeated(onward, trained, tmp_path
 
 
 @pytest.mark.slow
-def test_an_export_does_not_name_the_folder_of_its_backbone(onward, pictures, tmp_path):
+def test_an_export_does_not_name_the_folder_of_its_backbone(onward, images, tmp_path):
     save_model(folder := tmp_path / "private/tiny")
-    train = ("train", f"data.root={pictures}", "trainer.max_epochs=1", "data.batch_size=8")
+    train = ("train", f"data.root={images}", "trainer.max_epochs=1", "data.batch_size=8")
     onward(*train, f"model.name={folder}")
     onward("export", "output=out")
     shutil.rmtree(folder)
@@ -80,7 +80,7 @@ def test_an_export_does_not_name_the_folder_of_its_backbone(onward, pictures, tm
     assert "0 missing" in onward(*train, "model.weights=out", env={"HF_HUB_OFFLINE": "1"}).output
 
 
-def test_eval_and_inspect_take_an_export(onward, trained, pictures, tmp_path):
+def test_eval_and_inspect_take_an_export(onward, trained, images, tmp_path):
     onward("export", f"ckpt_path={trained}", "output=out")
     facts = json.loads(onward("inspect", "ckpt_path=out", "format=json").output)
     assert (facts["sound"], facts["format"], facts["classes"]) == (
@@ -94,7 +94,7 @@ def test_eval_and_inspect_take_an_export(onward, trained, pictures, tmp_path):
     scores = json.loads((tmp_path / "own.json").read_text())["metrics"]
     assert scores == pytest.approx(summary(trained)["metrics"], abs=1e-5)
     shutil.rmtree(tmp_path / "runs")
-    write_pictures(tmp_path / "field", ("dog", "cat"), per_class=2)  # each has the other's colour
+    write_images(tmp_path / "field", ("dog", "cat"), per_class=2)  # each has the other's colour
     files = ("predictions=rows.csv", "report=field.html")
     manifest = json.loads((file := tmp_path / "out/model.safetensors.json").read_text())
     del manifest["source"]["history"]  # as in an export of an earlier release
@@ -110,9 +110,9 @@ def test_eval_and_inspect_take_an_export(onward, trained, pictures, tmp_path):
 
 
 def test_without_its_data_an_export_is_written_and_says_that_it_is_not_scored(
-    onward, pictures, tmp_path
+    onward, images, tmp_path
 ):
-    shutil.copytree(pictures, tmp_path / "photos")
+    shutil.copytree(images, tmp_path / "photos")
     onward("train", "data.root=photos", "model=small_cnn", "trainer.max_epochs=1", "logger=csv")
     (tmp_path / "photos").rename(tmp_path / "moved")
     assert "not scored" in onward("export", "score=true").output

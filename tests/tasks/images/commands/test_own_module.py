@@ -1,4 +1,4 @@
-"""A LightningModule of the user's, on Onward's pictures."""
+"""A LightningModule of the user's, on Onward's images."""
 
 import pytest
 from lightning import LightningModule
@@ -17,8 +17,8 @@ class Mine(LightningModule):
         super().__init__()
         self.layers = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3))
 
-    def forward(self, pictures):
-        return self.layers(pictures)
+    def forward(self, images):
+        return self.layers(images)
 
     def training_step(self, batch):
         return nn.functional.cross_entropy(self(batch[0]), batch[1])
@@ -33,16 +33,16 @@ class Mine(LightningModule):
 
 
 @pytest.mark.slow
-def test_it_names_files_through_its_forward_and_so_do_its_exports(onward, pictures, tmp_path):
+def test_it_names_files_through_its_forward_and_so_do_its_exports(onward, images, tmp_path):
     (tmp_path / "conf/model").mkdir(parents=True)
     (tmp_path / "conf/model/mine.yaml").write_text(f"_target_: {TARGET}")
     (tmp_path / "mine.py").write_text(CODE)
-    conf, words = "--config-dir=conf", (f"data.root={pictures}", "threads=1", "logger=csv")
+    conf, words = "--config-dir=conf", (f"data.root={images}", "threads=1", "logger=csv")
     onward("train", conf, "model=mine", *words, "trainer.max_epochs=2", "run_dir=run")
     said = onward("export", conf, "run_dir=run", "format=torchscript", "output=program").output
     assert "on 15 samples of the run's data" in said
     from_run, from_program = (
-        onward("predict", conf, f"ckpt_path={model}", f"input={pictures / 'val'}").rows
+        onward("predict", conf, f"ckpt_path={model}", f"input={images / 'val'}").rows
         for model in ("run", "program")
     )
     assert from_run == from_program

@@ -21,36 +21,36 @@ def read(path):
         return list(csv.DictReader(file))
 
 
-def test_a_folder_gets_sorted_rows_that_repeat_the_validation(onward, trained, pictures, tmp_path):
-    onward("predict", f"ckpt_path={trained}", f"input={pictures / 'val'}", "output=out/a,b=c.csv")
+def test_a_folder_gets_sorted_rows_that_repeat_the_validation(onward, trained, images, tmp_path):
+    onward("predict", f"ckpt_path={trained}", f"input={images / 'val'}", "output=out/a,b=c.csv")
     rows = read(tmp_path / "out/a,b=c.csv")
     assert list(rows[0]) == ["path", "label", "confidence"]
-    assert [row["path"] for row in rows] == sorted(map(str, pictures.glob("val/*/*.png")))
+    assert [row["path"] for row in rows] == sorted(map(str, images.glob("val/*/*.png")))
     accuracy = np.mean([row["path"].split("/")[-2] == row["label"] for row in rows])
     scores = json.loads((trained / "summary.json").read_text())["metrics"]
     assert accuracy == pytest.approx(scores["val/acc"])
     assert accuracy > 0.9
 
 
-def test_without_an_output_the_model_and_the_rows_are_printed(onward, trained, pictures):
-    picture = pictures / "val/owl/000.png"
-    result = onward("predict", f"run_dir={trained}", f"input={picture}", "top_k=3")
+def test_without_an_output_the_model_and_the_rows_are_printed(onward, trained, images):
+    image = images / "val/owl/000.png"
+    result = onward("predict", f"run_dir={trained}", f"input={image}", "top_k=3")
     model, *lines = result.output.splitlines()
     assert model.startswith(f"Model: {trained}/checkpoints/")
     (row,) = csv.DictReader(lines)
-    assert (row["path"], row["label"]) == (str(picture), "owl")
+    assert (row["path"], row["label"]) == (str(image), "owl")
     assert {row["label_2"], row["label_3"]} == {"cat", "dog"}
     chances = [float(row[key]) for key in ("confidence", "confidence_2", "confidence_3")]
     assert chances == sorted(chances, reverse=True)
     assert sum(chances) == pytest.approx(1, abs=1e-3)
 
 
-def test_odd_names_stay_text_and_bad_files_get_a_reason(onward, trained, pictures, tmp_path):
-    folder, picture = tmp_path / "=new", pictures / "val/cat/000.png"
+def test_odd_names_stay_text_and_bad_files_get_a_reason(onward, trained, images, tmp_path):
+    folder, image = tmp_path / "=new", images / "val/cat/000.png"
     (folder / "a").mkdir(parents=True)
     for name in ('a, "b"\r.jpg', "a/x", os.fsdecode(b"caf\xe9.png"), ".hidden.png"):
-        shutil.copy(picture, folder / name)
-    (folder / "cut.png").write_bytes(picture.read_bytes()[:200])
+        shutil.copy(image, folder / name)
+    (folder / "cut.png").write_bytes(image.read_bytes()[:200])
     (folder / "empty.png").touch()
     (folder / "out.csv").write_text("an earlier answer")
     words = ("input==new", "output==new/out.csv", "data.batch_size=1")
@@ -87,13 +87,13 @@ def test_mistakes_are_refused_and_lose_nothing(onward, trained, tmp_path, words,
     assert (tmp_path / "photos/a.png").read_text() == "mine"
 
 
-def test_another_task_is_refused(onward, pictures):
+def test_another_task_is_refused(onward, images):
     onward("train", "experiment=tabular", "trainer.max_epochs=1")
-    assert "not a classifier" in onward("predict", f"input={pictures}", status=2).output
+    assert "not a classifier" in onward("predict", f"input={images}", status=2).output
 
 
-def test_python_takes_pictures_in_any_form(trained, pictures):
-    model, path = load(trained), pictures / "val/dog/001.png"
+def test_python_takes_images_in_any_form(trained, images):
+    model, path = load(trained), images / "val/dog/001.png"
     forms = [path, str(path), path.read_bytes(), Image.open(path), np.array(Image.open(path))]
     (expected,) = model.predict(path)
     assert expected.label == "dog"
@@ -103,42 +103,42 @@ def test_python_takes_pictures_in_any_form(trained, pictures):
         model.predict([path, "nowhere.png"])
 
 
-def test_python_takes_a_folder_a_tensor_and_a_batch(trained, pictures):
-    model, files = load(trained), sorted(pictures.glob("val/*/*.png"))
+def test_python_takes_a_folder_a_tensor_and_a_batch(trained, images):
+    model, files = load(trained), sorted(images.glob("val/*/*.png"))
     expected = model.predict(files)
-    assert [answer.path for answer in model.predict(pictures / "val")] == list(map(str, files))
+    assert [answer.path for answer in model.predict(images / "val")] == list(map(str, files))
     arrays = np.stack([Image.open(file) for file in files])
     batch = torch.from_numpy(arrays).movedim(-1, 1)
-    for form in (pictures / "val", arrays, batch, batch / 255, list(batch)):
+    for form in (images / "val", arrays, batch, batch / 255, list(batch)):
         assert model.predict(form) == expected
     assert [answer.label for answer in model.predict(batch[-1])] == ["owl"]
     with pytest.raises(UserError, match="Leave out Normalize"):
         model.predict(model.preprocessing.normalize(batch))
 
 
-def test_sort_copies_each_picture_to_its_label(onward, trained, pictures, tmp_path):
-    words = (f"input={pictures / 'val'}", "sort=a,b", "threads=1", "output=rows.csv")
+def test_sort_copies_each_image_to_its_label(onward, trained, images, tmp_path):
+    words = (f"input={images / 'val'}", "sort=a,b", "threads=1", "output=rows.csv")
     onward("predict", f"ckpt_path={trained}", *words)
     copies = {(path.parent.name, path.read_bytes()) for path in tmp_path.glob("a,b/*/*")}
     rows = read(tmp_path / "rows.csv")
     assert copies == {(row["label"], Path(row["path"]).read_bytes()) for row in rows}
-    assert len(copies) == len(list(pictures.glob("val/*/*"))) == 15
+    assert len(copies) == len(list(images.glob("val/*/*"))) == 15
 
 
 @pytest.mark.slow
-def test_python_imports_torch_late_and_lightning_never(trained, pictures):
+def test_python_imports_torch_late_and_lightning_never(trained, images):
     script = (
         "import sys, onward; assert 'torch' not in sys.modules; import onward.commands.predict; "
         "print(onward.load(sys.argv[1]).predict(sys.argv[2])[0].label, 'lightning' in sys.modules)"
     )
-    command = [sys.executable, "-c", script, trained, pictures / "val/dog/001.png"]
+    command = [sys.executable, "-c", script, trained, images / "val/dog/001.png"]
     assert subprocess.check_output(command, text=True) == "dog False\n"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["val", "val/cat/000.png"])
-def test_any_number_of_processes_writes_the_same_rows(onward, trained, pictures, tmp_path, source):
-    words = (f"ckpt_path={trained}", f"input={pictures / source}", "data.batch_size=4", "top_k=2")
+def test_any_number_of_processes_writes_the_same_rows(onward, trained, images, tmp_path, source):
+    words = (f"ckpt_path={trained}", f"input={images / source}", "data.batch_size=4", "top_k=2")
     for size in (1, 2, 3):
         team = (f"trainer.devices={size}", "trainer.accelerator=cpu")
         onward("predict", *words, *team, f"output={size}.csv")

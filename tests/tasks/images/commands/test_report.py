@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.engine.report.pages import Page
-from tests.tasks.images.picture_folders import write_pictures
+from tests.tasks.images.image_folders import write_images
 
 WORDS = (
     "data.root=photos",
@@ -18,9 +18,9 @@ WORDS = (
 
 
 def write_photos(folder):
-    """One validation picture of a cat lies among the dogs."""
-    write_pictures(folder / "photos/train", ("cat", "<dog>"), per_class=24)
-    write_pictures(folder / "photos/val", ("cat", "<dog>"), per_class=5)
+    """One validation image of a cat lies among the dogs."""
+    write_images(folder / "photos/train", ("cat", "<dog>"), per_class=24)
+    write_images(folder / "photos/val", ("cat", "<dog>"), per_class=5)
     (folder / "photos/val/cat/000.png").rename(folder / "photos/val/<dog>/misfiled.png")
 
 
@@ -33,7 +33,7 @@ def finished(module_onward):
 
 def test_a_run_ends_with_a_report_that_finds_the_wrong_label(finished):
     page = Page(finished / "report.html")
-    assert "gets 1 of 10 validation pictures wrong" in page.text
+    assert "gets 1 of 10 validation images wrong" in page.text
     assert re.search(r"<dog> taken for cat , [\d.]+% \S*val/<dog>/misfiled\.png", page.text)
     for title in ("Loss", "Accuracy", "Learning rate", "Gradient norm", "Calibration"):
         assert title in page.text
@@ -48,12 +48,12 @@ def test_a_moved_run_gets_the_same_report_on_demand(onward, finished, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_reuses_its_validation_and_a_later_report_takes_a_sample(onward, tmp_path):
-    write_pictures(tmp_path / "photos/train")
-    write_pictures(tmp_path / "photos/val", per_class=700, size=8)
+    write_images(tmp_path / "photos/train")
+    write_images(tmp_path / "photos/val", per_class=700, size=8)
     onward("train", *WORDS, "trainer.max_epochs=1")
-    assert "of 2,100 validation pictures wrong" in Page(tmp_path / "run/report.html").text
+    assert "of 2,100 validation images wrong" in Page(tmp_path / "run/report.html").text
     onward("report", "run_dir=run")
-    sampled = "of 2,000 validation pictures wrong. They are a sample of the 2,100"
+    sampled = "of 2,000 validation images wrong. They are a sample of the 2,100"
     assert sampled in Page(tmp_path / "run/report.html").text
 
 

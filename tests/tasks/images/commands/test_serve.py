@@ -47,8 +47,8 @@ def server(module_onward, trained):
 
 
 @pytest.fixture(scope="module")
-def files(pictures):
-    return sorted(pictures.glob("val/*/*.png"))
+def files(images):
+    return sorted(images.glob("val/*/*.png"))
 
 
 def form(*contents, name='; filename="p.png"'):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.runs import load, metric_rows, summary
-from tests.tasks.images.picture_folders import write_pictures
+from tests.tasks.images.image_folders import write_images
 
 ROOT = Path(__file__).parents[4]
 
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[4]
 @pytest.fixture(scope="module")
 def trained(module_onward):
     for split, count in (("train", 16), ("val", 4), ("test", 3)):
-        write_pictures(module_onward.cwd / "my photos, 1" / split, per_class=count)
+        write_images(module_onward.cwd / "my photos, 1" / split, per_class=count)
     result = module_onward(
         "train",
         "data.root=my photos, 1",
@@ -86,7 +86,7 @@ def test_eval_repeats_the_best_scores_from_anywhere(onward, tmp_path, trained):
 
 
 def test_eval_scores_other_data(onward, tmp_path, trained):
-    write_pictures(tmp_path / "new", per_class=2, seed=5)
+    write_images(tmp_path / "new", per_class=2, seed=5)
     (tmp_path / "new/cat").rename(tmp_path / "new/swap")
     (tmp_path / "new/dog").rename(tmp_path / "new/cat")
     (tmp_path / "new/swap").rename(tmp_path / "new/dog")

@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from tests.tasks.images.picture_folders import write_pictures
+from tests.tasks.images.image_folders import write_images
 
 CLASS = "\x1b[31mred"
 
 
 @pytest.fixture(scope="module")
 def project(module_onward):
-    root = write_pictures(module_onward.cwd / "photos", ["a", "b"])
+    root = write_images(module_onward.cwd / "photos", ["a", "b"])
     rows = [f"{p.relative_to(root)},{CLASS}{p.parent.name}\n" for p in sorted(root.glob("*/*"))]
     (module_onward.cwd / "labels.csv").write_text("".join(["path,label\n", *rows]))
     words = ("data.root=photos", "data.labels=labels.csv", "model=small_cnn", "logger=csv")

@@ -1,4 +1,4 @@
-"""Small picture files, and the real path from settings to an ImageData."""
+"""Small image files, and the real path from settings to ImageSplits."""
 
 import random
 from pathlib import Path
@@ -9,12 +9,12 @@ from PIL import Image
 from onward.config.compose import compose
 from onward.config.request import Request
 from onward.task import Context
-from onward.tasks.images import resolving
-from onward.tasks.images.config import PictureConfig
-from onward.tasks.images.data.preparing import DataStats, prepare_data
+from onward.tasks.images.config import ImageDataConfig
+from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.preparing import DataStats, prepare_splits, resolve_data
 from onward.tasks.images.preprocessing import Preprocessing
 
-DEFAULTS = PictureConfig.parse(compose(Request("train")))
+DEFAULTS = ImageDataConfig.parse(compose(Request("train")))
 
 
 def photo(key, size=(60, 48)):
@@ -51,14 +51,18 @@ def build(root, context=None, preprocessing=None, seed=0, allow_data_change=Fals
         | {f"data.{key}": value for key, value in data.items()}
     )
     context, stats = context or Context(), DataStats.of(config.data)
-    config = resolving.data(config, stats, context.device)
-    return prepare_data(config, context, stats, preprocessing or fitting())
+    config = resolve_data(config, stats, context.device)
+    return prepare_splits(config, context, stats, preprocessing or fitting())
+
+
+def data_module(root, *arguments, batch_size=4, **data):
+    return ImageData(batch_size=batch_size, splits=build(root, *arguments, **data))
 
 
 def names(data, split):
-    return [picture.name for picture in data.selection.of(split)]
+    return [image.name for image in data.selection.of(split)]
 
 
 def plain_pixels(data, split="train"):
-    pictures = data.datasets[split]
-    return np.stack([pictures.plain(index).numpy() for index in range(len(pictures))])
+    images = data.datasets[split]
+    return np.stack([images.plain(index).numpy() for index in range(len(images))])

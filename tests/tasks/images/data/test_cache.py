@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data import copies
+from onward.tasks.images.data import duplicates
 from onward.tasks.images.data.cache import Reader
 from onward.tasks.images.data.duplicates import MIN_SIDE
 from onward.tasks.images.preprocessing import Preprocessing
@@ -22,7 +22,7 @@ from tests.tasks.images.data.building import build, fitting, photo, write, write
 @pytest.fixture(autouse=True)
 def one_entry_a_set(monkeypatch):
     """The search for duplicates would add one of thumbnails."""
-    monkeypatch.setattr(copies, "MIN_SIDE", 10_000)
+    monkeypatch.setattr(duplicates, "MIN_SIDE", 10_000)
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def photos(root):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The names of the pictures that were decoded."""
+    """The names of the images that were decoded."""
     names, read = [], Reader.read
     monkeypatch.setattr(Reader, "read", lambda self, name: names.append(name) or read(self, name))
     return names
@@ -50,14 +50,14 @@ def entries(cache_folder):
     return {path for path in (cache_folder / "pictures").iterdir() if path.is_dir()}
 
 
-def test_each_picture_is_decoded_once(photos, reads):
+def test_each_image_is_decoded_once(photos, reads):
     items(build(photos))
     items(build(photos, seed=1, augment="strong"))
     assert len(reads) == len(set(reads)) == 22
 
 
-def test_after_a_change_only_new_pictures_are_decoded(photos, cache_folder, monkeypatch):
-    monkeypatch.setattr(copies, "MIN_SIDE", MIN_SIDE)  # nor are the thumbnails made again
+def test_after_a_change_only_new_images_are_decoded(photos, cache_folder, monkeypatch):
+    monkeypatch.setattr(duplicates, "MIN_SIDE", MIN_SIDE)  # nor are the thumbnails made again
     build(photos)
     (photos / "cat/0.jpg").rename(photos / "dog/moved.jpg")
     (photos / "cat/1.jpg").unlink()
@@ -79,18 +79,18 @@ def test_cold_warm_deleted_partial_and_absent_caches_give_the_same_bits(photos, 
     assert torch.equal(items(pickle.loads(copied)), cold)
     shutil.rmtree(cache_folder)
     cases = [warm, pickle.loads(copied), build(photos, cache_gb=0), build(photos, cache_gb=5e-5)]
-    assert "12 pictures do not fit" in said.text
+    assert "12 images do not fit" in said.text
     shutil.rmtree(cache_folder)
     cache_folder.write_text("a file in the way")
     for data in [*cases, build(photos)]:
         assert torch.equal(items(data), cold)
-    assert "No picture cache" in said.text
+    assert "No image cache" in said.text
 
 
 def test_the_cache_gives_what_predict_sees(photos):
-    for pictures in build(photos).datasets.values():
-        for index in range(len(pictures)):
-            assert torch.equal(pictures.plain(index), fitting().load(pictures.describe(index)))
+    for images in build(photos).datasets.values():
+        for index in range(len(images)):
+            assert torch.equal(images.plain(index), fitting().load(images.describe(index)))
 
 
 def test_a_rewritten_file_is_noticed_even_with_its_size_and_time_kept(root):
@@ -173,7 +173,7 @@ def test_a_killed_builder_leaves_nothing_in_the_way(photos, cache_folder):
 def test_the_cache_command_clears_only_what_is_ours(photos, cache_folder, onward):
     build(photos)
     (cache_folder / "other.txt").touch()
-    assert "decoded pictures" in onward("cache").output
+    assert "decoded images" in onward("cache").output
     assert entries(cache_folder)
     onward("cache", "clear=true")
     assert [path.name for path in cache_folder.iterdir()] == ["other.txt"]

@@ -15,9 +15,7 @@ def root(tmp_path):
 
 def labels(root, *tables, **data):
     corrections = list(map(str, tables))
-    return {
-        p.name: p.label for p in build(root, corrections=corrections, **data).selection.pictures
-    }
+    return {p.name: p.label for p in build(root, corrections=corrections, **data).selection.images}
 
 
 @pytest.mark.parametrize(
@@ -29,7 +27,7 @@ def labels(root, *tables, **data):
         b"cat/0.png,dog\ncat/1.png,\n",
     ],
 )
-def test_a_label_is_replaced_and_a_blank_drops_the_picture(root, content):
+def test_a_label_is_replaced_and_a_blank_drops_the_image(root, content):
     (table := root / "fixes.csv").write_bytes(content)
     expected = {f"{name}/{n}.png": name for name in ("cat", "dog") for n in range(6)}
     del expected["cat/1.png"]
@@ -48,7 +46,7 @@ def test_the_last_table_wins(root, tmp_path):
     [
         ("path,label\ncat/0.png,dog\ncat/0.png,cat\n", "disagree about cat/0.png"),
         ("path,label\n0.png,dog\n", "could be cat/0.png or dog/0.png"),
-        ("path,label\nowl/9.png,dog\n", "names a picture"),
+        ("path,label\nowl/9.png,dog\n", "names an image"),
         ("path,label\ncat/0.png,dog,or cat\n", "more than 2 cells"),
         ("a,b,c\n1,2,3\n", "no paths and labels"),
     ],
@@ -78,7 +76,7 @@ def test_numbers_are_corrected_too(tmp_path):
     assert labels(root, tmp_path / "fixes.csv", problem="regression")["3.png"] == "-2.5"
 
 
-def test_a_multi_label_picture_can_be_given_no_label_or_be_dropped(tmp_path):
+def test_a_multi_label_image_can_be_given_no_label_or_be_dropped(tmp_path):
     root = write(tmp_path / "photos", *(f"{n}.png" for n in range(12)))
     rows = [(f"{n}.png", ["a", "b", "a;b"][n % 3]) for n in range(12)]
     write_rows(root / "labels.csv", [("file", "label"), *rows])

@@ -16,16 +16,16 @@ from torchvision.transforms import v2
 from onward.engine import console
 from onward.engine.resume.loader import worker_options
 from onward.tasks.images.data import decode as decoding
-from onward.tasks.images.data.decode import UnreadablePicture, decode
+from onward.tasks.images.data.decode import UnreadableImage, decode
 from onward.tasks.images.preprocessing import Preprocessing
 from tests.tasks.images.data.building import fitting, photo
 
 ORANGE = (200, 120, 40)
 
 
-def saved(picture, kind, **options):
+def saved(image, kind, **options):
     buffer = io.BytesIO()
-    picture.save(buffer, kind, **options)
+    image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -35,11 +35,11 @@ def chunk(kind, body):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF"])
 def test_formats_are_recognised_by_content(tmp_path, kind):
-    path = tmp_path / "picture.TXT"
+    path = tmp_path / "image.TXT"
     path.write_bytes(saved(Image.new("RGB", (20, 16), ORANGE), kind))
-    picture = decode(path)
-    assert (picture.mode, picture.size) == ("RGB", (20, 16))
-    assert picture.getpixel((5, 5)) == pytest.approx(ORANGE, abs=4)
+    image = decode(path)
+    assert (image.mode, image.size) == ("RGB", (20, 16))
+    assert image.getpixel((5, 5)) == pytest.approx(ORANGE, abs=4)
 
 
 def test_heic_is_read_with_its_extra_and_names_it_without(monkeypatch):
@@ -47,7 +47,7 @@ def test_heic_is_read_with_its_extra_and_names_it_without(monkeypatch):
     pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (64, 64), ORANGE)).save(buffer)
     assert decode(buffer.getvalue()).getpixel((5, 5)) == pytest.approx(ORANGE, abs=5)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(UnreadablePicture, match="heif extra"):
+    with pytest.raises(UnreadableImage, match="heif extra"):
         decode(buffer.getvalue())
 
 
@@ -60,16 +60,16 @@ def test_exif_rotation_is_applied_once(kind, orientation):
     stored = stored[:, ::-1] if orientation in (2, 3, 7, 8) else stored
     exif = Image.Exif()
     exif[0x0112] = orientation
-    picture = decode(saved(Image.fromarray(stored), kind, exif=exif))
-    assert np.abs(np.asarray(picture) - upright.astype(int)).mean() < 6
-    assert decode(picture).tobytes() == picture.tobytes()
+    image = decode(saved(Image.fromarray(stored), kind, exif=exif))
+    assert np.abs(np.asarray(image) - upright.astype(int)).mean() < 6
+    assert decode(image).tobytes() == image.tobytes()
 
 
-def test_an_odd_tag_does_not_stop_the_rotation_and_the_callers_picture_stays():
+def test_an_odd_tag_does_not_stop_the_rotation_and_the_callers_image_stays():
     tags = struct.pack(">HHIHH", 0x112, 3, 1, 6, 0) + struct.pack(">HHI4s", 0x11A, 2, 3, b"72")
     exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + tags + bytes(4)  # XResolution is text
-    picture = Image.open(io.BytesIO(saved(Image.new("RGB", (8, 4)), "JPEG", exif=exif)))
-    assert (decode(picture).size, picture.size, picture.getexif()[0x112]) == ((4, 8), (8, 4), 6)
+    image = Image.open(io.BytesIO(saved(Image.new("RGB", (8, 4)), "JPEG", exif=exif)))
+    assert (decode(image).size, image.size, image.getexif()[0x112]) == ((4, 8), (8, 4), 6)
 
 
 def test_broken_metadata_is_tolerated():
@@ -86,7 +86,7 @@ def test_broken_metadata_is_tolerated():
 
 
 @pytest.mark.parametrize(
-    ("picture", "kind", "options", "expected"),
+    ("image", "kind", "options", "expected"),
     [
         (Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", {}, (255, 0, 0)),
         (Image.new("L", (8, 8), 77), "PNG", {}, (77, 77, 77)),
@@ -102,23 +102,21 @@ def test_broken_metadata_is_tolerated():
         (Image.new("F", (8, 8), 90.0), "TIFF", {}, (90, 90, 90)),
     ],
 )
-def test_colour_modes(picture, kind, options, expected):
-    assert decode(saved(picture, kind, **options)).getpixel((0, 0)) == pytest.approx(
-        expected, abs=1
-    )
+def test_colour_modes(image, kind, options, expected):
+    assert decode(saved(image, kind, **options)).getpixel((0, 0)) == pytest.approx(expected, abs=1)
 
 
 def test_floats_outside_every_usual_range_are_stretched():
     values = np.array([[-10, 0, np.nan, 40]], dtype=np.float32)
-    picture = decode(saved(Image.fromarray(values), "TIFF"))
-    assert np.asarray(picture)[0, :, 0].tolist() == [0, 51, 51, 255]
+    image = decode(saved(Image.fromarray(values), "TIFF"))
+    assert np.asarray(image)[0, :, 0].tolist() == [0, 51, 51, 255]
 
 
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
         (b"", "empty"),
-        (b"<html>404</html>", "not a picture"),
+        (b"<html>404</html>", "not an image"),
         (saved(photo("cut"), "JPEG")[:-300], "cut short"),
         (saved(photo("cut"), "PNG")[:-300], "cut short"),
         (saved(photo("cut"), "PNG")[:20], "cut short"),
@@ -126,7 +124,7 @@ def test_floats_outside_every_usual_range_are_stretched():
     ids=["empty", "text", "jpeg", "png", "header"],
 )
 def test_unreadable_files_give_their_reason(content, reason):
-    with pytest.raises(UnreadablePicture, match=reason):
+    with pytest.raises(UnreadableImage, match=reason):
         decode(content)
 
 
@@ -138,8 +136,8 @@ def png_header(side):
 def test_a_command_takes_500_megapixels_quietly_and_no_more(monkeypatch, recwarn):
     monkeypatch.setattr(console, "owns_process", True)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
-    assert decoding.is_picture(png_header(22_360)) and not recwarn
-    with pytest.raises(UnreadablePicture, match="limit of 500 megapixels"):
+    assert decoding.is_image(png_header(22_360)) and not recwarn
+    with pytest.raises(UnreadableImage, match="limit of 500 megapixels"):
         decode(png_header(22_361))
 
 
@@ -147,7 +145,7 @@ def test_a_command_takes_500_megapixels_quietly_and_no_more(monkeypatch, recwarn
 def test_a_host_keeps_its_own_limit(monkeypatch, action, limit):
     monkeypatch.setattr(console, "owns_process", False)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 3_000_000)
-    with warnings.catch_warnings(action=action), pytest.raises(UnreadablePicture) as caught:
+    with warnings.catch_warnings(action=action), pytest.raises(UnreadableImage) as caught:
         decode(png_header(2500 if action == "ignore" else 2000))
     assert caught.value.reason == f"over the limit of {limit} megapixels"
 
@@ -156,11 +154,11 @@ def test_heic_obeys_the_limit_and_registers_no_format(monkeypatch):
     buffer = io.BytesIO()
     pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (64, 64))).save(buffer)
     assert decode(buffer.getvalue()).size == (64, 64) and "HEIF" not in Image.OPEN
-    with pytest.raises(UnreadablePicture, match="damaged"):
+    with pytest.raises(UnreadableImage, match="damaged"):
         decode(buffer.getvalue()[:40])
     monkeypatch.setattr(console, "owns_process", False)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
-    with pytest.raises(UnreadablePicture, match=r"0\.002 megapixels"):
+    with pytest.raises(UnreadableImage, match=r"0\.002 megapixels"):
         decode(buffer.getvalue())
 
 
@@ -197,9 +195,9 @@ def test_a_commands_spawned_worker_has_the_commands_limit(monkeypatch):
 
 def test_missing_files_and_pipes_are_unreadable(tmp_path):
     os.mkfifo(tmp_path / "pipe.jpg")
-    with pytest.raises(UnreadablePicture, match="not a regular file"):
+    with pytest.raises(UnreadableImage, match="not a regular file"):
         decode(tmp_path / "pipe.jpg")
-    with pytest.raises(UnreadablePicture, match="No such file"):
+    with pytest.raises(UnreadableImage, match="No such file"):
         decode(tmp_path / "gone.jpg")
 
 
@@ -209,11 +207,11 @@ def test_a_large_jpeg_is_decoded_reduced():
 
 @pytest.mark.parametrize("size", [(75, 48), (48, 101), (36, 36), (20, 13)])
 def test_fit_is_torchvisions_resize_and_centre_crop(size):
-    picture = photo("fit", size)
+    image = photo("fit", size)
     steps = [v2.Resize(36, v2.InterpolationMode.BICUBIC), v2.CenterCrop(32), v2.PILToTensor()]
-    expected = v2.Compose(steps)(picture)
-    assert torch.equal(fitting().fit(picture), expected)
-    assert torch.equal(fitting().load(saved(picture, "PNG")), expected)
+    expected = v2.Compose(steps)(image)
+    assert torch.equal(fitting().fit(image), expected)
+    assert torch.equal(fitting().load(saved(image, "PNG")), expected)
     normalised = v2.Normalize(fitting().mean, fitting().std)(expected / 255)
     torch.testing.assert_close(fitting().normalize(expected[None])[0], normalised)
 

@@ -32,8 +32,8 @@ def test_clutter_changes_nothing(tmp_path):
 def test_nested_and_linked_folders_count(root, tmp_path):
     write(root, "cat/indoor/a.png", "cat/outdoor/2020/b.png")
     (root / "dog").symlink_to(write(tmp_path / "elsewhere", "a.png", "b.png"))
-    pictures = build(root).selection.pictures
-    assert [picture.label for picture in pictures] == ["cat", "cat", "dog", "dog"]
+    images = build(root).selection.images
+    assert [image.label for image in images] == ["cat", "cat", "dog", "dog"]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_unusable_files_are_listed_and_leave_the_rest_alone(root, said):
         (["train/cat/a.png", "other/cat/a.png"], "looks like a split"),
         (["train/a.png", "test/a.png", "samples/a.png"], "no class folders"),
         (["cat/a.png", "cat/b.png"], "two classes or more"),
-        (["cat/a.png", "dog/a.png"], "No picture is left for validation"),
+        (["cat/a.png", "dog/a.png"], "No image is left for validation"),
     ],
 )
 def test_unclear_folders_are_refused(root, files, message):
@@ -116,7 +116,7 @@ def test_unclear_folders_are_refused(root, files, message):
 
 def test_a_missing_or_empty_folder_is_named(root):
     root.mkdir()
-    with pytest.raises(UserError, match="photos holds no pictures"):
+    with pytest.raises(UserError, match="photos holds no images"):
         build(root)
     with pytest.raises(UserError, match="Did you mean photos"):
         build(root.with_name("fotos"))
@@ -159,5 +159,5 @@ def test_any_layout_gives_each_file_its_class_and_split(classes, splits, wrapper
         for label in classes
     }
     listing = list_folders(Path("nowhere"), sorted(wrapper + name for name in expected))
-    found = {picture.name: (picture.label, picture.split) for picture in listing.pictures}
+    found = {image.name: (image.label, image.split) for image in listing.images}
     assert found == {name: (label, split_named(s)) for name, (label, s) in expected.items()}

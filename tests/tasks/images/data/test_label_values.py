@@ -8,7 +8,7 @@ import pytest
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.listing import LabelRules
-from onward.tasks.images.data.sources import list_pictures
+from onward.tasks.images.data.sources import list_images
 
 
 def read(root, rows, header=("label",), columns=None, **rules):
@@ -19,11 +19,11 @@ def read(root, rows, header=("label",), columns=None, **rules):
         for number, row in enumerate(rows):
             (root / f"p{number:02}.jpg").touch()
             writer.writerow([f"p{number:02}.jpg", *([row] if isinstance(row, str) else row)])
-    listing = list_pictures(root, root / "labels.csv", None, columns, LabelRules(**rules))
-    return listing, [picture.label for picture in listing.pictures]
+    listing = list_images(root, root / "labels.csv", None, columns, LabelRules(**rules))
+    return listing, [image.label for image in listing.images]
 
 
-def test_columns_of_0_and_1_are_labels_and_a_picture_may_have_none(root):
+def test_columns_of_0_and_1_are_labels_and_an_image_may_have_none(root):
     listing, labels = read(root, [(1, 1), (0, 0), (0, 1)], ["wet", "dirty"])
     assert (listing.problem, labels) == ("multilabel", ["dirty;wet", "", "dirty"])
 
@@ -95,6 +95,6 @@ def test_a_row_of_totals_below_such_columns_is_skipped_and_reported(root):
     read(root, [(1, 1), (0, 1)] * 4, ["wet", "dirty"])
     with (root / "labels.csv").open("a") as file:
         file.write("Total,4,8\n")
-    listing = list_pictures(root, root / "labels.csv", None, None, LabelRules())
-    assert [picture.label for picture in listing.pictures] == ["dirty;wet", "dirty"] * 4
+    listing = list_images(root, root / "labels.csv", None, None, LabelRules())
+    assert [image.label for image in listing.images] == ["dirty;wet", "dirty"] * 4
     assert [reason[:15] for reason in listing.skipped.values()] == ["no file 'Total'"]

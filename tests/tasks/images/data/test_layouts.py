@@ -13,7 +13,7 @@ from onward.config.compose import compose
 from onward.config.request import Request
 from onward.engine.errors import UserError
 from onward.tasks.images.data.listing import LabelRules
-from onward.tasks.images.data.sources import list_pictures
+from onward.tasks.images.data.sources import list_images
 from tests.tasks.images.data.building import build, photo, write, write_classes
 
 PETS = ("cat", "dog", "fox")
@@ -26,23 +26,23 @@ def table(path, *rows):
 
 
 def flat(root, folder, count, prefix=""):
-    """Pictures in one folder, and the class that each is meant to get."""
+    """Images in one folder, and the class that each is meant to get."""
     labels = {f"{prefix}{number}.jpg": PETS[number % 3] for number in range(count)}
     write(root / folder, *labels)
     return labels
 
 
 def found(root, labels=None, columns=None, **rules):
-    listing = list_pictures(root, labels, None, columns, LabelRules(**rules))
-    return {picture.name: (picture.label, picture.split) for picture in listing.pictures}
+    listing = list_images(root, labels, None, columns, LabelRules(**rules))
+    return {image.name: (image.label, image.split) for image in listing.images}
 
 
 def meant(folder, labels, split):
     return {f"{folder}/{name}": (label, split) for name, label in labels.items()}
 
 
-def splits(pictures):
-    return Counter(split for _, split in pictures.values())
+def splits(images):
+    return Counter(split for _, split in images.values())
 
 
 @pytest.mark.parametrize("is_named", [False, True])
@@ -50,10 +50,10 @@ def test_class_folders_for_train_and_a_table_for_a_flat_val(root, is_named):
     write_classes(root, ["train"], cat=3, dog=3, fox=3)
     val = flat(root, "val", 6, "val_")
     path = table(root / "val.csv", "ImageId,Class", *(f"{n[:-4]},{c}" for n, c in val.items()))
-    pictures = found(root, path if is_named else None)
-    assert pictures.items() >= meant("val", val, "val").items()
-    assert pictures["train/dog/0.png"] == ("dog", "train")
-    assert splits(pictures) == {"train": 9, "val": 6}
+    images = found(root, path if is_named else None)
+    assert images.items() >= meant("val", val, "val").items()
+    assert images["train/dog/0.png"] == ("dog", "train")
+    assert splits(images) == {"train": 9, "val": 6}
 
 
 def test_a_class_may_be_followed_by_its_boxes(root):
@@ -94,7 +94,7 @@ def test_one_hot_tables_in_split_folders_give_classes(root):
         table(root / folder / "_classes.csv", "filename, cat, dog, fox", *rows)
         expected |= meant(folder, labels, split)
     assert found(root) == expected
-    assert list_pictures(root).problem == "multiclass"
+    assert list_images(root).problem == "multiclass"
 
 
 @pytest.mark.parametrize("named", [None, "train"])
@@ -107,8 +107,8 @@ def test_metadata_in_each_split_folder_is_about_that_folder(root, kind, named):
         if kind == "jsonl":
             rows = [json.dumps({"file_name": n, "label": c}) for n, c in labels.items()]
         table(root / folder / f"metadata.{kind}", *rows)
-    pictures = found(root, named and root / named / f"metadata.{kind}")
-    assert pictures == meant("train", train, "train") | meant("test", test, "test")
+    images = found(root, named and root / named / f"metadata.{kind}")
+    assert images == meant("train", train, "train") | meant("test", test, "test")
 
 
 def test_a_missing_file_is_not_taken_from_another_split(root):
@@ -116,8 +116,8 @@ def test_a_missing_file_is_not_taken_from_another_split(root):
     table(root / "train/metadata.csv", "file_name,label", *map(",".join, labels.items()))
     flat(root, "test", 6)
     (root / "train/2.jpg").unlink()
-    listing = list_pictures(root)
-    assert all(picture.name.startswith("train/") for picture in listing.pictures)
+    listing = list_images(root)
+    assert all(image.name.startswith("train/") for image in listing.images)
     assert "no file '2.jpg'" in str(listing.skipped)
 
 
@@ -130,14 +130,14 @@ def test_list_files_with_spaces_between_their_cells(root):
     assert found(root) == expected
 
 
-def test_a_competition_keeps_its_submission_and_its_test_pictures_out(root, said):
+def test_a_competition_keeps_its_submission_and_its_test_images_out(root, said):
     labels = flat(root, "train_images", 6)
     flat(root, "test_images", 4)
     table(root / "trainLabels.csv", "id,breed", *(f"{n[:-4]},{c}" for n, c in labels.items()))
     table(root / "sample_submission.csv", "id,breed", *(f"{n},cat" for n in range(4)))
     table(root / "test.csv", "id,width", *(f"{n},60" for n in range(4)))
     assert found(root) == meant("train_images", labels, None)
-    assert f"Not using 4 pictures in {root / 'test_images'}" in said.text
+    assert f"Not using 4 images in {root / 'test_images'}" in said.text
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_one_table_a_split(root, words, monkeypatch):
     table(root / "b.csv", *rows[6:])
     monkeypatch.chdir(root)
     data = build(None, labels=compose(Request("train").plus(*words))["data.labels"])
-    assert [picture.name for picture in data.selection.of("val")] == [f"all/{n}.jpg" for n in "678"]
+    assert [image.name for image in data.selection.of("val")] == [f"all/{n}.jpg" for n in "678"]
     assert data.summary().endswith("6 train, 3 val; labels from a.csv, b.csv")
     assert "cat, dog, fox" in data.summary()
 
@@ -163,7 +163,7 @@ def test_tables_that_disagree_are_named(root):
         found(root)
 
 
-def test_a_picture_in_two_splits_is_refused(root):
+def test_an_image_in_two_splits_is_refused(root):
     rows = list(map(",".join, flat(root, "all", 6).items()))
     table(root / "train.csv", *rows)
     table(root / "val.csv", *rows[4:])
@@ -186,14 +186,14 @@ def exported_tasks(root, upload):
 @pytest.mark.parametrize(
     "upload", ["/data/upload/3/9e3779b1-{n}.jpg", "/data/local-files/?d=photos%2F{n}.jpg"]
 )
-def test_a_column_of_picture_names_beats_task_ids(root, upload):
+def test_a_column_of_image_names_beats_task_ids(root, upload):
     labels, path = exported_tasks(root, upload)
     assert found(root, path, {"label": "choice"}) == meant("photos", labels, None)
 
 
 def test_task_ids_are_not_taken_for_files_when_the_names_fit_nothing(root):
     _, path = exported_tasks(root, "elsewhere/IMG_{n}.jpg")
-    with pytest.raises(UserError, match=r"holds picture names(?s:.*)data.columns.file=1"):
+    with pytest.raises(UserError, match=r"holds image names(?s:.*)data.columns.file=1"):
         found(root, path, {"label": "choice"})
 
 
@@ -210,7 +210,7 @@ def test_photos_are_never_trained_against_their_masks(root, said):
     with pytest.raises(UserError, match=r"Siamese, great_pyrenees.*data.labels_from=names"):
         build(root)
     assert build(root, labels_from="names").classes == ["Siamese", "great_pyrenees"]
-    assert "Not using 4 pictures" in said.text
+    assert "Not using 4 images" in said.text
     assert "segmentation masks" in said.text
 
 
@@ -247,8 +247,8 @@ def test_parquet_splits_with_unknown_names_never_join(root, said):
     for name, count in {"train": 6, "test": 2, "contrast": 4, "test_blurred": 8}.items():
         write_shard(root / f"data/{name}-00000-of-00001.parquet", count)
     assert splits(found(root)) == {"train": 6, "test": 2}
-    assert "4 pictures of the split contrast" in said.text
-    assert "8 pictures of the split test_blurred" in said.text
+    assert "4 images of the split contrast" in said.text
+    assert "8 images of the split test_blurred" in said.text
     assert len(found(root, labels_from="literal", problem="multiclass")) == 20
 
 
@@ -260,7 +260,7 @@ def test_parquet_with_several_labels(root, columns):
     assert [label for label, _ in found(root).values()] == ["a;b", ""]
 
 
-def test_parquet_that_names_pictures_is_a_table(root):
+def test_parquet_that_names_images_is_a_table(root):
     labels = {f"images/part{n // 4}/{n}.jpg": PETS[n % 2] for n in range(8)}
     write(root, *labels)
     pq.write_table(
@@ -282,9 +282,9 @@ def test_lists_beside_class_folders_give_the_splits(root, row):
     for split, numbers in {"train": "012", "test": "3"}.items():
         rows = (row.format(pet, n, at) for at, pet in enumerate(PETS[:2]) for n in numbers)
         table(root / f"meta/{split}.txt", *rows)
-    pictures = found(root)
-    assert pictures["dog/3.png"] == ("dog", "test")
-    assert splits(pictures) == {"train": 6, "test": 2}
+    images = found(root)
+    assert images["dog/3.png"] == ("dog", "test")
+    assert splits(images) == {"train": 6, "test": 2}
 
 
 def test_an_empty_class_folder_is_named(root, said):
@@ -293,10 +293,10 @@ def test_an_empty_class_folder_is_named(root, said):
     assert "emu" in said.text
 
 
-def test_pictures_that_no_row_names_are_counted(root, said):
+def test_images_that_no_row_names_are_counted(root, said):
     rows = list(map(",".join, flat(root, "all", 9).items()))
     found(root, table(root / "labels.csv", *rows[:6]))
-    assert f"Not using 3 pictures in {root / 'all'}: they get no label from labels.csv" in said.text
+    assert f"Not using 3 images in {root / 'all'}: they get no label from labels.csv" in said.text
 
 
 def test_a_refusal_says_what_the_folder_holds(root):
@@ -310,4 +310,4 @@ def test_a_refusal_says_what_the_folder_holds(root):
 
 def test_a_header_that_is_also_the_name_of_the_table_is_a_header(root):
     rows = map(",".join, flat(root, "all", 3).items())
-    assert not list_pictures(root, table(root / "breed.csv", "file,breed", *rows)).skipped
+    assert not list_images(root, table(root / "breed.csv", "file,breed", *rows)).skipped

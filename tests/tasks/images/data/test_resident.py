@@ -1,4 +1,4 @@
-"""Batches made on the device from pictures that stay there. Any device runs the same code."""
+"""Batches made on the device from images that stay there. Any device runs the same code."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,15 @@ from onward.engine.errors import UserError
 from onward.engine.resume.batch_source import draws_at
 from onward.engine.resume.seeding import seeded
 from onward.task import Context
-from onward.tasks.images.data import resident
-from onward.tasks.images.data.augment import PRESETS, Augmentation, AugmentParams, augment_picture
-from onward.tasks.images.data.batch_augment import draw_batch
-from tests.tasks.images.data.building import build, fitting, write
+from onward.tasks.images.data import datasets
+from onward.tasks.images.data.augment import (
+    PRESETS,
+    Augmentation,
+    AugmentParams,
+    augment_image,
+    draw_batch,
+)
+from tests.tasks.images.data.building import build, data_module, fitting, write
 
 EVERYTHING = {"min_area": 0.3, "shift": 0.1, "turn": True, "colour": 0.3, "erase": 0.5}
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -25,26 +30,26 @@ def photos(root):
 
 
 @devices
-def test_a_batch_is_what_its_pictures_would_be_one_by_one(photos, device):
+def test_a_batch_is_what_its_images_would_be_one_by_one(photos, device):
     data = build(photos, Context(device=device), resident=True, augment=EVERYTHING)
     source, indices = data.datasets["train"], list(range(16)) * 3
     draws = draws_at(0, len(indices), "test")
-    pictures, labels = (part.cpu() for part in source.batch(indices, draws))
+    images, labels = (part.cpu() for part in source.batch(indices, draws))
     sides = source.places[indices, 1:].T
     for at, row in enumerate(draw_batch(Augmentation(**EVERYTHING), *sides, draws)):
-        alone = augment_picture(
-            source.pictures.pixels(indices[at]), AugmentParams(*row.tolist()), 32
-        )
-        assert (pictures[at].float() - alone).abs().mean() < 1
-    assert labels.tolist() == [source.pictures.labels[index] for index in indices]
+        alone = augment_image(source.images.pixels(indices[at]), AugmentParams(*row.tolist()), 32)
+        assert (images[at].float() - alone).abs().mean() < 1
+    assert labels.tolist() == [source.images.labels[index] for index in indices]
 
 
 @devices
 def test_validation_sees_the_same_pixels_in_larger_batches(photos, device):
-    usual = build(photos, batch_size=1, resident=False, split_by="order")
-    data = build(photos, Context(device=device), batch_size=1, resident=True, split_by="order")
-    pictures, _ = data.datasets["val"].batch([0, 1, 2, 3], draws_at(0, 4))
-    assert pictures.cpu().equal(torch.cat([batch[0] for batch in usual.val_dataloader()]))
+    usual = data_module(photos, batch_size=1, resident=False, split_by="order")
+    data = data_module(
+        photos, Context(device=device), batch_size=1, resident=True, split_by="order"
+    )
+    images, _ = data.splits["val"].batch([0, 1, 2, 3], draws_at(0, 4))
+    assert images.cpu().equal(torch.cat([batch[0] for batch in usual.val_dataloader()]))
     assert data.val_dataloader().batch_size == 4
 
 
@@ -58,7 +63,7 @@ def test_a_samples_randomness_follows_from_its_position_alone(photos):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_the_draws_are_spread_as_those_for_single_pictures(preset):
+def test_the_draws_are_spread_as_those_for_single_images(preset):
     count, augmentation = 4000, PRESETS[preset]
     batch = draw_batch(augmentation, np.full(count, 60), np.full(count, 48), draws_at(0, count))
     with seeded("singly"):
@@ -67,7 +72,7 @@ def test_the_draws_are_spread_as_those_for_single_pictures(preset):
     assert batch.std(0) == pytest.approx(singly.std(0), rel=0.1)
 
 
-def test_pictures_grow(photos):
+def test_images_grow(photos):
     data = build(photos, None, fitting(96, 96), resident=True, grow_epochs=2, augment="none")
     data.datasets["train"].set_epoch(0)
     assert data.datasets["train"].batch([0], draws_at(0, 1))[0].shape == (1, 3, 48, 48)
@@ -76,6 +81,6 @@ def test_pictures_grow(photos):
 def test_what_cannot_stay_on_the_device_is_refused(photos, monkeypatch):
     with pytest.raises(UserError, match=r"data\.resident=false"):
         build(photos, resident=True, transform={"_target_": "torch.nn.Identity"})
-    monkeypatch.setattr(resident, "free_bytes", lambda *_: 1000)
+    monkeypatch.setattr(datasets, "free_bytes", lambda *_: 1000)
     with pytest.raises(UserError, match=r"data\.resident=false"):
         build(photos, resident=True).datasets["val"].batch([0], draws_at(0, 1))

@@ -1,4 +1,4 @@
-"""Pictures of more than 8 bits or 3 bands, and pictures that are far from square."""
+"""Images of more than 8 bits or 3 bands, and images that are far from square."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ NOISE = np.random.default_rng(0)
 
 
 def write_tiffs(root, values, **options):
-    """`values(kind)` makes a picture of the class `kind`, which is 0 or 1."""
+    """`values(kind)` makes an image of the class `kind`, which is 0 or 1."""
     for kind in (0, 1):
         (root / str(kind)).mkdir(parents=True)
         for number in range(6):
@@ -71,7 +71,7 @@ def test_infrared_that_passes_for_opacity_is_pointed_out(root, said):
     assert (bright - dark).round(-1).tolist() == [200, 0, 0]
 
 
-def test_flat_pictures_are_pointed_out(root, said):
+def test_flat_images_are_pointed_out(root, said):
     build(write_tiffs(root, lambda kind: NOISE.integers(3, 5, (24, 24), "uint8") + kind))
     assert "nearly flat" in said.text
 
@@ -92,8 +92,8 @@ def write_strips(root):
     return root
 
 
-def has_both_ends(picture):
-    return bool(picture[0].max() > 200 and picture[2].max() > 200)
+def has_both_ends(image):
+    return bool(image[0].max() > 200 and image[2].max() > 200)
 
 
 @pytest.mark.parametrize("fit", ["crop", "pad", "squash"])

@@ -7,20 +7,20 @@ from hypothesis import strategies as st
 
 from onward.engine.errors import UserError
 from onward.task import Context
-from onward.tasks.images.data.listing import Picture
+from onward.tasks.images.data.listing import ImageRecord
 from onward.tasks.images.data.split import Splitter, usual_val_fraction
 from tests.tasks.images.data.building import build, names, photo, write, write_classes
 
 
-def val_of(pictures, splitter):
-    return [picture for picture in splitter.split(pictures, {}) if picture.split == "val"]
+def val_of(images, splitter):
+    return [image for image in splitter.split(images, {}) if image.split == "val"]
 
 
 def test_the_split_is_seeded_and_stratified():
-    pictures = [Picture(str(n), label) for n, label in enumerate("a" * 100 + "b" * 20 + "ccd")]
-    val = val_of(pictures, Splitter(0, 0.25))
-    assert Counter(picture.label for picture in val) == {"a": 25, "b": 5, "c": 1}
-    assert val == val_of(pictures, Splitter(0, 0.25)) != val_of(pictures, Splitter(1, 0.25))
+    images = [ImageRecord(str(n), label) for n, label in enumerate("a" * 100 + "b" * 20 + "ccd")]
+    val = val_of(images, Splitter(0, 0.25))
+    assert Counter(image.label for image in val) == {"a": 25, "b": 5, "c": 1}
+    assert val == val_of(images, Splitter(0, 0.25)) != val_of(images, Splitter(1, 0.25))
 
 
 def test_large_data_sets_give_a_smaller_share():
@@ -44,9 +44,9 @@ def test_folds_are_stratified_and_cover_everything_once(root):
     st.sampled_from([None, 2, 3]),
 )
 def test_groups_stay_whole_and_every_class_is_trained(rows, seed, folds):
-    pictures = [Picture(str(n), label, None, group) for n, (label, group) in enumerate(rows)]
-    split = Splitter(seed, 0.3, folds).split(pictures, {})
-    grouped = {(picture.group, picture.split) for picture in split if picture.group}
+    images = [ImageRecord(str(n), label, None, group) for n, (label, group) in enumerate(rows)]
+    split = Splitter(seed, 0.3, folds).split(images, {})
+    grouped = {(image.group, image.split) for image in split if image.group}
     assert len(grouped) == len(dict(grouped))
     assert {p.label for p in split if p.split == "train"} == {label for label, _ in rows}
 
@@ -57,8 +57,12 @@ def run(root, tmp_path):
     folder = tmp_path / "run"
     folder.mkdir()
     data = build(write_classes(root, cat=10, dog=10), Context(folder=folder))
-    resume = Context(folder=folder, origin=folder, remembered=data.description())
-    return data, resume, Context(training=False, origin=folder, remembered=data.description())
+    resume = Context(folder=folder, origin=folder, checkpoint_metadata=data.description())
+    return (
+        data,
+        resume,
+        Context(training=False, origin=folder, checkpoint_metadata=data.description()),
+    )
 
 
 def test_moved_and_touched_data_is_the_same_data(run, root, tmp_path):
@@ -81,20 +85,20 @@ def test_changed_data_is_named_and_refused(run, root):
     )
 
 
-def test_allowed_change_keeps_old_pictures_in_their_splits(run, root, said):
+def test_allowed_change_keeps_old_images_in_their_splits(run, root, said):
     data, resume, _ = run
     write(root, *(f"cat/0{n}.png" for n in range(5)))
     changed = build(root, resume, allow_data_change=True)
     assert set(names(data, "val")) < set(names(changed, "val"))
     assert set(names(data, "train")) < set(names(changed, "train"))
     assert "no longer the same bit for bit" in said.text
-    again = Context(origin=resume.origin, remembered=changed.description())
+    again = Context(origin=resume.origin, checkpoint_metadata=changed.description())
     assert names(build(root, again), "val") == names(changed, "val")
 
 
 def test_a_checkpoint_alone_notices_a_change(run, root):
     data, _, _ = run
-    alone = Context(remembered=data.description())
+    alone = Context(checkpoint_metadata=data.description())
     assert names(build(root, alone), "val") == names(data, "val")
     photo("other").save(root / "cat/2.png")
     with pytest.raises(UserError, match="other contents"):
@@ -112,9 +116,9 @@ def test_other_classes_are_always_refused(run, root):
         build(root, run[1], allow_data_change=True)
 
 
-def test_eval_scores_the_runs_own_validation_pictures(run, root):
+def test_eval_scores_the_runs_own_validation_images(run, root):
     data, _, evaluation = run
-    alone = Context(training=False, remembered=data.description())
+    alone = Context(training=False, checkpoint_metadata=data.description())
     assert names(build(root, evaluation), "val") == names(build(root, alone), "val")
     (root / names(data, "train")[0]).unlink()
     assert names(build(root, evaluation), "val") == names(data, "val")
@@ -143,7 +147,7 @@ def test_a_manifest_cut_anywhere_is_not_taken_for_changed_data(run, root, said):
     assert "data has changed" not in said.text
 
 
-def test_a_cut_manifest_does_not_blame_the_wrong_pictures(run, root):
+def test_a_cut_manifest_does_not_blame_the_wrong_images(run, root):
     path = run[1].origin / "split.jsonl"
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:5]))
     photo("other").save(root / "cat/2.png")

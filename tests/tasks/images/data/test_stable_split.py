@@ -1,25 +1,25 @@
-"""A picture keeps its split when the data around it changes."""
+"""An image keeps its split when the data around it changes."""
 
 import random
 import shutil
 
 import pytest
 
-from onward.tasks.images.data.listing import Picture
-from onward.tasks.images.data.stable_split import History, StableSplitter, stored_splitter
+from onward.tasks.images.data.listing import ImageRecord
+from onward.tasks.images.data.split import History, StableSplitter, stored_splitter
 from tests.tasks.images.data.building import build, names, photo, write_classes
 
 
 def made_up(count, draw, classes=5):
     return [
-        Picture(f"{draw.random()}.jpg", str(number % classes), digest=draw.getrandbits(64))
+        ImageRecord(f"{draw.random()}.jpg", str(number % classes), digest=draw.getrandbits(64))
         for number in range(count)
     ]
 
 
-def validated(pictures, seed=0, history=History()):  # noqa: B008
-    split = StableSplitter(seed, 0.2, None, 0, history).split(pictures, {})
-    return {picture.digest for picture in split if picture.split == "val"}
+def validated(images, seed=0, history=History()):  # noqa: B008
+    split = StableSplitter(seed, 0.2, None, 0, history).split(images, {})
+    return {image.digest for image in split if image.split == "val"}
 
 
 CHANGES = {
@@ -32,20 +32,20 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_nearly_every_validation_picture_stays(change):
+def test_nearly_every_validation_image_stays(change):
     for seed in range(20):
-        pictures = made_up(470, draw := random.Random(seed))
-        changed = CHANGES[change](pictures, draw)
-        before = validated(pictures, seed) & {picture.digest for picture in changed}
+        images = made_up(470, draw := random.Random(seed))
+        changed = CHANGES[change](images, draw)
+        before = validated(images, seed) & {image.digest for image in changed}
         assert len(before & validated(changed, seed)) >= 0.95 * len(before) > 50
 
 
 def test_what_earlier_weights_met_keeps_its_side_under_any_seed():
-    pictures = made_up(200, random.Random(0))
-    val = frozenset(validated(pictures))
-    history = History(frozenset(p.digest for p in pictures) - val, val)
-    assert validated(pictures, seed=1) != val
-    assert validated(pictures, seed=1, history=history) == val
+    images = made_up(200, random.Random(0))
+    val = frozenset(validated(images))
+    history = History(frozenset(p.digest for p in images) - val, val)
+    assert validated(images, seed=1) != val
+    assert validated(images, seed=1, history=history) == val
     assert stored_splitter(StableSplitter(1, 0.2, None, 0, history).to_dict()).history == history
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onward.engine.errors import UserError
 from onward.engine.text import as_text
 from onward.tasks.images.data.labels import list_table
-from onward.tasks.images.data.sources import list_pictures
+from onward.tasks.images.data.sources import list_images
 from tests.tasks.images.data.building import build, write
 
 FILES = ("img/007.png", "img/010.png", "img/café.png")
@@ -22,11 +22,11 @@ CLEAN = "file,label\nimg/007.png,NA\nimg/010.png,01\nimg/café.png,thé\n"
 def read(root, content, files=FILES, **columns):
     table = write(root, *files) / "labels.csv"
     table.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list_pictures(None, table, columns=columns)
+    return list_images(None, table, columns=columns)
 
 
 def labels(listing):
-    return {picture.name: picture.label for picture in listing.pictures}
+    return {image.name: image.label for image in listing.images}
 
 
 FORMS = {
@@ -78,7 +78,7 @@ def test_columns_can_be_named_or_numbered(root):
     with pytest.raises(UserError, match=r"(?s)2 kind, 3 place.*data\.columns\.label"):
         read(root, content)
     assert labels(read(root, content, label="Place")) == {"img/007.png": "Oslo"}
-    assert read(root, content, label=2, group="place").pictures[0][1:4] == ("cat", None, "Oslo")
+    assert read(root, content, label=2, group="place").images[0][1:4] == ("cat", None, "Oslo")
     with pytest.raises(UserError, match="Did you mean kind"):
         read(root, content, label="knid")
 
@@ -119,7 +119,7 @@ def test_a_name_in_two_folders_needs_its_split(root):
 def test_files_in_split_folders_keep_those_splits(root):
     files = ("train_data/train/a.png", "train_data/valid/b.png")
     listing = read(root, "id,label\na,cat\nb,cat\n", files)
-    assert [picture.split for picture in listing.pictures] == ["train", "val"]
+    assert [image.split for image in listing.images] == ["train", "val"]
 
 
 def test_split_and_group_columns_reach_the_data(root):
@@ -129,7 +129,7 @@ def test_split_and_group_columns_reach_the_data(root):
     table.write_text("\n".join(["id,label,split,group", *rows]))
     data = build(root, labels=str(table))
     assert data.description()["counts"] == {"train": 12, "val": 4, "test": 4, "skipped": 0}
-    assert len({picture.group for picture in data.selection.of("val")}) == 1
+    assert len({image.group for image in data.selection.of("val")}) == 1
     table.write_text(table.read_text().replace("19,b,test,g4", "19,b,test,g0"))
     with pytest.raises(UserError, match="'g0' straddles"):
         build(root, labels=str(table))

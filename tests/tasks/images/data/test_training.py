@@ -22,7 +22,7 @@ def test_tiny_unsplit_data_trains_notices_a_change_and_scores_other_data(onward,
 
     other, scores = write(tmp_path / "other", "dog/a.png", "eel/b.png"), tmp_path / "scores.json"
     scored = onward("eval", f"ckpt_path={run}", f"data.root={other}", f"output={scores}")
-    assert "2 pictures are scored" in scored.output
+    assert "2 images are scored" in scored.output
 
     write(root, "cat/new.png")
     resume = ("train", f"run_dir={run}", "ckpt_path=last", "trainer.max_epochs=2")

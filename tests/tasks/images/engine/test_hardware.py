@@ -7,7 +7,7 @@ from onward.engine.checkpoint.archive import read_checkpoint
 from tests.engine.hardware.tasks import NOISY, assert_resumes_exactly, resume, strike
 from tests.pretend_gpu.machine import Card, Machine
 from tests.runs import assert_same_runs, summary
-from tests.tasks.images.picture_folders import write_pictures
+from tests.tasks.images.image_folders import write_images
 
 
 def weights(run):
@@ -16,19 +16,19 @@ def weights(run):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-def test_a_gpu_resumes_exactly(onward, tmp_path, pictures, precision):
+def test_a_gpu_resumes_exactly(onward, tmp_path, images, precision):
     if precision == "bf16-mixed" and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bfloat16")
-    settings = ("train", f"data.root={pictures}", "model=small_cnn", "data.batch_size=12", NOISY[5])
+    settings = ("train", f"data.root={images}", "model=small_cnn", "data.batch_size=12", NOISY[5])
     settings += ("trainer.devices=1", "trainer.max_epochs=3", f"trainer.precision={precision}")
     assert_resumes_exactly(onward, tmp_path, settings)
     assert summary(tmp_path / "cut")["environment"]["precision"] == precision
 
 
 @pytest.mark.slow
-def test_a_run_on_the_second_gpu_asks_nothing_of_the_first(onward, tmp_path, pictures):
+def test_a_run_on_the_second_gpu_asks_nothing_of_the_first(onward, tmp_path, images):
     machine = Machine("cuda", (None, Card("Second")))  # any question to the first one raises
-    words = (f"data.root={pictures}", "model=small_cnn", "trainer.max_epochs=1", "logger=csv")
+    words = (f"data.root={images}", "model=small_cnn", "trainer.max_epochs=1", "logger=csv")
     onward("train", *words, "data.num_workers=0", "trainer.devices=[1]", "run_dir=run", on=machine)
     environment = summary(tmp_path / "run")["environment"]
     assert (environment["device"], environment["precision"]) == ("Second", "bf16-mixed")
@@ -37,9 +37,9 @@ def test_a_run_on_the_second_gpu_asks_nothing_of_the_first(onward, tmp_path, pic
 
 @pytest.mark.slow
 def test_ranks_stay_identical_through_unfreezing_and_score_alike(onward, tmp_path):
-    write_pictures(tmp_path / "data" / "train", classes=("cat", "dog"), per_class=6)
-    write_pictures(tmp_path / "data" / "val", classes=("cat", "dog"), per_class=7)
-    write_pictures(tmp_path / "data" / "test", classes=("cat", "dog"), per_class=1)
+    write_images(tmp_path / "data" / "train", classes=("cat", "dog"), per_class=6)
+    write_images(tmp_path / "data" / "val", classes=("cat", "dog"), per_class=7)
+    write_images(tmp_path / "data" / "test", classes=("cat", "dog"), per_class=1)
     settings = ("data.root=data", "model=small_cnn", "finetune=gradual", "data.batch_size=6")
     settings += ("trainer.max_epochs=3", "trainer.devices=3", "threads=1", "logger=csv", NOISY[5])
     onward("train", *settings, "run_dir=run")
@@ -53,8 +53,8 @@ def test_ranks_stay_identical_through_unfreezing_and_score_alike(onward, tmp_pat
 
 
 @pytest.mark.slow
-def test_shards_unfreeze_resume_and_serve_every_verb(onward, tmp_path, pictures):
-    settings = ("train", f"data.root={pictures}", "model=small_cnn", "finetune=probe_then_full")
+def test_shards_unfreeze_resume_and_serve_every_verb(onward, tmp_path, images):
+    settings = ("train", f"data.root={images}", "model=small_cnn", "finetune=probe_then_full")
     settings += ("data.batch_size=24", "trainer.max_epochs=2", "threads=1", "logger=csv", NOISY[5])
     settings += ("trainer=fsdp", "trainer.devices=2", "checkpoint.keep_last=-1")
     onward(*settings, "run_dir=whole")
@@ -72,7 +72,7 @@ def test_shards_unfreeze_resume_and_serve_every_verb(onward, tmp_path, pictures)
     assert scores["val/loss"] == pytest.approx(
         summary(tmp_path / "run")["metrics"]["val/loss"], rel=1e-3
     )
-    onward("predict", best, f"input={pictures / 'val'}", "output=labels.csv")
+    onward("predict", best, f"input={images / 'val'}", "output=labels.csv")
     assert len((tmp_path / "labels.csv").read_text().splitlines()) == 1 + 15
     onward("export", best, "format=safetensors", "output=exported")
     assert list(tmp_path.glob("exported/*.safetensors"))

@@ -49,7 +49,7 @@ def make_plan(network, strategy, blocks=1, **options):
     return FreezeSchedule(first_epochs(strategy, layers, blocks, 1, 1), fixed=fixed, **options)
 
 
-def random_pictures(count=4, size=SIZE):
+def random_images(count=4, size=SIZE):
     return torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(1))
 
 

@@ -13,7 +13,7 @@ from onward.engine import console
 from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import library, library_name
 from onward.tasks.images.model.network import Network
-from tests.tasks.images.model.networks import make_network, random_pictures
+from tests.tasks.images.model.networks import make_network, random_images
 
 PHOTO = Image.merge(
     "RGB", [Image.effect_mandelbrot((400, 300), (-2, -1, 1, 1), q) for q in (9, 30, 99)]
@@ -76,11 +76,11 @@ def saved_vit(tmp_path):
 
 def test_a_hugging_face_model_gives_what_its_own_classifier_reads(tmp_path, saved_vit):
     network, preprocessing = pretrained(str(tmp_path))
-    logits = saved_vit.classifier(network.features(random_pictures()))
-    torch.testing.assert_close(logits, saved_vit(random_pictures()).logits)
+    logits = saved_vit.classifier(network.features(random_images()))
+    torch.testing.assert_close(logits, saved_vit(random_images()).logits)
     assert (preprocessing.size, preprocessing.resize) == (32, 32)
     assert (preprocessing.mean, preprocessing.interpolation) == ((0.1, 0.2, 0.3), "bicubic")
-    assert pretrained(str(tmp_path), size=48)[0](random_pictures(size=48)).shape == (4, 3)
+    assert pretrained(str(tmp_path), size=48)[0](random_images(size=48)).shape == (4, 3)
 
 
 def test_a_file_that_lacks_weights_is_refused(tmp_path, saved_vit):
@@ -104,17 +104,17 @@ def test_a_mistyped_name_gets_the_nearest(name, nearest):
         library(library_name(name)).look_up(name)
 
 
-def test_pictures_too_small_for_the_backbone_are_refused():
+def test_images_too_small_for_the_backbone_are_refused():
     with pytest.raises(UserError, match=r"(?s)8 pixels.*data\.image_size"):
         make_network("torchvision/squeezenet1_1", size=8)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["resnet18", "dinov2_small"])
-def test_a_failed_download_says_what_to_do_and_trains_nothing(model, pictures, tmp_path):
+def test_a_failed_download_says_what_to_do_and_trains_nothing(model, images, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     command = [sys.executable, "-c", "from onward.cli import main; raise SystemExit(main())"]
-    command += ["train", f"model={model}", f"data.root={pictures}"]
+    command += ["train", f"model={model}", f"data.root={images}"]
     done = subprocess.run(
         command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True
     )

@@ -7,11 +7,11 @@ from tests.tasks.images.model.hugging_face import save_model
 
 
 @pytest.fixture(scope="module")
-def ruinous(tmp_path_factory, pictures):
+def ruinous(tmp_path_factory, images):
     save_model(folder := tmp_path_factory.mktemp("model"))
     usual = "threads=1", "logger=csv", "data.num_workers=0", "data.batch_size=16"
     recipe = "finetune=full", "optimizer.lr=3", "trainer.max_epochs=2"
-    return "train", f"data.root={pictures}", f"model.name={folder}", *usual, *recipe
+    return "train", f"data.root={images}", f"model.name={folder}", *usual, *recipe
 
 
 @pytest.mark.parametrize("more", ["callbacks=none", "callbacks=ema"])

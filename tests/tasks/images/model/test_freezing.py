@@ -12,7 +12,7 @@ from tests.tasks.images.model.networks import (
     copy_state,
     make_network,
     make_plan,
-    random_pictures,
+    random_images,
 )
 
 LAYERS = ["stem", "a.0", "a.1", "a.10", "b.0"]
@@ -25,7 +25,7 @@ def changed_by_training(network, plan, epoch):
     for _ in range(2):
         network.eval().train()
         optimizer.zero_grad()
-        network(random_pictures()).square().sum().backward()
+        network(random_images()).square().sum().backward()
         optimizer.step()
     return changed_keys(before, network.state_dict())
 
@@ -124,7 +124,7 @@ def test_the_table_counts_what_trains():
 
 def after_a_step(network):
     torch.manual_seed(0)
-    network(random_pictures()).square().sum().backward()
+    network(random_images()).square().sum().backward()
     return network.state_dict(), {name: p.grad for name, p in network.named_parameters()}
 
 

@@ -9,11 +9,11 @@ import yaml
 from onward.tasks.images import defaults
 from onward.tasks.images.config import STRATEGIES
 from onward.tasks.images.defaults import Situation
-from onward.tasks.images.model.compiling import compile_obstacle
+from onward.tasks.images.model.layers import compile_obstacle
 from tests.engine.hardware.recording import RECORDED
 from tests.engine.hardware.tasks import NOISY, assert_resumes_exactly
+from tests.tasks.images.image_folders import write_images
 from tests.tasks.images.model.hugging_face import save_model
-from tests.tasks.images.picture_folders import write_pictures
 
 SLOW = pytest.mark.slow
 VARIED = ("data.augment=strong", "model.dropout=0.2", "finetune.fit_head=true")
@@ -23,7 +23,7 @@ RESIDENT = ("model=small_cnn", "data.resident=true", "guard.every_n_steps=50", "
 @pytest.fixture
 def train(tmp_path):
     for split, count in {"train": 7, "val": 3}.items():
-        write_pictures(tmp_path / "data" / split, ["a", "b"], count, 24)
+        write_images(tmp_path / "data" / split, ["a", "b"], count, 24)
     return (
         "train",
         "data.root=data",
@@ -55,7 +55,7 @@ def weights(run):
         pytest.param(["trainer.devices=2"], marks=SLOW),
     ],
 )
-def test_resident_pictures_resume_exactly(onward, train, tmp_path, words):
+def test_resident_images_resume_exactly(onward, train, tmp_path, words):
     assert_resumes_exactly(onward, tmp_path, (*train, *RESIDENT, *words))
 
 

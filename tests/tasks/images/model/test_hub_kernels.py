@@ -29,14 +29,12 @@ def test_onwards_backbones_never_use_them(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_users_module_does_not_on_any_rank_or_when_loaded(
-    onward, tmp_path, pictures, monkeypatch
-):
+def test_a_users_module_does_not_on_any_rank_or_when_loaded(onward, tmp_path, images, monkeypatch):
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     save_model(tmp_path / "tiny")
     target = "tests.tasks.images.model.test_hub_kernels.OwnBackbone"
-    words = (f"data.root={pictures}", "data.image_size=32", "trainer.max_steps=1", "logger=csv")
+    words = (f"data.root={images}", "data.image_size=32", "trainer.max_steps=1", "logger=csv")
     backbone = f"model.backbone={{_target_:{target},folder:{tmp_path / 'tiny'}}}"
     onward("train", *words, backbone, "threads=1", "trainer.devices=2", "run_dir=run")
-    assert load(tmp_path / "run", "cpu", trust=[target]).predict(pictures / "val/cat/000.png")
+    assert load(tmp_path / "run", "cpu", trust=[target]).predict(images / "val/cat/000.png")
     assert "USE_HUB_KERNELS" not in os.environ

@@ -19,7 +19,7 @@ from onward.tasks.images.model.network import Network
 from tests.processes import PROJECT, importing
 from tests.runs import load
 from tests.tasks.images.model.hugging_face import DINOV2, new_task, save_model
-from tests.tasks.images.model.networks import make_network, random_pictures
+from tests.tasks.images.model.networks import make_network, random_images
 
 RECIPE = (
     *("data.batch_size=16", "data.num_workers=0", "data.image_size=32", "trainer.max_epochs=2"),
@@ -58,10 +58,10 @@ def as_another_version(file, target, rename=respelled):
 
 
 @pytest.fixture(scope="module")
-def run(module_onward, pictures):
+def run(module_onward, images):
     """Its backbone's folder is gone, as the hub might be."""
     save_model(backbone := module_onward.cwd / "backbone")
-    words = (f"data.root={pictures}", f"model.name={backbone}", "finetune=full", *RECIPE)
+    words = (f"data.root={images}", f"model.name={backbone}", "finetune=full", *RECIPE)
     module_onward("train", "run_dir=run", *words)
     shutil.rmtree(backbone)
     return module_onward.cwd / "run"
@@ -96,26 +96,26 @@ def test_a_name_that_finds_no_partner_stops_a_resume(onward, run, tmp_path):
     assert "a library's version" in output and "fc1.weight is absent" in output
 
 
-def test_it_predicts_the_same(run, foreign, pictures):
-    files = sorted(pictures.glob("val/*/000.png"))
+def test_it_predicts_the_same(run, foreign, images):
+    files = sorted(images.glob("val/*/000.png"))
     models = (library.load(str(path), "cpu") for path in (run / "checkpoints/last.ckpt", foreign))
     ours, theirs = (model.predict(files, top_k=3) for model in models)
     assert ours == theirs
 
 
-def test_a_new_run_starts_from_it_without_the_hub(run, foreign, pictures):
-    network = new_task(pictures, f"model.weights={foreign}").builder.network
+def test_a_new_run_starts_from_it_without_the_hub(run, foreign, images):
+    network = new_task(images, f"model.weights={foreign}").builder.network
     saved = load(run)["state_dict"]
     expected = {name.removeprefix("network."): value for name, value in saved.items()}
     torch.testing.assert_close(network.state_dict(), expected, rtol=0, atol=0)
 
 
-def test_blocks_are_found_under_the_name_that_the_run_knew(foreign, pictures):
+def test_blocks_are_found_under_the_name_that_the_run_knew(foreign, images):
     words = (f"model.weights={foreign}", "finetune=partial")
-    task = new_task(pictures, *words, "finetune.blocks=[layers.0]")
+    task = new_task(images, *words, "finetune.blocks=[layers.0]")
     assert list(task.builder.schedule.starts) == ["encoder.layer.0"]
     with pytest.raises(UserError, match="there is no block layers"):
-        new_task(pictures, *words, "finetune.blocks=[layers]")
+        new_task(images, *words, "finetune.blocks=[layers]")
 
 
 def test_adapters_follow_their_layer_and_a_stranger_keeps_its_name():
@@ -138,20 +138,20 @@ def test_words_of_a_later_version_are_translated_by_the_library(tmp_path, monkey
 def test_a_layer_that_was_cut_in_two_computes_the_same(tmp_path):
     """`save_pretrained` writes it whole, under every version."""
     config = DINOV2 | {"use_swiglu_ffn": True}
-    expected = save_model(tmp_path, config)(random_pictures()).pooler_output
+    expected = save_model(tmp_path, config)(random_images()).pooler_output
     network = Network(
         {"library": "transformers", "name": "", "config": config, "image_size": 32}, 3
     )
     stored = load_file(tmp_path / "model.safetensors")
     network.backbone.load_state_dict(Renaming.between(stored, network.backbone).weights(stored))
-    torch.testing.assert_close(network.eval().features(random_pictures()), expected)
+    torch.testing.assert_close(network.eval().features(random_images()), expected)
 
 
 # The oldest that pyproject.toml allows, with the companions that it needs.
 OLDEST = ("transformers==5.0.0", "huggingface_hub<2", "tokenizers==0.22.*", "kernels<0.11")
 COMMANDS = """
 import json, pathlib, sys, transformers
-from onward.launch import child
+from onward import child
 from tests.processes import Onward
 
 assert transformers.__version__.startswith("5.0."), transformers.__version__
@@ -182,13 +182,13 @@ def assert_continued(folder, side):
 
 @pytest.mark.slow
 @pytest.mark.skipif(version("transformers").startswith("5.0."), reason="the oldest is installed")
-def test_the_oldest_version_and_the_installed_one_continue_each_other(onward, tmp_path, pictures):
+def test_the_oldest_version_and_the_installed_one_continue_each_other(onward, tmp_path, images):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
     subprocess.run([*pip, "--target", tmp_path / "oldest", *OLDEST], check=True)
     env = importing(PROJECT)
     env["PYTHONPATH"] += f"{os.pathsep}{tmp_path / 'oldest'}"
     save_model(tmp_path / "backbone", DINOV2 | {"use_swiglu_ffn": True})
-    words = (f"data.root={pictures}", "model.name=backbone", "finetune=full", *RECIPE)
+    words = (f"data.root={images}", "model.name=backbone", "finetune=full", *RECIPE)
 
     def resume(side):
         return "train", f"ckpt_path={side}/{MIDWAY}", f"run_dir={side}-resumed"

@@ -1,14 +1,14 @@
 import json
 
 from tests.runs import assert_same_runs, load, metric_rows, summary
-from tests.tasks.images.picture_folders import write_pictures
+from tests.tasks.images.image_folders import write_images
 
 CLASSES = [f"c{number}" for number in range(60)]
 
 
 def test_checkpoints_do_not_grow_and_each_class_is_still_scored(onward, tmp_path):
     for split in ("train", "val", "test"):
-        write_pictures(tmp_path / "data" / split, CLASSES, per_class=1, size=8)
+        write_images(tmp_path / "data" / split, CLASSES, per_class=1, size=8)
     words = ["train", "data.root=data", "model=small_cnn", "logger=csv", "threads=1"]
     words += ["data.batch_size=60", "trainer.max_epochs=8", "checkpoint.keep_last=-1"]
     onward(*words, "run_dir=run", "checkpoint.monitor=val/recall/c7")

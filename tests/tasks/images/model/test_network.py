@@ -5,8 +5,8 @@ import torch
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.layers import divide
-from onward.tasks.images.model.network import cut_before, restore_network
-from tests.tasks.images.model.networks import NAMES, make_network, make_plan, random_pictures
+from onward.tasks.images.model.network import CachedImages, cut_before, restore_network
+from tests.tasks.images.model.networks import NAMES, make_network, make_plan, random_images
 
 
 def restored(network):
@@ -18,21 +18,21 @@ def restored(network):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_description_and_the_weights_rebuild_the_network(name):
     network = make_network(name, taps=2).eval()
-    assert torch.equal(restored(network)(random_pictures()), network(random_pictures()))
+    assert torch.equal(restored(network)(random_images()), network(random_images()))
 
 
 @pytest.mark.parametrize("name", ["timm/test_resnet", "hf/dinov2"])
 def test_merged_adapters_compute_the_same_under_the_plain_keys(name):
     network = make_network(name).eval()
-    plain_keys, before = set(network.state_dict()), network(random_pictures())
+    plain_keys, before = set(network.state_dict()), network(random_images())
     network.add_lora(rank=2, alpha=6)
     for key, parameter in network.named_parameters():
         if "lora_B" in key:
             torch.nn.init.normal_(parameter, std=0.3)
-    adapted, merged = network.eval()(random_pictures()), restored(network)
+    adapted, merged = network.eval()(random_images()), restored(network)
 
     assert not torch.allclose(adapted, before, atol=1e-3)
-    torch.testing.assert_close(merged(random_pictures()), adapted, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(merged(random_images()), adapted, atol=1e-4, rtol=1e-4)
     assert set(merged.state_dict()) == plain_keys
     assert merged.architecture["lora"] is None
 
@@ -63,14 +63,14 @@ def test_blocks_are_found_and_layers_hold_each_parameter_once(name, count, first
     assert divided == [id(p) for p in network.backbone.parameters()]
 
 
-def test_a_spread_is_the_deviation_over_the_picture_of_each_tap_and_the_last_block():
+def test_a_spread_is_the_deviation_over_the_image_of_each_tap_and_the_last_block():
     network, outputs = make_network(taps=1, tap_spread=True).eval(), []
     assert network.taps == ["stages.0", "stages.2"]
     network.blocks()["stages.2"].register_forward_hook(lambda *given: outputs.append(given[2]))
-    mean, deviation = network.feature_parts(random_pictures())[1].chunk(2, dim=1)
+    mean, deviation = network.feature_parts(random_images())[1].chunk(2, dim=1)
     torch.testing.assert_close(mean, outputs[0].mean((2, 3)))
     torch.testing.assert_close(deviation, outputs[0].std((2, 3), correction=0), atol=1e-3, rtol=0)
-    assert torch.equal(restored(network)(random_pictures()), network(random_pictures()))
+    assert torch.equal(restored(network)(random_images()), network(random_images()))
 
 
 @pytest.mark.parametrize(
@@ -79,10 +79,11 @@ def test_a_spread_is_the_deviation_over_the_picture_of_each_tap_and_the_last_blo
 def test_the_halves_of_a_cut_give_the_whole_network_s_logits_and_gradients(name, spread):
     network = make_network(name, taps=2, tap_spread=spread)
     make_plan(network, "partial", freeze_batchnorm=True).apply(network, 0)
-    network.prefix = cut_before(network, list(network.blocks())[-1])
+    prefix = cut_before(network, list(network.blocks())[-1])
     trained = [p for p in network.parameters() if p.requires_grad]
     results = []
-    for inputs in (random_pictures(5), network.prefix.start(network, random_pictures(5))):
+    cached = CachedImages.of(network, prefix, prefix.start(network, random_images(5)), None)
+    for inputs in (random_images(5), cached):
         torch.manual_seed(0)
         logits = network(inputs)
         results.append((logits, torch.autograd.grad(logits.square().sum(), trained)))

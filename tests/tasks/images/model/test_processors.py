@@ -42,36 +42,36 @@ def processor_of(kind, options):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_features_are_those_of_the_librarys_own_pipeline(tmp_path, pictures, name):
+def test_features_are_those_of_the_librarys_own_pipeline(tmp_path, images, name):
     config, processor = MODELS[name][0], processor_of(*MODELS[name][1])
     model = save_model(tmp_path, config, processor)
     model.config.mask_ratio = 0.0
 
-    def theirs(picture):
-        output = model(**processor(images=picture, return_tensors="pt"))
+    def theirs(image):
+        output = model(**processor(images=image, return_tensors="pt"))
         return output.last_hidden_state[:, 0] if name == "ViT-MAE" else output.pooler_output
 
     words = (f"model.name={tmp_path}", "data.image_size=64", "finetune=partial")
-    builder = new_task(pictures, *words).builder
+    builder = new_task(images, *words).builder
     assert (builder.prefix is None) == (name == "MobileViT")  # whose blocks see several rows
     network, preprocessing = builder.network.eval(), builder.spec.preprocessing
     batch = preprocessing.normalize(torch.stack([preprocessing.fit(PHOTO)] * 3))
     *taps, ours = network.feature_parts(batch)
 
-    # Resizers round differently, by far less than a picture in other colours differs.
+    # Resizers round differently, by far less than an image in other colours differs.
     wrong = (theirs(Image.merge("RGB", PHOTO.split()[::-1])) - theirs(PHOTO)).norm()
     assert (ours[0] - theirs(PHOTO)).norm() < 0.05 * wrong
     assert taps and all(len(tap) == 3 for tap in taps)
     assert torch.equal(network(batch), network(batch))
 
 
-def test_each_pictures_taps_are_its_own_where_a_block_sees_it_as_several_rows(tmp_path, pictures):
+def test_each_images_taps_are_its_own_where_a_block_sees_it_as_several_rows(tmp_path, images):
     config, processor = MODELS["MobileViT"]
     save_model(tmp_path, config, processor_of(*processor))
     words = (f"model.name={tmp_path}", "data.image_size=64", "model.taps=20")
-    network, batch = new_task(pictures, *words).builder.network.eval(), torch.rand(3, 3, 64, 64)
+    network, batch = new_task(images, *words).builder.network.eval(), torch.rand(3, 3, 64, 64)
     assert any(".transformer." in tap for tap in network.taps)
-    alone = torch.cat([network.features(picture[None]) for picture in batch])
+    alone = torch.cat([network.features(image[None]) for image in batch])
     torch.testing.assert_close(network.features(batch), alone, rtol=1e-3, atol=1e-3)
 
 
@@ -80,14 +80,14 @@ def test_a_stored_masked_autoencoder_keeps_its_mask_and_says_so(caplog):
     network = Network(stored | {"config": MAE | {"mask_ratio": 0.75}}, 3).eval()
     batch = torch.rand(2, 3, 64, 64)
     assert not torch.equal(network(batch), network(batch))
-    assert "75% of each picture hidden" in caplog.text
+    assert "75% of each image hidden" in caplog.text
 
 
-def test_the_usual_size_gives_way_to_one_that_the_backbone_takes(tmp_path, pictures):
+def test_the_usual_size_gives_way_to_one_that_the_backbone_takes(tmp_path, images):
     processor = transformers.ViTImageProcessor()
     save_model(tmp_path / "swin", SWIN, processor)
     save_model(tmp_path / "vit", VIT | {"model_type": "vit"}, processor)
-    tasks = [new_task(pictures, f"model.name={tmp_path / name}") for name in ("swin", "vit")]
+    tasks = [new_task(images, f"model.name={tmp_path / name}") for name in ("swin", "vit")]
     assert [task.config.data.image_size for task in tasks] == [224, 64]
 
 
@@ -109,8 +109,8 @@ def test_the_crop_is_the_processors_and_its_numbers_are_not_rounded(kind, option
 @pytest.mark.parametrize(
     ("kind", "options", "said"),
     [
-        ("Bit", {"size": {"shortest_edge": 32}, "crop_size": SQUARE}, "it pads pictures"),
-        ("Vivit", {}, "one array of pixels a picture"),
+        ("Bit", {"size": {"shortest_edge": 32}, "crop_size": SQUARE}, "it pads images"),
+        ("Vivit", {}, "one array of pixels an image"),
     ],
 )
 def test_a_processor_that_cannot_be_followed_is_refused(kind, options, said):

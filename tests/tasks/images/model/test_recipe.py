@@ -5,10 +5,11 @@ import torch
 from sklearn import metrics
 
 from onward.tasks.images.data.augment import mix
-from onward.tasks.images.model.classifier import ImageClassifier, balancing_weights
+from onward.tasks.images.model.building import balancing_weights
+from onward.tasks.images.model.classifier import ImageClassifier
 from onward.tasks.images.model.head_fit import fit_head
 from onward.tasks.images.model.metrics import Scores
-from tests.tasks.images.model.networks import make_network, make_plan, random_pictures
+from tests.tasks.images.model.networks import make_network, make_plan, random_images
 
 CLASSES = list("abcdefg")
 
@@ -50,12 +51,12 @@ def test_top_k_needs_more_than_k_classes():
 
 
 @pytest.mark.parametrize(("mixup", "cutmix"), [(1.0, 0.0), (0.0, 1.0), (0.4, 0.4)])
-def test_the_reported_share_is_what_a_picture_keeps(mixup, cutmix):
+def test_the_reported_share_is_what_an_image_keeps(mixup, cutmix):
     random.seed(0)
-    pictures = torch.stack([torch.ones(3, 20, 20), torch.zeros(3, 20, 20)])
+    images = torch.stack([torch.ones(3, 20, 20), torch.zeros(3, 20, 20)])
     shares, blended = [], set()
     for _ in range(30):
-        mixed, kept = mix(pictures, mixup, cutmix)
+        mixed, kept = mix(images, mixup, cutmix)
         assert mixed.mean((1, 2, 3)).tolist() == pytest.approx([kept, 1 - kept], abs=1e-5)
         shares.append(kept)
         blended.add(bool(((mixed > 0) & (mixed < 1)).any()))
@@ -99,7 +100,7 @@ def test_smoothing_and_class_weights_shape_the_training_loss_only():
     network, weights = make_network().eval(), torch.tensor([1.0, 2.0, 3.0])
     recipe = {"label_smoothing": 0.3, "class_weights": weights}
     model = ImageClassifier(network, CLASSES[:3], make_plan(network, "full"), None, None, **recipe)
-    batch = random_pictures(), torch.tensor([0, 2, 2, 1])
+    batch = random_images(), torch.tensor([0, 2, 2, 1])
     surprise, targets = -network(batch[0]).log_softmax(1), torch.eye(3)[batch[1]]
     model.validation_step(batch, 0)
 
@@ -111,15 +112,15 @@ def test_smoothing_and_class_weights_shape_the_training_loss_only():
 def test_dropout_acts_in_training_only():
     network = make_network()
     make_plan(network, "probe").apply(network, 0)
-    plain = network(random_pictures())
+    plain = network(random_images())
     network.dropout = 0.5
-    assert not torch.equal(network(random_pictures()), plain)
-    assert torch.equal(network.eval()(random_pictures()), plain)
+    assert not torch.equal(network(random_images()), plain)
+    assert torch.equal(network.eval()(random_images()), plain)
 
 
 def test_the_head_keeps_full_precision_under_autocast():
     network = make_network()
     with torch.autocast("cpu", torch.bfloat16):
-        features, logits = network.features(random_pictures()), network(random_pictures())
+        features, logits = network.features(random_images()), network(random_images())
     assert features.dtype == torch.bfloat16
     assert torch.equal(logits, network.head(features.float()))

@@ -32,20 +32,20 @@ def hub(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("auto", "main"), ("v1", "v1"), ("b" * 40, "v1")])
-def test_the_weights_are_those_of_the_revision_and_its_commit_is_kept(hub, pictures, typed, meant):
+def test_the_weights_are_those_of_the_revision_and_its_commit_is_kept(hub, images, typed, meant):
     name, weights = hub
-    task = new_task(pictures, name, f"model.revision={typed}")
+    task = new_task(images, name, f"model.revision={typed}")
     loaded = task.builder.network.backbone.state_dict()
     torch.testing.assert_close(loaded, {key: weights[meant][key] for key in loaded}, rtol=0, atol=0)
     assert task.builder.network.architecture["revision"] == COMMITS[meant]
     assert task.config.model.revision == (COMMITS[meant] if typed == "auto" else typed)
 
 
-def test_a_revision_that_cannot_be_had_is_not_replaced_by_another(hub, pictures):
+def test_a_revision_that_cannot_be_had_is_not_replaced_by_another(hub, images):
     with pytest.raises(UserError, match=r"(?s)Could not load .*@v2.*model\.revision"):
-        new_task(pictures, hub[0], "model.revision=v2")
+        new_task(images, hub[0], "model.revision=v2")
 
 
-def test_a_revision_of_a_model_that_is_not_from_the_hub_is_refused(pictures):
+def test_a_revision_of_a_model_that_is_not_from_the_hub_is_refused(images):
     with pytest.raises(UserError, match="v1 pins nothing"):
-        new_task(pictures, "model=small_cnn", "model.revision=v1")
+        new_task(images, "model=small_cnn", "model.revision=v1")

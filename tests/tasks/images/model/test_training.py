@@ -1,4 +1,4 @@
-"""The picture task through the real command."""
+"""The image task through the real command."""
 
 import csv
 import json
@@ -9,8 +9,8 @@ import torch
 import yaml
 
 from onward.tasks.images.config import STRATEGIES
+from tests.tasks.images.image_folders import write_images
 from tests.tasks.images.model.networks import changed_keys
-from tests.tasks.images.picture_folders import write_pictures
 
 EPOCHS, STEPS = 3, 2  # the first unfreeze comes at step 2
 SMALL = ("model=small_cnn", "data.image_size=8", "data.batch_size=6", "logger=csv", "threads=1")
@@ -21,7 +21,7 @@ EVERY_STEP = ("checkpoint.every_n_steps=1", "checkpoint.keep_last=-1")
 def twelve(tmp_path_factory):
     root = tmp_path_factory.mktemp("twelve")
     for split, count in {"train": 4, "val": 2}.items():
-        write_pictures(root / split, ["a", "b", "c"], count, 16)
+        write_images(root / split, ["a", "b", "c"], count, 16)
     return root
 
 
@@ -114,7 +114,7 @@ def test_a_cold_a_warm_and_a_deleted_cache_give_the_same_bits(train, onward, tmp
     assert_same_end(tmp_path / "cold", tmp_path / "deleted")
 
 
-def test_cached_features_train_as_the_pictures_do(train, tmp_path):
+def test_cached_features_train_as_the_images_do(train, tmp_path):
     settings = ("finetune=probe_then_full", "data.augment=none", "optimizer=sgd")
     cached = train("cached", *settings, "data.num_workers=1")
     uncached = train("uncached", *settings, "finetune.cache=false")
@@ -135,7 +135,7 @@ def test_it_is_said_when_features_cannot_be_cached(train, setting, reason):
 
 def test_per_class_columns_stay_out_of_the_csv_when_classes_are_many(train, tmp_path):
     for split in ("train", "val"):
-        write_pictures(tmp_path / "many" / split, [f"c{n}" for n in range(21)], 1, 16)
+        write_images(tmp_path / "many" / split, [f"c{n}" for n in range(21)], 1, 16)
     train("run", f"data.root={tmp_path / 'many'}", "trainer.max_epochs=2")
     with (tmp_path / "run/metrics.csv").open() as file:
         columns = set(next(csv.reader(file)))
@@ -211,7 +211,7 @@ class Linear(lightning.LightningModule):
 """
 
 
-def test_a_module_of_one_s_own_gets_the_pictures_and_the_class_count(train, tmp_path):
+def test_a_module_of_one_s_own_gets_the_images_and_the_class_count(train, tmp_path):
     (tmp_path / "own.py").write_text(OWN_MODULE)
     (tmp_path / "conf/model").mkdir(parents=True)
     (tmp_path / "conf/model/own.yaml").write_text("_target_: own.Linear\nnum_classes: auto\n")

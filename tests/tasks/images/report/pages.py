@@ -1,11 +1,11 @@
-"""Picture reports made without training."""
+"""Image reports made without training."""
 
 import numpy as np
 import torch
 
 from onward.engine.report.page import write_page
 from onward.tasks.images.report.predictions import Predictions
-from onward.tasks.images.report.sections import TEMPLATE, picture_sections
+from onward.tasks.images.report.sections import TEMPLATE, augmented, class_sections
 from tests.engine.report.pages import write_run
 
 AWKWARD_NAMES = [
@@ -18,7 +18,7 @@ AWKWARD_NAMES = [
 
 
 class Swatches:
-    """A picture data set of plain colours."""
+    """An image data set of plain colours."""
 
     def __init__(self, labels, classes):
         self.labels, self.classes = labels, classes
@@ -42,17 +42,16 @@ def answers_of(label, predicted, confidence):
     return Predictions(np.arange(len(label)), *map(np.array, (label, predicted, confidence)))
 
 
-def picture_report(folder, class_count):
+def image_report(folder, class_count):
     classes = [*AWKWARD_NAMES, *(f"class {n}" for n in range(5, class_count))]
     random = np.random.default_rng(0)
     label = np.arange(class_count * 12) % class_count
     confidence = random.uniform(0.3, 1, len(label))
     wrong = random.random(len(label)) > confidence
     predicted = np.where(wrong, (label + random.integers(1, 4, len(label))) % class_count, label)
-    pictures = Swatches(label.tolist(), classes)
-    sections = picture_sections(
-        answers_of(label, predicted, confidence), classes, {"train": pictures, "val": pictures}
-    )
+    images = Swatches(label.tolist(), classes)
+    sections = class_sections(answers_of(label, predicted, confidence), classes, images, None)
+    sections |= {"split": "validation", "augmented": augmented(images)}
     events = [
         {"step": 30, "kind": "unfreeze", "text": AWKWARD_NAMES[0]},
         {"step": 55, "kind": "resume", "text": "from step-00000055.ckpt"},

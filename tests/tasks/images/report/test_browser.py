@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.tasks.images.report.pages import picture_report
+from tests.tasks.images.report.pages import image_report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = [
@@ -27,7 +27,7 @@ FRAMES = """
 <script>
 onload = () => document.body.innerText = JSON.stringify(Array.from(frames, ({document: page}) => ({
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-  pictures: [...page.images].filter(image => image.naturalWidth > 0).length,
+  images: [...page.images].filter(image => image.naturalWidth > 0).length,
   broken: [...page.images].filter(image => image.naturalWidth == 0).length,
   injected: page.querySelector("#injected") != null,
   curve: page.querySelector("polyline").getBoundingClientRect().width,
@@ -40,7 +40,7 @@ onload = () => document.body.innerText = JSON.stringify(Array.from(frames, ({doc
 @pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 def test_200_classes_fit_a_wide_and_a_narrow_window(tmp_path):
-    frames = picture_report(tmp_path / "run", 200).with_name("frames.html")
+    frames = image_report(tmp_path / "run", 200).with_name("frames.html")
     frames.write_text(FRAMES)
     command = [CHROMIUM, *FLAGS, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
     dom = subprocess.run(
@@ -49,6 +49,6 @@ def test_200_classes_fit_a_wide_and_a_narrow_window(tmp_path):
     wide, narrow = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
     for view in (wide, narrow):
         assert (view["overflow"], view["broken"], view["injected"]) == (0, 0, False)
-        assert view["pictures"] == 24 + 1 + 24  # mistakes, the map, augmentation
+        assert view["images"] == 24 + 1 + 24  # mistakes, the map, augmentation
         assert view["curve"] > 200
         assert view["cell"] >= 20

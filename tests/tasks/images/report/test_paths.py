@@ -7,11 +7,11 @@ from tests.network import trackers_offline
 
 @pytest.mark.slow
 def test_pages_and_trackers_show_paths_from_the_data_or_the_run(
-    onward, tmp_path, pictures, monkeypatch
+    onward, tmp_path, images, monkeypatch
 ):
     from mlflow import MlflowClient
 
-    photos = shutil.copytree(pictures, tmp_path / "alice/data/photos")
+    photos = shutil.copytree(images, tmp_path / "alice/data/photos")
     first, second = sorted((photos / "val").iterdir())[:2]
     min(first.iterdir()).rename(second / "mislabelled.png")
     env, run = {"HOME": str(tmp_path / "alice")}, f"run_dir={tmp_path / 'alice/work/run'}"

@@ -2,7 +2,7 @@ import pytest
 
 from onward.tasks.images.report import predictions
 from tests.engine.report.pages import Page
-from tests.tasks.images.report.pages import AWKWARD_NAMES, answers_of, picture_report
+from tests.tasks.images.report.pages import AWKWARD_NAMES, answers_of, image_report
 
 ANSWERS = answers_of(
     label=[0, 0, 0, 1, 1, 2],
@@ -23,7 +23,7 @@ def test_class_scores_put_the_weakest_first():
 
 def test_calibration():
     bins = predictions.calibration(ANSWERS)
-    assert [(b.pictures, b.accuracy) for b in bins] == [(2, 0.5), (4, 0.75)]
+    assert [(b.images, b.accuracy) for b in bins] == [(2, 0.5), (4, 0.75)]
     assert predictions.calibration_error(bins) == pytest.approx((2 * 0.05 + 4 * 0.2) / 6)
 
 
@@ -37,14 +37,14 @@ def test_the_matrix_of_many_classes_shows_those_that_are_mixed_up():
 
 
 def test_names_stay_text_and_nothing_is_fetched(tmp_path):
-    page = Page(picture_report(tmp_path, 5))
+    page = Page(image_report(tmp_path, 5))
     assert all(name in page.text for name in AWKWARD_NAMES)
     assert all(image["src"].startswith("data:image/") for image in page.find("img"))
     assert not page.find("script") + page.find("link")
 
 
 def test_200_classes_have_a_row_each_a_map_and_a_small_matrix(tmp_path):
-    path = picture_report(tmp_path, 200)
+    path = image_report(tmp_path, 200)
     page = Page(path)
     assert all(f"class {number} 12 " in page.text for number in range(5, 200))
     assert len(page.find("img", "map")) == 1

@@ -1,12 +1,12 @@
 import csv
 import shutil
 
-from tests.tasks.images.picture_folders import write_pictures
+from tests.tasks.images.image_folders import write_images
 
 
 def test_duplicates_rare_classes_and_a_trained_backbone_are_told(onward, trained, tmp_path):
-    root = write_pictures(tmp_path / "photos")
-    write_pictures(root, ["<b id=injected>"], per_class=1, seed=1)
+    root = write_images(tmp_path / "photos")
+    write_images(root, ["<b id=injected>"], per_class=1, seed=1)
     shutil.copy(root / "cat" / "000.png", root / "dog" / "copy.png")
     words = ("review", f"ckpt_path={trained}", "data.root=photos")
     output = onward(*words).output
@@ -23,7 +23,7 @@ def test_duplicates_rare_classes_and_a_trained_backbone_are_told(onward, trained
     assert not (root / "review").exists()
 
 
-def test_a_task_without_pictures_says_why_not(onward):
+def test_a_task_without_images_says_why_not(onward):
     onward("train", "experiment=tabular", "trainer.max_steps=2", "logger=csv", "threads=1")
     assert "ImageClassifier" in onward("review", status=2).output
     assert "knows its samples" in onward("eval", "report=page.html", status=2).output

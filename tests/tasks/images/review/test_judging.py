@@ -5,11 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from onward.tasks.images.model.calibration import as_values
-from onward.tasks.images.model.ridge import Ridge
+from onward.tasks.images.model.ridge import Ridge, as_values
 from onward.tasks.images.review.features import Features
-from onward.tasks.images.review.outliers import outliers
-from onward.tasks.images.review.suspects import suspects
+from onward.tasks.images.review.suspects import outliers, suspects
 
 COUNT = 1200  # more than a batch
 
@@ -26,7 +24,7 @@ def found(rows, labels, problem, originals=range(COUNT)):
     }
 
 
-def test_a_left_out_prediction_is_that_of_a_fit_without_the_picture(noise):
+def test_a_left_out_prediction_is_that_of_a_fit_without_the_image(noise):
     rows, targets = noise(30, 8), noise(30, 1)
     ridge = Ridge([rows], targets, 1, 8)
     fit = ridge.best([0.5], [8], as_values)

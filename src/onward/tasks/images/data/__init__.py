@@ -1,1 +1,1 @@
-"""From pictures on disk to batches: list, decode once, split, augment."""
+"""From images on disk to batches: list, decode once, split, augment."""

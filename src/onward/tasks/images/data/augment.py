@@ -1,4 +1,8 @@
-"""Augmentation: parameters are drawn for each picture, and applied to it or to its batch."""
+"""Augmentation. Its parameters are drawn for each image, and applied in one of two ways.
+
+`augment_image` changes one image on the CPU. `augment_packed` changes a whole batch on its device,
+with a few deterministic kernels that the host does not wait for.
+"""
 
 import math
 import random
@@ -12,7 +16,7 @@ from torch.nn import functional
 
 
 class AugmentParams(NamedTuple):
-    """One draw. The crop is in pixels, and may reach over the picture's edge."""
+    """One draw. The crop is in pixels, and may reach over the image's edge."""
 
     left: float
     top: float
@@ -38,7 +42,7 @@ class Augmentation:
     """Move the crop by up to this share of its side, repeating the edge."""
     flip: bool = False
     turn: bool = False
-    """Quarter turns and flips in both directions, for pictures that have no up."""
+    """Quarter turns and flips in both directions, for images that have no up."""
     colour: float = 0.0
     """Change brightness, contrast and saturation by up to this share."""
     erase: float = 0.0
@@ -86,18 +90,20 @@ STRETCH = math.sqrt(4 / 3)
 HOLE_SIDES = 0.15, 0.45
 HOLE_GREY = 128
 LUMA = (0.299, 0.587, 0.114)
+WINDOW_STEP = 16  # few shapes, and ones that suit tensor cores
+Numbers = np.ndarray | float
 
 
 def usual_preset(side: int, grey: bool) -> str:
-    """The strongest preset that is unlikely to change what such pictures show."""
-    if side < 16:  # a single pixel is a large part of the picture
+    """The strongest preset that is unlikely to change what such images show."""
+    if side < 16:  # a single pixel is a large part of the image
         return "none"
     if side < 48:  # too coarse to resample, and often a character or a sign
         return "shift"
     return "no_flip" if grey else "standard"  # in scans and documents, left and right matter
 
 
-def augment_picture(pixels: np.ndarray, change: AugmentParams, size: int) -> torch.Tensor:
+def augment_image(pixels: np.ndarray, change: AugmentParams, size: int) -> torch.Tensor:
     """HWC pixels as an augmented uint8 CHW square."""
     result = resized(torch.from_numpy(_cropped(pixels, change)).permute(2, 0, 1), size)
     if flipped := [axis for axis, flip in ((1, change.upend), (2, change.mirror)) if flip]:
@@ -113,22 +119,7 @@ def augment_picture(pixels: np.ndarray, change: AugmentParams, size: int) -> tor
     return result
 
 
-def augment_batch(squares: torch.Tensor, changes: torch.Tensor, size: int) -> torch.Tensor:
-    """`augment_picture` for a batch on its device, with no loop and no host sync. Gives floats."""
-    left, top, width, height, mirror, upend, transpose = changes[:, :7].T[..., None]
-    steps = torch.arange(size, device=squares.device)
-    centres = (steps + 0.5) / size
-    across = left + width * torch.where(mirror > 0, 1 - centres, centres)
-    down = top + height * torch.where(upend > 0, 1 - centres, centres)
-    grid = torch.stack(torch.broadcast_tensors(across[:, None], down[:, :, None]), dim=-1)
-    grid = torch.where(transpose[..., None, None] > 0, grid.transpose(1, 2), grid)
-    side = squares.shape[-1]
-    grid = grid.clamp(0.5, side - 0.5) * (2 / side) - 1  # MPS has no border padding of its own
-    batch = functional.grid_sample(squares.float(), grid, align_corners=False)
-    return recolour_and_erase(batch, changes)
-
-
-def recolour_and_erase(batch: Tensor, changes: Tensor) -> Tensor:
+def _recolour_and_erase(batch: Tensor, changes: Tensor) -> Tensor:
     size = batch.shape[-1]
     steps = torch.arange(size, device=batch.device)
     hole_left, hole_top, hole_side = (changes[:, -3:] * size).floor().T[..., None]
@@ -138,12 +129,12 @@ def recolour_and_erase(batch: Tensor, changes: Tensor) -> Tensor:
     return _recoloured(batch, changes[:, 7:10]).masked_fill_(hole, HOLE_GREY)
 
 
-def resized(picture: torch.Tensor, size: int) -> torch.Tensor:
-    """A uint8 CHW picture as a square of `size`."""
-    if picture.shape[1:] == (size, size):
-        return picture
+def resized(image: torch.Tensor, size: int) -> torch.Tensor:
+    """A uint8 CHW image as a square of `size`."""
+    if image.shape[1:] == (size, size):
+        return image
     # torch's vectorised kernel wants a batch whose strides are all channels-last.
-    batch = picture.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
+    batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
     return functional.interpolate(batch, size, mode="bilinear", antialias=True)[0]
 
 
@@ -165,8 +156,97 @@ def _recoloured(batch: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     return batch.mul_(brightness).clamp_(0, 255)
 
 
-def mix(pictures: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, float]:
-    """Return the mixed batch and the share, half or more, that each picture keeps of itself.
+def draw_batch(
+    augmentation: Augmentation, width: np.ndarray, height: np.ndarray, draws: np.ndarray
+) -> np.ndarray:
+    """`Augmentation.draw` for each row of `draws`. The columns are those of AugmentParams."""
+    area, aspect, x, y, mirror, upend, transpose, erase, hole, hole_x, hole_y = draws.T[:11]
+    crop_width = crop_height = side = np.minimum(width, height)
+    if augmentation.min_area < 1:
+        scale = side * np.sqrt(_between(augmentation.min_area, 1, area))
+        stretch = STRETCH ** _between(-1, 1, aspect)
+        crop_width = np.minimum(width, np.ceil(scale * stretch))
+        crop_height = np.minimum(height, np.ceil(scale / stretch))
+    reach = np.round(augmentation.shift * side)
+    hole = _between(*HOLE_SIDES, hole) * (erase < augmentation.erase)
+    columns = (
+        np.floor(_between(-reach, width - crop_width + reach + 1, x)),
+        np.floor(_between(-reach, height - crop_height + reach + 1, y)),
+        crop_width,
+        crop_height,
+        (mirror < 0.5) & (augmentation.flip or augmentation.turn),
+        (upend < 0.5) & augmentation.turn,
+        (transpose < 0.5) & augmentation.turn,
+        *(1 + augmentation.colour * _between(-1, 1, draws.T[11:14])),
+        hole_x * (1 - hole),
+        hole_y * (1 - hole),
+        hole,
+    )
+    return np.array(columns).T
+
+
+def augment_packed(pixels: Tensor, places: np.ndarray, params: np.ndarray, size: int) -> Tensor:
+    """Augmented uint8 squares, channels last in memory.
+
+    `pixels` holds images end to end, an RGB row a pixel. `places` has the first pixel, the width
+    and the height of each image that is wanted.
+    """
+    batch, lengths = _windows(pixels, places, AugmentParams(*params.T))
+    for weights in _resampling(lengths, batch.shape[1], size).unbind(1):
+        batch = (weights @ batch.flatten(2)).unflatten(2, (-1, 3)).transpose(1, 2)
+    batch = batch.movedim(-1, 1)
+    if (params[:, 7:10] != 1).any() or params[:, -1].any():
+        changes = to_device(params.astype(np.float32), pixels.device)
+        batch = _recolour_and_erase(batch, changes)
+    return batch.round_().to(torch.uint8, memory_format=torch.channels_last)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, a copy joins the GPU's queue and the host need not wait for it."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def _windows(pixels: Tensor, places: np.ndarray, params: AugmentParams) -> tuple[Tensor, Tensor]:
+    """Each crop, flipped and turned, in the corner of a float HWC square; and the crops' sides."""
+    offset, width, height = places.T
+    rows = _axis(params.top, params.height, params.upend, height, width, offset)
+    columns = _axis(params.left, params.width, params.mirror, width, 1, 0)
+    axes = np.where(params.transpose, [columns, rows], [rows, columns]).transpose(1, 2, 0)
+    window = -(-int(axes[0].max()) // WINDOW_STEP) * WINDOW_STEP
+    table = to_device(np.ascontiguousarray(axes, np.int64), pixels.device)
+    lengths, first, direction, last, stride, start = table[..., None]
+    lines = first.addcmul(direction, torch.arange(window, device=pixels.device))
+    lines = start.addcmul(lines.clamp_(min=0).minimum(last), stride)  # which repeats the edge
+    wanted = lines[:, 0, :, None] + lines[:, 1, None, :]
+    windows = pixels.index_select(0, wanted.flatten()).unflatten(0, wanted.shape)
+    return windows.float(), lengths.float()
+
+
+def _axis(
+    begin: Numbers, length: Numbers, flip: Numbers, side: Numbers, stride: Numbers, start: Numbers
+) -> np.ndarray:
+    first, direction = begin + flip * (length - 1), 1 - 2 * flip
+    return np.array(np.broadcast_arrays(length, first, direction, side - 1, stride, start))
+
+
+def _resampling(lengths: Tensor, window: int, size: int) -> Tensor:
+    """Matrices that take the first `lengths` lines to `size`, as antialiased bilinear does."""
+    centres = torch.arange(0.5, max(window, size), dtype=torch.float32, device=lengths.device)
+    sources, scale = centres[:window], lengths[..., None] / size
+    distance = (sources - centres[:size, None] * scale).abs_()
+    weights = (scale.clamp(min=1) - distance).relu_().mul_(sources < lengths[..., None])
+    return weights.div_(weights.sum(-1, keepdim=True))
+
+
+def _between(low: Numbers, high: Numbers, share: np.ndarray) -> np.ndarray:
+    return low + (high - low) * share
+
+
+def mix(images: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, float]:
+    """Return the mixed batch and the share, half or more, that each image keeps of itself.
 
     Python's generator draws the share: the engine seeds it, and it needs no device sync.
     """
@@ -174,13 +254,13 @@ def mix(pictures: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, float]:
     alpha = cutmix if use_cutmix else mixup
     kept = random.betavariate(alpha, alpha)
     kept = max(kept, 1 - kept)
-    others = pictures.roll(1, dims=0)
+    others = images.roll(1, dims=0)
     if not use_cutmix:
-        return others.lerp(pictures, kept), kept
-    height, width = pictures.shape[-2:]
+        return others.lerp(images, kept), kept
+    height, width = images.shape[-2:]
     rows, columns = (int(side * (1 - kept) ** 0.5) for side in (height, width))
     top, left = random.randint(0, height - rows), random.randint(0, width - columns)
     box = (..., slice(top, top + rows), slice(left, left + columns))
-    mixed = pictures.clone()
+    mixed = images.clone()
     mixed[box] = others[box]
     return mixed, 1 - rows * columns / (height * width)

@@ -1,4 +1,4 @@
-"""Decode once: every picture at working size, end to end in one memory-mapped file."""
+"""Decode once: every image at working size, end to end in one memory-mapped file."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,6 +23,7 @@ from onward.engine.cache import (
     create_entry,
     entry_lock,
     is_intact,
+    is_sealed,
     make_room,
     mark_used,
     seal,
@@ -32,18 +33,18 @@ from onward.engine.cache import (
 from onward.engine.console import track
 from onward.engine.errors import UserError
 from onward.engine.files import cache_home, replacing
-from onward.tasks.images.data.decode import Source, UnreadablePicture, open_file, opened, reading
-from onward.tasks.images.data.earlier_entries import earlier_entries, pixels_among
-from onward.tasks.images.data.listing import Listing, PictureStore
+from onward.tasks.images.data.decode import Source, UnreadableImage, open_file, opened, reading
+from onward.tasks.images.data.listing import ImageStore, Listing
 from onward.tasks.images.data.rasters import opened_raster
 from onward.tasks.images.data.sensor import Sensor
 from onward.tasks.images.preprocessing import Preprocessing
 
+MOST_EARLIER = 8
 log = logging.getLogger(__name__)
 SAMPLE = 64
 CHUNK = 8
 SIDE_WORTH_THREADS = 96
-"""Smaller pictures spend their time in Python, where threads only get in each other's way."""
+"""Smaller images spend their time in Python, where threads only get in each other's way."""
 VERSION = 3
 """Raise this when decoding or the files change, so that old entries are not used."""
 DISK_RESERVE = 2 * 10**9
@@ -52,6 +53,45 @@ STREAMED = -1
 RECIPE_DIGITS = 12
 FILES = ("pixels.u8", "index.npy", "problems.json")
 INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4")])
+
+
+class EarlierEntry:
+    """Its pixels by the digests of their files, so a moved or renamed image is found too."""
+
+    def __init__(self, folder: Path) -> None:
+        index = np.load(folder / "index.npy")
+        self.index = np.sort(index[index["offset"] >= 0], order="digest")
+        self.digests = self.index["digest"].copy()
+        self.sealed = np.asarray(np.memmap(folder / "pixels.u8", mode="r"))
+
+    @cached_property
+    def is_intact(self) -> bool:
+        """Asked only of an entry that has something to give."""
+        return is_sealed(self.sealed.data)
+
+    def get(self, digest: int) -> np.ndarray | None:
+        at = np.searchsorted(self.digests, np.uint64(digest))
+        if at == len(self.digests) or self.digests[at] != digest or not self.is_intact:
+            return None
+        _, offset, height, width = self.index[at].item()
+        return self.sealed[offset : offset + height * width * 3].reshape(height, width, 3)
+
+
+def earlier_entries(cache: Path, recipe: str) -> list[EarlierEntry]:
+    """The entries with the same recipe that were used last."""
+    used, found = {}, []
+    for folder in cache.glob(f"{recipe}*/"):
+        with suppress(OSError):  # another process may be making room
+            used[folder] = folder.stat().st_mtime_ns
+    for folder in sorted(used, key=used.__getitem__)[-MOST_EARLIER:]:
+        with suppress(OSError, ValueError):
+            if is_intact(folder / "index.npy"):
+                found.append(EarlierEntry(folder))
+    return found[::-1]
+
+
+def pixels_among(entries: list[EarlierEntry], digest: int) -> np.ndarray | None:
+    return next((pixels for entry in entries if (pixels := entry.get(digest)) is not None), None)
 
 
 class Read(NamedTuple):
@@ -68,7 +108,7 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    store: PictureStore
+    store: ImageStore
     preprocessing: Preprocessing
     typical: Header
     threads: int = 1
@@ -84,11 +124,11 @@ class Reader:
                 pixels = self.known(digest)
                 return Read(digest, self._pixels(source) if pixels is None else pixels)
             return Read(pixels=self._pixels(source), digest=digest_of(source))
-        except UnreadablePicture as error:
+        except UnreadableImage as error:
             return Read(0, None, error.reason)
 
     def read_all(self, names: Sequence[str]) -> Iterator[Read]:
-        """In order, with only a few pictures a thread held in memory."""
+        """In order, with only a few images a thread held in memory."""
         if self.threads == 1 or self.typical.short_side < SIDE_WORTH_THREADS:
             yield from map(self.read, names)
             return
@@ -114,13 +154,11 @@ class Reader:
         return np.asarray(self.preprocessing.reduced(source))
 
 
-def typical_header(
-    store: PictureStore, names: Sequence[str], sensor: Sensor | None = None
-) -> Header:
+def typical_header(store: ImageStore, names: Sequence[str], sensor: Sensor | None = None) -> Header:
     """The medians of an evenly spread sample."""
     headers = []
     for name in names[:: max(1, len(names) // SAMPLE)]:
-        with suppress(UnreadablePicture):
+        with suppress(UnreadableImage):
             headers.append(_header(store.fetch(name), sensor))
     if not headers:
         return Header(1, 1, grey=False)  # the scan will say why none can be read
@@ -132,8 +170,8 @@ def _header(source: Source, sensor: Sensor | None) -> Header:
         with opened_raster(source) as raster:
             size, grey = (raster.width, raster.height), len(set(sensor.chosen(raster))) == 1
     else:
-        with opened(source) as picture:
-            size, grey = picture.size, Image.getmodebase(picture.mode) == "L"
+        with opened(source) as image:
+            size, grey = image.size, Image.getmodebase(image.mode) == "L"
     return Header(min(size), max(size), grey)
 
 
@@ -146,16 +184,16 @@ def digest_of(source: Source) -> int:
         return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
 
 
-class PictureCache:
-    """The pixels of a listing's pictures. Those that did not fit are decoded again when asked for.
+class ImageCache:
+    """The pixels of a listing's images. Those that did not fit are decoded again when asked for.
 
-    The same pass finds each picture's digest, and the `problems` of those that cannot be read.
+    The same pass finds each image's digest, and the `problems` of those that cannot be read.
     """
 
     def __init__(self, listing: Listing, reader: Reader, limit: int) -> None:
         self.reader = reader
         self.limit = limit
-        self.names = [picture.name for picture in listing.pictures]
+        self.names = [image.name for image in listing.images]
         self.entry = cache_home() / "pictures" / self._key()
         self.index = np.zeros(0, INDEX)
         self.problems: dict[int, str] = {}
@@ -163,7 +201,7 @@ class PictureCache:
         try:
             self._open_or_build()
         except OSError as error:
-            log.warning("No picture cache in %s: %s. ONWARD_CACHE moves it.", self.entry, error)
+            log.warning("No image cache in %s: %s. ONWARD_CACHE moves it.", self.entry, error)
             self._scan(reader, None, room=0)
 
     def __getitem__(self, slot: int) -> np.ndarray:
@@ -211,7 +249,7 @@ class PictureCache:
         streamed = np.count_nonzero(self.index["offset"] == STREAMED) - len(self.problems)
         if streamed and self.limit:
             room = "the cache (data.cache_gb, or the free disk space)"
-            log.info("%d pictures do not fit in %s and are decoded each time.", streamed, room)
+            log.info("%d images do not fit in %s and are decoded each time.", streamed, room)
 
     def _damaged_file(self) -> Path | None:
         return next((path for name in FILES if not is_intact(path := self.entry / name)), None)
@@ -254,7 +292,7 @@ class PictureCache:
     def _scan(self, reader: Reader, file: BinaryIO | None, room: int) -> None:
         self.index, self.problems, self._pixels = np.zeros(len(self.names), INDEX), {}, None
         self.index["offset"], used = STREAMED, 0
-        reads = track(reader.read_all(self.names), "Reading pictures", len(self.names))
+        reads = track(reader.read_all(self.names), "Reading images", len(self.names))
         for slot, (digest, pixels, problem) in enumerate(reads):
             if pixels is None:
                 self.problems[slot] = problem

@@ -11,13 +11,20 @@ from onward.engine.errors import UserError, suggest
 from onward.tasks.images.data import columns
 from onward.tasks.images.data.file_index import FileIndex
 from onward.tasks.images.data.label_values import settle
-from onward.tasks.images.data.listing import JOINER, LabelRules, Listing, Picture, composed, listed
+from onward.tasks.images.data.listing import (
+    JOINER,
+    ImageRecord,
+    LabelRules,
+    Listing,
+    composed,
+    listed,
+)
 from onward.tasks.images.data.tables import Row, read_sheets
 from onward.tasks.images.objectives import OBJECTIVES
 
 log = logging.getLogger(__name__)
 HEADER_ROWS = 20  # titles may stand above the header
-NO_LABEL = "(none)"  # for a multi-label picture, as a blank cell would drop it
+NO_LABEL = "(none)"  # for a multi-label image, as a blank cell would drop it
 FORM = "Head one column `path` and one `label`, as in the suspects.csv of `onward review`."
 
 
@@ -28,30 +35,30 @@ class Correction(NamedTuple):
 
 
 def corrected(listing: Listing, tables: Sequence[Path]) -> Listing:
-    """With the tables' labels, and without the pictures that they leave blank. The last wins."""
+    """With the tables' labels, and without the images that they leave blank. The last wins."""
     finder, labels = _Finder(listing), dict[str, str]()
     for table in tables:
         labels |= _labels_by_name(table, finder)
-    given = [p._replace(label=labels[p.name]) for p in listing.pictures if labels.get(p.name)]
-    settled = {picture.name: picture for picture in _as_labels_of(listing, given)}
-    pictures = [p for p in listing.pictures if p.name in settled or p.name not in labels]
-    relabelled = sum(settled.get(picture.name, picture) != picture for picture in pictures)
-    dropped = len(listing.pictures) - len(pictures)
+    given = [p._replace(label=labels[p.name]) for p in listing.images if labels.get(p.name)]
+    settled = {image.name: image for image in _as_labels_of(listing, given)}
+    images = [p for p in listing.images if p.name in settled or p.name not in labels]
+    relabelled = sum(settled.get(image.name, image) != image for image in images)
+    dropped = len(listing.images) - len(images)
     if relabelled or dropped:
-        log.info("Corrections: %d pictures are relabelled and %d dropped.", relabelled, dropped)
+        log.info("Corrections: %d images are relabelled and %d dropped.", relabelled, dropped)
     else:
         log.warning(
             "data.corrections changes nothing. Write each right label in the column `label`, or "
-            "leave that cell blank to drop the picture."
+            "leave that cell blank to drop the image."
         )
-    return replace(listing, pictures=[settled.get(p.name, p) for p in pictures])
+    return replace(listing, images=[settled.get(p.name, p) for p in images])
 
 
 class _Finder:
-    """Finds a picture by the path that Onward shows, or as a table of labels may name it."""
+    """Finds an image by the path that Onward shows, or as a table of labels may name it."""
 
     def __init__(self, listing: Listing) -> None:
-        self.names = [picture.name for picture in listing.pictures]
+        self.names = [image.name for image in listing.images]
         self.shown = {listing.store.describe(name): name for name in self.names}
         self.root = Path(listing.store.describe(""))
 
@@ -80,11 +87,11 @@ def _labels_by_name(table: Path, finder: _Finder) -> dict[str, str]:
             )
     if unknown and not found:
         raise UserError(
-            f"No row of {table} names a picture of this data:{listed(unknown, most=3)}",
-            "If those pictures were moved or deleted since, set data.corrections=null.",
+            f"No row of {table} names an image of this data:{listed(unknown, most=3)}",
+            "If those images were moved or deleted since, set data.corrections=null.",
         )
     if unknown:
-        log.warning("These corrections name no picture of this data:%s", listed(unknown))
+        log.warning("These corrections name no image of this data:%s", listed(unknown))
     return {name: composed(row.label) for name, row in found.items()}
 
 
@@ -120,23 +127,23 @@ def _header(rows: list[Row], finder: _Finder, table: Path) -> tuple[int, list[st
     return (0, ["path", "label"]) if is_bare and finder.matches(rows[0][1][0]) else None
 
 
-def _as_labels_of(listing: Listing, given: list[Picture]) -> list[Picture]:
+def _as_labels_of(listing: Listing, given: list[ImageRecord]) -> list[ImageRecord]:
     """In the form of the listing's problem, and with its classes spelt as it spells them."""
     problem, classes_in = listing.problem, OBJECTIVES[listing.problem].classes_in
     unlabelled = []
     if problem == "multilabel":
         unlabelled = [p._replace(label="") for p in given if p.label.casefold() == NO_LABEL]
-        given = [picture for picture in given if picture.label.casefold() != NO_LABEL]
+        given = [image for image in given if image.label.casefold() != NO_LABEL]
     if given and problem != "multiclass":
-        unsplit = replace(listing, pictures=[p._replace(split=None) for p in given])
-        read = settle(unsplit, LabelRules(problem, separator=JOINER)).pictures
-        labels = {picture.name: picture.label for picture in read}
+        unsplit = replace(listing, images=[p._replace(split=None) for p in given])
+        read = settle(unsplit, LabelRules(problem, separator=JOINER)).images
+        labels = {image.name: image.label for image in read}
         given = [p._replace(label=labels[p.name]) for p in given if p.name in labels]
     if problem == "regression":
         return given
-    classes = {name for label in {p.label for p in listing.pictures} for name in classes_in(label)}
+    classes = {name for label in {p.label for p in listing.images} for name in classes_in(label)}
     spelling = {}
-    for name in sorted({name for picture in given for name in classes_in(picture.label)} - classes):
+    for name in sorted({name for image in given for name in classes_in(image.label)} - classes):
         if len(same := [known for known in classes if _loosely(known) == _loosely(name)]) == 1:
             spelling[name] = same[0]
         else:
@@ -144,7 +151,7 @@ def _as_labels_of(listing: Listing, given: list[Picture]) -> list[Picture]:
             log.warning("A correction makes %r a new class. %s", name, guess)
     spelt = (sorted({spelling.get(name, name) for name in classes_in(p.label)}) for p in given)
     pairs = zip(given, spelt, strict=True)
-    return unlabelled + [picture._replace(label=JOINER.join(names)) for picture, names in pairs]
+    return unlabelled + [image._replace(label=JOINER.join(names)) for image, names in pairs]
 
 
 def _loosely(name: str) -> str:

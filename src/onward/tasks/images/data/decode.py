@@ -1,4 +1,4 @@
-"""The decoder: a picture file in, upright 8-bit RGB out. sensor.py adds deeper pictures."""
+"""The decoder: an image file in, upright 8-bit RGB out. sensor.py adds deeper images."""
 
 import io
 import os
@@ -28,49 +28,49 @@ TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 
 
-class UnreadablePicture(Exception):
+class UnreadableImage(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
 
 
 class NamedBytes(bytes):
-    """A picture from inside another file, with a name for messages."""
+    """An image from inside another file, with a name for messages."""
 
     name: str
 
 
 def decode(source: Source, at_least: int | None = None) -> Image.Image:
     """`source` as upright RGB. A JPEG may come back reduced, but no side below `at_least`."""
-    with opened(source) as picture:
-        if at_least and picture is not source:
-            picture.draft(None, (at_least, at_least))
-        with memory.room_for(picture):
-            picture.load()
-            rgb = _rgb(picture)
+    with opened(source) as image:
+        if at_least and image is not source:
+            image.draft(None, (at_least, at_least))
+        with memory.room_for(image):
+            image.load()
+            rgb = _rgb(image)
         # Copy only the orientation: exif_transpose fails on some odd values in other tags.
         with suppress(Exception):  # broken metadata says nothing about the pixels
-            rgb.getexif()[ExifTags.Base.Orientation] = picture.getexif()[ExifTags.Base.Orientation]
-        if picture is not source:
-            picture.close()  # frees its pixels before turning makes another copy
+            rgb.getexif()[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
+        if image is not source:
+            image.close()  # frees its pixels before turning makes another copy
         ImageOps.exif_transpose(rgb, in_place=True)
         return rgb
 
 
-def is_picture(source: Source) -> bool:
-    """Whether `source` begins like a picture. Only its header is read."""
-    with suppress(UnreadablePicture), opened(source):
+def is_image(source: Source) -> bool:
+    """Whether `source` begins like an image. Only its header is read."""
+    with suppress(UnreadableImage), opened(source):
         return True
     if isinstance(source, Image.Image | np.ndarray):
         return False
-    with suppress(UnreadablePicture), reading(source), open_stream(source) as stream:
+    with suppress(UnreadableImage), reading(source), open_stream(source) as stream:
         return stream.read(4) in TIFF_SIGNATURES  # Pillow does not open those with many bands
     return False
 
 
 @contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
-    """The picture with its header read. Damage, also in the block, is `UnreadablePicture`."""
+    """The image with its header read. Damage, also in the block, is `UnreadableImage`."""
     with reading(source):
         if isinstance(source, Image.Image):
             yield source
@@ -89,19 +89,19 @@ def reading(source: Source) -> Iterator[None]:
         warnings.filterwarnings("ignore", module=r"PIL\.")  # its warnings name no file
     try:
         yield
-    except (UnreadablePicture, OnwardError):
+    except (UnreadableImage, OnwardError):
         raise
     except MemoryError as error:  # no fault of the file's, so it is never skipped as unreadable
         name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
         raise OnwardError(
-            f"There is not enough memory to decode {name or 'a picture that was passed in'}.",
+            f"There is not enough memory to decode {name or 'an image that was passed in'}.",
             "Scale it down or leave it out, or give the command more memory.",
         ) from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         limit = (Image.MAX_IMAGE_PIXELS or 0) * (1 if isinstance(error, Warning) else 2)
-        raise UnreadablePicture(f"over the limit of {limit / 10**6:g} megapixels") from error
+        raise UnreadableImage(f"over the limit of {limit / 10**6:g} megapixels") from error
     except Exception as error:  # Pillow's readers raise nearly every type on damaged input
-        raise UnreadablePicture(f"cut short or damaged ({error})") from error
+        raise UnreadableImage(f"cut short or damaged ({error})") from error
 
 
 def open_stream(source: str | os.PathLike[str] | bytes) -> BinaryIO:
@@ -112,17 +112,17 @@ def open_file(path: str | os.PathLike[str]) -> io.BufferedReader:
     file = Path(path)
     try:
         if not stat.S_ISREG(file.stat().st_mode):  # opening a pipe would wait for ever
-            raise UnreadablePicture("not a regular file")
+            raise UnreadableImage("not a regular file")
         return file.open("rb")
     except OSError as error:
-        raise UnreadablePicture(f"cannot be opened ({error.strerror})") from error
+        raise UnreadableImage(f"cannot be opened ({error.strerror})") from error
 
 
 def identify(stream: BinaryIO) -> Image.Image:
     stream.seek(0)
     start = stream.read(16)
     if not start:
-        raise UnreadablePicture("empty file")
+        raise UnreadableImage("empty file")
     try:
         return Image.open(stream, formats=FORMATS)
     except (UnidentifiedImageError, ValueError) as error:
@@ -130,7 +130,7 @@ def identify(stream: BinaryIO) -> Image.Image:
             return _heif(stream)
         if start.startswith(PNG_SIGNATURE):
             return _png_without_metadata(stream)
-        raise UnreadablePicture("not a picture, or its header is damaged") from error
+        raise UnreadableImage("not an image, or its header is damaged") from error
 
 
 def _heif(stream: BinaryIO) -> Image.Image:
@@ -138,12 +138,12 @@ def _heif(stream: BinaryIO) -> Image.Image:
     try:
         from pillow_heif import HeifImageFile
     except ImportError:
-        raise UnreadablePicture('HEIC needs the heif extra: pip install -e ".[heif]"') from None
+        raise UnreadableImage('HEIC needs the heif extra: pip install -e ".[heif]"') from None
     stream.seek(0)
-    picture = HeifImageFile(stream)
-    if Image.MAX_IMAGE_PIXELS and picture.width * picture.height > 2 * Image.MAX_IMAGE_PIXELS:
+    image = HeifImageFile(stream)
+    if Image.MAX_IMAGE_PIXELS and image.width * image.height > 2 * Image.MAX_IMAGE_PIXELS:
         raise Image.DecompressionBombError
-    return picture
+    return image
 
 
 def _png_without_metadata(stream: BinaryIO) -> Image.Image:
@@ -157,45 +157,45 @@ def _png_without_metadata(stream: BinaryIO) -> Image.Image:
     try:
         return Image.open(io.BytesIO(b"".join(kept)), formats=["PNG"])
     except UnidentifiedImageError as error:
-        raise UnreadablePicture("cut short or damaged (in the PNG header)") from error
+        raise UnreadableImage("cut short or damaged (in the PNG header)") from error
 
 
-def _rgb(picture: Image.Image) -> Image.Image:
-    levels = _levels(picture) if picture.mode.startswith(("I", "F")) else None
-    if max(picture.size) <= TILE or not (levels or picture.has_transparency_data):
-        rgb = _flattened(picture, levels)
+def _rgb(image: Image.Image) -> Image.Image:
+    levels = _levels(image) if image.mode.startswith(("I", "F")) else None
+    if max(image.size) <= TILE or not (levels or image.has_transparency_data):
+        rgb = _flattened(image, levels)
     else:
-        rgb = Image.new("RGB", picture.size)
-        for corner, tile in _tiles(picture):
+        rgb = Image.new("RGB", image.size)
+        for corner, tile in _tiles(image):
             rgb.paste(_flattened(tile, levels), corner)
     rgb.info = {}  # drop the EXIF data, so that the result is never rotated twice
     return rgb
 
 
-def _tiles(picture: Image.Image) -> Iterator[tuple[tuple[int, int], Image.Image]]:
-    for top in range(0, picture.height, TILE):
-        for left in range(0, picture.width, TILE):
-            right, bottom = min(left + TILE, picture.width), min(top + TILE, picture.height)
-            yield (left, top), picture.crop((left, top, right, bottom))
+def _tiles(image: Image.Image) -> Iterator[tuple[tuple[int, int], Image.Image]]:
+    for top in range(0, image.height, TILE):
+        for left in range(0, image.width, TILE):
+            right, bottom = min(left + TILE, image.width), min(top + TILE, image.height)
+            yield (left, top), image.crop((left, top, right, bottom))
 
 
-def _flattened(picture: Image.Image, levels: tuple[float, float] | None) -> Image.Image:
+def _flattened(image: Image.Image, levels: tuple[float, float] | None) -> Image.Image:
     if levels:
-        picture = _eight_bit(picture, *levels)
-    if picture.has_transparency_data:
-        background = Image.new("RGBA", picture.size, BACKGROUND)
-        picture = Image.alpha_composite(background, picture.convert("RGBA"))
-    return picture.convert("RGB")
+        image = _eight_bit(image, *levels)
+    if image.has_transparency_data:
+        background = Image.new("RGBA", image.size, BACKGROUND)
+        image = Image.alpha_composite(background, image.convert("RGBA"))
+    return image.convert("RGB")
 
 
-def _levels(picture: Image.Image) -> tuple[float, float]:
-    tiles = (_finite(np.asarray(tile)) for _, tile in _tiles(picture))
+def _levels(image: Image.Image) -> tuple[float, float]:
+    tiles = (_finite(np.asarray(tile)) for _, tile in _tiles(image))
     extremes = [float(extreme) for values in tiles for extreme in (values.min(), values.max())]
-    return usual_range(min(extremes), max(extremes), picture.mode == "F")
+    return usual_range(min(extremes), max(extremes), image.mode == "F")
 
 
 def usual_range(low: float, high: float, is_float: bool) -> tuple[float, float]:
-    """Black and white: the first usual range that holds every value, or else the picture's own."""
+    """Black and white: the first usual range that holds every value, or else the image's own."""
     usual = (1, 255, 65535) if is_float else (65535,)
     return next(((0, top) for top in usual if low >= 0 and high <= top), (low, high))
 
@@ -204,10 +204,10 @@ def _finite(stored: np.ndarray) -> np.ndarray:
     return np.nan_to_num(stored.astype(np.float32), copy=False, nan=0, posinf=0, neginf=0)
 
 
-def _eight_bit(picture: Image.Image, low: float, high: float) -> Image.Image:
-    stored = np.asarray(picture)
+def _eight_bit(image: Image.Image, low: float, high: float) -> Image.Image:
+    stored = np.asarray(image)
     grey = np.rint((_finite(stored) - low) * (255 / (high - low or 1))).astype(np.uint8)
-    if "transparency" not in picture.info:
+    if "transparency" not in image.info:
         return Image.fromarray(grey)
-    alpha = np.where(stored == picture.info["transparency"], 0, 255).astype(np.uint8)
+    alpha = np.where(stored == image.info["transparency"], 0, 255).astype(np.uint8)
     return Image.fromarray(np.dstack([grey, alpha]))

@@ -1,6 +1,7 @@
-"""Finding pictures that look the same, without comparing every pair."""
+"""Finding near duplicates without comparing every pair, so that a split keeps them together."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -8,10 +9,15 @@ from scipy.fft import dctn
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from onward.engine.console import track
+from onward.tasks.images.data.cache import ImageCache
+from onward.tasks.images.data.listing import Listing
+from onward.tasks.images.preprocessing import Preprocessing
+
 SIDE = 32
 """Of the grey thumbnails that are compared."""
 MIN_SIDE = 24
-"""Smaller pictures are too alike to judge."""
+"""Smaller images are too alike to judge."""
 MIN_OUTLINE_LIKENESS = 0.9
 DETAIL_LIKENESS_BY_RIVALS = ((1, 5), (0.65, 0.97))
 ROUNDS = 24
@@ -19,6 +25,8 @@ NEIGHBOURS = 3
 CHUNK = 1024
 MEAN_DIFFERENCE, LARGEST_DIFFERENCE = 4, 48
 """Of 255. Resizing and recompressing stay within these; a second shot of one scene does not."""
+MOST_TWINS = 6
+"""A larger set of look-alikes shows a scene, as from a fixed camera, and not one image."""
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:
@@ -27,7 +35,7 @@ def thumbnail(pixels: np.ndarray) -> np.ndarray:
 
 
 def look_alike(thumbnails: np.ndarray) -> list[list[int]]:
-    """Groups of near duplicates: the same picture resized, recompressed or brightened.
+    """Groups of near duplicates: the same image resized, recompressed or brightened.
 
     Two skies or two shirts may share an outline; only copies share their fine detail too.
     """
@@ -48,7 +56,7 @@ def is_same(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _similar_outlines(outlines: np.ndarray) -> np.ndarray:
-    """Sorting by the signs of random projections puts similar pictures side by side: n log n."""
+    """Sorting by the signs of random projections puts similar images side by side: n log n."""
     generator, found = np.random.default_rng(0), []
     for _ in range(ROUNDS):
         directions = generator.standard_normal((outlines.shape[1], 64), dtype=np.float32)
@@ -70,7 +78,7 @@ def _outlines(thumbnails: np.ndarray) -> np.ndarray:
 
 def _details(thumbnails: np.ndarray) -> np.ndarray:
     detail = _unit(np.diff(np.diff(thumbnails.astype(np.float32), axis=1), axis=2))
-    return np.rint(detail * 512).clip(-127, 127).astype(np.int8)  # a kilobyte a picture
+    return np.rint(detail * 512).clip(-127, 127).astype(np.int8)  # a kilobyte an image
 
 
 def _likeness(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:
@@ -81,7 +89,7 @@ def _likeness(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 
 def _unit(values: np.ndarray) -> np.ndarray:
-    """Rows of length 1. The floor shrinks those of blank pictures, so that they match nothing."""
+    """Rows of length 1. The floor shrinks those of blank images, so that they match nothing."""
     rows = values.reshape(len(values), -1)
     return rows / np.sqrt(np.vecdot(rows, rows) + 16)[:, None]
 
@@ -97,3 +105,45 @@ def _groups(pairs: np.ndarray, count: int) -> list[list[int]]:
 
 def _in_chunks(work: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
     return np.concatenate([work(rows[at : at + CHUNK]) for at in range(0, len(rows), CHUNK)])
+
+
+def with_originals(listing: Listing, cache: ImageCache, *others: Listing) -> Listing:
+    """`listing` has the digests from `cache`. An image's twins may also be in the `others`.
+
+    The images are decoded again, at one fixed size: what counts as a copy must not depend on the
+    model, or two models would be scored on different images.
+    """
+    if cache.reader.typical.short_side < MIN_SIDE:
+        return listing
+    distinct = sorted({p.digest: p for p in listing.images}.values(), key=lambda p: p.digest)
+    found = _thumbnails(replace(listing, images=distinct), cache)
+    for other in others:
+        found |= {d: known for d, known in _thumbnails(other, cache).items() if d not in found}
+    digests, (labels, thumbnails) = list(found), zip(*found.values(), strict=True)
+    originals, twins = {}, {}
+    for group in look_alike(np.stack(thumbnails)):
+        for i in group:
+            originals[digests[i]] = digests[group[0]]
+            # With another label, a small difference is what the model is there to see.
+            rivals = [j for j in group[:MOST_TWINS] if j != i and labels[j] == labels[i]]
+            same = [digests[j] for j in rivals if is_same(thumbnails[i], thumbnails[j])]
+            twins[digests[i]] = tuple(same) if len(group) <= MOST_TWINS else ()
+    images = [
+        p._replace(original=originals[p.digest], twins=twins[p.digest]) if p.digest in twins else p
+        for p in listing.images
+    ]
+    return replace(listing, images=images)
+
+
+def _thumbnails(listing: Listing, cache: ImageCache) -> dict[int, tuple[str, np.ndarray]]:
+    """Each readable image's label and thumbnail, by its digest."""
+    fit = cache.reader.preprocessing
+    tiny = Preprocessing(SIDE, SIDE, "bilinear", (), (), "squash", fit.levels, fit.bands)
+    reader = replace(cache.reader, store=listing.store, preprocessing=tiny)
+    pixels = ImageCache(listing, reader, cache.limit)
+    digests = track(pixels.index["digest"].tolist(), "Looking for duplicates", unit="images")
+    return {
+        digest: (listing.images[slot].label, thumbnail(pixels[slot]))
+        for slot, digest in enumerate(digests)
+        if slot not in pixels.problems
+    }

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import unquote
 
-from onward.tasks.images.data.decode import is_picture
+from onward.tasks.images.data.decode import is_image
 from onward.tasks.images.data.listing import composed, split_named
 from onward.tasks.images.data.tables import SUFFIXES
 
@@ -74,7 +74,7 @@ class FileIndex:
             name = posixpath.basename(path).casefold()
             found = [f for f in found if posixpath.basename(f).casefold().startswith(name)]
         preferences = (
-            lambda file: is_picture(self.root / file),
+            lambda file: is_image(self.root / file),
             lambda file: file not in self._masks,
             lambda file: split is not None and split_of(file) == split,
             lambda file: path in (composed(file), _stem(composed(file))),

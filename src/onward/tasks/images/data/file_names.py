@@ -1,4 +1,4 @@
-"""Pictures labelled by their own names, such as beagle_12.jpg."""
+"""Images labelled by their own names, such as beagle_12.jpg."""
 
 import posixpath
 import re
@@ -8,33 +8,33 @@ from pathlib import Path
 from onward.engine.errors import UserError
 from onward.tasks.images.data.file_index import split_of
 from onward.tasks.images.data.labels import with_folder_splits
-from onward.tasks.images.data.listing import Files, Listing, Picture, composed
+from onward.tasks.images.data.listing import Files, ImageRecord, Listing, composed
 
 BEFORE_THE_NUMBER = r"^(.*?[^\W\d_].*?)[ ._(-]*\d+\)?$"
 
 
-def list_file_names(root: Path, pictures: list[str], pattern: str | None = None) -> Listing:
+def list_file_names(root: Path, images: list[str], pattern: str | None = None) -> Listing:
     """The label is what the one group of `pattern` finds in a name without its extension."""
     listing = Listing(Files(root), [], origin="file names")
-    for file in pictures:
+    for file in images:
         if label := _label(file, pattern):
-            listing.pictures.append(Picture(file, label))
+            listing.images.append(ImageRecord(file, label))
         elif split_of(file) != "test":  # a test set often comes without labels
             listing.skipped[str(root / file)] = "its name holds no label"
-    if not listing.pictures:
-        example = f", such as {pictures[0]}" if pictures else ""
+    if not listing.images:
+        example = f", such as {images[0]}" if images else ""
         raise UserError(
-            f"No picture under {root} has a label in its name{example}.",
+            f"No image under {root} has a label in its name{example}.",
             "Names should be like beagle_12.jpg. For others, give a regular expression whose "
             "group is the label: \"data.name_pattern='^([a-z]+)-'\".",
         )
-    listing.pictures = with_folder_splits(listing.pictures)
+    listing.images = with_folder_splits(listing.images)
     return listing
 
 
-def likely_classes(pictures: list[str]) -> list[str]:
+def likely_classes(images: list[str]) -> list[str]:
     """The classes in the names, if most names have one and there are several."""
-    counts = Counter(_label(file, None) for file in pictures if split_of(file) != "test")
+    counts = Counter(_label(file, None) for file in images if split_of(file) != "test")
     classes = sorted(label for label, count in counts.items() if label and count > 1)
     is_most = 2 * sum(counts[label] for label in classes) > counts.total()
     return classes if is_most and len(classes) > 1 else []

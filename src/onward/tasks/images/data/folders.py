@@ -1,4 +1,4 @@
-"""Pictures labelled by the folders they are in, with or without split folders above those."""
+"""Images labelled by the folders they are in, with or without split folders above those."""
 
 import logging
 from collections import defaultdict
@@ -9,12 +9,12 @@ from typing import Any
 from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.engine.walk import JUNK
-from onward.tasks.images.data.decode import is_picture
+from onward.tasks.images.data.decode import is_image
 from onward.tasks.images.data.listing import (
     SPLIT_WORDS,
     Files,
+    ImageRecord,
     Listing,
-    Picture,
     composed,
     split_named,
 )
@@ -32,21 +32,21 @@ class Folder:
     """Every file below it, relative to it."""
 
     def subfolders(self) -> dict[str, "Folder"]:
-        """Those that hold a picture."""
+        """Those that hold an image."""
         inside = defaultdict(list)
         for file in self.files:
             first, slash, rest = file.partition("/")
             if slash:
                 inside[first].append(rest)
         folders = {name: Folder(self.path / name, files) for name, files in inside.items()}
-        return {name: folder for name, folder in folders.items() if folder.holds_pictures()}
+        return {name: folder for name, folder in folders.items() if folder.holds_images()}
 
-    def holds_pictures(self) -> bool:
-        return any(_meant_as_picture(self.path / file) for file in self.files)
+    def holds_images(self) -> bool:
+        return any(_meant_as_image(self.path / file) for file in self.files)
 
-    def loose_pictures(self) -> list[Path]:
+    def loose_images(self) -> list[Path]:
         paths = (self.path / file for file in self.files if "/" not in file)
-        return [path for path in paths if _meant_as_picture(path)]
+        return [path for path in paths if _meant_as_image(path)]
 
 
 def list_folders(root: Path, files: list[str]) -> Listing:
@@ -62,34 +62,34 @@ def list_folders(root: Path, files: list[str]) -> Listing:
     return listing
 
 
-def in_class_folders(root: Path, files: list[str]) -> dict[str, Picture]:
-    """By their paths from `root`, the pictures of those splits that do have class folders."""
+def in_class_folders(root: Path, files: list[str]) -> dict[str, ImageRecord]:
+    """By their paths from `root`, the images of those splits that do have class folders."""
     top = _unwrapped(Folder(root, files))[0]
     try:
         splits: dict[Any, Folder] = _split_folders(top) or {None: top}
     except UserError:
         return {}
-    pictures: dict[str, Picture] = {}
+    images: dict[str, ImageRecord] = {}
     for split, folder in splits.items():
         if len(classes := folder.subfolders()) > 1:
             for name, inside in classes.items():
                 prefix = inside.path.relative_to(root).as_posix()
                 paths = (f"{prefix}/{file}" for file in inside.files)
-                pictures |= {path: Picture(path, composed(name), split) for path in paths}
-    return pictures
+                images |= {path: ImageRecord(path, composed(name), split) for path in paths}
+    return images
 
 
-def _meant_as_picture(path: Path) -> bool:
-    """A damaged picture counts too, so that it is reported and not passed over."""
-    return path.suffix.lower() in SUFFIXES or is_picture(path)
+def _meant_as_image(path: Path) -> bool:
+    """A damaged image counts too, so that it is reported and not passed over."""
+    return path.suffix.lower() in SUFFIXES or is_image(path)
 
 
 def _unwrapped(folder: Folder) -> tuple[Folder, list[Path]]:
-    """Step into the lone folder that an archive leaves. Also gives the pictures passed by."""
-    strays = folder.loose_pictures()
+    """Step into the lone folder that an archive leaves. Also gives the images passed by."""
+    strays = folder.loose_images()
     while len(inside := list(folder.subfolders().values())) == 1 and inside[0].subfolders():
         folder = inside[0]
-        strays += folder.loose_pictures()
+        strays += folder.loose_images()
     return folder, strays
 
 
@@ -107,7 +107,7 @@ def _split_folders(top: Folder) -> dict[str, Folder]:
             f"{top.path / min(named)} looks like a split, but {top.path / others[0]} "
             "beside it looks like a class.",
             "Name the split folders train, val and test, or set data.root to the folder of classes."
-            " If it is a class, rename it or move its pictures out of their subfolders.",
+            " If it is a class, rename it or move its images out of their subfolders.",
         )
     splits: dict[str, Folder] = {}
     for name, split in named.items():
@@ -123,7 +123,7 @@ def _split_folders(top: Folder) -> dict[str, Folder]:
 
 
 def _unlabelled(test: Folder, train: Folder) -> bool:
-    """Loose pictures, or one folder that is not a class, such as test/unknown."""
+    """Loose images, or one folder that is not a class, such as test/unknown."""
     names = list(map(composed, test.subfolders()))
     return len(names) <= 1 and not set(names).intersection(map(composed, train.subfolders()))
 
@@ -131,15 +131,13 @@ def _unlabelled(test: Folder, train: Folder) -> bool:
 def _add_classes(listing: Listing, top: Folder, folder: Folder, split: str | None) -> None:
     classes = folder.subfolders()
     if not classes:
-        problem = "has no class folders" if folder.holds_pictures() else "holds no pictures"
+        problem = "has no class folders" if folder.holds_images() else "holds no images"
         raise UserError(f"{folder.path} {problem}.", LAYOUT)
     for name, inside in classes.items():
         prefix, label = inside.path.relative_to(top.path).as_posix(), composed(name)
-        listing.pictures += [Picture(f"{prefix}/{file}", label, split) for file in inside.files]
-    for path in folder.loose_pictures():
+        listing.images += [ImageRecord(f"{prefix}/{file}", label, split) for file in inside.files]
+    for path in folder.loose_images():
         listing.skipped[str(path)] = STRAY
     beside = {path.name for path in folder.path.glob("[!.]*") if path.is_dir()} - classes.keys()
     if empty := sorted(name for name in beside if name.casefold() not in JUNK):
-        log.warning(
-            "Not classes, as they hold no picture, in %s: %s.", folder.path, some(empty, 20)
-        )
+        log.warning("Not classes, as they hold no image, in %s: %s.", folder.path, some(empty, 20))

@@ -13,8 +13,8 @@ from onward.engine.errors import OnwardError, UserError
 from onward.engine.run import Run
 from onward.inference.manifests import ExportManifest, find_export
 from onward.task import origin_of
-from onward.tasks.images.config import PictureConfig
-from onward.tasks.images.data.listing import SPLITS, Listing, Picture, composed
+from onward.tasks.images.config import ImageDataConfig
+from onward.tasks.images.data.listing import SPLITS, ImageRecord, Listing, composed
 from onward.tasks.images.data.manifest import SplitManifest
 from onward.tasks.images.data.sources import listing_for
 from onward.tasks.images.data.split import History
@@ -53,62 +53,60 @@ class EarlierRun:
     def in_folder(cls, folder: Path | None) -> Self:
         return cls((folder and Run(folder).resumable_settings()) or {}, {}, folder)
 
-    def knows_a_class(self, pictures: list[Picture], problem: str) -> bool:
-        labels, classes_in = {p.label for p in pictures}, OBJECTIVES[problem].classes_in
+    def knows_a_class(self, images: list[ImageRecord], problem: str) -> bool:
+        labels, classes_in = {p.label for p in images}, OBJECTIVES[problem].classes_in
         names = {name for label in labels for name in classes_in(label)}
         is_number = problem == "regression" == self.settings.get("data", {}).get("problem")
         return is_number or not names.isdisjoint(self.description.get("classes", ()))
 
     def training_images(self, manifest: SplitManifest) -> Listing | None:
         """Those that are still where the run read them."""
-        names = {picture.name for picture in manifest.pictures if picture.split == "train"}
+        names = {image.name for image in manifest.images if image.split == "train"}
         with suppress(OnwardError), silenced():
-            config = PictureConfig.parse(with_defaults(self.settings, PictureConfig))
+            config = ImageDataConfig.parse(with_defaults(self.settings, ImageDataConfig))
             if names and (config.data.root or config.data.labels) and not config.data.dataset:
                 listing = listing_for(config.data, config.resolved)
-                kept = [p for p in listing.pictures if composed(p.name) in names]
-                return replace(listing, pictures=[p._replace(split="train") for p in kept])
+                kept = [p for p in listing.images if composed(p.name) in names]
+                return replace(listing, images=[p._replace(split="train") for p in kept])
         return None
 
     def history(self, listing: Listing, ancestors: int = 0) -> History:
         """`listing` is today's. An image saved again under its old name is still the old one."""
-        manifest, pictures = SplitManifest.read(self.folder), listing.pictures
+        manifest, images = SplitManifest.read(self.folder), listing.images
         if RECORD in self.description:
             history = History.unpacked(self.description[RECORD])
         else:
             history = self._from_folder(manifest, listing, ancestors)
-        history = history.plus(_saved_again(manifest, pictures))
-        if self.knows_a_class(pictures, listing.problem) or any(
-            map(history.has_trained_on, pictures)
-        ):
+        history = history.plus(_saved_again(manifest, images))
+        if self.knows_a_class(images, listing.problem) or any(map(history.has_trained_on, images)):
             return history
         return replace(history, groups=frozenset())  # other data may number its groups alike
 
     def _from_folder(self, manifest: SplitManifest, listing: Listing, ancestors: int) -> History:
         counts = Run(self.folder).summary.get("counts", {}) if self.folder else {}
-        used = sum(not picture.is_unscored for picture in manifest.pictures)
+        used = sum(not image.is_unscored for image in manifest.images)
         is_cut = used != sum(counts.get(split, 0) for split in SPLITS)
         if manifest.splitter is None or is_cut or not self.settings or ancestors > MOST_ANCESTORS:
             return UNKNOWN
         before, weights = manifest.splitter.history, self.settings["model"].get("weights")
         if weights and before == History():
             before = self.of(str(weights)).history(listing, ancestors + 1)
-        if any(p.group for p in listing.pictures) and (grouped := self.training_images(manifest)):
-            before = replace(before, groups=before.plus(grouped.pictures).groups)
-        return replace(before.plus(manifest.pictures), fold=manifest.splitter.fold_name)
+        if any(p.group for p in listing.images) and (grouped := self.training_images(manifest)):
+            before = replace(before, groups=before.plus(grouped.images).groups)
+        return replace(before.plus(manifest.images), fold=manifest.splitter.fold_name)
 
 
-def with_departed(history: History, manifest: SplitManifest, pictures: list[Picture]) -> History:
-    """On a resume: with the run's own training pictures that have left its training data."""
-    stayed = {picture.digest for picture in pictures if picture.split not in ("val", "test")}
+def with_departed(history: History, manifest: SplitManifest, images: list[ImageRecord]) -> History:
+    """On a resume: with the run's own training images that have left its training data."""
+    stayed = {image.digest for image in images if image.split not in ("val", "test")}
     departed = manifest.digests("train") - stayed - manifest.digests("val", "test")
     return replace(history, trained=history.trained | departed)
 
 
-def _saved_again(manifest: SplitManifest, pictures: list[Picture]) -> list[Picture]:
-    """Today's pictures with a known name and an unknown content, in the splits of those names."""
-    known, splits = manifest.digests(*SPLITS), {p.name: p.split for p in manifest.pictures}
-    named = [picture._replace(split=splits.get(composed(picture.name))) for picture in pictures]
-    if all(picture.split != "val" for picture in named):
+def _saved_again(manifest: SplitManifest, images: list[ImageRecord]) -> list[ImageRecord]:
+    """Today's images with a known name and an unknown content, in the splits of those names."""
+    known, splits = manifest.digests(*SPLITS), {p.name: p.split for p in manifest.images}
+    named = [image._replace(split=splits.get(composed(image.name))) for image in images]
+    if all(image.split != "val" for image in named):
         return []  # other data, which only numbers its files in the same way
-    return [picture for picture in named if picture.digest not in known]
+    return [image for image in named if image.digest not in known]

@@ -15,17 +15,17 @@ from onward.config.tree import Tree, is_under, map_text
 from onward.engine.console import silenced
 from onward.engine.errors import UserError
 from onward.engine.secrets import is_masked
-from onward.tasks.images.config import PictureConfig
+from onward.tasks.images.config import ImageDataConfig
 from onward.tasks.images.data.cache import SAMPLE, digest_of
-from onward.tasks.images.data.decode import UnreadablePicture
+from onward.tasks.images.data.decode import UnreadableImage
 from onward.tasks.images.data.history import EarlierRun
 from onward.tasks.images.data.listing import Listing
 from onward.tasks.images.data.sources import listing_for
 
 log = logging.getLogger(__name__)
-C = TypeVar("C", bound=PictureConfig)
+C = TypeVar("C", bound=ImageDataConfig)
 GROUP = "data.columns.group"
-LABELLING = ("data.columns", "data.separator", "data.problem", *PictureConfig.marked(SOURCE))
+LABELLING = ("data.columns", "data.separator", "data.problem", *ImageDataConfig.marked(SOURCE))
 NO_CHOICE = {"data.labels_from": "literal", "data.problem": "multiclass", "data.levels": None}
 """What a run has in these keys if its data called for nothing special."""
 
@@ -57,7 +57,7 @@ def inherit(config: C, keys: Collection[str]) -> C:
 
 
 def _offered(
-    config: PictureConfig, earlier: EarlierRun, keys: Collection[str], usual: Tree
+    config: ImageDataConfig, earlier: EarlierRun, keys: Collection[str], usual: Tree
 ) -> dict[str, Any]:
     """The earlier run's values for `keys`, where they are not the defaults."""
     then, now = Tree(earlier.settings), config.to_tree()
@@ -85,7 +85,7 @@ def _place(settings: Tree) -> Any:
 class _Readings:
     """The new data as it is listed under several choices of inherited values."""
 
-    def __init__(self, config: PictureConfig, earlier: EarlierRun) -> None:
+    def __init__(self, config: ImageDataConfig, earlier: EarlierRun) -> None:
         self.config, self.earlier = config, earlier
         self.resolved = earlier.settings.get("resolved", ())
         self._listings: dict[frozenset[str], Listing | UserError] = {}
@@ -106,7 +106,7 @@ class _Readings:
                 return ({GROUP: None} if had_groups else {}) | offered
         typed = {key: value for key, value in offered.items() if key not in self.resolved}
         own = self._listing({})
-        if isinstance(own, UserError) or len({picture.label for picture in own.pictures}) < 2:
+        if isinstance(own, UserError) or len({image.label for image in own.images}) < 2:
             return typed
         if self._needs_no_table(own):
             return {}
@@ -115,7 +115,7 @@ class _Readings:
     def fault(self, values: dict[str, Any]) -> UserError | None:
         if isinstance(listing := self._listing(values), UserError):
             return listing
-        if GROUP in values and not any(picture.group for picture in listing.pictures):
+        if GROUP in values and not any(image.group for image in listing.images):
             cause = f"that had groups, and there are none in {listing.origin}."
             return UserError(cause, "Give a table with a column of groups as data.labels.")
         if not self._knows(listing) and self._knows(self._listing({})):
@@ -137,7 +137,7 @@ class _Readings:
         if isinstance(listing, UserError):
             return False
         is_numbered = listing.problem == "regression" and self._needs_no_table(listing)
-        return not is_numbered and self.earlier.knows_a_class(listing.pictures, listing.problem)
+        return not is_numbered and self.earlier.knows_a_class(listing.images, listing.problem)
 
     def _needs_no_table(self, listing: Listing) -> bool:
         return listing.origin.startswith("class folders") or bool(self.config.data.dataset)
@@ -156,9 +156,9 @@ class _Readings:
 
 def _holds_any(listing: Listing, digests: frozenset[int]) -> bool:
     """By a sample."""
-    for picture in listing.pictures[:: 1 + len(listing.pictures) // SAMPLE] if digests else ():
-        with suppress(UnreadablePicture, OSError):
-            if digest_of(listing.store.fetch(picture.name)) in digests:
+    for image in listing.images[:: 1 + len(listing.images) // SAMPLE] if digests else ():
+        with suppress(UnreadableImage, OSError):
+            if digest_of(listing.store.fetch(image.name)) in digests:
                 return True
     return False
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data.listing import JOINER, LabelRules, Listing, Picture
+from onward.tasks.images.data.listing import JOINER, ImageRecord, LabelRules, Listing
 
 log = logging.getLogger(__name__)
 SEPARATORS = ";|,"
@@ -22,7 +22,7 @@ def settle(listing: Listing, rules: LabelRules) -> Listing:
     """`listing` with its problem decided, and each label in that problem's form."""
     if rules.problem == "regression":
         return _numbers(listing)
-    texts = {picture.label for picture in listing.pictures}
+    texts = {image.label for image in listing.images}
     lists = {text: names for text in texts if (names := _as_list(text)) is not None}
     is_listed = bool(lists) and lists.keys() >= texts - {""}
     is_one_hot = all(len(names) == 1 for names in lists.values())
@@ -33,7 +33,7 @@ def settle(listing: Listing, rules: LabelRules) -> Listing:
     if is_listed:
         return _classes(listing, lists)
     if rules.problem == "auto":
-        _warn_of_other_problem(listing.pictures, texts)
+        _warn_of_other_problem(listing.images, texts)
     return listing
 
 
@@ -54,19 +54,19 @@ def _as_list(text: str) -> list[str] | None:
 
 
 def _classes(listing: Listing, lists: dict[str, list[str]]) -> Listing:
-    pictures, skipped = [], dict(listing.skipped)
-    for picture in listing.pictures:
-        names, place = lists.get(picture.label, []), listing.store.describe(picture.name)
+    images, skipped = [], dict(listing.skipped)
+    for image in listing.images:
+        names, place = lists.get(image.label, []), listing.store.describe(image.name)
         if len(names) > 1:
             raise UserError(
                 f"{place} has the labels {' and '.join(names)}, and the problem is multiclass.",
-                "Set data.problem=multilabel, or leave each picture one label.",
+                "Set data.problem=multilabel, or leave each image one label.",
             )
         if names:
-            pictures.append(picture._replace(label=names[0]))
+            images.append(image._replace(label=names[0]))
         else:
             skipped[place] = "it has no label"
-    return replace(listing, pictures=pictures, skipped=skipped)
+    return replace(listing, images=images, skipped=skipped)
 
 
 def _split_cells(texts: set[str], separator: str | None) -> dict[str, list[str]]:
@@ -104,41 +104,41 @@ def _label_sets(listing: Listing, lists: dict[str, list[str]]) -> Listing:
             f"The label {odd[0]!r} holds {JOINER!r}, which separates labels in predictions.",
             "Rename it.",
         )
-    pictures = [p._replace(label=JOINER.join(lists[p.label])) for p in listing.pictures]
-    if not any(picture.label for picture in pictures if picture.split == "test"):
-        hidden = [picture for picture in pictures if picture.split == "test"]
+    images = [p._replace(label=JOINER.join(lists[p.label])) for p in listing.images]
+    if not any(image.label for image in images if image.split == "test"):
+        hidden = [image for image in images if image.split == "test"]
         if hidden:
-            log.warning("Not using %d test pictures: none of them has a label.", len(hidden))
-        pictures = [picture for picture in pictures if picture.split != "test"]
-    return replace(listing, pictures=pictures, problem="multilabel")
+            log.warning("Not using %d test images: none of them has a label.", len(hidden))
+        images = [image for image in images if image.split != "test"]
+    return replace(listing, images=images, problem="multilabel")
 
 
 def _numbers(listing: Listing) -> Listing:
-    pictures, skipped = [], dict(listing.skipped)
-    commas = [picture.label for picture in listing.pictures if "," in picture.label]
+    images, skipped = [], dict(listing.skipped)
+    commas = [image.label for image in listing.images if "," in image.label]
     if commas and all(map(THOUSANDS.fullmatch, commas)):
         raise UserError(
             f"The comma in {commas[0]!r} could mark decimals or thousands.",
             "Save the numbers with a decimal point, and with nothing between the thousands.",
         )
-    for picture in listing.pictures:
-        text, place = picture.label.replace("\u2212", "-"), listing.store.describe(picture.name)
+    for image in listing.images:
+        text, place = image.label.replace("\u2212", "-"), listing.store.describe(image.name)
         if text.casefold() in MISSING:
             skipped[place] = f"its value is {text!r}"
         elif NUMBER.fullmatch(text) and math.isfinite(value := float(text.replace(",", "."))):
-            pictures.append(picture._replace(label=repr(value)))
+            images.append(image._replace(label=repr(value)))
         else:
             raise UserError(
                 f"data.problem is regression, and {place} has {text!r}, which is not a number.",
                 "Write plain numbers without units, or name their column: data.columns.label=...",
             )
-    return replace(listing, pictures=pictures, skipped=skipped, problem="regression")
+    return replace(listing, images=images, skipped=skipped, problem="regression")
 
 
-def _warn_of_other_problem(pictures: list[Picture], texts: set[str]) -> None:
+def _warn_of_other_problem(images: list[ImageRecord], texts: set[str]) -> None:
     if all(map(NUMBER.fullmatch, texts)):
         has_fractions = any(float(text.replace(",", ".")) % 1 for text in texts)
-        if has_fractions or len(texts) > max(20, len(pictures) / 4):
+        if has_fractions or len(texts) > max(20, len(images) / 4):
             log.warning(
                 "The labels look like measurements, and each of the %d values becomes a class. "
                 "To predict the number, set data.problem=regression.",

@@ -7,12 +7,12 @@ from contextlib import suppress
 import numpy as np
 
 from onward.engine.console import track
-from onward.tasks.images.data.decode import UnreadablePicture
+from onward.tasks.images.data.decode import UnreadableImage
 from onward.tasks.images.data.listing import Listing
 from onward.tasks.images.data.rasters import opened_raster
 from onward.tasks.images.data.sensor import Sensor, measured
 
-SAMPLE = 128  # pictures
+SAMPLE = 128  # images
 PIXELS = 4096  # of each
 TAIL = 0.001
 FULL_RANGE = [0, 65535]
@@ -26,11 +26,11 @@ def spread(names: Sequence[str], count: int = SAMPLE) -> list[str]:
 
 
 def measure_levels(listing: Listing, sensor: Sensor) -> list[float] | None:
-    """None for ordinary 8-bit pictures. The test split has no say."""
-    names = [picture.name for picture in listing.pictures if picture.split != "test"]
+    """None for ordinary 8-bit images. The test split has no say."""
+    names = [image.name for image in listing.images if image.split != "test"]
     samples, extremes, kinds = [], [], set()
-    for name in track(spread(names), "Measuring levels"):
-        with suppress(UnreadablePicture), opened_raster(listing.store.fetch(name)) as raster:
+    for name in track(spread(names), "Measuring levels", unit="images"):
+        with suppress(UnreadableImage), opened_raster(listing.store.fetch(name)) as raster:
             kinds.add("plain" if raster.is_plain else raster.dtype.kind)
             if raster.is_deep:
                 chosen, step = (
@@ -47,7 +47,7 @@ def measure_levels(listing: Listing, sensor: Sensor) -> list[float] | None:
         return list(FULL_RANGE) if kinds - {"plain"} else None
     black, white = _bulk(np.concatenate(samples), np.array(extremes))
     for top in (1, 255, 65535) if "f" in kinds else (255, 65535):
-        # Pictures that fill a usual range keep it, and so look like their 8-bit copies.
+        # Images that fill a usual range keep it, and so look like their 8-bit copies.
         is_filled = white > top / 4 if "plain" in kinds else white - black > top / 2
         if black >= 0 and white <= top and (is_filled or black == white):
             return [0, top]
@@ -57,7 +57,7 @@ def measure_levels(listing: Listing, sensor: Sensor) -> list[float] | None:
 
 
 def _bulk(values: np.ndarray, extremes: np.ndarray) -> tuple[float, float]:
-    """The range of nearly all values. `extremes` has each picture's lowest and highest."""
+    """The range of nearly all values. `extremes` has each image's lowest and highest."""
     distinct = np.unique(values)
     if len(distinct) > 16:
         # A value far from all others stands for "no data", or comes from a stuck pixel.
@@ -66,7 +66,7 @@ def _bulk(values: np.ndarray, extremes: np.ndarray) -> tuple[float, float]:
     low, high = np.quantile(values, [TAIL, 1 - TAIL], method="nearest")
     if low == high:
         return float(extremes.min()), float(extremes.max())
-    # Small spots that many pictures have are signal. They get room to stand out from the rest.
+    # Small spots that many images have are signal. They get room to stand out from the rest.
     darkest, brightest = (
         np.quantile(extremes[:, side], share, method="nearest")
         for side, share in enumerate((0.25, 0.75))

@@ -1,4 +1,4 @@
-"""What every kind of data is turned into: a list of labelled pictures and a store to fetch from."""
+"""What every kind of data is turned into: a list of labelled images and a store to fetch from."""
 
 import os
 import re
@@ -20,7 +20,7 @@ SPLIT_WORDS = {
 }
 
 
-class Picture(NamedTuple):
+class ImageRecord(NamedTuple):
     name: str
     """Its path inside the data, the same wherever the data is moved."""
     label: str
@@ -39,7 +39,7 @@ class Picture(NamedTuple):
     """It lies in val or test, but the model is trained on it, so no score counts it."""
 
 
-class PictureStore(Protocol):
+class ImageStore(Protocol):
     def fetch(self, name: str) -> Source:
         """Something that `decode` takes."""
 
@@ -47,15 +47,15 @@ class PictureStore(Protocol):
         """Cheap to get, and different whenever the content may be."""
 
     def describe(self, name: str) -> str:
-        """How to name the picture to the user."""
+        """How to name the image to the user."""
 
 
 @dataclass
 class Listing:
-    store: PictureStore
-    pictures: list[Picture]
+    store: ImageStore
+    images: list[ImageRecord]
     skipped: dict[str, str] = field(default_factory=dict)
-    """Why each thing that the user may have meant as a picture is left out, by its description."""
+    """Why each thing that the user may have meant as an image is left out, by its description."""
     problem: Problem = "multiclass"
     origin: str = "class folders"
     """Where the labels came from, as it reads after "labels from"."""
@@ -76,7 +76,7 @@ class LabelRules:
     was_detected: bool = False
     """`problem` was not typed. A resume must then choose its tables as the first start did."""
     corrections: tuple[Path, ...] = ()
-    """These tables may lie among the pictures, and are not their labels."""
+    """These tables may lie among the images, and are not their labels."""
 
     @property
     def asked(self) -> str:
@@ -85,7 +85,7 @@ class LabelRules:
 
 @dataclass(frozen=True)
 class Files:
-    """The store of pictures that are files under `root`."""
+    """The store of images that are files under `root`."""
 
     root: Path
 

@@ -9,10 +9,9 @@ from typing import Any
 
 from onward.engine.files import replacing
 from onward.engine.run import SPLIT_FILE
-from onward.tasks.images.data.listing import Picture, composed, listed
+from onward.tasks.images.data.listing import ImageRecord, composed, listed
 from onward.tasks.images.data.selection import by_known
-from onward.tasks.images.data.split import Splitter
-from onward.tasks.images.data.stable_split import stored_splitter
+from onward.tasks.images.data.split import Splitter, stored_splitter
 from onward.tasks.images.objectives import stored_objective
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ UNSCORED = "unscored "  # before the split of an image that no score counts
 @dataclass(frozen=True)
 class SplitManifest:
     splitter: Splitter | None = None
-    pictures: list[Picture] = field(default_factory=list)
+    images: list[ImageRecord] = field(default_factory=list)
     is_doubtful: bool = False
     """It is not the one that the checkpoint was made with, and that one cannot be made again."""
 
@@ -35,20 +34,22 @@ class SplitManifest:
         try:
             with path.open(encoding="utf-8") as file:
                 splitter = stored_splitter(json.loads(file.readline()))
-                pictures = [_picture(*json.loads(line)) for line in file]
+                images = [_image(*json.loads(line)) for line in file]
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             log.warning("%s is damaged (%s), so the split is made again.", path, error)
             return cls()
-        return cls(splitter, pictures)
+        return cls(splitter, images)
 
-    def checked(self, pictures: list[Picture], remembered: dict[str, Any]) -> "SplitManifest":
+    def checked(
+        self, images: list[ImageRecord], checkpoint_metadata: dict[str, Any]
+    ) -> "SplitManifest":
         """A file that was cut between two lines reads well. The checkpoint's fingerprint tells."""
-        if self.splitter is None or fingerprint(self.pictures) == remembered["fingerprint"]:
+        if self.splitter is None or fingerprint(self.images) == checkpoint_metadata["fingerprint"]:
             return self
-        problem = stored_objective(remembered).problem
-        split = self.splitter.split(pictures, {}, problem)
-        again, _ = by_known(split, remembered["classes"], problem)
-        if fingerprint(again) != remembered["fingerprint"]:
+        problem = stored_objective(checkpoint_metadata).problem
+        split = self.splitter.split(images, {}, problem)
+        again, _ = by_known(split, checkpoint_metadata["classes"], problem)
+        if fingerprint(again) != checkpoint_metadata["fingerprint"]:
             return replace(self, is_doubtful=True)
         log.warning("%s does not match the checkpoint, so the split is made again.", FILE_NAME)
         return SplitManifest(self.splitter, [p._replace(name=composed(p.name)) for p in again])
@@ -56,34 +57,34 @@ class SplitManifest:
     def write(self, folder: Path) -> None:
         with replacing(folder / FILE_NAME) as path, path.open("w", encoding="utf-8") as file:
             print(json.dumps(self.splitter and self.splitter.to_dict()), file=file)
-            file.writelines(_row(p, UNSCORED * p.is_unscored) + "\n" for p in self.pictures)
+            file.writelines(_row(p, UNSCORED * p.is_unscored) + "\n" for p in self.images)
 
     def split_again(
-        self, pictures: list[Picture], splitter: Splitter, problem: str = "multiclass"
-    ) -> list[Picture]:
-        """Split `pictures`. Known ones stay where they were, also if they have been renamed."""
+        self, images: list[ImageRecord], splitter: Splitter, problem: str = "multiclass"
+    ) -> list[ImageRecord]:
+        """Split `images`. Known ones stay where they were, also if they have been renamed."""
         if splitter != self.splitter:
-            return splitter.split(pictures, {}, problem)
-        by_name = {picture.name: picture.split for picture in self.pictures}
-        by_digest = {picture.digest: picture.split for picture in self.pictures}
-        known = ((p.name, by_name.get(composed(p.name), by_digest.get(p.digest))) for p in pictures)
-        return splitter.split(pictures, {name: split for name, split in known if split}, problem)
+            return splitter.split(images, {}, problem)
+        by_name = {image.name: image.split for image in self.images}
+        by_digest = {image.digest: image.split for image in self.images}
+        known = ((p.name, by_name.get(composed(p.name), by_digest.get(p.digest))) for p in images)
+        return splitter.split(images, {name: split for name, split in known if split}, problem)
 
     def digests(self, *splits: str) -> frozenset[int]:
-        return frozenset(picture.digest for picture in self.pictures if picture.split in splits)
+        return frozenset(image.digest for image in self.images if image.split in splits)
 
-    def is_mostly_in(self, pictures: list[Picture]) -> bool:
-        """Whether `pictures` are the run's own data, give or take a few."""
-        present = {picture.digest for picture in pictures}
-        trained = [p.digest in present for p in self.pictures if p.split == "train"]
+    def is_mostly_in(self, images: list[ImageRecord]) -> bool:
+        """Whether `images` are the run's own data, give or take a few."""
+        present = {image.digest for image in images}
+        trained = [p.digest in present for p in self.images if p.split == "train"]
         return 2 * sum(trained) > len(trained)
 
-    def changes(self, pictures: list[Picture]) -> str:
-        """What differs in `pictures`, as lines to end a message with."""
+    def changes(self, images: list[ImageRecord]) -> str:
+        """What differs in `images`, as lines to end a message with."""
         if self.is_doubtful:
             return f"\n{FILE_NAME} does not match the checkpoint, so it cannot tell how."
-        old = {picture.name: picture for picture in self.pictures}
-        new = {composed(picture.name): picture for picture in pictures}
+        old = {image.name: image for image in self.images}
+        new = {composed(image.name): image for image in images}
         both = [(name, old[name], now) for name, now in new.items() if name in old]
         gone = {was.digest: was for name, was in old.items() if name not in new}
         added = {name: now for name, now in new.items() if name not in old}
@@ -101,19 +102,19 @@ class SplitManifest:
         return "".join(f"\n{len(v)} {kind}:{listed(v, most=5)}" for kind, v in kinds.items() if v)
 
 
-def fingerprint(pictures: list[Picture]) -> str:
+def fingerprint(images: list[ImageRecord]) -> str:
     """A digest of names, labels, splits and content; not of times or of where the data is."""
     digest = hashlib.sha256()
-    for picture in pictures:
-        digest.update(_row(picture).encode())
+    for image in images:
+        digest.update(_row(image).encode())
     return digest.hexdigest()[:32]
 
 
-def _row(picture: Picture, mark: str = "") -> str:
-    split = f"{mark}{picture.split}" if mark else picture.split
-    return json.dumps([composed(picture.name), picture.label, split, f"{picture.digest:016x}"])
+def _row(image: ImageRecord, mark: str = "") -> str:
+    split = f"{mark}{image.split}" if mark else image.split
+    return json.dumps([composed(image.name), image.label, split, f"{image.digest:016x}"])
 
 
-def _picture(name: object, label: str, split: str, digest: str) -> Picture:
+def _image(name: object, label: str, split: str, digest: str) -> ImageRecord:
     side = split.removeprefix(UNSCORED)
-    return Picture(str(name), label, side, digest=int(digest, 16), is_unscored=side != split)
+    return ImageRecord(str(name), label, side, digest=int(digest, 16), is_unscored=side != split)

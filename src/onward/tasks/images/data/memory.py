@@ -15,11 +15,11 @@ PIXELS_AT_ONCE = 250_000_000
 LARGE = 4_000_000  # pixels
 PADDED_RGB = 4  # bytes that Pillow keeps for a pixel of several bands
 CODEC_BYTES = 24
-"""The most that a codec takes for a pixel, beside the picture itself. JPEG 2000 comes near it."""
+"""The most that a codec takes for a pixel, beside the image itself. JPEG 2000 comes near it."""
 
 
 class PixelBudget:
-    """Bounds the pixels that all threads hold together. A larger picture goes alone."""
+    """Bounds the pixels that all threads hold together. A larger image goes alone."""
 
     def __init__(self, pixels: int) -> None:
         self.pixels = pixels
@@ -46,15 +46,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=budget.reset)  # the threads that held a share are gone
 
 
-def room_for(picture: Image.Image) -> AbstractContextManager[None]:
-    mode = ImageMode.getmode(picture.mode)
+def room_for(image: Image.Image) -> AbstractContextManager[None]:
+    mode = ImageMode.getmode(image.mode)
     stored = PADDED_RGB if len(mode.bands) > 1 else np.dtype(mode.typestr).itemsize
-    return room_for_pixels(picture.width * picture.height, stored)
+    return room_for_pixels(image.width * image.height, stored)
 
 
 @contextmanager
 def room_for_pixels(pixels: int, bytes_each: int) -> Iterator[None]:
-    """Wait for other threads' large pictures. A failure for lack of memory is a `MemoryError`."""
+    """Wait for other threads' large images. A failure for lack of memory is a `MemoryError`."""
     share = pixels * max(bytes_each, PADDED_RGB) // PADDED_RGB  # many bands count as more pixels
     if share < LARGE:
         yield

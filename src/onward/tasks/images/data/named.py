@@ -18,7 +18,7 @@ from onward.engine.files import cache_home, replacing, writing
 from onward.engine.torch_internals import LABEL_LISTS
 from onward.engine.walk import walk_files
 from onward.tasks.images.data.decode import Source
-from onward.tasks.images.data.listing import SPLITS, Listing, Picture, file_stamp
+from onward.tasks.images.data.listing import SPLITS, ImageRecord, Listing, file_stamp
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ SPLIT_ARGUMENTS: dict[str, dict[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Items:
-    """The store of pictures named `PART/INDEX`."""
+    """The store of images named `PART/INDEX`."""
 
     title: str
     parts: dict[str, Any]
@@ -48,10 +48,10 @@ class Items:
 
     def fetch(self, name: str) -> Source:
         part, index = name.split("/")
-        pictures = self.parts[part]
-        if isinstance(pictures, np.ndarray):
-            return pictures[int(index)]
-        return pictures[int(index)][0]
+        images = self.parts[part]
+        if isinstance(images, np.ndarray):
+            return images[int(index)]
+        return images[int(index)][0]
 
     def stamp(self, name: str) -> str:
         return self.files_stamp
@@ -67,17 +67,19 @@ def list_named(name: str, root: Path | None) -> Listing:
     root = root or _cache_entry(name)
     folder = _with_archives_unpacked(kind, root)
     parts = {part: _open(kind, folder, how) for part, how in SPLIT_ARGUMENTS[name].items()}
-    pictures = []
+    images = []
     for part, dataset in parts.items():
         classes = getattr(dataset, "classes", None) or getattr(dataset, "categories", None)
         for index, target in enumerate(_targets(dataset)):
             label = classes[target] if classes else str(target)
             label = label if isinstance(label, str) else label[0]  # some list synonyms
-            pictures.append(Picture(f"{part}/{index:06d}", label, part if part in SPLITS else None))
+            images.append(
+                ImageRecord(f"{part}/{index:06d}", label, part if part in SPLITS else None)
+            )
     if issubclass(kind, datasets.MNIST | datasets.CIFAR10):
         # These are arrays already, and a detour through Pillow would take ten times as long.
         parts = {part: np.ascontiguousarray(dataset.data) for part, dataset in parts.items()}
-    return Listing(Items(name, parts, _stamp(list(walk_files(folder)), name)), pictures)
+    return Listing(Items(name, parts, _stamp(list(walk_files(folder)), name)), images)
 
 
 def _cache_entry(name: str) -> Path:
@@ -105,7 +107,7 @@ def _open(kind: Any, folder: Path, how: dict[str, Any]) -> Any:
 
 
 def _targets(dataset: Any) -> list[int]:
-    """The labels, without decoding every picture where the data set lists them."""
+    """The labels, without decoding every image where the data set lists them."""
     for attribute in LABEL_LISTS:
         targets = getattr(dataset, attribute, None)
         if targets is not None and getattr(targets, "ndim", 1) == 1:

@@ -1,4 +1,4 @@
-"""Pictures inside Parquet files, as the Hugging Face hub stores them."""
+"""Images inside Parquet files, as the Hugging Face hub stores them."""
 
 import bisect
 import functools
@@ -23,8 +23,8 @@ from onward.tasks.images.data.decode import NamedBytes, Source
 from onward.tasks.images.data.listing import (
     SPLIT_WORDS,
     SPLITS,
+    ImageRecord,
     Listing,
-    Picture,
     composed,
     file_stamp,
     split_named,
@@ -36,12 +36,12 @@ _one_reader = threading.Lock()  # so that only one decoding thread reads each ro
 
 
 class ParquetRows:
-    """The store of pictures named `FILE#ROW`."""
+    """The store of images named `FILE#ROW`."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.shards: dict[str, tuple[str, str, list[int]]] = {}
-        """For each file: its stamp, its picture column, and the first row of each row group."""
+        """For each file: its stamp, its image column, and the first row of each row group."""
 
     def add(self, file: str, column: str, metadata: pq.FileMetaData) -> None:
         sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
@@ -80,7 +80,7 @@ def list_parquet(root: Path, files: list[str], given: Columns) -> Listing:
     return listing
 
 
-def holds_pictures(path: Path) -> bool:
+def holds_images(path: Path) -> bool:
     """If not, it may be a table that names them."""
     with _opened(path) as shard:
         return any(_holds_bytes(field.type) for field in shard.schema_arrow)
@@ -114,9 +114,7 @@ def of_known_splits(root: Path, files: list[str]) -> list[str]:
         for file in by_name[name]:
             with _opened(root / file) as shard:
                 rows += shard.metadata.num_rows
-        log.warning(
-            "Leaving out %d pictures of the split %s. %s", rows, name or "with no name", fix
-        )
+        log.warning("Leaving out %d images of the split %s. %s", rows, name or "with no name", fix)
     return [file for file in files if _split_name(file) in known]
 
 
@@ -151,7 +149,7 @@ def _add_rows(
         if label not in (None, ""):
             text = composed(as_cell(label) if isinstance(label, list) else str(label))
             group = None if group is None else str(group)
-            listing.pictures.append(Picture(name, text, split, group))
+            listing.images.append(ImageRecord(name, text, split, group))
         elif split != "test":  # the hub marks a test set's hidden labels with -1
             listing.skipped[store.describe(name)] = "it has no label"
 
@@ -161,8 +159,8 @@ def _roles(shard: pq.ParquetFile, given: Columns, file: str) -> tuple[dict[str, 
     schema = shard.schema_arrow
     header = schema.names
     binary = [at for at, field in enumerate(schema) if _holds_bytes(field.type)]
-    picture = binary[0] if len(binary) == 1 else columns.find_column("file", header, given, file)
-    if picture is None or picture not in binary:
+    image = binary[0] if len(binary) == 1 else columns.find_column("file", header, given, file)
+    if image is None or image not in binary:
         raise columns.undecided("file", header, binary, file)
     found = {role: columns.find_column(role, header, given, file) for role in ("split", "group")}
     free = [at for at in range(len(header)) if at not in (*binary, *found.values())]
@@ -171,10 +169,10 @@ def _roles(shard: pq.ParquetFile, given: Columns, file: str) -> tuple[dict[str, 
     )
     if pa.types.is_struct(schema[labels[0]].type):
         raise UserError(
-            f"The column {header[labels[0]]} of {file} holds several values a picture.",
-            "Name a column with a class, or a list of them, a picture: data.columns.label=...",
+            f"The column {header[labels[0]]} of {file} holds several values an image.",
+            "Name a column with a class, or a list of them, an image: data.columns.label=...",
         )
-    found["file"] = picture
+    found["file"] = image
     roles = {role: header[at] for role, at in found.items() if at is not None}
     return roles, [header[at] for at in labels]
 

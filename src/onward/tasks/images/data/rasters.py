@@ -1,4 +1,4 @@
-"""A picture's stored values, in full: Pillow keeps 8 bits of a colour, and four bands at most."""
+"""An image's stored values, in full: Pillow keeps 8 bits of a colour, and four bands at most."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageMode
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
 from onward.tasks.images.data import decode, memory
-from onward.tasks.images.data.decode import Source, UnreadablePicture
+from onward.tasks.images.data.decode import Source, UnreadableImage
 
 PNG_16_BIT_BANDS = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # by depth and colour type
 GDAL_NODATA = 42113
@@ -53,17 +53,17 @@ class Raster:
 
 @contextmanager
 def opened_raster(source: Source) -> Iterator[Raster]:
-    """Any picture with its header read. Damage, also in the block, is `UnreadablePicture`."""
+    """Any image with its header read. Damage, also in the block, is `UnreadableImage`."""
     with decode.reading(source):
         if isinstance(source, np.ndarray):
             yield _of_array(source)
         elif isinstance(source, Image.Image):
             # Until Pillow has loaded the pixels, their file is open and nothing has changed them.
             stream = getattr(source, "tile", None) and getattr(source, "fp", None)
-            yield (stream and source.tell() == 0 and _beyond_pillow(stream)) or _of_picture(source)
+            yield (stream and source.tell() == 0 and _beyond_pillow(stream)) or _of_image(source)
         else:
             with decode.open_stream(source) as stream:
-                yield _beyond_pillow(stream) or _of_picture(decode.identify(stream))
+                yield _beyond_pillow(stream) or _of_image(decode.identify(stream))
 
 
 def _beyond_pillow(stream: BinaryIO) -> Raster | None:
@@ -76,7 +76,7 @@ def _beyond_pillow(stream: BinaryIO) -> Raster | None:
 
 def _of_array(array: np.ndarray) -> Raster:
     if array.ndim not in (2, 3) or array.dtype.kind not in "uif" or not array.size:
-        raise UnreadablePicture("an array must hold numbers, as (height, width, bands)")
+        raise UnreadableImage("an array must hold numbers, as (height, width, bands)")
     height, width, bands = np.atleast_3d(array).shape
     is_plain = array.dtype == np.uint8 and bands <= 4 and array.shape[2:] != (1,)
     has_alpha = is_plain and bands in (2, 4)  # as Pillow takes it
@@ -84,22 +84,22 @@ def _of_array(array: np.ndarray) -> Raster:
     return Raster(width, height, bands, array.dtype, lambda: array, colours, has_alpha, is_plain)
 
 
-def _of_picture(picture: Image.Image) -> Raster:
-    dtype = np.dtype(ImageMode.getmode(picture.mode).typestr)
-    is_plain, has_alpha = dtype.itemsize == 1, picture.has_transparency_data
-    colours = 1 if Image.getmodebase(picture.mode) == "L" else 3
+def _of_image(image: Image.Image) -> Raster:
+    dtype = np.dtype(ImageMode.getmode(image.mode).typestr)
+    is_plain, has_alpha = dtype.itemsize == 1, image.has_transparency_data
+    colours = 1 if Image.getmodebase(image.mode) == "L" else 3
 
     def decoder() -> np.ndarray:
-        picture.load()
+        image.load()
         mode = ("L" if colours == 1 else "RGB") + "A" * has_alpha
-        values = np.asarray(picture.convert(mode) if is_plain else picture)
+        values = np.asarray(image.convert(mode) if is_plain else image)
         if has_alpha and not is_plain:  # one value of a 16-bit grey PNG is clear
-            opaque = values != picture.info["transparency"]
+            opaque = values != image.info["transparency"]
             values = np.dstack([values, opaque * np.uint16(65535)])
-        return _upright(values, _orientation(picture))
+        return _upright(values, _orientation(image))
 
     dtype = np.dtype(np.uint8) if is_plain else dtype
-    return Raster(*picture.size, colours + has_alpha, dtype, decoder, colours, has_alpha, is_plain)
+    return Raster(*image.size, colours + has_alpha, dtype, decoder, colours, has_alpha, is_plain)
 
 
 def _of_png(stream: BinaryIO, bands: int) -> Raster:
@@ -119,7 +119,7 @@ def _of_tiff(stream: BinaryIO) -> Raster | None:
     """None if Pillow does as well, or better: it also converts palettes, CMYK and YCbCr."""
     stream.seek(0)
     # OME metadata could have tifffile open other files, which no digest or stamp would cover.
-    series = TiffFile(stream, name="picture", is_ome=False, is_mmstack=False).series[0]
+    series = TiffFile(stream, name="image", is_ome=False, is_mmstack=False).series[0]
     page, sizes = series.keyframe, series.shape
     kinds = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
     if page.photometric not in kinds or page.bitspersample < 8 or series.dtype.kind not in "uif":
@@ -129,7 +129,7 @@ def _of_tiff(stream: BinaryIO) -> Raster | None:
     has_alpha = bands in (2, 4) and len(page.extrasamples) == 1 and page.extrasamples[0] in ALPHA
     is_rgb = page.photometric == PHOTOMETRIC.RGB
     if series.dtype == np.uint8 and bands == (3 if is_rgb else 1) + has_alpha:
-        with suppress(UnreadablePicture):  # some compressions are new to Pillow
+        with suppress(UnreadableImage):  # some compressions are new to Pillow
             decode.identify(stream)
             return None
 
@@ -160,9 +160,9 @@ def _colours(bands: int) -> int:
     return bands if bands in (1, 3) else 0
 
 
-def _orientation(picture: Image.Image) -> object:
+def _orientation(image: Image.Image) -> object:
     with suppress(Exception):  # broken metadata says nothing about the pixels
-        return picture.getexif()[ExifTags.Base.Orientation]
+        return image.getexif()[ExifTags.Base.Orientation]
     return 1
 
 

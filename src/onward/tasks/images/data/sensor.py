@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from onward.tasks.images.data.decode import TILE, Source, UnreadablePicture, decode, usual_range
+from onward.tasks.images.data.decode import TILE, Source, UnreadableImage, decode, usual_range
 from onward.tasks.images.data.rasters import Raster, opened_raster
 
 BANDS_KEY = "data.bands"
@@ -14,10 +14,10 @@ BANDS_KEY = "data.bands"
 
 @dataclass(frozen=True)
 class Sensor:
-    """With neither setting, pictures are read by Pillow alone."""
+    """With neither setting, images are read by Pillow alone."""
 
     levels: tuple[float, ...] | None = None
-    """Black and white, for pictures of more than 8 bits. None finds them for each picture."""
+    """Black and white, for images of more than 8 bits. None finds them for each image."""
     bands: tuple[int, ...] | None = None
     """Those for red, green and blue, counted from 1."""
 
@@ -32,31 +32,31 @@ class Sensor:
                     return self._rgb(raster)
         try:
             return decode(source, at_least)
-        except UnreadablePicture as error:
+        except UnreadableImage as error:
             raise (not self and self._missing_setting(source)) or error from error.__cause__
 
     def chosen(self, raster: Raster) -> list[int]:
-        """The indices of the bands that make the picture: one for grey, or three."""
+        """The indices of the bands that make the image: one for grey, or three."""
         count = f"has {raster.bands} band{'s' * (raster.bands > 1)}"
         if self.bands and raster.bands == 1 and self.bands == (1, 2, 3):
-            return [0]  # a grey picture among coloured ones
+            return [0]  # a grey image among coloured ones
         if self.bands and max(self.bands) > raster.bands:
-            raise UnreadablePicture(f"{count}, and {BANDS_KEY} asks for band {max(self.bands)}")
+            raise UnreadableImage(f"{count}, and {BANDS_KEY} asks for band {max(self.bands)}")
         if self.bands:
             return [band - 1 for band in self.bands]
         if not raster.colours:
-            raise UnreadablePicture(f"{count}, and {BANDS_KEY} does not say which to use")
+            raise UnreadableImage(f"{count}, and {BANDS_KEY} does not say which to use")
         return list(range(raster.colours))
 
-    def _missing_setting(self, source: Source) -> UnreadablePicture | None:
-        """Why Pillow cannot read a picture that is sound."""
-        with suppress(UnreadablePicture), opened_raster(source) as raster:
+    def _missing_setting(self, source: Source) -> UnreadableImage | None:
+        """Why Pillow cannot read an image that is sound."""
+        with suppress(UnreadableImage), opened_raster(source) as raster:
             try:
                 self.chosen(raster)
-            except UnreadablePicture as error:
+            except UnreadableImage as error:
                 return error
             with raster.values():
-                return UnreadablePicture(f"holds {raster.dtype} values, which need data.levels")
+                return UnreadableImage(f"holds {raster.dtype} values, which need data.levels")
         return None
 
     def _rgb(self, raster: Raster) -> Image.Image:

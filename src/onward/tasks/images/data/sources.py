@@ -1,7 +1,10 @@
 """Choosing the lister for what the user pointed at."""
 
 import os
+import posixpath
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,31 +18,35 @@ from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
 from onward.engine.files import cache_home, clear_temporaries, replacing, writing
 from onward.engine.walk import walk_names
-from onward.tasks.images.config import PictureSettings
+from onward.tasks.images.config import ImageDataSettings
 from onward.tasks.images.data import inventory
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.corrections import corrected
+from onward.tasks.images.data.decode import UnreadableImage, opened
 from onward.tasks.images.data.file_names import list_file_names
 from onward.tasks.images.data.folders import list_folders
 from onward.tasks.images.data.label_values import settle
 from onward.tasks.images.data.labels import list_table
 from onward.tasks.images.data.layout import Layout, NamedTables
 from onward.tasks.images.data.listing import LabelRules, Listing, composed
-from onward.tasks.images.data.masks import find_masks
 
 BRIGHTEST = 16
 Labels = str | Path | list[str] | dict[Any, Any]
 """A table, several, or one for each split."""
+WORD = r"(masks?|annotations?|trimaps?|seg|segmentations?|labels?|gt|ground[ _-]?truth)"
+IN_PATH = re.compile(rf"(?<![a-z]){WORD}(?![a-z])|segmentation(class|object)", re.IGNORECASE)
+ENDING = re.compile(rf"[ ._-]+{WORD}([ ._-]*\d+)?$", re.IGNORECASE)
+SAMPLED = 8
 
 
-def list_pictures(
+def list_images(
     root: Path | None,
     labels: Labels | None = None,
     dataset: str | None = None,
     columns: Columns | None = None,
     rules: LabelRules | None = None,
 ) -> Listing:
-    """Every labelled picture, in an order that depends on the names alone."""
+    """Every labelled image, in an order that depends on the names alone."""
     named, rules = _named_tables(labels), rules or LabelRules()
     if dataset is None:
         beside = [table.parent for table in named]
@@ -53,13 +60,13 @@ def list_pictures(
         listing = replace(list_named(dataset, root), origin=dataset)
     else:
         raise UserError("data.dataset and data.labels are both set.", "Set one of them to null.")
-    listing.pictures.sort(key=lambda picture: composed(picture.name))
+    listing.images.sort(key=lambda image: composed(image.name))
     if not (rules.labels_from == "literal" and rules.problem == "multiclass"):
         listing = settle(listing, rules)
     return corrected(listing, rules.corrections) if rules.corrections else listing
 
 
-def listing_for(data: PictureSettings, resolved: Collection[str] = ()) -> Listing:
+def listing_for(data: ImageDataSettings, resolved: Collection[str] = ()) -> Listing:
     """`resolved` names the settings that were left open."""
     rules = LabelRules(
         data.problem,
@@ -70,7 +77,7 @@ def listing_for(data: PictureSettings, resolved: Collection[str] = ()) -> Listin
         tuple(Path(table).expanduser() for table in data.correction_tables if table),
     )
     root = Path(data.root).expanduser() if data.root else None
-    return list_pictures(root, data.labels, data.dataset, data.columns.to_dict(), rules)
+    return list_images(root, data.labels, data.dataset, data.columns.to_dict(), rules)
 
 
 def _named_tables(labels: Labels | None) -> NamedTables:
@@ -91,37 +98,37 @@ def _list_files(root: Path, named: NamedTables, columns: Columns, rules: LabelRu
     is_literal = rules.labels_from == "literal"  # nothing is looked for, and nothing left out
     if is_literal and len(named) == 1:
         return list_table(next(iter(named)), root, files, columns)
-    if not named and (shards := _picture_shards(root, files)):
+    if not named and (shards := _image_shards(root, files)):
         from onward.tasks.images.data.parquet import list_parquet, of_known_splits
 
         return list_parquet(root, shards if is_literal else of_known_splits(root, shards), columns)
     if is_literal and not named:
         return list_folders(root, files)
-    return _list_pictures_in(root, files, named, columns, rules)
+    return _list_images_in(root, files, named, columns, rules)
 
 
-def _picture_shards(root: Path, files: list[str]) -> list[str]:
+def _image_shards(root: Path, files: list[str]) -> list[str]:
     shards = [file for file in files if file.lower().endswith(".parquet")]
-    # A Parquet file beside many pictures is only their metadata.
+    # A Parquet file beside many images is only their metadata.
     if not shards or sum("/" in file for file in files) > 2 * len(shards) + 1:
         return []
-    from onward.tasks.images.data.parquet import holds_pictures
+    from onward.tasks.images.data.parquet import holds_images
 
-    return shards if any(holds_pictures(root / shard) for shard in shards) else []
+    return shards if any(holds_images(root / shard) for shard in shards) else []
 
 
-def _list_pictures_in(
+def _list_images_in(
     root: Path, files: list[str], named: NamedTables, columns: Columns, rules: LabelRules
 ) -> Listing:
-    pictures = inventory.pictures_among(root, files)
+    images = inventory.images_among(root, files)
     source = rules.labels_from or ("names" if rules.name_pattern else None)
     if named and source in ("names", "folders"):
         raise UserError(
             f"data.labels is set, and the labels are also to come from {source}.",
             "Set data.labels=null, or data.labels_from=null and data.name_pattern=null.",
         )
-    masks = set() if source == "folders" else find_masks(root, pictures)
-    photos = [file for file in pictures if file not in masks]
+    masks = set() if source == "folders" else find_masks(root, images)
+    photos = [file for file in images if file not in masks]
     try:
         if source == "names":
             listing = list_file_names(root, photos, rules.name_pattern)
@@ -134,8 +141,8 @@ def _list_pictures_in(
             raise
         advice = inventory.advice(root, [file for file in files if file not in masks], photos)
         raise UserError(error.cause, error.fix + advice) from error
-    inventory.report_unused(root, pictures, masks, listing)
-    if len({picture.label for picture in listing.pictures}) < 2:
+    inventory.report_unused(root, images, masks, listing)
+    if len({image.label for image in listing.images}) < 2:
         listing.advice = inventory.advice(root, [f for f in files if f not in masks], photos)
     return listing
 
@@ -146,7 +153,7 @@ def _require_folder(root: Path) -> None:
     if root.exists():
         raise UserError(
             f"data.root={root} is a file, not a folder.",
-            "Give the folder of pictures. Unpack an archive first; a table goes in data.labels.",
+            "Give the folder of images. Unpack an archive first; a table goes in data.labels.",
         )
     beside = sorted(path for path in root.parent.glob("[!.]*") if path.is_dir())
     raise UserError(
@@ -174,7 +181,37 @@ def _write_digits(folder: Path) -> None:
 
     create_entry(folder)
     digits = load_digits()
-    pictures = np.rint(digits.images * (255 / BRIGHTEST)).astype(np.uint8)
-    for number, (pixels, digit) in enumerate(zip(pictures, digits.target, strict=True)):
+    images = np.rint(digits.images * (255 / BRIGHTEST)).astype(np.uint8)
+    for number, (pixels, digit) in enumerate(zip(images, digits.target, strict=True)):
         (folder / str(digit)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / str(digit) / f"{number:04d}.png")
+
+
+def find_masks(root: Path, images: list[str]) -> set[str]:
+    """Those that are called masks, share a photo's name, and have few colours where it has many.
+
+    All three are needed: photos of people with and without a mask meet the first two.
+    """
+    called = {file for file in images if IN_PATH.search(file)}
+    photos = {_stem(file): file for file in images if called and file not in called}
+    twins = {
+        file: photos[stem]
+        for file in sorted(called)
+        if (stem := ENDING.sub("", _stem(file))) in photos
+    }
+    sample = list(twins.items())[:: max(1, len(twins) // SAMPLED)]
+    votes = sum(_is_flat(root / mask) and not _is_flat(root / photo) for mask, photo in sample)
+    return set(twins) if 2 * votes > len(sample) else set()
+
+
+def _stem(file: str) -> str:
+    return posixpath.splitext(posixpath.basename(file))[0]
+
+
+def _is_flat(path: Path) -> bool:
+    """Whether a few colours cover nearly all of it."""
+    with suppress(UnreadableImage), opened(path) as image:
+        small = image.resize((64, 64), Image.Resampling.NEAREST).convert("RGB")
+        counts = sorted((count for count, _ in small.getcolors(64 * 64) or []), reverse=True)
+        return sum(counts[:8]) > 0.9 * 64 * 64
+    return False

@@ -1,21 +1,33 @@
-"""Setting pictures aside for validation: seeded, stratified, and never parting a group."""
+"""Setting images aside for validation: seeded, stratified, and never parting a group.
+
+StableSplitter chooses an image's split from a hash of its content, so it outlasts data changes.
+"""
 
 import base64
 import hashlib
+import logging
+import math
 import random
 from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
+from onward import migrations
 from onward.engine.errors import UserError
-from onward.tasks.images.data.listing import Picture
+from onward.engine.text import some
+from onward.tasks.images.data.listing import ImageRecord
 from onward.tasks.images.objectives import OBJECTIVES
 
-Unit = list[Picture]
-"""Pictures that stay together: a group, or one picture."""
+Unit = list[ImageRecord]
+"""Images that stay together: a group, or one image."""
 DIGEST_SETS = ("trained", "validated", "groups")
+log = logging.getLogger(__name__)
+SLACK = 0.5
+"""How far a class may be from its share of val. Exact shares would move images at any change."""
 
 
 @dataclass(frozen=True)
@@ -31,26 +43,26 @@ class History:
     fold: str | None = None
     """The fold that was validated on, if it was one."""
 
-    def plus(self, pictures: list[Picture]) -> Self:
-        """After a run on `pictures`. One that it could not score counts as trained on, unless it is
+    def plus(self, images: list[ImageRecord]) -> Self:
+        """After a run on `images`. One that it could not score counts as trained on, unless it is
         only a test copy of a val image."""
-        names = {p.group for p in pictures if p.group and p.split == "train"}
-        val = {p.digest for p in pictures if p.split == "val"}
+        names = {p.group for p in images if p.group and p.split == "train"}
+        val = {p.digest for p in images if p.split == "val"}
         unscored = [
-            p for p in pictures if p.is_unscored and (p.split == "val" or p.digest not in val)
+            p for p in images if p.is_unscored and (p.split == "val" or p.digest not in val)
         ]
-        trained = self.trained | {p.digest for p in pictures if p.split == "train"}
+        trained = self.trained | {p.digest for p in images if p.split == "train"}
         trained, validated = trained | {p.digest for p in unscored}, self.validated | val
         groups = self.groups | set(map(_group_digest, names))
         return replace(self, trained=trained, validated=validated - trained, groups=groups)
 
-    def has_trained_on(self, picture: Picture) -> bool:
-        return not self.trained.isdisjoint((picture.digest, *picture.twins))
+    def has_trained_on(self, image: ImageRecord) -> bool:
+        return not self.trained.isdisjoint((image.digest, *image.twins))
 
-    def has_trained_on_its_like(self, picture: Picture) -> bool:
+    def has_trained_on_its_like(self, image: ImageRecord) -> bool:
         """On the image, or on another of its group."""
-        group = self.groups and picture.group and _group_digest(picture.group)
-        return group in self.groups or self.has_trained_on(picture)
+        group = self.groups and image.group and _group_digest(image.group)
+        return group in self.groups or self.has_trained_on(image)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {k: [f"{d:016x}" for d in sorted(vars(self)[k])] for k in DIGEST_SETS}
@@ -95,58 +107,58 @@ class Splitter:
         return f"{self.fold} of {self.folds}" if self.folds else None
 
     def split(
-        self, pictures: list[Picture], earlier: dict[str, str], problem: str = "multiclass"
-    ) -> list[Picture]:
-        """Give every picture a split. Those that `earlier` has, by name, keep the one they had."""
-        _refuse_parted_groups(pictures)
-        if not self.draws(pictures):
-            return [picture._replace(split=picture.split or "train") for picture in pictures]
-        shared = [picture for picture in pictures if picture.split != "test"]
-        strata = OBJECTIVES[problem].strata([picture.label for picture in shared])
+        self, images: list[ImageRecord], earlier: dict[str, str], problem: str = "multiclass"
+    ) -> list[ImageRecord]:
+        """Give every image a split. Those that `earlier` has, by name, keep the one they had."""
+        _refuse_parted_groups(images)
+        if not self.draws(images):
+            return [image._replace(split=image.split or "train") for image in images]
+        shared = [image for image in images if image.split != "test"]
+        strata = OBJECTIVES[problem].strata([image.label for image in shared])
         shared = [p._replace(label=s) for p, s in zip(shared, strata, strict=True)]
         decided = self._draw(shared, earlier)
-        return [picture._replace(split=decided.get(picture.name, "test")) for picture in pictures]
+        return [image._replace(split=decided.get(image.name, "test")) for image in images]
 
-    def draws(self, pictures: list[Picture]) -> bool:
-        """Whether it chooses the validation pictures, as opposed to taking the data's own."""
-        return self.folds is not None or all(picture.split != "val" for picture in pictures)
+    def draws(self, images: list[ImageRecord]) -> bool:
+        """Whether it chooses the validation images, as opposed to taking the data's own."""
+        return self.folds is not None or all(image.split != "val" for image in images)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"history": self.history.to_dict(), "by": "order"}
 
     def side_of(self, unit: Unit, earlier: dict[str, str]) -> str | None:
         """Where the run has put it, or else the runs before it."""
-        sides, history = {earlier.get(picture.name) for picture in unit}, self.history
+        sides, history = {earlier.get(image.name) for image in unit}, self.history
         if known := sides & {"train", "val"}:
             return "train" if "train" in known else "val"
         if any(map(history.has_trained_on_its_like, unit)):
             return "train"
-        was_val = any(picture.digest in history.validated for picture in unit)
+        was_val = any(image.digest in history.validated for image in unit)
         return "val" if was_val and self.fold_name in (None, history.fold) else None
 
-    def _draw(self, pictures: list[Picture], earlier: dict[str, str]) -> dict[str, str]:
-        """The split of each picture, by its name. Their labels are their strata here."""
+    def _draw(self, images: list[ImageRecord], earlier: dict[str, str]) -> dict[str, str]:
+        """The split of each image, by its name. Their labels are their strata here."""
         decided: dict[str, str] = {}
         fresh = []
-        for unit in _units(pictures):
+        for unit in _units(images):
             if side := self.side_of(unit, earlier):
-                decided |= {picture.name: side for picture in unit}
+                decided |= {image.name: side for image in unit}
             else:
                 fresh.append(unit)
         random.Random(self.seed).shuffle(fresh)
         chosen = self.fold_of(fresh, self.folds) if self.folds else self._share(fresh)
-        decided |= {picture.name: "train" for unit in fresh for picture in unit}
-        return decided | {picture.name: "val" for unit in chosen for picture in unit}
+        decided |= {image.name: "train" for unit in fresh for image in unit}
+        return decided | {image.name: "val" for unit in chosen for image in unit}
 
     def _share(self, units: list[Unit]) -> list[Unit]:
         """Take each unit that brings the classes nearer to their shares."""
-        left = Counter(picture.label for unit in units for picture in unit)
+        left = Counter(image.label for unit in units for image in unit)
         wanted = {label: max(1, round(count * self.val_fraction)) for label, count in left.items()}
         chosen, too_large = [], []
         for unit in units:
             labels = _labels(unit)
             if any(left[label] <= count for label, count in labels.items()):
-                continue  # every class keeps a picture to train on
+                continue  # every class keeps an image to train on
             if sum(abs(wanted[c]) - abs(wanted[c] - count) for c, count in labels.items()) <= 0:
                 too_large.append(unit)
                 continue
@@ -158,7 +170,7 @@ class Splitter:
 
     def fold_of(self, units: list[Unit], folds: int) -> list[Unit]:
         """Deal each unit, the large ones first, to the fold that has least of its classes."""
-        totals = Counter(picture.label for unit in units for picture in unit)
+        totals = Counter(image.label for unit in units for image in unit)
         held: list[Counter[str]] = [Counter() for _ in range(folds)]
         sizes, chosen = [0] * folds, []
         for unit in sorted(units, key=len, reverse=True):
@@ -175,28 +187,171 @@ class Splitter:
 
 
 def usual_val_fraction(count: int) -> float:
-    """A fifth, but no more than 5,000 pictures or so: those measure accuracy well enough."""
+    """A fifth, but no more than 5,000 images or so: those measure accuracy well enough."""
     return round(min(0.2, max(0.01, 5000 / max(count, 1))), 2)
 
 
-def _units(pictures: list[Picture]) -> list[Unit]:
+def _units(images: list[ImageRecord]) -> list[Unit]:
     units = defaultdict(list)
-    for picture in pictures:
-        units[picture.group or (picture.name,)].append(picture)
+    for image in images:
+        units[image.group or (image.name,)].append(image)
     return list(units.values())
 
 
 def _labels(unit: Unit) -> dict[str, int]:
-    return {unit[0].label: 1} if len(unit) == 1 else Counter(picture.label for picture in unit)
+    return {unit[0].label: 1} if len(unit) == 1 else Counter(image.label for image in unit)
 
 
-def _refuse_parted_groups(pictures: list[Picture]) -> None:
-    firsts: dict[str, Picture] = {}
-    for picture in pictures:
-        first = firsts.setdefault(picture.group, picture) if picture.group else picture
-        if first.split != picture.split:
+def _refuse_parted_groups(images: list[ImageRecord]) -> None:
+    firsts: dict[str, ImageRecord] = {}
+    for image in images:
+        first = firsts.setdefault(image.group, image) if image.group else image
+        if first.split != image.split:
             raise UserError(
-                f"The group {picture.group!r} straddles splits: {first.name} is in {first.split} "
-                f"and {picture.name} is in {picture.split}.",
+                f"The group {image.group!r} straddles splits: {first.name} is in {first.split} "
+                f"and {image.name} is in {image.split}.",
                 "Give the whole group one split, or drop the splits and let Onward make them.",
             )
+
+
+@dataclass(frozen=True)
+class StableSplitter(Splitter):
+    """`data.split_by=content`. Duplicates stay together, and what was trained on is not scored."""
+
+    def split(
+        self, images: list[ImageRecord], earlier: dict[str, str], problem: str = "multiclass"
+    ) -> list[ImageRecord]:
+        """Without the images of the data's own val and test that the weights were trained on."""
+        trained = self.history.trained
+        split = super().split(images, earlier, problem)
+        return [p for p in split if p.split == "train" or p.digest not in trained]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"by": "content"}
+
+    def _draw(self, images: list[ImageRecord], earlier: dict[str, str]) -> dict[str, str]:
+        decided = self._decide(_content_units(images), earlier)
+        if all(image.name in earlier for image in images):
+            return decided
+        # A fixed camera may take a whole class of images that pass for copies of each other.
+        validated = {image.label for image in images if decided[image.name] == "val"}
+        share = 1 / self.folds if self.folds else self.val_fraction
+        sizes = Counter(image.label for image in images)
+        starved = {c for c, n in sizes.items() if n * share >= 1 or not validated} - validated
+        if not (alike := _mostly_one_image(images, starved) if starved else set()):
+            return decided
+        log.warning(
+            "Most images of %s look like copies of one. They are split all the same, so the "
+            "scores may be too high.",
+            some(map(repr, sorted(alike))),
+        )
+        return self._decide(_content_units(images, parted=alike), earlier)
+
+    def _decide(self, units: list[Unit], earlier: dict[str, str]) -> dict[str, str]:
+        decided: dict[str, str] = {}
+        fresh = []
+        for unit in sorted(units, key=self._lot):
+            if side := self.side_of(unit, earlier):
+                decided |= {p.name: _known_side(earlier.get(p.name)) or side for p in unit}
+            else:
+                fresh.append(unit)
+        if self.folds:
+            chosen = self._slice(fresh, self.folds) or self.fold_of(fresh, self.folds)
+        else:
+            settled = [p for unit in units for p in unit if decided.get(p.name) == "val"]
+            totals = Counter(image.label for unit in units for image in unit)
+            chosen = self._lowest_lots(fresh, _counts(settled), totals)
+        decided |= {image.name: "train" for unit in fresh for image in unit}
+        return decided | {image.name: "val" for unit in chosen for image in unit}
+
+    def _lot(self, unit: Unit) -> float:
+        """From 0 to 1. A group draws by its name, so it may gain and lose images."""
+        groups = [image.group for image in unit if image.group]
+        return _uniform(self.seed, min(groups) if groups else min(p.digest for p in unit))
+
+    def _lowest_lots(
+        self, units: list[Unit], in_val: Counter[str], totals: Counter[str]
+    ) -> list[Unit]:
+        """Those under `val_fraction`, with as few more or fewer as keep the classes within bounds.
+
+        `units` come in the order of their lots. Every class keeps an image to train on.
+        """
+        wanted = {label: count * self.val_fraction for label, count in totals.items()}
+        least = {label: math.ceil(count * (1 - SLACK)) for label, count in wanted.items()}
+        all_but_one = {label: count - 1 for label, count in totals.items()}
+        most = {c: min(max(1, int(n * (1 + SLACK))), all_but_one[c]) for c, n in wanted.items()}
+        chosen: list[Unit] = []
+
+        def take(unit: Unit, limits: dict[str, int]) -> bool:
+            counts = _counts(unit)
+            if fits := all(in_val[label] + n <= limits[label] for label, n in counts.items()):
+                in_val.update(counts)
+                chosen.append(unit)
+            return fits
+
+        left = []
+        for unit in units:
+            is_lacking = any(in_val[image.label] < least[image.label] for image in unit)
+            if not ((is_lacking or self._lot(unit) < self.val_fraction) and take(unit, most)):
+                left.append(unit)
+        for unit in sorted(left, key=len):  # too large, but better than no image of a class
+            is_minor = all(2 * n <= totals[label] for label, n in _counts(unit).items())
+            if not in_val or (is_minor and not all(in_val[image.label] for image in unit)):
+                take(unit, all_but_one)
+        return chosen
+
+    def _slice(self, units: list[Unit], folds: int) -> list[Unit]:
+        """Each class is cut into `folds` runs of lots. Nothing, if that gives unusable folds."""
+        by_class = defaultdict(list)
+        for unit in units:
+            by_class[_counts(unit).most_common(1)[0][0]].append(unit)
+        slices: list[list[Unit]] = [[] for _ in range(folds)]
+        for label, members in by_class.items():
+            size, done = sum(map(len, members)), 0
+            first = int(folds * _uniform(self.seed, label))  # or small classes would share folds
+            for unit in members if len(members) > 1 else ():
+                slices[(first + folds * (2 * done + len(unit)) // (2 * size)) % folds].append(unit)
+                done += len(unit)
+        totals = _counts([image for unit in units for image in unit])
+        held = [_counts([image for unit in part for image in unit]) for part in slices]
+        is_usable = all(has and all(n < totals[c] for c, n in has.items()) for has in held)
+        return slices[self.fold] if is_usable else []
+
+
+def stored_splitter(values: dict[str, Any]) -> Splitter:
+    """From what `to_dict` gave."""
+    others = migrations.splitter(values)
+    by, history = others.pop("by"), History.from_dict(others.pop("history"))
+    return (StableSplitter if by == "content" else Splitter)(**others, history=history)
+
+
+def _content_units(images: list[ImageRecord], parted: Collection[str] = ()) -> list[Unit]:
+    """Images are joined by their groups and, but for the `parted` classes, by being copies."""
+    joined, first = DisjointSet(range(len(images))), dict[Hashable, int]()
+    for index, image in enumerate(images):
+        copies = None if image.label in parted else image.original or image.digest
+        for bond in filter(None, (image.group, copies)):
+            joined.merge(index, first.setdefault(bond, index))
+    units = defaultdict(list)
+    for index, image in enumerate(images):
+        units[joined[index]].append(image)
+    return list(units.values())
+
+
+def _mostly_one_image(images: list[ImageRecord], labels: set[str]) -> set[str]:
+    sizes = _counts(images)
+    copies = Counter((p.label, p.original or p.digest) for p in images if p.label in labels)
+    return {label for (label, _), n in copies.items() if n > max(1, sizes[label] / 2)}
+
+
+def _counts(images: list[ImageRecord]) -> Counter[str]:
+    return Counter(image.label for image in images)
+
+
+def _known_side(split: str | None) -> str | None:
+    return split if split in ("train", "val") else None
+
+
+def _uniform(seed: int, key: object) -> float:
+    digest = hashlib.sha256(repr((seed, key)).encode()).digest()
+    return int.from_bytes(digest[:6]) / 2**48

@@ -1,6 +1,5 @@
 """Reading tables as people save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -9,6 +8,8 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from onward.engine.errors import OnwardError, UserError, refuse_pipe
 from onward.engine.text import FORMULA_STARTS
@@ -21,6 +22,7 @@ StoredRow = tuple[int, int, dict[int, str]]
 MAX_BYTES = 2_000_000_000
 MAX_CELLS = 50_000_000  # of a workbook, which stores its blank cells at no cost
 SMALLER = "Keep only the rows and columns that are needed. Class folders need no table."
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 DELIMITERS = ",;\t|"
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl", ".ndjson", ".parquet")
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
@@ -56,28 +58,14 @@ def _require_at_most(limit: int, count: int, unit: str, path: Path) -> None:
 
 
 def _text(content: bytes, path: Path) -> str:
-    """By fixed rules: detectors misread short tables, turning `crème` into `crčme`."""
-    for encoding in _encodings(content):
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise UserError(
-        f"{path} is neither an xlsx workbook nor text in UTF-8, UTF-16 or Windows-1252.",
-        "Save it as xlsx or as CSV UTF-8.",
-    )
-
-
-def _encodings(content: bytes) -> list[str]:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return ["utf-32"]
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["utf-16"]
-    if b"\0" in content[:2]:  # UTF-16 without its mark
-        return ["utf-16-le" if content[0] else "utf-16-be"]
-    return ["utf-8-sig"] if content.startswith(codecs.BOM_UTF8) else ["utf-8", "cp1252"]
+    """With more encodings to choose from, short tables are misread: `crème` becomes `crčme`."""
+    found = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1).best()
+    if found is None or "\0" in (text := str(found)):
+        raise UserError(
+            f"{path} is neither an xlsx workbook nor text in UTF-8, UTF-16 or Windows-1252.",
+            "Save it as xlsx or as CSV UTF-8.",
+        )
+    return text
 
 
 def _json_lines(text: str, path: Path) -> list[Row]:

@@ -1,11 +1,11 @@
 """From the `model` and `finetune` settings to a Network, its freeze schedule and its cache."""
 
 import logging
-import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -15,46 +15,72 @@ from onward.engine.checkpoint.format import KEY
 from onward.engine.checkpoint.renaming import role
 from onward.engine.errors import UserError
 from onward.engine.text import some
-from onward.task import Task
 from onward.tasks.images.config import ImageConfig
-from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.model.backbones import (
+    BUILT_IN,
     TRANSFORMERS,
     BackboneSpec,
     HubLibrary,
     library,
     library_name,
 )
-from onward.tasks.images.model.classifier import balancing_weights
-from onward.tasks.images.model.compiling import compile_obstacle
 from onward.tasks.images.model.encoding import Encoder
-from onward.tasks.images.model.feature_cache import FeatureCache, bytes_needed
-from onward.tasks.images.model.freezing import FreezeSchedule, first_epochs
-from onward.tasks.images.model.layers import checkpoint_blocks, compile_blocks, divide
+from onward.tasks.images.model.feature_cache import bytes_needed
+from onward.tasks.images.model.freezing import Caching, FreezeSchedule, Freezing, first_epochs
+from onward.tasks.images.model.layers import (
+    checkpoint_blocks,
+    compile_blocks,
+    compile_obstacle,
+    divide,
+)
 from onward.tasks.images.model.network import FrozenPrefix, Network, cut_before
-from onward.tasks.images.model.weights import load_weights
-from onward.tasks.images.model.weights_file import read_weights
+from onward.tasks.images.model.weights import load_weights, read_weights
 from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 
 
+def preprocessing_of(name: str, image_size: int | None = None) -> Preprocessing:
+    """What the backbone `name` was trained with, for `ImageData(preprocessing=...)`."""
+    own = library(library_name(name)).look_up(name).preprocessing
+    size = image_size or own.size
+    return replace(own, size=size, resize=round(size * own.resize / own.size))
+
+
+def network_for(data: Any, name: str, pretrained: bool | None = None) -> Network:
+    """The backbone `name`, as `model.name` takes it, with a new head for an ImageData's classes."""
+    spec, splits = library(library_name(name)).look_up(name), data.splits
+    pretrained = name not in BUILT_IN if pretrained is None else pretrained
+    wanted, given = ([*one.mean, *one.std] for one in (spec.preprocessing, splits.preprocessing))
+    if pretrained and not torch.tensor(wanted).allclose(torch.tensor(given), atol=1e-3):
+        raise UserError(
+            f"{name} was trained on images with another normalisation than the data has.",
+            f"Build the data as ImageData(..., preprocessing=preprocessing_of({name!r})).",
+        )
+    architecture = {"library": library_name(name), "name": name, "config": spec.config}
+    architecture |= {"image_size": splits.preprocessing.size, "bgr": spec.bgr}  # type: ignore[dict-item]
+    architecture["scale"] = list(splits.objective.scale or ())
+    return Network(architecture, len(splits.classes), pretrained)
+
+
 class NetworkBuilder:
     """Builds each part when it is first asked for, from the task's settings as they are then."""
 
-    def __init__(self, task: Task[ImageConfig]) -> None:
-        self.task, self.remembered = task, task.context.remembered
-        self.has_new_head = not (self.remembered and task.config.model.weights)
+    def __init__(self, task: Any) -> None:
+        """`task` is an ImageTask."""
+        self.task, self.checkpoint_metadata = task, task.context.checkpoint_metadata
+        self.has_new_head = not (self.checkpoint_metadata and task.config.model.weights)
 
     @property
-    def data(self) -> ImageData:
-        return cast(ImageData, self.task.build_data())
+    def data(self) -> ImageSplits:
+        return self.task.splits
 
     @cached_property
     def stored(self) -> dict[str, Any]:
         """The checkpoint's description, or what `model.weights` says of itself."""
-        if self.remembered or not (weights := self.task.config.model.weights):
-            return self.remembered or {}
+        if self.checkpoint_metadata or not (weights := self.task.config.model.weights):
+            return self.checkpoint_metadata or {}
         file = read_weights(Path(weights))
         about = {"architecture": file.architecture, "preprocessing": file.preprocessing}
         return about | {"settings": file.entries.get(KEY, {}).get("settings", {})}
@@ -67,7 +93,7 @@ class NetworkBuilder:
     def is_known(self) -> bool:
         """Whether what is stored says all that the hub would, so that no download is needed."""
         model, stored = self.task.config.model, self.stored_architecture
-        return bool(self.remembered) or (
+        return bool(self.checkpoint_metadata) or (
             (stored.get("library"), stored.get("name")) == (TRANSFORMERS, model.name)
             and model.revision in (AUTO, None, stored.get("revision"))
             and not model.pretrained
@@ -127,7 +153,7 @@ class NetworkBuilder:
         extras = {"revision": self.commit, "bgr": self.spec.bgr, "scale": scale}
         extras |= {"tap_spread": model.tap_spread, "flip_average": model.flip_average}
         architecture |= {key: value for key, value in extras.items() if value}
-        if self.remembered:
+        if self.checkpoint_metadata:
             was = self.stored_architecture
             keys = ("name", "taps", "tap_spread", "flip_average", "lora")
             if changed := [k for k in keys if architecture.get(k) != was.get(k)]:
@@ -157,16 +183,10 @@ class NetworkBuilder:
 
     @cached_property
     def schedule(self) -> FreezeSchedule:
-        finetune, backbone = self.task.config.finetune, self.network.backbone
-        schedule = FreezeSchedule(
-            self.first_epochs(self.task.config),
-            finetune.backbone_lr,
-            finetune.layer_decay,
-            finetune.freeze_batchnorm,
-            fixed={name for name, p in backbone.named_parameters() if not p.requires_grad},
-        )
-        schedule.apply(self.network, 0)
-        return schedule
+        finetune = self.task.config.finetune
+        rates = finetune.backbone_lr, finetune.layer_decay
+        starts = self.first_epochs(self.task.config)
+        return FreezeSchedule(starts, *rates, finetune.freeze_batchnorm).begin(self.network)
 
     @cached_property
     def prefix(self) -> FrozenPrefix | None:
@@ -183,9 +203,9 @@ class NetworkBuilder:
         if not self.has_frozen_start():
             return "no block is frozen ahead of those that train"
         if config.model.mixup or config.model.cutmix:
-            return "mixup and cutmix make new pictures at every step"
+            return "mixup and cutmix make new images at every step"
         if config.data.grow_epochs:
-            return "data.grow_epochs changes the picture size"
+            return "data.grow_epochs changes the image size"
         if config.trainer.strategy == "fsdp":
             return "FSDP shards the frozen layers"
         if config.model.flip_average and self._first_training:
@@ -197,13 +217,20 @@ class NetworkBuilder:
             return f"they would take {needed / 1e9:.2g} GB, more than finetune.cache_gb"
         return None
 
-    def prepare_for_training(self) -> FeatureCache | None:
-        """Cut the network for the cache, and compile or checkpoint its blocks, if asked to."""
+    def prepare_for_training(self, model: Any) -> None:
+        """Turn the cache on, and compile or checkpoint the network's blocks, if asked to."""
         config, data, network = self.task.config, self.data, self.network
         if config.data.grow_epochs:
-            first_size = data.variation.size_at(0, config.data.image_size)
+            first_size = data.train_transform.size_at(0, config.data.image_size)
             network.widths_at(first_size, "Set data.grow_epochs=0: this model takes one size.")
         self._warn_of_waste(config)
+        callbacks = given if isinstance(given := model.configure_callbacks(), Sequence) else [given]
+        if self.schedule.changes() and not any(isinstance(c, Freezing) for c in callbacks):
+            raise UserError(
+                f"finetune={config.finetune.strategy} unfreezes layers, and your module's "
+                "configure_callbacks does not return Freezing.",
+                "Return `[*super().configure_callbacks(), ...]` from it.",
+            )
         if config.model.compile:
             if lack := compile_obstacle(self.task.context.device):
                 raise UserError(
@@ -214,7 +241,8 @@ class NetworkBuilder:
             compile_blocks(network.blocks().values())
         if config.model.activation_checkpointing:
             checkpoint_blocks(network.blocks().values())
-        return self._cache(config, self.prefix) if config.finetune.cache and self.prefix else None
+        if (finetune := config.finetune).cache:
+            self.schedule.caching = Caching(*(getattr(finetune, f.name) for f in fields(Caching)))
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -230,34 +258,7 @@ class NetworkBuilder:
 
     @cached_property
     def _first_training(self) -> str | None:
-        training = self.schedule.layers_training(0)
-        return next((la.name for la in divide(self.network.backbone) if la.name in training), None)
-
-    def _cache(self, config: ImageConfig, prefix: FrozenPrefix) -> FeatureCache:
-        unfreezes, views = self.schedule.changes(), config.finetune.views
-        log.info(
-            "The frozen layers' output is cached%s: training sees each picture %s. "
-            "finetune.views sets how many; finetune.cache=false augments afresh each epoch.",
-            " until the first unfreeze" if unfreezes else "",
-            "in one view, unaugmented"
-            if views == 1
-            else f"in {views} fixed views, one unaugmented",
-        )
-        self.network.prefix = prefix
-        if not unfreezes:
-            self.data.num_workers = 0  # reading a row is quicker than passing it to a process
-        until, bound = min(unfreezes, default=math.inf), int(config.finetune.cache_gb * 10**9)
-        return FeatureCache(
-            self.data,
-            prefix,
-            views,
-            until,
-            config.seed,
-            bound,
-            config.finetune.cache_batch_size,
-            config.finetune.cache_precision,
-            self.encoder,
-        )
+        return self.schedule.first_training(self.network)
 
     def _warn_of_waste(self, config: ImageConfig) -> None:
         strategy, epochs = config.finetune.strategy, config.trainer.max_epochs or -1
@@ -279,7 +280,13 @@ def _as_named_now(block: str, layers: list[str]) -> list[str]:
     return [layer for layer in layers if role(layer)[: len(words)] == words] or [block]
 
 
-def class_weights(chosen: str | list[Any] | None, data: ImageData) -> torch.Tensor | None:
+def balancing_weights(class_counts: list[int]) -> torch.Tensor:
+    """Weights under which every class counts alike, and the mean image's is 1."""
+    counts = torch.tensor(class_counts, dtype=torch.float32)
+    return counts.sum() / ((counts > 0).sum() * counts.clamp(min=1))
+
+
+def class_weights(chosen: str | list[Any] | None, data: ImageSplits) -> torch.Tensor | None:
     if chosen == "balanced" and data.objective.problem == "multilabel":
         positives = torch.tensor(data.class_counts, dtype=torch.float32)
         return (data.train_count - positives).clamp(min=1) / positives

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from onward.engine.checkpoint.renaming import without_wrappers
 from onward.engine.hardware.sharding import placed_like
 from onward.engine.resume.lightning_internals import start_at
 from onward.engine.resume.optimizer_state import laid_out_like, parameters_in
 from onward.engine.text import some
 from onward.engine.torch_internals import GROWTH_TRACKER
-from onward.tasks.images.model.weights import match_weights
-from onward.tasks.images.model.weights_file import WeightsFile, read_weights, without_wrappers
+from onward.tasks.images.model.weights import WeightsFile, match_weights, read_weights
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,23 @@
-"""The LightningModule. Freezing and the feature cache are callbacks."""
+"""The LightningModule: a network, its loss, its scores and its optimizer.
+
+It has no code for saving, resuming or several devices. A layer that you add is trained with the
+head, and is saved with the rest. `predict`, `export` and `serve` run your `forward`.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
+from onward.engine.recipe.schedule import Cosine
 from onward.tasks.images.data.augment import mix
-from onward.tasks.images.model.freezing import FreezeSchedule
+from onward.tasks.images.model.feature_cache import FeatureCache
+from onward.tasks.images.model.freezing import FreezeSchedule, Freezing
 from onward.tasks.images.model.network import Network
 from onward.tasks.images.objectives import Multiclass, Objective
 
@@ -26,9 +32,9 @@ class ImageClassifier(LightningModule):
         self,
         network: Network,
         classes: list[str],
-        plan: FreezeSchedule,
-        optimizer: Callable[..., Optimizer],
-        scheduler: Callable[[Optimizer, Trainer], LRScheduler],
+        plan: FreezeSchedule | None = None,
+        optimizer: Callable[..., Optimizer] = torch.optim.AdamW,
+        scheduler: Callable[[Optimizer, Trainer], LRScheduler] = Cosine,
         label_smoothing: float = 0.0,
         mixup: float = 0.0,
         cutmix: float = 0.0,
@@ -36,11 +42,13 @@ class ImageClassifier(LightningModule):
         top_k: int | None = 5,
         objective: Objective | None = None,
     ) -> None:
+        """An argument that you add can be set under `model` in the configs."""
         super().__init__()
+        # It is `network.logits(network.features(images))`, with `network.num_features` in between.
         self.network = network
         self.classes = classes
         self.objective = objective or Multiclass(classes)  # the loss and the scores
-        self.plan = plan
+        self.plan = plan or FreezeSchedule.of(network, "full")  # which layers train, and when
         self.make_optimizer, self.make_scheduler = optimizer, scheduler
         self.label_smoothing, self.mixup, self.cutmix = label_smoothing, mixup, cutmix
         self.register_buffer("class_weights", class_weights, persistent=False)
@@ -48,15 +56,16 @@ class ImageClassifier(LightningModule):
         self.val_scores = self.objective.metric(top_k)
         self.test_scores = self.objective.metric(top_k)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.network(inputs)
+    def forward(self, images: Tensor) -> Tensor:
+        """The logits. If you return several tensors, keep the logits first."""
+        return self.network(images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        inputs, labels = batch
+        images, labels = batch
         kept = 1.0
         if self.mixup or self.cutmix:
-            inputs, kept = mix(inputs, self.mixup, self.cutmix)
-        logits = self(inputs)
+            images, kept = mix(images, self.mixup, self.cutmix)
+        logits = self(images)
         losses = self.training_losses(logits, labels)
         if kept < 1:
             losses = kept * losses + (1 - kept) * self.training_losses(logits, labels.roll(1, 0))
@@ -66,7 +75,7 @@ class ImageClassifier(LightningModule):
         return loss
 
     def training_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """One loss a picture, so that their mean is the same however a batch is split."""
+        """One loss an image, so that their mean is the same however a batch is split."""
         return self.objective.losses(logits, labels, self.class_weights, self.label_smoothing)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -90,8 +99,11 @@ class ImageClassifier(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._log_scores("test", self.test_scores)
 
+    def configure_callbacks(self) -> list[Callback]:
+        return [FeatureCache(self.plan), Freezing(self.plan)]
+
     def configure_optimizers(self) -> Any:
-        optimizer = self.make_optimizer(self.plan.parameter_groups(self.network))
+        optimizer = self.make_optimizer(self.plan.parameter_groups(self))
         self.plan.scale_rates(optimizer)
         scheduler = self.make_scheduler(optimizer, self.trainer)
         return {
@@ -100,8 +112,8 @@ class ImageClassifier(LightningModule):
         }
 
     def _score(self, batch: Batch, scores: Metric) -> Tensor:
-        inputs, labels = batch
-        logits = self(inputs)
+        images, labels = batch
+        logits = self(images)
         scores.update(logits, labels, self.objective.losses(logits, labels))
         return logits
 
@@ -115,9 +127,3 @@ class ImageClassifier(LightningModule):
                     f"{split}/{name}", value, prog_bar=name in (self.objective.monitor, "loss")
                 )
         scores.reset()
-
-
-def balancing_weights(class_counts: list[int]) -> Tensor:
-    """Weights under which every class counts alike, and the mean picture's is 1."""
-    counts = torch.tensor(class_counts, dtype=torch.float32)
-    return counts.sum() / ((counts > 0).sum() * counts.clamp(min=1))

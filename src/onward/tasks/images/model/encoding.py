@@ -1,4 +1,4 @@
-"""Running the frozen layers so that a picture's row has the same bits in any company."""
+"""Running the frozen layers so that an image's features do not depend on its batch."""
 
 import hashlib
 import math
@@ -11,31 +11,33 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import zip_longest
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from onward.engine.budget import OutOfTime
-from onward.engine.console import track
+from onward.engine.console import Tally
 from onward.engine.errors import UserError
 from onward.engine.resume.seeding import derive_seed
-from onward.tasks.images.data.listing import Picture
-from onward.tasks.images.memory_format import memory_format
-from onward.tasks.images.model import cheap_pass
+from onward.tasks.images.data.listing import ImageRecord
+from onward.tasks.images.model import int8_forward
 from onward.tasks.images.model.feature_store import BYTES_A_VALUE, KeyedRows, KeyedStore
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import FrozenPrefix, Network
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, memory_format
 
 PART_BYTES = 2**27
 PART_CHUNKS = 32  # a kill loses one part at most
 INT8 = "int8"
 HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 Loaders = Mapping[int, Callable[[], Tensor]]
-"""For each row's key, what gives its uint8 picture."""
+"""For each row's key, what gives its uint8 image."""
 Batch = tuple[int | None, ...]
 """The key in each place of a batch. None is padding."""
+_known_trials: WeakKeyDictionary[Network, dict[str, dict[bool, Tensor]]] = WeakKeyDictionary()
+"""By `Encoder.key`. They take seconds on a CPU, and a run needs those of its model search again."""
 
 
 @dataclass
@@ -46,21 +48,21 @@ class Encoder:
     chunk: int
     """Kernels round by the batch size, so every batch has this one."""
     precision: str = "32-true"
-    """`int8` is for training pictures only, so that scores are those of the float model."""
+    """`int8` is for training images only, so that scores are those of the float model."""
     deadline: float = math.inf
     """By `time.time`. A pass that is not done by then raises OutOfTime."""
     times: dict[bool, list[float]] = field(default_factory=lambda: defaultdict(list))
     """The seconds that each batch took, by whether it was in 8 bits."""
 
     def pace(self, training: bool) -> float:
-        """The seconds that a picture has taken of late. The first batch is slow, and left out."""
+        """The seconds that an image has taken of late. The first batch is slow, and left out."""
         way = training and self.precision == INT8
         while len(self.times[way]) < 2:
             self._timed(self._noise(), way)
         return statistics.mean(self.times[way][1:][-PART_CHUNKS:]) / self.chunk
 
     def row_key(self, key: int, training: bool) -> int:
-        """A picture's 8-bit row is not its float row."""
+        """An image's 8-bit row is not its float row."""
         return derive_seed(key, INT8) if training and self.precision == INT8 else key
 
     def store(
@@ -74,39 +76,43 @@ class Encoder:
             keys = [k for k in loaders if k not in store.places and (k in training) == kind]
             batches = self._batches(keys, kind)
             parts += [(kind, batches[at : at + length]) for at in range(0, len(batches), length)]
-        for number, (kind, part) in enumerate(parts[rank:] + parts[:rank], 1):  # ranks begin apart
-            title = f"Caching features, part {number} of {len(parts)}"
-            keys = [key for batch in part for key in batch if key is not None]
-            store.add(keys, partial(self._fill, loaders, part, kind, title))
+        parts = parts[rank:] + parts[:rank]  # ranks begin apart
+        images = sum(key is not None for _, part in parts for batch in part for key in batch)
+        with Tally("Caching features", images, "images") as tally:
+            for kind, part in parts:
+                keys = [key for batch in part for key in batch if key is not None]
+                before = tally.done
+                store.add(keys, partial(self._fill, loaders, part, kind, tally))
+                tally.show(before + len(keys))  # another rank may have made this part
         return store
 
     def rows(
-        self, pictures: Sequence[Picture], plain: Callable[[Picture], Tensor], bound: int
+        self, images: Sequence[ImageRecord], plain: Callable[[ImageRecord], Tensor], bound: int
     ) -> KeyedRows:
-        """Of unaugmented pictures. They are the rows that a run on these splits reads."""
-        keys = [self.row_key(picture.digest, picture.split == "train") for picture in pictures]
-        loaders = {key: partial(plain, p) for key, p in zip(keys, pictures, strict=True)}
-        training = {key for key, p in zip(keys, pictures, strict=True) if p.split == "train"}
+        """Of unaugmented images. They are the rows that a run on these splits reads."""
+        keys = [self.row_key(image.digest, image.split == "train") for image in images]
+        loaders = {key: partial(plain, p) for key, p in zip(keys, images, strict=True)}
+        training = {key for key, p in zip(keys, images, strict=True) if p.split == "train"}
         return self.store(loaders, bound, training=training).rows(keys)
 
-    def missing(self, pictures: Sequence[Picture]) -> int:
+    def missing(self, images: Sequence[ImageRecord]) -> int:
         """How many of them `rows` would have to compute."""
-        keys = {self.row_key(picture.digest, picture.split == "train") for picture in pictures}
+        keys = {self.row_key(image.digest, image.split == "train") for image in images}
         return len(keys - KeyedStore(self._store_key, self.prefix.width).has(keys))
 
     def chunks_a_part(self) -> int:
         chunks = PART_BYTES // (self.chunk * self.prefix.width * BYTES_A_VALUE)
         return min(max(chunks, 1), PART_CHUNKS)
 
-    def encode(self, pictures: list[Tensor], training: bool = False) -> Tensor:
-        device, half = self.network.head.weight.device, HALVES.get(self.precision)
-        batch = self.preprocessing.normalize(torch.stack(pictures).to(device))
+    def encode(self, images: list[Tensor], training: bool = False) -> Tensor:
+        device, half = self.network.device, HALVES.get(self.precision)
+        batch = self.preprocessing.normalize(torch.stack(images).to(device))
         batch = batch.contiguous(memory_format=memory_format())
         with self.network.evaluating(), ExitStack() as modes:
             modes.enter_context(torch.autocast(device.type, half, enabled=bool(half)))
             if self.precision == INT8:
-                modes.enter_context(cheap_pass.class_token_only(self.network))
-                modes.enter_context(cheap_pass.with_forwards(self._int8 if training else {}))
+                modes.enter_context(int8_forward.class_token_only(self.network))
+                modes.enter_context(int8_forward.with_forwards(self._int8 if training else {}))
             rows = self.prefix.start(self.network, batch).float().cpu()
         if half and not rows.isfinite().all():
             raise UserError(
@@ -120,7 +126,7 @@ class Encoder:
 
         One `row` stands for the backbone's code, which may change while its weights stay.
         """
-        device = self.network.head.weight.device
+        device = self.network.device
         if device.type == "cuda":
             hardware = torch.cuda.get_device_name(device), torch.get_float32_matmul_precision()
         else:
@@ -133,8 +139,8 @@ class Encoder:
         return digest.hexdigest()
 
     @cached_property
-    def _int8(self) -> dict[nn.Module, cheap_pass.Int8Linear]:
-        return cheap_pass.int8_forwards(self.network.blocks().values())
+    def _int8(self) -> dict[nn.Module, int8_forward.Int8Linear]:
+        return int8_forward.int8_forwards(self.network.blocks().values())
 
     @cached_property
     def _store_key(self) -> str:
@@ -143,18 +149,21 @@ class Encoder:
 
     @cached_property
     def _trials(self) -> dict[bool, Tensor]:
-        """For each way to encode, the rows of one picture of noise from every place of a batch."""
+        """For each way to encode, the rows of one image of noise from every place of a batch."""
         ways = (False, True) if self.precision == INT8 else (False,)
-        return {way: self._timed(self._noise(), way) for way in ways}
+        known = _known_trials.setdefault(self.network, {})
+        if (key := self.key((self.preprocessing, self.network), torch.empty(0))) not in known:
+            known[key] = {way: self._timed(self._noise(), way) for way in ways}
+        return known[key]
 
     def _noise(self) -> list[Tensor]:
         shape = 3, self.preprocessing.size, self.preprocessing.size
         noise = torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
         return [noise.to(torch.uint8)] * self.chunk
 
-    def _timed(self, pictures: Iterable[Tensor], training: bool) -> Tensor:
+    def _timed(self, images: Iterable[Tensor], training: bool) -> Tensor:
         started = time.monotonic()
-        rows = self.encode(list(pictures), training)
+        rows = self.encode(list(images), training)
         self.times[training and self.precision == INT8].append(time.monotonic() - started)
         return rows
 
@@ -168,18 +177,19 @@ class Encoder:
         return list(zip_longest(*(places[place] for place in range(self.chunk))))
 
     def _fill(
-        self, loaders: Loaders, batches: list[Batch], training: bool, title: str, rows: np.ndarray
+        self, loaders: Loaders, batches: list[Batch], training: bool, tally: Tally, rows: np.ndarray
     ) -> None:
         size, done = self.preprocessing.size, 0
         blank = torch.zeros(3, size, size, dtype=torch.uint8)
-        for batch in track(batches, title):
+        for batch in batches:
             if time.time() > self.deadline:
                 raise OutOfTime
-            pictures = (blank if key is None else loaders[key]() for key in batch)
-            output = self._timed(pictures, training)
+            images = (blank if key is None else loaders[key]() for key in batch)
+            output = self._timed(images, training)
             output = output[[key is not None for key in batch]]
             rows[done : done + len(output)] = output.numpy()
             done += len(output)
+            tally.show(tally.done + len(output))
 
 
 def _frozen_tensors(network: Network, block: str | None) -> Iterator[Tensor]:

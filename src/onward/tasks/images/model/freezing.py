@@ -10,10 +10,11 @@ from lightning import Callback, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from onward.engine.errors import UserError, suggest
+from onward.engine.errors import UserError, require_choice, suggest
 from onward.engine.run import note_event
 from onward.engine.text import table
 from onward.engine.torch_internals import NormLayer
+from onward.tasks.images.config import STRATEGIES
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import Network
 
@@ -62,6 +63,16 @@ def _selected(layers: list[str], blocks: int | list[str]) -> list[str]:
     return selected
 
 
+@dataclass(frozen=True)
+class Caching:
+    """How the output of the frozen layers is cached: the `finetune` keys of the same names."""
+
+    views: int = 1
+    cache_gb: float = 10
+    cache_batch_size: int = 16
+    cache_precision: str = "32-true"
+
+
 @dataclass
 class FreezeSchedule:
     """What trains when, and at what share of the learning rate.
@@ -75,6 +86,26 @@ class FreezeSchedule:
     freeze_batchnorm: bool = False
     fixed: set[str] = field(default_factory=set)
     """Backbone parameters that stay frozen in any layer, such as those that LoRA adapts."""
+    caching: Caching | None = None
+
+    @classmethod
+    def of(
+        cls, network: Network, strategy: str = "full", blocks: int = 2, **fields: Any
+    ) -> "FreezeSchedule":
+        """One of the strategies, without a config. It freezes `network` for the first epoch."""
+        require_choice("strategy", strategy, [name for name in STRATEGIES if name != "lora"])
+        layers = [layer.name for layer in divide(network.backbone)]
+        return cls(first_epochs(strategy, layers, blocks, 1, 1), **fields).begin(network)
+
+    def begin(self, network: Network) -> "FreezeSchedule":
+        self.fixed = {n for n, p in network.backbone.named_parameters() if not p.requires_grad}
+        self.apply(network, 0)
+        return self
+
+    def first_training(self, network: Network) -> str | None:
+        """The earliest layer that trains in the first epoch."""
+        training = self.layers_training(0)
+        return next((la.name for la in divide(network.backbone) if la.name in training), None)
 
     def changes(self) -> list[int]:
         """The epochs that begin with an unfreeze."""
@@ -83,25 +114,37 @@ class FreezeSchedule:
     def layers_training(self, epoch: float) -> set[str]:
         return {name for name, start in self.starts.items() if start <= epoch}
 
-    def apply(self, network: Network, epoch: float) -> None:
-        """Freeze what does not train in `epoch`: its weights, its statistics and its dropout."""
+    def apply(self, network: Network, epoch: float, only_late: bool = False) -> None:
+        """Freeze what does not train in `epoch`: its weights, its statistics and its dropout.
+
+        `only_late` changes only the layers that are unfrozen later. The user may have set others.
+        """
         training = self.layers_training(epoch)
         able = self._able_to_train(network)
         held: list[nn.Module] = []
         for layer in divide(network.backbone):
-            for parameter in layer.parameters():
+            is_ours = not only_late or self.starts.get(layer.name)
+            for parameter in layer.parameters() if is_ours else ():
                 parameter.requires_grad_(layer.name in training and parameter in able)
             frozen = layer.name not in training
             held += [m for m in layer.modules if frozen or self._is_fixed(m) or _is_frozen_norm(m)]
         network.hold_in_eval(held)
 
-    def parameters(self, network: Network) -> dict[str, list[nn.Parameter]]:
-        """By layer, from the stem to the head, every parameter that will ever train."""
-        able = self._able_to_train(network)
+    def parameters(self, model: Any) -> dict[str, list[nn.Parameter]]:
+        """By layer, from the stem to the head, every parameter that will ever train.
+
+        All that `model` has outside the backbone counts as its head.
+        """
+        network = getattr(model, "network", model)
+        able, backbone = self._able_to_train(network), set(network.backbone.parameters())
         return {
-            layer.name: [p for p in layer.parameters() if p in able and layer.name in self.starts]
+            layer.name: [
+                p
+                for p in layer.parameters()
+                if p.requires_grad or (p in able and layer.name in self.starts)
+            ]
             for layer in divide(network.backbone)
-        } | {HEAD: list(network.head.parameters())}
+        } | {HEAD: [p for p in model.parameters() if p.requires_grad and p not in backbone]}
 
     def shares(self, network: Network) -> dict[str, float]:
         """Each layer's share of the learning rate."""
@@ -109,12 +152,12 @@ class FreezeSchedule:
         shares = {layer.name: self.backbone_lr * self.layer_decay**n for n, layer in from_last}
         return shares | {HEAD: 1.0}
 
-    def parameter_groups(self, network: Network) -> list[dict[str, Any]]:
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """The head's come first. Norms, biases and tokens get no weight decay."""
-        shares = self.shares(network)
-        decayed = {p for n, p in network.named_parameters() if _takes_decay(n, p)}
+        shares = self.shares(getattr(model, "network", model))  # type: ignore[arg-type]
+        decayed = {p for n, p in model.named_parameters() if _takes_decay(n, p)}
         groups: dict[tuple[float, bool], dict[str, Any]] = {}
-        for name, parameters in reversed(self.parameters(network).items()):
+        for name, parameters in reversed(self.parameters(model).items()):
             for parameter in parameters:
                 decays = parameter in decayed
                 group = groups.setdefault((shares[name], decays), {"params": []})
@@ -145,14 +188,20 @@ def _takes_decay(name: str, parameter: nn.Parameter) -> bool:
 
 
 class Freezing(Callback):
-    derives_freezing = True  # so a checkpoint need not say what is frozen
+    """Unfreezes the layers of the module's `network` in the epochs that `plan` gives them."""
+
+    derives_freezing = True  # so after a change of settings, the checkpoint's flags do not count
+
+    def __init__(self, plan: FreezeSchedule) -> None:
+        self.plan = plan
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         # DDP averages only the gradients of what is trainable at the moment it wraps the model.
-        pl_module.plan.apply(pl_module.network, math.inf)
+        if stage == "fit":
+            self.plan.apply(pl_module.network, math.inf, only_late=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.plan.apply(pl_module.network, trainer.current_epoch)
+        self.plan.apply(pl_module.network, trainer.current_epoch, only_late=True)
         self.shown = trainer.current_epoch
         self._show(trainer, pl_module)
 
@@ -160,10 +209,10 @@ class Freezing(Callback):
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         epoch = trainer.current_epoch
-        if batch_idx > 0 or epoch not in pl_module.plan.changes():
+        if batch_idx > 0 or epoch not in self.plan.changes():
             return
-        pl_module.plan.apply(pl_module.network, epoch)
-        new = [name for name, start in pl_module.plan.starts.items() if start == epoch]
+        self.plan.apply(pl_module.network, epoch, only_late=True)
+        new = [name for name, start in self.plan.starts.items() if start == epoch]
         order = [layer.name for layer in divide(pl_module.network.backbone)]
         note_event(trainer, "unfreeze", f"Unfroze {_span(sorted(new, key=order.index))}")
         if epoch != self.shown:
@@ -171,17 +220,18 @@ class Freezing(Callback):
 
     def _show(self, trainer: Trainer, module: Any) -> None:
         rate = trainer.optimizers[0].defaults["lr"]
-        rows = group_rows(module.plan, module.network, trainer.current_epoch, rate)
+        rows = group_rows(self.plan, module, trainer.current_epoch, rate)
         headers = ["layers", "trainable", "frozen", "peak rate"]
         log.info("Training from step %d:\n%s", trainer.global_step, table(headers, rows))
 
 
-def group_rows(plan: FreezeSchedule, network: Network, epoch: int, rate: float) -> list[list[str]]:
+def group_rows(plan: FreezeSchedule, model: Any, epoch: int, rate: float) -> list[list[str]]:
     """One row for each run of neighbouring layers that train, or that do not."""
+    network = getattr(model, "network", model)
     tensors = {layer.name: layer.parameters() for layer in divide(network.backbone)}
     names = [name for name in tensors if tensors[name]]
     runs = [list(run) for _, run in groupby(names, plan.layers_training(epoch).__contains__)]
-    tensors[HEAD] = list(network.head.parameters())
+    tensors[HEAD] = plan.parameters(model)[HEAD]
     shares = plan.shares(network)
     rows = []
     for run in [*runs, [HEAD]]:

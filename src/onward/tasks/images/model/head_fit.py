@@ -11,51 +11,47 @@ from torch import Tensor
 
 from onward.engine.checkpoint.format import KEY
 from onward.engine.console import track
-from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.model.calibration import as_labels, as_values
-from onward.tasks.images.model.feature_cache import CHUNK, FeatureCache, as_input
+from onward.tasks.images.data.datasets import ImageSplits
+from onward.tasks.images.model.feature_cache import CHUNK, FeatureCache, plain_batch
 from onward.tasks.images.model.network import Network
-from onward.tasks.images.model.ridge import HeadFit, fit_dense_head, fit_head
+from onward.tasks.images.model.ridge import HeadFit, as_labels, as_values, fit_dense_head, fit_head
 
 log = logging.getLogger(__name__)
-MOST_PICTURES = 4096  # the limit when each picture needs a forward pass
+MOST_IMAGES = 4096  # the limit when each image needs a forward pass
 
 
 class HeadStart(Callback):
     """Fits the head first, which saves epochs and spares the backbone large early gradients."""
 
-    def __init__(self, data: ImageData, cache: FeatureCache | None) -> None:
-        self.data, self.cache = data, cache
+    def __init__(self, splits: ImageSplits, class_weights: Tensor | None) -> None:
+        self.splits, self.class_weights = splits, class_weights
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """This hook comes before the model is wrapped, sharded or averaged."""
         if stage == "fit":
-            self.fit(trainer, pl_module)
+            self.fit(trainer, pl_module, FeatureCache.of(trainer))
 
-    def fit(self, trainer: Trainer, pl_module: Any) -> None:
+    def fit(self, trainer: Trainer, pl_module: Any, cache: FeatureCache | None) -> None:
         network: Network = pl_module.network.to(trainer.strategy.root_device)
-        if self.cache:
-            self.cache.fill(network, trainer.global_rank)
-        labels = torch.as_tensor(self.data.picture_sets["train"].labels)
-        free = self.cache is not None and self.cache.prefix.block is None
-        chosen = torch.arange(len(labels)) if free else _evenly(labels, MOST_PICTURES)
-        features, weights = self._features(network, chosen), pl_module.class_weights
-        name, fit = fitted_head(self.data, features, labels[chosen], network.widths, weights)
+        if cache:
+            cache.fill(trainer.global_rank)
+        labels = torch.as_tensor(self.splits.image_sets["train"].labels)
+        free = cache and cache.prefix and cache.prefix.block is None
+        chosen = torch.arange(len(labels)) if free else _evenly(labels, MOST_IMAGES)
+        features, weights = self._features(network, cache, chosen), self.class_weights
+        name, fit = fitted_head(self.splits, features, labels[chosen], network.widths, weights)
         network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
         score = f"leave-one-out {name} {fit.accuracy:.3f}"
-        log.info("Fitted the head to %d pictures: %s.", len(chosen), score)
+        log.info("Fitted the head to %d images: %s.", len(chosen), score)
 
-    def _features(self, network: Network, chosen: Tensor) -> Iterator[Tensor]:
-        for indices in track(chosen.split(4 * CHUNK), "Fitting the head"):
-            if self.cache:
-                rows = self.cache.rows["train"][0]
-                inputs = torch.stack([rows[i] for i in indices.tolist()])
-            else:
-                pictures = self.data.picture_sets["train"]
-                inputs = as_input(self.data, [pictures.plain(i) for i in indices.tolist()], network)
+    def _features(
+        self, network: Network, cache: FeatureCache | None, chosen: Tensor
+    ) -> Iterator[Tensor]:
+        for indices in track(chosen.split(4 * CHUNK), "Fitting the head", unit="batches"):
             with network.evaluating():
-                parts = inputs.to(network.head.weight.device).split(CHUNK)
-                features = torch.cat([network.features(part) for part in parts])
+                parts = (part.tolist() for part in indices.split(CHUNK))
+                batches = (plain_batch(self.splits, cache, part, network) for part in parts)
+                features = torch.cat(list(map(network.features, batches)))
             yield features
 
 
@@ -63,22 +59,24 @@ class HeadRefit(HeadStart):
     """For a resume on changed data. What is left of the run would unlearn old labels too slowly."""
 
     setup = Callback.setup
+    has_looked = False
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
     ) -> None:
-        if checkpoint[KEY]["task"]["fingerprint"] == self.data.description()["fingerprint"]:
+        has_looked, self.has_looked = self.has_looked, True  # a resume calls this hook twice
+        now = self.splits.description()["fingerprint"]
+        if has_looked or checkpoint[KEY]["task"]["fingerprint"] == now:
             return
-        if self.cache and self.cache.expired:
-            self.cache = None
-        self.fit(trainer, pl_module)
+        cache = FeatureCache.of(trainer)
+        self.fit(trainer, pl_module, cache if cache and checkpoint["epoch"] < cache.until else None)
         head = pl_module.network.head.state_dict(prefix="network.head.")
         for name in {"state_dict", "current_model_state"} & checkpoint.keys():
             checkpoint[name].update(head)  # weight averaging has yet to load these
 
 
 def fitted_head(
-    data: ImageData,
+    data: ImageSplits,
     features: Iterable[Tensor],
     labels: Tensor,
     widths: list[int],
@@ -94,7 +92,7 @@ def fitted_head(
     return "mAP", fit_dense_head(features, labels, widths, calibrate)
 
 
-def _log_prior(data: ImageData, class_weights: Tensor | None) -> Tensor:
+def _log_prior(data: ImageSplits, class_weights: Tensor | None) -> Tensor:
     """How much of the training loss each class will have."""
     shares = torch.tensor(data.class_counts, dtype=torch.float32)
     if data.balanced:
@@ -105,7 +103,7 @@ def _log_prior(data: ImageData, class_weights: Tensor | None) -> Tensor:
 
 
 def _evenly(labels: Tensor, most: int) -> Tensor:
-    """Indices of about `most` pictures, with as many of each class as it has or as its share."""
+    """Indices of about `most` images, with as many of each class as it has or as its share."""
     if len(labels) <= most:
         return torch.arange(len(labels))
     if labels.ndim == 2:  # no classes to share out

@@ -4,10 +4,15 @@ Compiling and activation checkpointing replace a block's `forward`. Wrapping the
 its weights.
 """
 
+import importlib.util
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -139,3 +144,18 @@ def merge_adapters(state: dict[str, Tensor], rank: int, alpha: float) -> dict[st
         delta = state[layer + UP].flatten(1).to(wide) @ state[layer + DOWN].flatten(1).to(wide)
         merged[f"{layer}.weight"] = weight + delta.reshape(weight.shape) * (alpha / rank)
     return merged
+
+
+def compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX", "c++"))
+
+
+def compile_obstacle(device: str) -> tuple[str, str] | None:
+    """What torch.compile lacks here, and how to get it. It would fail deep in the first step."""
+    if not compiler():
+        return "a C++ compiler", "Install one, or name it in CXX."
+    if not (header := Path(sysconfig.get_path("include"), "Python.h")).is_file():
+        return str(header), "Install Python's headers (python3-dev or python3-devel)."
+    if device == "cuda" and not importlib.util.find_spec("triton"):
+        return "the package triton", "Install it with pip."
+    return None

@@ -94,7 +94,7 @@ class GatheredScores(MeanLoss):
 
     def update(self, outputs: Tensor, targets: Tensor, losses: Tensor) -> None:
         super().update(outputs, targets, losses)
-        # Flat, as a rank that got no picture sends an empty vector.
+        # Flat, as a rank that got no image sends an empty vector.
         self.outputs.append(outputs.detach().float().flatten())
         self.targets.append(targets.float().flatten())
 

@@ -1,29 +1,34 @@
 """A backbone from any library with a new linear head, and cutting it after its frozen layers."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from onward.engine.checkpoint.renaming import Renaming
+from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError
-from onward.tasks.images.memory_format import memory_format
 from onward.tasks.images.model.backbones import OWN, SIZE_ERRORS, HubLibrary, library
 from onward.tasks.images.model.layers import add_adapters, find_blocks, merge_adapters
+from onward.tasks.images.preprocessing import memory_format
+
+OTHERS = "module."
+"""In an export's tensors, the prefix of those that are not the network's."""
 
 
 class Network(nn.Module):
-    """Normalised pictures in, logits out.
+    """Normalised images in, logits out.
 
     `architecture` holds the plain values that rebuild it: `library`, `name`, `config`,
     `image_size`, `taps` and `lora`; also `revision`, `bgr`, `tap_spread`, `flip_average` and a
     regression's `scale` where they apply. With taps, the head also reads the mean output of that
-    many earlier blocks, which suit unusual pictures better than the last one does. `tap_spread`
-    adds the last block to those, and each one's deviation over the picture.
+    many earlier blocks, which suit unusual images better than the last one does. `tap_spread`
+    adds the last block to those, and each one's deviation over the image.
     """
 
     def __init__(
@@ -44,21 +49,27 @@ class Network(nn.Module):
         if architecture["library"] != OWN:  # a user's `.view` would fail on channels-last
             self.backbone.to(memory_format=memory_format())
         self.dropout = dropout
-        self.prefix: FrozenPrefix | None = None
         self.tapped: dict[str, Tensor] = {}
         self.taps = self._tap(architecture.get("taps", 0))
         self._extract = source.features
         self._held: list[nn.Module] = []
         self.widths = self.widths_at(size, "Set data.image_size to the model's own, often 224.")
-        self.head = nn.Linear(sum(self.widths), class_count)
+        self.num_features = sum(self.widths)
+        self.head = nn.Linear(self.num_features, class_count)
         nn.init.normal_(self.head.weight, std=0.03 / self.head.in_features**0.5)
         nn.init.zeros_(self.head.bias)
         if architecture.get("lora"):
             self.add_lora(**architecture["lora"])
         self.train()
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def forward(self, inputs: Tensor) -> Tensor:
-        features = self.features(inputs)
+        return self.logits(self.features(inputs))
+
+    def logits(self, features: Tensor) -> Tensor:
         if self.dropout and self.training:
             features = nn.functional.dropout(features, self.dropout)
         device = features.device.type
@@ -74,21 +85,24 @@ class Network(nn.Module):
         return self._outputs(features), features
 
     def features(self, inputs: Tensor) -> Tensor:
-        """What the head reads, from pictures or from rows that the frozen prefix made of them."""
-        if self.prefix is not None and inputs.ndim == 2:
-            return self.prefix.finish(self, inputs)
+        """What the head reads: (images, `num_features`)."""
+        if isinstance(inputs, CachedImages):
+            if inputs.network is self and inputs.is_unchanged():
+                inputs.was_used = True
+                return inputs.prefix.finish(self, inputs.rows)
+            inputs = inputs.images
         if self.architecture.get("flip_average") and not self.training:
             both = torch.cat(self.feature_parts(torch.cat([inputs, inputs.flip(3)])), dim=1)
             return both.reshape(2, -1, both.shape[1]).mean(0)
         return torch.cat(self.feature_parts(inputs), dim=1)
 
-    def feature_parts(self, pictures: Tensor) -> list[Tensor]:
+    def feature_parts(self, images: Tensor) -> list[Tensor]:
         """Each tap's vector, then the backbone's own."""
         if self.architecture.get("bgr"):
-            pictures = pictures.flip(1)
-        last = self._extract(self.backbone, pictures)
-        taps = [_by_picture(self.tapped.pop(name), last.shape[0]) for name in self.taps]
-        return [*(tap.to(pictures.dtype) for tap in taps), last]  # they are pooled in float32
+            images = images.flip(1)
+        last = self._extract(self.backbone, images)
+        taps = [_by_image(self.tapped.pop(name), last.shape[0]) for name in self.taps]
+        return [*(tap.to(images.dtype) for tap in taps), last]  # they are pooled in float32
 
     def as_input(self, images: Tensor) -> Tensor:
         """On the device of the weights, and of their type."""
@@ -131,9 +145,7 @@ class Network(nn.Module):
                 parts = self.feature_parts(self.as_input(torch.zeros(1, 3, size, size)))
         except SIZE_ERRORS as error:
             name = self.architecture["name"]
-            raise UserError(
-                f"{name} cannot take pictures of {size} pixels: {error}", fix
-            ) from error
+            raise UserError(f"{name} cannot take images of {size} pixels: {error}", fix) from error
         return [part.shape[1] for part in parts]
 
     def _outputs(self, features: Tensor) -> Tensor:
@@ -155,7 +167,7 @@ class Network(nn.Module):
     def _pool(self, name: str, block: nn.Module, inputs: Any, output: Any) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
         if hidden.ndim == 4 and hidden.shape[2] == hidden.shape[3]:
-            hidden = hidden.permute(0, 2, 3, 1)  # pictures are square, so channels came first
+            hidden = hidden.permute(0, 2, 3, 1)  # images are square, so channels came first
         if hidden.ndim == 2:
             self.tapped[name] = hidden
             return
@@ -167,8 +179,8 @@ class Network(nn.Module):
         self.tapped[name] = pooled
 
 
-def _by_picture(tap: Tensor, count: int) -> Tensor:
-    """A block may see each picture as several neighbouring rows of its batch, as in MobileViT."""
+def _by_image(tap: Tensor, count: int) -> Tensor:
+    """A block may see each image as several neighbouring rows of its batch, as in MobileViT."""
     return tap if tap.shape[0] == count else tap.reshape(count, -1, tap.shape[1]).mean(1)
 
 
@@ -183,20 +195,24 @@ def restore_network(description: dict[str, Any], state_dict: dict[str, Tensor]) 
     """Rebuild a checkpoint's network for inference, with no download and with LoRA merged."""
     architecture = description["architecture"]
     network = Network(architecture | {"lora": None}, len(description["classes"]))
-    state = network_state(architecture, state_dict)
+    load_stored(network, network_state(architecture, state_dict), architecture["name"])
+    return network.eval().requires_grad_(False)
+
+
+def load_stored(module: nn.Module, state: dict[str, Tensor], name: str) -> None:
     try:
-        network.load_state_dict(Renaming.between(state, network).weights(state))
+        module.load_state_dict(Renaming.between(state, module).weights(state))
     except RuntimeError as error:
         raise UserError(
-            f"The stored weights do not fit {architecture['name']}: {str(error)[:600]}",
-            "Use another checkpoint, or the library versions that `onward inspect` lists for it.",
+            f"The stored weights do not fit {name}: {str(error)[:600]}",
+            "Use the model's code that wrote them, and the library versions that `onward inspect` "
+            "lists.",
         ) from error
-    return network.eval().requires_grad_(False)
 
 
 @dataclass(frozen=True)
 class FrozenPrefix:
-    """`start` runs the layers before the cut, giving one flat row a picture. `finish` the rest.
+    """`start` runs the layers before the cut, giving one flat row an image. `finish` the rest.
 
     Both work through hooks, so they need no knowledge of the backbone's `forward`.
     """
@@ -208,14 +224,14 @@ class FrozenPrefix:
     channels_last: bool = False
     taps: tuple[str, ...] = ()
 
-    def start(self, network: Network, pictures: Tensor) -> Tensor:
+    def start(self, network: Network, images: Tensor) -> Tensor:
         if self.block is None:
-            return network.features(pictures)
-        hidden, tapped = _run_until(network, self.block, pictures)
+            return network.features(images)
+        hidden, tapped = _run_until(network, self.block, images)
         return torch.cat([*tapped.values(), hidden.flatten(1)], dim=1)
 
     def finish(self, network: Network, rows: Tensor) -> Tensor:
-        """Send one blank picture up to the cut, and there exchange it for the whole batch."""
+        """Send one blank image up to the cut, and there exchange it for the whole batch."""
         if self.block is None:
             return rows
         widths = network.widths[: len(self.taps)]
@@ -232,25 +248,72 @@ class FrozenPrefix:
             return network.features(rows.new_zeros(1, 3, size, size))
 
 
+class CachedImages(Tensor):
+    """A batch of images for which the frozen prefix has been run already.
+
+    `network` starts from its `rows`. For any other code it is the images themselves, which are
+    loaded when first used. So a step gives the same result as it would without the cache.
+    """
+
+    ABOUT_THE_SHAPE = frozenset(
+        ("shape", "size", "ndim", "dim", "__len__", "numel", "dtype", "is_floating_point", "device")
+    )
+    network: Network
+    prefix: FrozenPrefix
+    rows: Tensor
+    load: Callable[[], Tensor]
+    was_used = False
+
+    @classmethod
+    def of(
+        cls, network: Network, prefix: FrozenPrefix, rows: Tensor, load: Callable[[], Tensor]
+    ) -> "CachedImages":
+        size = network.architecture["image_size"]
+        batch = rows.new_full((), math.nan).expand(len(rows), 3, size, size).as_subclass(cls)
+        batch.network, batch.prefix, batch.rows, batch.load = network, prefix, rows, load
+        return batch
+
+    @cached_property
+    def images(self) -> Tensor:
+        self._as_loaded = self.load()
+        return self._as_loaded.clone()
+
+    def is_unchanged(self) -> bool:
+        if "images" not in vars(self):
+            return True
+        return not self.images.requires_grad and self.images.equal(self._as_loaded)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = (func.__self__ if func.__name__ == "__get__" else func).__name__
+        if name in cls.ABOUT_THE_SHAPE:
+            return super().__torch_function__(func, types, args, kwargs)
+        real = map_tensors((args, kwargs or {}), lambda _, t: t.images if type(t) is cls else t)
+        result = func(*real[0], **real[1])
+        # An operation that gives its input back, such as `.float()`, keeps the cache usable.
+        return args[0] if args and result is real[0][0] else result
+
+
 def cut_before(network: Network, block: str | None) -> FrozenPrefix | None:
     """The prefix before `block`, or None if the two halves do not compute what the whole does.
 
     That happens if a skip connection bypasses the block, or an earlier layer trains.
     """
     if block is None:
-        return FrozenPrefix(network.head.in_features)
+        trains = any(parameter.requires_grad for parameter in network.backbone.parameters())
+        return None if trains else FrozenPrefix(network.num_features)
     if network.architecture.get("flip_average"):
         return None
     size = network.architecture["image_size"]
     noise = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
-    pictures, training = network.as_input(noise), network.training
+    images, training = network.as_input(noise), network.training
     try:
-        hidden, tapped = _run_until(network.eval(), block, pictures)
+        hidden, tapped = _run_until(network.eval(), block, images)
         width = hidden[0].numel() + sum(tap.shape[1] for tap in tapped.values())
         channels_last = hidden.is_contiguous(memory_format=torch.channels_last)
         prefix = FrozenPrefix(width, block, tuple(hidden.shape[1:]), channels_last, tuple(tapped))
-        rows = prefix.start(network, pictures)
-        whole, halves = network.features(pictures), prefix.finish(network, rows)
+        rows = prefix.start(network, images)
+        whole, halves = network.features(images), prefix.finish(network, rows)
         same = whole.shape == halves.shape and (whole - halves).norm() <= 1e-4 * whole.norm()
         return prefix if same and not rows.requires_grad else None
     except (*SIZE_ERRORS, LookupError, AttributeError):
@@ -264,7 +327,7 @@ class _AtCut(Exception):
     """Ends the forward pass at the cut."""
 
 
-def _run_until(network: Network, block: str, pictures: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def _run_until(network: Network, block: str, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """The input of `block`, and the taps before it."""
     inputs: list[Tensor] = []
 
@@ -273,6 +336,6 @@ def _run_until(network: Network, block: str, pictures: Tensor) -> tuple[Tensor, 
         raise _AtCut
 
     with network.backbone.get_submodule(block).register_forward_pre_hook(stop), suppress(_AtCut):
-        network.features(pictures)
+        network.features(images)
     reached = [tap for tap in network.taps if tap in network.tapped]
-    return inputs[0], {tap: _by_picture(network.tapped.pop(tap), len(pictures)) for tap in reached}
+    return inputs[0], {tap: _by_image(network.tapped.pop(tap), len(images)) for tap in reached}

@@ -10,21 +10,22 @@ from torch.utils.hooks import RemovableHandle
 from onward.engine.checkpoint.format import KEY, LEARNT
 from onward.engine.hardware.world import World
 from onward.engine.resume.lightning_internals import scoring_loaders
-from onward.tasks.images.data.datamodule import ImageData
-from onward.tasks.images.model.feature_cache import FeatureCache, as_input
+from onward.engine.resume.position import batch_shares
+from onward.tasks.images.data.datasets import ImageSplits
+from onward.tasks.images.model.feature_cache import FeatureCache, plain_batch
 from onward.tasks.images.references import References
 
 MOST_CALIBRATED = 2000
 FEWEST_ENCODED = 128
-SHARE_ENCODED = 8  # one training picture in this many costs about a twentieth of an epoch
+SHARE_ENCODED = 8  # one training image in this many costs about a twentieth of an epoch
 
 
 class ReferenceKeeper(Callback):
-    """Listens to what the head reads during validation, and encodes some training pictures too."""
+    """Listens to what the head reads during validation, and encodes some training images too."""
 
-    def __init__(self, data: ImageData, cache: FeatureCache | None, most: int) -> None:
-        self.data, self.cache, self.most = data, cache, most
-        self.stride = -(-len(data.picture_sets["val"]) // MOST_CALIBRATED)
+    def __init__(self, splits: ImageSplits, most: int, batch_size: int) -> None:
+        self.splits, self.most, self.batch_size = splits, most, batch_size * splits.scoring_batches
+        self.stride = -(-len(splits.image_sets["val"]) // MOST_CALIBRATED)
         self.kept: dict[int, dict[str, Any]] = {}
         """The last validation's references, by its step."""
         self._heard: list[Tensor] = []
@@ -54,11 +55,12 @@ class ReferenceKeeper(Callback):
         self._heard.clear()
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if not (self._listener and self._training):
+        if not self._listener:
             return
         self._listener.remove()
         own = [part.cpu() for part in self._validation]
-        if parts := [part for share in _world(trainer).all_gather(own) for part in share]:
+        parts = [part for share in _world(trainer).all_gather(own) for part in share]
+        if parts and self._training:
             validation = torch.cat(parts)
             validation = validation[:: -(-len(validation) // MOST_CALIBRATED)]
             self.kept = {trainer.global_step: References.of(*self._training, validation).to_dict()}
@@ -72,40 +74,38 @@ class ReferenceKeeper(Callback):
         if references := checkpoint[KEY].get(LEARNT, {}).get("references"):
             self.kept = {checkpoint["global_step"]: references}
 
-    def _of_training(self, trainer: Trainer, module: Any) -> tuple[Tensor, Tensor]:
-        """Features and classes."""
-        pictures, cache = self.data.picture_sets["train"], self.cache
-        labels = torch.as_tensor(pictures.labels)
+    def _of_training(self, trainer: Trainer, module: Any) -> tuple[Tensor, Tensor] | None:
+        """Features and classes. None if the user's `forward` does not use the head."""
+        labels, cache = torch.as_tensor(self.splits.image_sets["train"].labels), None
         groups = labels if labels.ndim == 1 else torch.zeros(len(labels), dtype=torch.long)
-        rows = cache.rows["train"] if cache and trainer.current_epoch < cache.until else None
-        if cache and rows and cache.prefix.block is None:  # the rows are the features
-            chosen = _in_turns(groups)[: self.most]
-            features = torch.stack([rows[0][index] for index in chosen.tolist()])
+        if (found := FeatureCache.of(trainer)) and trainer.current_epoch < found.until:
+            cache = found
+        if cache and cache.prefix and cache.prefix.block is None:  # the rows are the features
+            chosen, rows = _in_turns(groups)[: self.most], cache.sets["train"].views[0]
+            features = torch.stack([rows[index] for index in chosen.tolist()])
             return features[:, -module.network.widths[-1] :], groups[chosen]
-        count = max(FEWEST_ENCODED, 4 * len(self.data.classes), len(labels) // SHARE_ENCODED)
+        count = max(FEWEST_ENCODED, 4 * len(self.splits.classes), len(labels) // SHARE_ENCODED)
         chosen = _in_turns(groups)[: min(count, self.most)]
-        return self._encoded(trainer, module, chosen, rows[0] if rows else None), groups[chosen]
+        parts = self._encoded(trainer, module, chosen, cache)
+        return (torch.cat(parts)[: len(chosen)], groups[chosen]) if parts else None
 
-    def _encoded(self, trainer: Trainer, module: Any, chosen: Tensor, rows: Any) -> Tensor:
+    def _encoded(
+        self, trainer: Trainer, module: Any, chosen: Tensor, cache: FeatureCache | None
+    ) -> list[Tensor]:
         """The ranks take batches in turn, of the size that each takes in validation."""
-        world, images = _world(trainer), self.data.picture_sets["train"]
-        shares = world.size * trainer.accumulate_grad_batches
-        batches = chosen.split(max(1, self.data.scoring_batch_size // shares))
+        world, own = _world(trainer), list[Tensor]()
+        batches = chosen.split(max(1, self.batch_size // batch_shares(trainer)))
         # FSDP gathers weights in the wrapper's `forward`. That of DDP would wait for other ranks.
         wrapper = trainer.strategy.model
         model: Any = module if isinstance(wrapper, nn.parallel.DistributedDataParallel) else wrapper
         for first in range(0, len(batches), world.size):
             # A rank that has run out repeats a batch, as FSDP needs every rank in every pass.
             batch = batches[min(first + world.rank, len(batches) - 1)].tolist()
-            if rows is None:
-                inputs = as_input(self.data, list(map(images.plain, batch)), module.network)
-            else:
-                inputs = torch.stack([rows[index] for index in batch]).to(module.device)
             with trainer.precision_plugin.val_step_context():
-                model(inputs)
-        own, self._heard = [part.cpu() for part in self._heard], []
-        rounds = zip(*world.all_gather(own), strict=True)
-        return torch.cat([part for parts in rounds for part in parts])[: len(chosen)]
+                model(plain_batch(self.splits, cache, batch, module.network))
+            own += [part.cpu() for part in self._heard[:1]]
+            self._heard.clear()
+        return [part for parts in zip(*world.all_gather(own), strict=True) for part in parts]
 
 
 def _world(trainer: Trainer) -> World:

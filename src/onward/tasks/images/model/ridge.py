@@ -8,17 +8,29 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
-from onward.tasks.images.model.calibration import Calibration, as_classes
+from onward.tasks.images.objectives.multilabel import average_precision
 
 PENALTIES = (0.01, 0.03, 0.15, 0.75, 3.0)  # many fine classes want the lowest
 DENSE_PENALTIES = (*PENALTIES[1:], 12.0)  # such targets are often noisier
 TAP_SHARES = (0.2, 0.8)
-JUDGED = 1024  # how many pictures' leave-one-out predictions are scored
+JUDGED = 1024  # how many images' leave-one-out predictions are scored
+TEMPERATURES = [2 ** (step / 4) for step in range(4, 33)]
+NEWTON_STEPS = 12
+
+
+class Calibration(NamedTuple):
+    """The head gives `gain * prediction + offset`."""
+
+    gain: float | Tensor
+    offset: Tensor
+    loss: float
+    score: float
 
 
 @dataclass
@@ -27,7 +39,7 @@ class HeadFit:
     bias: Tensor
     loss: float
     accuracy: float
-    """Both by leave-one-out. Without one class a picture, `accuracy` is mAP or R²."""
+    """Both by leave-one-out. Without one class an image, `accuracy` is mAP or R²."""
     penalties: Tensor | None = None
     calibration: Calibration | None = None
 
@@ -114,7 +126,7 @@ class Ridge:
         return HeadFit(weight.float(), bias.float(), loss, score, penalties, calibration)
 
     def out_of_sample(self, fit: HeadFit, batches: Iterable[Tensor]) -> Iterator[Tensor]:
-        """For the same features again: each picture's output from a head fitted without it."""
+        """For the same features again: each image's output from a head fitted without it."""
         assert fit.penalties is not None and fit.calibration is not None
         (factor, solution), done = self._solved(fit.penalties), 0
         gain, offset = torch.as_tensor(fit.calibration.gain).flatten(), fit.calibration.offset
@@ -127,7 +139,7 @@ class Ridge:
         return ((features - self.mean) / self.scale).float()
 
     def _solved(self, penalties: Tensor) -> tuple[Tensor, Tensor]:
-        # The floor keeps the system solvable in single precision however many pictures there are.
+        # The floor keeps the system solvable in single precision however many images there are.
         factor = torch.linalg.cholesky(self.gram + penalties.clamp(min=1e-3 * self.count).diag())
         return factor, torch.cholesky_solve(self.moments, factor)
 
@@ -140,3 +152,41 @@ class Ridge:
         leverage = self.weights[places] * (whitened.square().sum(0) + 1 / self.count)
         leverage = leverage.clamp(max=0.999)[:, None]
         return (rows @ solution - leverage * (dense - self.target_mean.float())) / (1 - leverage)
+
+
+def as_classes(predictions: Tensor, labels: Tensor, log_prior: Tensor) -> Calibration:
+    # A little smoothing bounds the confidence where no prediction is wrong.
+    loss, temperature = min(
+        (cross_entropy(predictions * t + log_prior, labels, label_smoothing=0.002).item(), t)
+        for t in TEMPERATURES
+    )
+    right = (predictions * temperature + log_prior).argmax(1) == labels
+    return Calibration(temperature, log_prior, loss, right.float().mean().item())
+
+
+def as_labels(predictions: Tensor, targets: Tensor, weights: Tensor | None = None) -> Calibration:
+    """Platt scaling of each label. `weights` are those that the loss gives to the positives."""
+    positives = targets.sum(0)
+    yes, no = (positives + 1) / (positives + 2), 1 / (len(targets) - positives + 2)
+    soft, gains = torch.where(targets > 0, yes, no), torch.tensor(TEMPERATURES[::2])
+    offset, offsets, losses = soft.mean(0).logit(), [], []
+    for gain in gains:
+        for _ in range(NEWTON_STEPS):
+            chances = (gain * predictions + offset).sigmoid()
+            slope = (chances * (1 - chances)).sum(0).clamp(min=1e-6)
+            offset = offset - ((chances - soft).sum(0) / slope).clamp(-2, 2)
+        logits = gain * predictions + offset
+        losses.append(binary_cross_entropy_with_logits(logits, soft, reduction="none").mean(0))
+        offsets.append(offset)
+    loss, best = torch.stack(losses).min(0)
+    offset = torch.stack(offsets).gather(0, best[None])[0]
+    offset = offset if weights is None else offset + weights.cpu().log()
+    precisions = torch.stack(list(map(average_precision, predictions.T, targets.bool().T)))
+    score = precisions[positives > 0].mean().item()
+    return Calibration(gains[best, None], offset, loss.mean().item(), score)
+
+
+def as_values(predictions: Tensor, targets: Tensor) -> Calibration:
+    """For targets that have a mean of 0 and a deviation of 1."""
+    loss = (predictions - targets).square().mean().item()
+    return Calibration(1.0, torch.zeros(targets.shape[1]), loss, 1 - loss)

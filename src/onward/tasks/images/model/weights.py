@@ -1,6 +1,7 @@
-"""Starting from a weights file (`model.weights`): which of its tensors belongs where."""
+"""Starting from a weights file (`model.weights`): what it holds, and which tensor belongs where."""
 
-import logging
+import json
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -9,39 +10,114 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onward.engine.checkpoint.format import KEY, Checkpoint
 from onward.engine.checkpoint.renaming import Renaming, is_from_transformers, role
-from onward.engine.checkpoint.state_dicts import describe_fit
+from onward.engine.checkpoint.state_dicts import Match, key_splits, read_entries, state_dict_in
 from onward.engine.errors import UserError
 from onward.engine.text import some
-from onward.tasks.images.model.network import Network
-from onward.tasks.images.model.weights_file import WeightsFile, read_weights
+from onward.inference.formats import FORMATS
+from onward.inference.loading import predictor_name
+from onward.inference.manifests import ExportManifest, find_export
+from onward.tasks.images.model.network import OTHERS, Network, network_state
+from onward.tasks.images.objectives import stored_objective
 
-log = logging.getLogger(__name__)
+_CLASS_KEYS = ("classes", "class_names", "label_names", "class_to_idx", "idx_to_class", "id2label")
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    tensors: dict[str, Tensor]
+    """In the file's order, under keys from which the wrappers' names are gone."""
+    classes: list[str] | None = None
+    architecture: dict[str, Any] | None = None
+    """Known for Onward's own files only."""
+    entries: dict[str, Any] = field(default_factory=dict)
+    """The whole saved dictionary, where an optimizer, a scaler and an epoch may be."""
+    preprocessing: dict[str, Any] | None = None
+    problem: str | None = None
+    """Both known for Onward's own files only."""
+    others: dict[str, Tensor] = field(default_factory=dict)
+    """What a classifier has outside its network, such as a second head."""
+
+
+def read_weights(path: Path) -> WeightsFile:
+    match find_export(path):
+        case file, ExportManifest() as manifest if read := FORMATS[manifest.format].read_tensors:
+            about = manifest.classes, manifest.architecture
+            problem = stored_objective(vars(manifest)).problem
+            tensors = read(file)
+            names = [key for key in tensors if key.startswith(OTHERS)]
+            others = {key.removeprefix(OTHERS): tensors.pop(key) for key in names}
+            return WeightsFile(tensors, *about, {}, manifest.preprocessing, problem, others)
+    entries = read_entries(path)
+    if KEY in entries and predictor_name(checkpoint := Checkpoint(path, entries)):
+        return _of_classifier(checkpoint)
+    tensors = state_dict_in(entries, path)
+    about_classes = entries[KEY]["task"] if KEY in entries else entries
+    classes = _find_classes(about_classes) or _find_classes(_config_beside(path))
+    return WeightsFile(tensors, classes, entries=entries)
+
+
+def _of_classifier(checkpoint: Checkpoint) -> WeightsFile:
+    architecture = checkpoint.task["architecture"]
+    state = network_state(architecture, checkpoint.contents["state_dict"])
+    task = checkpoint.task
+    about = task["classes"], architecture | {"lora": None}, checkpoint.contents
+    others = {k: v for k, v in checkpoint.contents["state_dict"].items() if k[:8] != "network."}
+    return WeightsFile(state, *about, task["preprocessing"], stored_objective(task).problem, others)
+
+
+def _config_beside(path: Path) -> Any:
+    """As Hugging Face saves a model."""
+    if not (path.is_dir() or path.suffix == ".safetensors"):
+        return None
+    try:
+        return json.loads(
+            (path if path.is_dir() else path.parent).joinpath("config.json").read_bytes()
+        )
+    except (OSError, ValueError):
+        return None
+
+
+def _find_classes(entries: Any) -> list[str] | None:
+    if not isinstance(entries, dict):
+        return None
+    for key in _CLASS_KEYS:
+        if names := _in_index_order(entries.get(key)):
+            return [unicodedata.normalize("NFC", name) for name in names]
+    return _find_classes(entries.get("hyper_parameters"))
+
+
+def _in_index_order(names: Any) -> list[str] | None:
+    """A list of names from a list, a name-to-index map or an index-to-name map."""
+    if isinstance(names, dict):
+        if all(isinstance(index, int) for index in names.values()):
+            names = sorted(names, key=names.__getitem__)
+        elif all(str(index).isdecimal() for index in names):
+            names = [names[index] for index in sorted(names, key=int)]
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        return list(names)
+    return None
 
 
 @dataclass
-class Match:
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    """What is ready to load, by the network's keys."""
+class NetworkMatch(Match):
     sources: dict[str, str] = field(default_factory=dict)
     """The network's key for each key of the file whose tensor is used as it is."""
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
-    misshapen: list[str] = field(default_factory=list)
     head: str = ""
     """What became of the head, as a sentence."""
 
 
 def match_weights(
     network: Network, file: WeightsFile, classes: list[str], problem: str = "multiclass"
-) -> Match:
+) -> NetworkMatch:
     wanted = network.backbone.state_dict()
     prefix = _backbone_prefix(file.tensors, wanted, str)
     if prefix is None and is_from_transformers(network.backbone):
         prefix = _backbone_prefix(file.tensors, wanted, role)
     prefix = prefix or ""
     offered = {k.removeprefix(prefix): v for k, v in file.tensors.items() if k.startswith(prefix)}
-    match = Match()
+    match = NetworkMatch()
     renaming = Renaming.between(offered, network.backbone)
     offered, used = renaming.weights(offered), {key for old, _ in renaming.pairs for key in old}
     was = {new[0]: old[0] for old, new in renaming.pairs if len(old) == len(new)}
@@ -49,14 +125,10 @@ def match_weights(
         converted, sources = _in_transformers_layout(network.backbone, offered)
         offered, used = converted | offered, used | sources
     for key, ours in wanted.items():
-        if key not in offered:
-            if not key.endswith("num_batches_tracked"):  # older files have no such counter
-                match.missing.append(key)
-        elif offered[key].shape != ours.shape:
-            match.misshapen.append(f"{key} {tuple(offered[key].shape)}, not {tuple(ours.shape)}")
-        else:
-            match.tensors[f"backbone.{key}"] = offered[key]
+        is_optional = key.endswith("num_batches_tracked") and key not in offered  # in older files
+        if not is_optional and match.add(key, offered.get(key), ours):
             match.sources[prefix + was.get(key, key)] = f"backbone.{key}"
+    match.tensors = {f"backbone.{key}": tensor for key, tensor in match.tensors.items()}
     backbone_keys = {prefix + key for key in used | wanted.keys()}
     rest = {key: value for key, value in file.tensors.items() if key not in backbone_keys}
     layer = _head_layer(rest, prefix)
@@ -77,8 +149,7 @@ def _backbone_prefix(
     votes: Counter[str] = Counter()
     known = set(map(meaning, wanted))
     for key in tensors:
-        starts = [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]
-        votes.update(key[:start] for start in starts if meaning(key[start:]) in known)
+        votes.update(prefix for prefix, rest in key_splits(key) if meaning(rest) in known)
     return votes.most_common(1)[0][0] if votes else None
 
 
@@ -120,7 +191,7 @@ def _head_layer(rest: dict[str, Tensor], prefix: str) -> str | None:
 
 
 def _match_head(
-    match: Match, network: Network, layer: str | None, file: WeightsFile, classes: list[str]
+    match: NetworkMatch, network: Network, layer: str | None, file: WeightsFile, classes: list[str]
 ) -> str:
     """Add the file's head to `match` if it is one for these classes. Say what was decided."""
     if layer is None:
@@ -159,27 +230,26 @@ def load_weights(
         name = (file.architecture or {}).get("name") or file.entries.get("arch")
         hint = f" The file says that it is {name}." if isinstance(name, str) else ""
         raise UserError(
-            f"{path} does not fit this model's backbone: {_account(match)}",
+            f"{path} does not fit this model's backbone: {match}",
             f"Set model= or model.name= to the architecture that the weights are for.{hint}",
         )
-    if broken := [key for key, tensor in match.tensors.items() if not tensor.isfinite().all()]:
-        raise UserError(
-            f"{path} holds weights that are not finite: {some(broken)}.",
-            "Use a file saved before that training diverged.",
-        )
-    network.load_state_dict(match.tensors, strict=False)
-    clean = not (match.missing or match.misshapen or match.unexpected)
-    level = logging.INFO if clean else logging.WARNING
-    log.log(level, "Weights from %s: %s\n%s", path, _account(match), match.head)
+    match.load_into(network, path, f"\n{match.head}")
     return "head.weight" in match.tensors
 
 
-def _share_of_backbone(network: Network, match: Match) -> float:
+def load_other_layers(model: Any, path: str | Path) -> None:
+    """Those that the user's module has outside its network, where the file has them too."""
+    own = {name for name, _ in model.named_parameters() if not name.startswith("network.")}
+    if layers := {name.partition(".")[0] for name in own}:
+        offered, match = read_weights(Path(path)).others, Match()
+        for key, wanted in model.state_dict().items():
+            if key.partition(".")[0] in layers:
+                match.add(key, offered.get(key), wanted)
+        match.load_into(model, f"{path}, outside the network")
+
+
+def _share_of_backbone(network: Network, match: NetworkMatch) -> float:
     """How much of it is matched: by tensors or by numbers, whichever is less."""
     sizes = {f"backbone.{k}": p.numel() for k, p in network.backbone.named_parameters()}
     found = [size for key, size in sizes.items() if key in match.tensors]
     return min(len(found) / len(sizes), sum(found) / sum(sizes.values()))
-
-
-def _account(match: Match) -> str:
-    return describe_fit(len(match.tensors), match.missing, match.unexpected, match.misshapen)

@@ -1,4 +1,4 @@
-"""One class a picture."""
+"""One class an image."""
 
 from typing import TYPE_CHECKING, Any, Self
 
@@ -31,7 +31,7 @@ class Multiclass(Objective):
     def for_training_on(cls, labels: list[str]) -> Self:
         if len(classes := sorted(set(labels))) < 2:
             raise UserError(
-                f"Training needs pictures of two classes or more, and found {classes or 'none'}.",
+                f"Training needs images of two classes or more, and found {classes or 'none'}.",
                 "Set data.root to the folder that holds the class folders, or the train folder.",
             )
         return cls(classes)
@@ -43,6 +43,11 @@ class Multiclass(Objective):
     def losses(
         self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None, smoothing: float = 0
     ) -> Tensor:
+        if targets.ndim != 1:
+            raise UserError(
+                "These images have a number or several labels each, and the model expects a class.",
+                "Give the classifier objective=data.objective.",
+            )
         return cross_entropy(outputs, targets, weights, label_smoothing=smoothing, reduction="none")
 
     def metric(self, top_k: int | None = None, training: bool = False) -> "Metric":

@@ -1,4 +1,4 @@
-"""Any number of labels a picture: each is a question of its own, with a threshold for yes."""
+"""Any number of labels an image: each is a question of its own, with a threshold for yes."""
 
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Self
@@ -16,7 +16,7 @@ from onward.tasks.images.objectives.objective import Objective
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-FEWEST_TO_TUNE = 10  # validation pictures with a label; a threshold from fewer is mostly chance
+FEWEST_TO_TUNE = 10  # validation images with a label; a threshold from fewer is mostly chance
 
 
 class Multilabel(Objective):
@@ -24,7 +24,7 @@ class Multilabel(Objective):
     monitor = "map"
     answer = Labels
     output = (
-        "The output is logits, in the order of `classes`. A picture has each label whose "
+        "The output is logits, in the order of `classes`. An image has each label whose "
         "sigmoid is at least its entry in `objective.thresholds`."
     )
     percent: Tensor
@@ -41,7 +41,7 @@ class Multilabel(Objective):
 
     @classmethod
     def strata(cls, labels: list[str]) -> list[str]:
-        """A picture's rarest label, which is the one that chance would share out worst."""
+        """An image's rarest label, which is the one that chance would share out worst."""
         sets = list(map(cls.classes_in, labels))
         counts = Counter(name for names in sets for name in names)
         return [min(names, key=counts.__getitem__, default="") for names in sets]
@@ -50,7 +50,7 @@ class Multilabel(Objective):
     def for_training_on(cls, labels: list[str]) -> Self:
         if len(set(labels)) < 2:
             raise UserError(
-                f"Every training picture has the same labels: {some(labels[:1]) or 'none'}.",
+                f"Every training image has the same labels: {some(labels[:1]) or 'none'}.",
                 "Check that data.labels and data.columns.label name the right table and columns.",
             )
         return cls(sorted({name for label in set(labels) for name in cls.classes_in(label)}))
@@ -105,7 +105,7 @@ class Multilabel(Objective):
         self.percent.copy_(best.where(actual.sum(0) >= FEWEST_TO_TUNE, 50))
 
     def given(self, outputs: Tensor) -> Tensor:
-        """Whether each picture is given each label. On the host, as MPS has no float64."""
+        """Whether each image is given each label. On the host, as MPS has no float64."""
         return (_percent(outputs.cpu()) >= self.percent.cpu()).to(outputs.device)
 
     def decode(self, outputs: Tensor, top_k: int = 1) -> list[Labels]:
@@ -120,7 +120,7 @@ class Multilabel(Objective):
         return (self.given(outputs) | (outputs == outputs.amax(1, keepdim=True))).float()
 
     def summary(self) -> str:
-        return f"{len(self.classes)} labels ({some(self.classes, 5)}), any number a picture"
+        return f"{len(self.classes)} labels ({some(self.classes, 5)}), any number an image"
 
     def description(self) -> dict[str, Any]:
         thresholds = [percent / 100 for percent in self.percent.tolist()]
@@ -128,7 +128,7 @@ class Multilabel(Objective):
 
 
 def average_precision(outputs: Tensor, actual: Tensor) -> Tensor:
-    """The mean, over the pictures with the label, of the precision down to each one."""
+    """The mean, over the images with the label, of the precision down to each one."""
     positive = outputs[actual]
     ranked, ranked_positive = (
         len(values) - torch.searchsorted(values.sort().values, positive)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Objective(nn.Module, ABC):
-    """A `label` is the text that `Picture.label` holds. The network has an output for each class.
+    """A `label` is the text that `Image.label` holds. The network has an output for each class.
 
     It is a module so that what it learns, such as thresholds, is saved with the weights.
     """
@@ -36,12 +36,12 @@ class Objective(nn.Module, ABC):
     @staticmethod
     @abstractmethod
     def classes_in(label: str) -> list[str]:
-        """The classes that a picture with this label has."""
+        """The classes that an image with this label has."""
 
     @classmethod
     @abstractmethod
     def strata(cls, labels: list[str]) -> list[str]:
-        """For each picture, the group whose share every split should keep."""
+        """For each image, the group whose share every split should keep."""
 
     @classmethod
     @abstractmethod
@@ -50,13 +50,13 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def targets(self, labels: list[str]) -> Sequence[Any] | Tensor:
-        """What a batch holds for each picture."""
+        """What a batch holds for each image."""
 
     @abstractmethod
     def losses(
         self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None, smoothing: float = 0
     ) -> Tensor:
-        """One loss a picture."""
+        """One loss an image."""
 
     @abstractmethod
     def metric(self, top_k: int | None = None, training: bool = False) -> "Metric":
@@ -72,6 +72,13 @@ class Objective(nn.Module, ABC):
     def summary(self) -> str:
         """What there is to predict, for the `Data:` line."""
 
+    def score(self, outputs: Tensor, targets: Tensor, top_k: int | None) -> dict[str, float]:
+        """The scores of these outputs, in this process alone."""
+        metric = self.metric(top_k)
+        metric.distributed_available_fn = lambda: False
+        metric.update(outputs, targets, self.losses(outputs, targets))
+        return {name: float(value) for name, value in metric.compute().items()}
+
     def tune(self, validation: "Metric") -> None:
         """Learn from the outputs of one validation how to decode them."""
 
@@ -84,17 +91,17 @@ class Objective(nn.Module, ABC):
         return {"objective": {"problem": self.problem}}
 
     def counts(self, labels: list[str]) -> list[int]:
-        """How many of the pictures have each class."""
+        """How many of the images have each class."""
         counts = Counter(name for label in labels for name in self.classes_in(label))
         return [counts[name] for name in self.classes]
 
     def balancing_odds(self, labels: list[str]) -> list[float]:
-        """For each picture, odds by which every stratum is drawn equally often."""
+        """For each image, odds by which every stratum is drawn equally often."""
         sizes = Counter(strata := self.strata(labels))
         return [1 / sizes[stratum] for stratum in strata]
 
     def likeliest(self, chances: Tensor, top_k: int) -> list[list[tuple[str, float]]]:
-        """For each picture, `top_k` classes with their probabilities."""
+        """For each image, `top_k` classes with their probabilities."""
         best = chances.topk(min(top_k, len(self.classes)))
         rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         return [[(self.classes[i], p) for i, p in zip(*row, strict=True)] for row in rows]

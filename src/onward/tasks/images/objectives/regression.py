@@ -1,4 +1,4 @@
-"""One number a picture. The network gives it in the labels' own unit."""
+"""One number an image. The network gives it in the labels' own unit."""
 
 from bisect import bisect_left
 from statistics import fmean, pstdev
@@ -87,7 +87,7 @@ class Regression(Objective):
         return (outputs - self.scale[0]).sign().float() / self.scale[1]
 
     def summary(self) -> str:
-        return "one value a picture (mean {:.4g}, deviation {:.4g})".format(*self.scale)
+        return "one value an image (mean {:.4g}, deviation {:.4g})".format(*self.scale)
 
     def description(self) -> dict[str, Any]:
         return {"objective": {"problem": self.problem, "mean": self.scale[0], "std": self.scale[1]}}

@@ -1,1 +1,1 @@
-"""The part of a report that is about pictures and classes."""
+"""The part of a report that is about images and classes."""

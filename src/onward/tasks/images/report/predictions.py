@@ -1,23 +1,18 @@
 """The model's validation predictions, and their confusions, scores and calibration."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from onward.engine.console import track
-from onward.tasks.images.data.datamodule import ImageData
-
-MOST_PICTURES = 2000
+MOST_IMAGES = 2000
 """The most that are scored for the report alone, when no validation's predictions were kept."""
 Confusions = Counter[tuple[int, int]]
-"""Pictures by (true class, predicted class). Sparse, because there may be 20,000 classes."""
+"""Images by (true class, predicted class). Sparse, because there may be 20,000 classes."""
 
 
 @dataclass(frozen=True)
@@ -35,40 +30,8 @@ class Predictions:
         return cls(positions, label.astype(np.int32), predicted.astype(np.int32), confidence.copy())
 
 
-class ValidationPredictions(Callback):
-    """Remembers each validation by its step, which spares the report a pass of its own."""
-
-    def __init__(self) -> None:
-        self.by_step: dict[int, Predictions] = {}
-        self._batches: list[Tensor] = []
-
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        # One of several ranks sees only its share.
-        is_whole = trainer.world_size == 1 and not trainer.sanity_checking
-        if is_whole and isinstance(outputs, Tensor) and batch[1].ndim == 1:  # one class a picture
-            self._batches.append(_rows(outputs, batch[1]))
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._batches:
-            self.by_step[trainer.global_step] = Predictions.of(self._batches)
-            self._batches = []
-
-
-def score(model: LightningModule, data: ImageData, device: torch.device) -> Predictions:
-    index = sample(data)
-    return Predictions.of([_rows(*pair) for pair in outputs_of(model, data, device, index)], index)
-
-
 class Outputs(NamedTuple):
-    """A model's whole answer to some pictures of a split."""
+    """A model's whole answer to some images of a split."""
 
     places: list[int]
     outputs: Tensor
@@ -80,32 +43,15 @@ class Outputs(NamedTuple):
         return cls(places, outputs.float().view(len(places), -1).nan_to_num(), targets)
 
     def as_predictions(self) -> Predictions:
-        return Predictions.of([_rows(self.outputs, self.targets)], self.places)
+        return Predictions.of([as_rows(self.outputs, self.targets)], self.places)
 
 
-def sample(data: ImageData) -> list[int]:
-    """Positions in the validation set: all of them, or a fixed random sample of a large one."""
-    order = np.random.default_rng(0).permutation(len(data.picture_sets["val"]))
-    return sorted(order[:MOST_PICTURES].tolist())
+def sample(images: Sized, most: int | None = MOST_IMAGES) -> list[int]:
+    """Positions in a split: all of them, or a fixed random sample of a large one."""
+    return sorted(np.random.default_rng(0).permutation(len(images))[:most].tolist())
 
 
-@torch.no_grad()
-def outputs_of(
-    model: LightningModule,
-    data: ImageData,
-    device: torch.device,
-    index: list[int],
-    split: str = "val",
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """The outputs and the targets of these pictures, a batch at a time."""
-    model.to(device).eval()
-    loader = DataLoader(data.datasets[split], 32, sampler=index)
-    for batch in track(loader, "Scoring for the report"):
-        batch = data.on_after_batch_transfer(data.transfer_batch_to_device(batch, device, 0), 0)
-        yield model(batch[0]), batch[1]
-
-
-def _rows(logits: Tensor, labels: Tensor) -> Tensor:
+def as_rows(logits: Tensor, labels: Tensor) -> Tensor:
     confidence, predicted = logits.detach().float().softmax(1).max(1)
     return torch.stack([labels.float(), predicted.float(), confidence.nan_to_num()], dim=1)
 
@@ -113,7 +59,7 @@ def _rows(logits: Tensor, labels: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class ClassScore:
     index: int
-    pictures: int
+    images: int
     predicted: int
     right: int
 
@@ -123,18 +69,18 @@ class ClassScore:
 
     @property
     def recall(self) -> float | None:
-        return self.right / self.pictures if self.pictures else None
+        return self.right / self.images if self.images else None
 
     @property
     def f1(self) -> float | None:
-        return 2 * self.right / (self.pictures + self.predicted) if self.pictures else None
+        return 2 * self.right / (self.images + self.predicted) if self.images else None
 
 
 @dataclass(frozen=True)
 class Bin:
     """The predictions made with about the same confidence."""
 
-    pictures: int
+    images: int
     confidence: float
     accuracy: float
 
@@ -144,7 +90,7 @@ def confusions(answers: Predictions) -> Confusions:
 
 
 def class_scores(answers: Predictions, class_count: int) -> list[ClassScore]:
-    """The weakest class first, and classes without pictures last."""
+    """The weakest class first, and classes without images last."""
     right = answers.label[answers.label == answers.predicted]
     columns = (answers.label, answers.predicted, right)
     counts = [np.bincount(column, minlength=class_count) for column in columns]
@@ -167,9 +113,9 @@ def calibration(answers: Predictions, bins: int = 10) -> list[Bin]:
 
 
 def calibration_error(bins: list[Bin]) -> float:
-    """The gap between confidence and accuracy, averaged over the pictures."""
-    gaps = sum(b.pictures * abs(b.confidence - b.accuracy) for b in bins)
-    return gaps / sum(b.pictures for b in bins)
+    """The gap between confidence and accuracy, averaged over the images."""
+    gaps = sum(b.images * abs(b.confidence - b.accuracy) for b in bins)
+    return gaps / sum(b.images for b in bins)
 
 
 def confident_mistakes(answers: Predictions, limit: int) -> list[int]:

@@ -1,52 +1,48 @@
-"""The values that sections.html shows."""
+"""The values that the report's templates show, for each kind of problem."""
 
 import base64
 import io
+import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from lightning import LightningModule
 from PIL import Image
 from torch import Tensor
 
-from onward.engine.report.page import Chart
+from onward.engine.report.page import Axis, Chart
 from onward.engine.resume.seeding import seeded
-from onward.inference.predictor import in_batches
-from onward.tasks.images.data.datamodule import ImageData, PictureSet
-from onward.tasks.images.heat_maps import heat_maps, overlaid
-from onward.tasks.images.model.classifier import ImageClassifier
-from onward.tasks.images.objectives import Objective
+from onward.tasks.images.data.datasets import ImageDataset
+from onward.tasks.images.heat_maps import overlaid
+from onward.tasks.images.objectives import Multilabel, Regression
 from onward.tasks.images.report import predictions
-from onward.tasks.images.report.predictions import Confusions, Predictions
+from onward.tasks.images.report.predictions import (
+    MOST_IMAGES,
+    ClassScore,
+    Confusions,
+    Outputs,
+    Predictions,
+)
 
 TEMPLATE = "tasks/images/report/sections.html"
 
 _MATRIX_CLASSES = 20
 MISTAKES = 24
-_AUGMENTED_PICTURES = 6
+_AUGMENTED_IMAGES = 6
 _VIEWS = 3
 _THUMBNAIL = 160
 _LARGEST_MAP = 500
-_EXPLAINED_AT_ONCE = 4  # gradients take as much memory as training does
 Heat = Callable[[list[Tensor]], Iterator[Tensor]]
-"""From uint8 pictures to their heat maps."""
-
-
-def picture_sections(
-    answers: Predictions,
-    classes: list[str],
-    splits: dict[str, PictureSet],
-    heat: Heat | None = None,
-) -> dict[str, Any]:
-    scored = class_sections(answers, classes, splits["val"], heat)
-    return scored | {"split": "validation", "augmented": augmented(splits["train"])}
+"""From uint8 images to their heat maps."""
+RESAMPLES = 200
+MOST_RESAMPLED_LABELS = 20_000  # labels times resamples, each of which is a sort
 
 
 def class_sections(
-    answers: Predictions, classes: list[str], pictures: PictureSet, heat: Heat | None
+    answers: Predictions, classes: list[str], images: ImageDataset, heat: Heat | None
 ) -> dict[str, Any]:
     """The values that multiclass.html shows."""
     counts = predictions.confusions(answers)
@@ -60,7 +56,7 @@ def class_sections(
         "problem": "multiclass",
         "classes": classes,
         "scored": len(answers.index),
-        "validation_size": len(pictures),
+        "validation_size": len(images),
         "wrong": int((answers.label != answers.predicted).sum()),
         "confusions": counts,
         "matrix_classes": predictions.most_confused(counts, len(classes), _MATRIX_CLASSES),
@@ -69,12 +65,12 @@ def class_sections(
         "bins": bins,
         "calibration_error": predictions.calibration_error(bins),
         "reliability": Chart("Accuracy", reliability, "confidence", 1.0),
-        "mistakes": _mistakes(answers, classes, pictures, heat),
+        "mistakes": _mistakes(answers, classes, images, heat),
     }
 
 
 def _mistakes(
-    scored: Predictions, classes: list[str], pictures: PictureSet, heat: Heat | None
+    scored: Predictions, classes: list[str], images: ImageDataset, heat: Heat | None
 ) -> list[dict[str, Any]]:
     rows = predictions.confident_mistakes(scored, MISTAKES)
     return [
@@ -84,17 +80,15 @@ def _mistakes(
             "predicted": classes[scored.predicted[row]],
             "confidence": float(scored.confidence[row]),
         }
-        for row, shown in zip(
-            rows, gallery(pictures, scored.index[rows].tolist(), heat), strict=True
-        )
+        for row, shown in zip(rows, gallery(images, scored.index[rows].tolist(), heat), strict=True)
     ]
 
 
-def gallery(pictures: PictureSet, index: list[int], heat: Heat | None) -> list[dict[str, Any]]:
-    """What mistake.html shows of each of these pictures."""
-    plain = list(map(pictures.plain, index))
+def gallery(images: ImageDataset, index: list[int], heat: Heat | None) -> list[dict[str, Any]]:
+    """What mistake.html shows of each of these images."""
+    plain = list(map(images.plain, index))
     shown = [
-        {"picture": thumbnail(pixels), "path": pictures.describe(place)}
+        {"image": thumbnail(pixels), "path": images.describe(place)}
         for place, pixels in zip(index, plain, strict=True)
     ]
     for entry, pixels, grid in zip(shown, plain, heat(plain) if heat else (), strict=False):
@@ -102,32 +96,14 @@ def gallery(pictures: PictureSet, index: list[int], heat: Heat | None) -> list[d
     return shown
 
 
-def objective_of(model: LightningModule, data: ImageData) -> Objective:
-    """The model's own has the thresholds."""
-    return model.objective if isinstance(model, ImageClassifier) else data.objective
-
-
-def heat_of(model: LightningModule, data: ImageData, device: torch.device) -> Heat:
-    network: Any = model.network if isinstance(model, ImageClassifier) else model
-    evidence = objective_of(model, data).evidence
-
-    def heat(pictures: list[Tensor]) -> Iterator[Tensor]:
-        model.to(device).eval()
-        for batch in in_batches(pictures, _EXPLAINED_AT_ONCE):
-            inputs = data.on_after_batch_transfer((torch.stack(batch).to(device), None), 0)[0]
-            yield from heat_maps(network, inputs, evidence)
-
-    return heat
-
-
-def augmented(pictures: PictureSet) -> list[dict[str, Any]]:
-    """A few training pictures, each as it is and then as augmentation may change it."""
-    spread = np.linspace(0, len(pictures) - 1, _AUGMENTED_PICTURES).astype(int)
+def augmented(images: ImageDataset) -> list[dict[str, Any]]:
+    """A few training images, each as it is and then as augmentation may change it."""
+    spread = np.linspace(0, len(images) - 1, _AUGMENTED_IMAGES).astype(int)
     samples = []
     with seeded("report"):
         for index in np.unique(spread).tolist():
-            views = [pictures.plain(index), *(pictures[index][0] for _ in range(_VIEWS))]
-            label, path = pictures.label_texts[index], pictures.describe(index)
+            views = [images.plain(index), *(images[index][0] for _ in range(_VIEWS))]
+            label, path = images.label_texts[index], images.describe(index)
             samples.append({"label": label, "path": path, "views": list(map(thumbnail, views))})
     return samples
 
@@ -136,9 +112,9 @@ def thumbnail(pixels: Tensor) -> str:
     return small(_as_image(pixels))
 
 
-def small(picture: Image.Image) -> str:
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    return _data_url(picture, "png" if picture.width <= 64 else "jpeg")
+def small(image: Image.Image) -> str:
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return _data_url(image, "png" if image.width <= 64 else "jpeg")
 
 
 def confusion_map(counts: Confusions, class_count: int) -> str:
@@ -147,20 +123,86 @@ def confusion_map(counts: Confusions, class_count: int) -> str:
     totals: Counter[int] = Counter()
     for (true, _), count in counts.items():
         totals[true] += count
-    picture = Image.new("RGBA", (side, side))
+    image = Image.new("RGBA", (side, side))
     for (true, predicted), count in reversed(counts.most_common()):  # the larger covers the smaller
         colour = (40, 110, 215) if true == predicted else (220, 50, 50)
         opacity = 90 + 165 * count // totals[true]  # a single mistake must still show
         spot = (predicted * side // class_count, true * side // class_count)
-        picture.putpixel(spot, (*colour, opacity))
-    return _data_url(picture, "png")
+        image.putpixel(spot, (*colour, opacity))
+    return _data_url(image, "png")
 
 
 def _as_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).numpy())
 
 
-def _data_url(picture: Image.Image, kind: str) -> str:
+def _data_url(image: Image.Image, kind: str) -> str:
     buffer = io.BytesIO()
-    picture.save(buffer, kind)
+    image.save(buffer, kind)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def dense_sections(
+    answers: Outputs, objective: Any, images: ImageDataset, heat: Heat | None
+) -> dict[str, Any]:
+    places, outputs, targets = answers
+    describe = _labels if isinstance(objective, Multilabel) else _values
+    values, errors = describe(objective, outputs, targets.float())
+    worst = errors.argsort(descending=True, stable=True)[:MISTAKES]
+    worst = worst[errors[worst] > 0]
+    index = [places[row] for row in worst.tolist()]
+    rows = zip(index, gallery(images, index, heat), objective.decode(outputs[worst]), strict=True)
+    return values | {
+        "problem": objective.problem,
+        "scored": len(places),
+        "validation_size": len(images),
+        "mistakes": [
+            shown | {"label": images.label_texts[place], "answer": answer}
+            for place, shown, answer in rows
+        ],
+    }
+
+
+def standard_error(answers: Outputs, objective: Any, images: int) -> float:
+    """Of the monitored score on `images`, by the bootstrap. `answers` may be a sample of them."""
+    count, generator = len(answers.places), torch.Generator().manual_seed(0)
+    resamples = min(RESAMPLES, max(20, MOST_RESAMPLED_LABELS // len(objective.classes)))
+    scores = [
+        objective.scores(answers.outputs[rows], answers.targets[rows].float())[objective.monitor]
+        for rows in torch.randint(count, (resamples, count), generator=generator)
+    ]
+    finite = [score.item() for score in scores if score.isfinite()]
+    return statistics.pstdev(finite or [0.0]) * math.sqrt(count / images)
+
+
+def _labels(
+    objective: Multilabel, outputs: Tensor, targets: Tensor
+) -> tuple[dict[str, Any], Tensor]:
+    actual, given = targets.bool(), objective.given(outputs)
+    scores, wrong = objective.scores(outputs, targets), (actual != given).any(1)
+    counts = torch.stack([actual.sum(0), given.sum(0), (actual & given).sum(0)], dim=1)
+    rows: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "score": ClassScore(index, *counts[index].tolist()),
+            "ap": scores[f"ap/{name}"].item() if actual[:, index].any() else None,
+            "threshold": objective.percent[index].item() / 100,
+        }
+        for index, name in enumerate(objective.classes)
+    ]
+    rows.sort(key=lambda row: 2 if row["ap"] is None else row["ap"])
+    return {"labels": rows, "wrong": int(wrong.sum())}, objective.losses(outputs, targets) * wrong
+
+
+def _values(
+    objective: Regression, outputs: Tensor, targets: Tensor
+) -> tuple[dict[str, Any], Tensor]:
+    scores = {name: score.item() for name, score in objective.scores(outputs, targets).items()}
+    pairs = torch.cat([targets, outputs], dim=1)
+    x, y = (Axis.covering(pairs.flatten().tolist(), *ends) for ends in ((52, 346), (304, 10)))
+    values = {
+        "scores": scores,
+        "baseline": (targets - objective.scale[0]).abs().mean().item(),
+        "scatter": {"x": x, "y": y, "points": pairs[:MOST_IMAGES].tolist()},
+    }
+    return values, (outputs - targets).abs()[:, 0]

@@ -10,13 +10,13 @@ from torch import Tensor
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.errors import UserError
 from onward.tasks.images.config import ImageConfig
-from onward.tasks.images.data.cache import PictureCache
-from onward.tasks.images.data.listing import Picture
+from onward.tasks.images.data.cache import ImageCache
+from onward.tasks.images.data.listing import ImageRecord
 from onward.tasks.images.data.manifest import SplitManifest
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
-from onward.tasks.images.model.cheap_pass import has_int8_kernels
 from onward.tasks.images.model.encoding import INT8, Encoder
 from onward.tasks.images.model.feature_store import KeyedRows
+from onward.tasks.images.model.int8_forward import has_int8_kernels
 from onward.tasks.images.model.network import FrozenPrefix, Network, restore_network
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,11 @@ class Features:
 
 
 def fair_network(
-    config: ImageConfig, checkpoint: Checkpoint, manifest: SplitManifest, pictures: list[Picture]
+    config: ImageConfig, checkpoint: Checkpoint, manifest: SplitManifest, images: list[ImageRecord]
 ) -> tuple[Network, list[str]]:
     """The run's own, or else its backbone as first published. With a note if neither is fair."""
     architecture = checkpoint.task["architecture"]
-    history, present = getattr(manifest.splitter, "history", None), {p.digest for p in pictures}
+    history, present = getattr(manifest.splitter, "history", None), {p.digest for p in images}
     is_new = not config.model.weights or bool(history and not history.trained & present)
     is_fair = is_new and config.finetune.strategy == "probe"
     is_published = architecture["library"] not in (OWN, *BUILT_IN.values())
@@ -61,7 +61,7 @@ def fair_network(
 
 
 def features_of(
-    config: ImageConfig, network: Network, cache: PictureCache, pictures: list[Picture]
+    config: ImageConfig, network: Network, cache: ImageCache, images: list[ImageRecord]
 ) -> Features:
     """A probe has left most of them in the cache."""
     finetune, preprocessing = config.finetune, cache.reader.preprocessing
@@ -69,13 +69,13 @@ def features_of(
     precision = finetune.cache_precision
     if not (has_int8_kernels(device.type) if precision == INT8 else device.type == "cuda"):
         precision = "32-true"
-    prefix = FrozenPrefix(network.head.in_features)
+    prefix = FrozenPrefix(network.num_features)
     encoder = Encoder(
         network.to(device), prefix, preprocessing, finetune.cache_batch_size, precision
     )
 
-    def plain(picture: Picture) -> Tensor:
-        return preprocessing.fit_pixels(cache[picture.slot])
+    def plain(image: ImageRecord) -> Tensor:
+        return preprocessing.fit_pixels(cache[image.slot])
 
-    rows = encoder.rows(pictures, plain, int(finetune.cache_gb * 10**9))
+    rows = encoder.rows(images, plain, int(finetune.cache_gb * 10**9))
     return Features(rows, network.widths)

@@ -1,4 +1,4 @@
-"""Labels that a head, fitted to all the other pictures, firmly contradicts."""
+"""Labels that a head fitted to all other images contradicts, and images far from all others."""
 
 import math
 from collections import Counter, defaultdict
@@ -9,17 +9,28 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from onward.tasks.images.data.listing import JOINER
-from onward.tasks.images.model.calibration import as_classes, as_labels, as_values
-from onward.tasks.images.model.ridge import DENSE_PENALTIES, Calibrate, HeadFit, Ridge
+from onward.tasks.images.model.ridge import (
+    DENSE_PENALTIES,
+    Calibrate,
+    HeadFit,
+    Ridge,
+    as_classes,
+    as_labels,
+    as_values,
+)
 from onward.tasks.images.objectives import OBJECTIVES
 from onward.tasks.images.review.features import BATCH, Features
 
-FEWEST = 3  # pictures of a class; with fewer, leaving one out leaves nothing to learn it from
+FEWEST = 3  # images of a class; with fewer, leaving one out leaves nothing to learn it from
 CLEAR_MARGIN = 0.1  # in the regression's own unit, in which a class is 1 and the others 0
 CUT_OFFS = {"multiclass": math.log(100), "multilabel": math.log(19), "regression": 4.0}
 """Log odds against the label; for a regression, its error in robust standard deviations."""
+NEIGHBOURS = 5
+MOST_COMPARED = 8192
+FENCE = 1.5  # interquartile ranges above the third quartile, as in a box plot
 
 
 class Suspect(NamedTuple):
@@ -35,7 +46,7 @@ def too_rare(labels: list[str], problem: str) -> set[str]:
 
 
 def twins(labels: list[str], originals: Sequence[int]) -> list[list[int]]:
-    """The places of the copies of each picture that share a label."""
+    """The places of the copies of each image that share a label."""
     places = defaultdict(list)
     for place, key in enumerate(zip(originals, labels, strict=True)):
         places[key].append(place)
@@ -115,3 +126,27 @@ def _out_of_sample(
     ridge = Ridge(features.batches(places), targets, outputs, sum(features.widths))
     fit = ridge.best(DENSE_PENALTIES, features.widths, calibrate)
     return fit, ridge.out_of_sample(fit, features.batches(places))
+
+
+def outliers(features: Features, originals: list[int]) -> list[tuple[int, float]]:
+    """Places and distances, the farthest first. Copies share an original, and count as one."""
+    firsts = {original: place for place, original in reversed(list(enumerate(originals)))}
+    if len(firsts) <= 2 * NEIGHBOURS:
+        return []
+    first_copies = torch.tensor([firsts[original] for original in originals])
+    order = torch.randperm(len(firsts), generator=torch.Generator().manual_seed(0))
+    compared = first_copies.unique()[order[:MOST_COMPARED]]
+
+    def directions(batch: Tensor) -> Tensor:
+        return normalize(batch[:, -features.widths[-1] :])
+
+    others, parts = torch.cat([*map(directions, features.batches(compared))]), []
+    batches = features.batches(torch.arange(len(originals)))
+    for batch, own in zip(batches, first_copies.split(BATCH), strict=True):
+        apart = (1 - directions(batch) @ others.T).where(own[:, None] != compared, torch.inf)
+        parts.append(apart.topk(NEIGHBOURS, largest=False).values.mean(1))
+    distances = torch.cat(parts)
+    low, high = distances[compared].quantile(torch.tensor([0.25, 0.75]))
+    places = distances.argsort(descending=True, stable=True)
+    places = places[distances[places] > high + FENCE * (high - low)]
+    return list(zip(places.tolist(), distances[places].tolist(), strict=True))

@@ -1,1 +1,1 @@
-"""Choosing the backbone, the picture size and the length of training, by trying them."""
+"""Choosing the backbone, the image size and the length of training, by trying them."""

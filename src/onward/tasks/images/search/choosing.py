@@ -1,4 +1,4 @@
-"""Choosing a rung of the ladder, and then as much fine-tuning as there is time for."""
+"""Choosing a backbone and an image size, and then as much fine-tuning as there is time for."""
 
 import hashlib
 import logging
@@ -12,10 +12,10 @@ from onward.engine.recipe.lr_finder import RATES
 from onward.tasks.images import defaults, resolving
 from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.data.preparing import DataStats
-from onward.tasks.images.defaults import Rung
+from onward.tasks.images.defaults import Candidate
 from onward.tasks.images.model.building import NetworkBuilder
 from onward.tasks.images.search import timing
-from onward.tasks.images.search.ladder import Ladder
+from onward.tasks.images.search.model_search import ModelSearch
 from onward.tasks.images.search.probe import Probe, Sample
 from onward.tasks.images.search.timing import Pace
 
@@ -42,18 +42,20 @@ def _chosen(
     config = builder.task.config
     situation = resolving.situation(config, stats, builder.task.context.device)
     if not _starts_as_a_probe(builder):
-        is_timed = budget.is_set and not config.is_glance
+        is_timed = budget.is_set and not config.is_debug_run
         return _length(builder, asked, budget, is_encoded=False) if is_timed else {}
     budget.base_on(_basis(builder))
     first = Probe(builder, stats)
-    ladder = Ladder(first, lambda r: Probe(build(r.settings), stats), asked, situation, budget)
-    rung = ladder.climb()
-    chosen = {key: value for key, value in rung.settings.items() if asked.to_tree()[key] == AUTO}
+    search = ModelSearch(first, lambda r: Probe(build(r.settings), stats), asked, situation, budget)
+    candidate = search.run()
+    chosen = {
+        key: value for key, value in candidate.settings.items() if asked.to_tree()[key] == AUTO
+    }
     if not budget.is_set:
-        return {} if rung == first.rung else chosen
+        return {} if candidate == first.candidate else chosen
     if asked.finetune.validate_first == AUTO and config.finetune.validate_first:
         chosen["finetune.validate_first"] = True  # so the run never ends below its best trial
-    winner, pace = ladder.probe(rung).builder, ladder.pace(rung)
+    winner, pace = search.probe(candidate).builder, search.pace(candidate)
     budget.record.closing = timing.closing(winner, pace)
     if asked.finetune.strategy == "probe":
         return chosen
@@ -63,7 +65,7 @@ def _chosen(
     if left >= FEWEST_EPOCHS * timing.epoch(winner, pace.in_training()):
         tuning = chosen | {"finetune.strategy": "probe_then_full"}
         turns = defaults.with_turns(str(winner.task.config.data.augment))
-        if turns and asked.data.augment == AUTO and ladder.tolerates_turns(rung, turns):
+        if turns and asked.data.augment == AUTO and search.tolerates_turns(candidate, turns):
             tuning |= {"data.augment": turns}
             tuning |= {"finetune.views": 1} if asked.finetune.views == AUTO else {}
         return tuning | _length(build(tuning), asked, budget, is_encoded=True)
@@ -78,15 +80,18 @@ def advice(builder: NetworkBuilder, stats: DataStats, metrics: dict[str, float])
         return ""
     if not metrics or (accuracy := metrics.get("val/acc")) == 1:
         return "More time would buy nothing that this validation split could show."
-    now, pace = Rung.of(config.to_tree().flat()), timing.frozen_pace(builder)
+    now, pace = Candidate.of(config.to_tree().flat()), timing.frozen_pace(builder)
     situation = resolving.situation(config, stats, builder.task.context.device)
-    stronger = Rung(defaults.STRONGER_BACKBONE, now.size)
+    stronger = Candidate(defaults.STRONGER_BACKBONE, now.size)
     whole, part = Sample.whole(builder.data), Sample.part(builder.data)
     passes = [(now, whole), (stronger, whole)]
     passes += [
-        (rung, part) for rung in defaults.rungs_above(situation, now, now.name, builder.spec)[:1]
+        (candidate, part)
+        for candidate in defaults.larger_candidates(situation, now, now.name, builder.spec)[:1]
     ]
-    seconds = sum(pace.times(rung.work / now.work).of(*sample.counts) for rung, sample in passes)
+    seconds = sum(
+        pace.times(candidate.work / now.work).of(*sample.counts) for candidate, sample in passes
+    )
     seconds += timing.probe_run(builder, pace.times(stronger.work / now.work))
     line = f"With more time, budget={as_span(MARGIN * seconds)} has room for {stronger.name}."
     if accuracy is None:

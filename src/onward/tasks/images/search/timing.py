@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 
 from onward.engine.hardware.memory import is_out_of_memory, release_memory
-from onward.tasks.images.memory_format import memory_format
 from onward.tasks.images.model.building import NetworkBuilder
 from onward.tasks.images.model.encoding import HALVES
 from onward.tasks.images.model.reference_keeper import FEWEST_ENCODED, SHARE_ENCODED
+from onward.tasks.images.preprocessing import memory_format
 from onward.tasks.images.report.sections import MISTAKES
 
 # Rough figures for what surrounds the network's own work.
 SECONDS_TO_CLOSE = 2.0
 SECONDS_A_STEP = 0.008
-SECONDS_A_PICTURE = 0.0004
+SECONDS_AN_IMAGE = 0.0004
 SAVED_BYTES_A_SECOND = 2e8
 PASSES_A_HEAT_MAP = 7
 PASSES_A_STEP = 3.2
@@ -25,7 +25,7 @@ CPU_PIXELS = 20 * 112**2
 
 
 class Pace(NamedTuple):
-    """The seconds that one picture takes."""
+    """The seconds that one image takes."""
 
     train: float
     val: float
@@ -69,12 +69,12 @@ def training_pace(builder: NetworkBuilder) -> Pace:
 
 def _timed_step(builder: NetworkBuilder, count: int) -> Pace:
     config, device, network = builder.task.config, builder.task.context.device, builder.network
-    pictures = torch.zeros(count, 3, config.data.image_size, config.data.image_size, device=device)
+    images = torch.zeros(count, 3, config.data.image_size, config.data.image_size, device=device)
     half = HALVES.get(str(config.trainer.precision))
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     started = time.monotonic()
     with torch.autocast(device, half, enabled=bool(half)):
-        total = network(pictures.contiguous(memory_format=memory_format())).sum()
+        total = network(images.contiguous(memory_format=memory_format())).sum()
     total.item()  # waits for a GPU
     forward = time.monotonic() - started
     torch.autograd.grad(total, trained, materialize_grads=True)[0].sum().item()
@@ -88,7 +88,7 @@ def closing(builder: NetworkBuilder, pace: Pace) -> float:
 
 
 def probe_run(builder: NetworkBuilder, pace: Pace) -> float:
-    """All of a probe's run but its pass over the pictures."""
+    """All of a probe's run but its pass over the images."""
     views, count = builder.task.config.finetune.views, builder.data.train_count
     epochs = (views - 1) * count * pace.train + 3 * epoch(builder, Pace(0, 0))
     return restart(builder, pace) + epochs + closing(builder, pace)
@@ -97,7 +97,7 @@ def probe_run(builder: NetworkBuilder, pace: Pace) -> float:
 def restart(builder: NetworkBuilder, pace: Pace) -> float:
     """Building the run again with what was chosen, and fitting its head."""
     batches = 2 * builder.task.config.finetune.cache_batch_size
-    return 2 * _saving(builder) + batches * pace.val + SECONDS_A_PICTURE * builder.data.train_count
+    return 2 * _saving(builder) + batches * pace.val + SECONDS_AN_IMAGE * builder.data.train_count
 
 
 def epoch(builder: NetworkBuilder, pace: Pace) -> float:
@@ -107,7 +107,7 @@ def epoch(builder: NetworkBuilder, pace: Pace) -> float:
     train = _limited(train, trainer.max_steps if trainer.max_steps > 0 else None, batch)
     val = _limited(counts["val"], trainer.limit_val_batches, batch)
     scored = val and val + max(FEWEST_ENCODED, counts["train"] // SHARE_ENCODED)
-    work = train * (pace.train + SECONDS_A_PICTURE) + scored * pace.val
+    work = train * (pace.train + SECONDS_AN_IMAGE) + scored * pace.val
     steps = train / batch * SECONDS_A_STEP
     return work / config.trainer.world_size + steps + _saving(builder)
 

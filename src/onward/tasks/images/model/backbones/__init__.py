@@ -22,7 +22,7 @@ LIBRARY_MODULES = {
     TRANSFORMERS: "from_transformers",
 }
 SIZE_ERRORS = (RuntimeError, ValueError, AssertionError, TypeError)
-"""What backbones raise on pictures of a size that they cannot take."""
+"""What backbones raise on images of a size that they cannot take."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class BackboneSpec:
     preprocessing: Preprocessing
     """What its weights expect, at the size they were trained on."""
     stride: int
-    """Picture sizes are best a multiple of this."""
+    """Image sizes are best a multiple of this."""
     fixed_size: bool = False
-    """Whether it keeps its own picture size unless another is asked for."""
+    """Whether it keeps its own image size unless another is asked for."""
     bgr: bool = False
     """Whether it takes blue first. The Network reorders, so that every input stays RGB."""
     takes_size: Callable[[int], bool] = field(default=lambda size: True, compare=False)
@@ -47,10 +47,10 @@ class Library(Protocol):
     def look_up(self, name: str) -> BackboneSpec: ...
 
     def build(self, name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
-        """The library's own model without its classifier, for pictures of `size` pixels."""
+        """The library's own model without its classifier, for images of `size` pixels."""
 
-    def features(self, backbone: nn.Module, pictures: Tensor) -> Tensor:
-        """One vector a picture."""
+    def features(self, backbone: nn.Module, images: Tensor) -> Tensor:
+        """One vector an image."""
 
 
 @runtime_checkable

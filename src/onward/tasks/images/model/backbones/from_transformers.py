@@ -63,7 +63,7 @@ def build(
         model = transformers.AutoModel.from_config(settings, **options)
     if share := _masked_share(model):  # an earlier run, which keeps the model that it began with
         log.warning(
-            "%s was stored with a random %.0f%% of each picture hidden, even in validation and "
+            "%s was stored with a random %.0f%% of each image hidden, even in validation and "
             "prediction. A new run from its pretrained weights hides nothing.",
             name,
             100 * share,
@@ -80,8 +80,8 @@ def build(
     return model
 
 
-def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
-    output = backbone(**_arguments(backbone, pictures))
+def features(backbone: nn.Module, images: Tensor) -> Tensor:
+    output = backbone(**_arguments(backbone, images))
     pooled = getattr(output, "pooler_output", None)
     if pooled is not None:
         return pooled.flatten(1)
@@ -93,7 +93,7 @@ def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
 
 
 def _takes_size(name: str, config: dict[str, Any], size: int) -> bool:
-    """Tried on a blank copy, because Swin shrinks its windows for good on a small picture."""
+    """Tried on a blank copy, because Swin shrinks its windows for good on a small image."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         with torch.device("meta"):
             model = build(name, config, size, pretrained=False)
@@ -124,21 +124,21 @@ def _settings(name: str, config: dict[str, Any]) -> Any:
             "Upgrade transformers, or choose another model.name.",
         ) from error
     if hasattr(kind, "forward") and "pixel_values" not in _parameters(kind.forward):
-        raise UserError(f"{name} does not take pictures as pixels.", "Choose another model.name.")
+        raise UserError(f"{name} does not take images as pixels.", "Choose another model.name.")
     return settings
 
 
-def _arguments(backbone: Any, pictures: Tensor) -> dict[str, Any]:
+def _arguments(backbone: Any, images: Tensor) -> dict[str, Any]:
     taken, patch = _parameters(type(backbone).forward), getattr(backbone.config, "patch_size", None)
-    arguments: dict[str, Any] = {"pixel_values": pictures}
+    arguments: dict[str, Any] = {"pixel_values": images}
     if "interpolate_pos_encoding" in taken:
         arguments["interpolate_pos_encoding"] = True
     if "spatial_shapes" in taken and isinstance(patch, int):
-        arguments |= to_patches(pictures, patch)
+        arguments |= to_patches(images, patch)
     if "noise" in taken and isinstance(patch, int) and not _masked_share(backbone):
         # Or a masked autoencoder shuffles its patches at random.
-        order = torch.arange((pictures.shape[-1] // patch) ** 2, device=pictures.device)
-        arguments["noise"] = order.float().expand(pictures.shape[0], -1)
+        order = torch.arange((images.shape[-1] // patch) ** 2, device=images.device)
+        arguments["noise"] = order.float().expand(images.shape[0], -1)
     return arguments
 
 

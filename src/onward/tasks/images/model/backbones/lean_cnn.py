@@ -1,4 +1,4 @@
-"""A network for pictures of about 28 pixels that learns in few epochs and few operations."""
+"""A network for images of about 28 pixels that learns in few epochs and few operations."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ HIDDEN = 192
 
 
 class LeanCNN(nn.Module):
-    """Ends in a linear layer over all places: on centred pictures, a mean learns more slowly."""
+    """Ends in a linear layer over all places: on centred images, a mean learns more slowly."""
 
     def __init__(self, stages: list[list[int]], hidden: int, size: int) -> None:
         super().__init__()
@@ -27,8 +27,8 @@ class LeanCNN(nn.Module):
         self.linear = nn.Linear(narrow * size**2, hidden, bias=False)
         self.norm = nn.LayerNorm(hidden)
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        return self.norm(self.linear(self.layers(pictures).flatten(1))).relu()
+    def forward(self, images: Tensor) -> Tensor:
+        return self.norm(self.linear(self.layers(images).flatten(1))).relu()
 
 
 def _layer(narrow: int, wide: int, halve: bool) -> nn.Sequential:

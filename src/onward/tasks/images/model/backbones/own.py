@@ -24,8 +24,8 @@ def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.
     return backbone
 
 
-def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
-    output = backbone(pictures.contiguous())  # not channels-last, which breaks `.view`
+def features(backbone: nn.Module, images: Tensor) -> Tensor:
+    output = backbone(images.contiguous())  # not channels-last, which breaks `.view`
     if not isinstance(output, Tensor) or output.ndim not in (2, 3, 4):
         raise UserError(
             f"{type(backbone).__name__} does not return one tensor of features.",

@@ -1,4 +1,4 @@
-"""What a Hugging Face processor does to a picture, found by showing it some.
+"""What a Hugging Face processor does to an image, found by showing it some.
 
 Its settings do not tell: each class reads them in its own way, and some have steps of their own.
 """
@@ -24,10 +24,10 @@ def imitate(name: str, processor: Any, own_size: int) -> tuple[Preprocessing, bo
     flat = [Image.new("RGB", (side, side), colour) for colour in (BLACK, WHITE, RED, *MIXED)]
     probes = [*flat, _ramps(side)]
     try:
-        theirs = _pictures_from(processor(images=probes, return_tensors="pt")).double()
+        theirs = _images_from(processor(images=probes, return_tensors="pt")).double()
     except Exception as error:  # each processor has errors of its own
         raise _unmatched(
-            name, f"it does not give one array of pixels a picture ({error})"
+            name, f"it does not give one array of pixels an image ({error})"
         ) from error
     black, white, red = theirs[:3, :, theirs.shape[2] // 2, theirs.shape[3] // 2]
     if not (white > black).all():
@@ -43,22 +43,22 @@ def imitate(name: str, processor: Any, own_size: int) -> tuple[Preprocessing, bo
     ours = Preprocessing(size, _resize(processor, levels[-1, 0]), interpolation, mean, std)
     errors = (torch.stack([ours.fit(probe) for probe in probes]) - levels).abs()
     if not errors[:-1].max() <= 1:
-        raise _unmatched(name, "it pads pictures, or does more to colours than scale and shift")
+        raise _unmatched(name, "it pads images, or does more to colours than scale and shift")
     if not errors[-1].mean() <= 1 + 255 / size:  # one pixel, as resizers differ in their rounding
-        raise _unmatched(name, "it does more to a picture's shape than resize and crop its centre")
+        raise _unmatched(name, "it does more to an image's shape than resize and crop its centre")
     return ours, is_bgr
 
 
-def to_patches(pictures: Tensor, patch: int) -> dict[str, Tensor | None]:
+def to_patches(images: Tensor, patch: int) -> dict[str, Tensor | None]:
     """The arguments of a model that takes a list of patches, as SigLIP 2 NaFlex does."""
-    count, across = pictures.shape[0], pictures.shape[-1] // patch
-    grid = pictures.reshape(count, 3, across, patch, across, patch)
+    count, across = images.shape[0], images.shape[-1] // patch
+    grid = images.reshape(count, 3, across, patch, across, patch)
     patches = grid.permute(0, 2, 4, 3, 5, 1).reshape(count, across * across, -1)
     shapes = torch.ones_like(patches[:, 0, :2], dtype=torch.long) * across
     return {"pixel_values": patches, "pixel_attention_mask": None, "spatial_shapes": shapes}
 
 
-def _pictures_from(output: Any) -> Tensor:
+def _images_from(output: Any) -> Tensor:
     """What a processor gave, as (count, 3, height, width)."""
     pixels = output["pixel_values"]
     if "spatial_shapes" in output:
@@ -104,7 +104,7 @@ def _stated_sides(processor: Any, size: int) -> Iterable[int]:
 
 def _unmatched(name: str, reason: str) -> UserError:
     return UserError(
-        f"Onward cannot prepare pictures as the processor of {name} does: {reason}.",
+        f"Onward cannot prepare images as the processor of {name} does: {reason}.",
         "Choose another model.name, or wrap the model and its processor's steps in an nn.Module "
         "of your own, and name that as model.backbone._target_.",
     )

@@ -1,4 +1,4 @@
-"""A small convolutional network for training from scratch on small pictures."""
+"""A small convolutional network for training from scratch on small images."""
 
 from collections import OrderedDict
 from itertools import pairwise
@@ -22,8 +22,8 @@ class SmallCNN(nn.Module):
         for narrow, wide in pairwise(widths):
             self.stages.append(_stage(narrow, wide, halve=True))
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        return self.stages(pictures).mean((2, 3))
+    def forward(self, images: Tensor) -> Tensor:
+        return self.stages(images).mean((2, 3))
 
 
 def _stage(narrow: int, wide: int, halve: bool) -> nn.Sequential:
@@ -58,5 +58,5 @@ def refuse_pretrained(name: str, pretrained: bool) -> None:
         )
 
 
-def features(backbone: nn.Module, pictures: Tensor) -> Tensor:
-    return backbone(pictures)
+def features(backbone: nn.Module, images: Tensor) -> Tensor:
+    return backbone(images)
