@@ -13,7 +13,7 @@ from pathlib import Path
 from onward import child
 from tests.pretend_gpu.machine import Machine, assert_none_in
 
-child.PRELOADED += ["onward.commands.doctor", "torch.utils.tensorboard"]
+child.PRELOADED += ["tests.warm"]
 PATIENCE = 600
 PROJECT = Path(__file__).resolve().parents[1]
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")

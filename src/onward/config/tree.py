@@ -1,6 +1,5 @@
 """Settings as they are composed and stored: nested plain values, not yet checked."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ class Tree:
     """Takes dotted keys. Nothing in it is interpolated, so a stored one is only data."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = copy.deepcopy(dict(values))
+        self.values = map_text(dict(values), lambda text: text)  # a copy, quicker than deepcopy
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key, ...)) is ...:

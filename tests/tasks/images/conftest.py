@@ -1,9 +1,6 @@
 import pytest
 
-from onward import child
 from tests.tasks.images.image_folders import write_images
-
-child.PRELOADED += ["onward.tasks.images.task", "timm"]
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import sys
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -179,6 +180,7 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES}
 
 
+@cache
 def _version(library: str) -> str:
     try:
         return metadata.version(library)

@@ -186,6 +186,22 @@ def write_findings(path: Path, key: str, settings: dict[str, Any], /, **page: An
 
 
 def render(template: str, shorten: Callable[[str], str], **values: Any) -> str:
+    return templates(shorten).get_template(template).render(**values)
+
+
+class _Compiled(jinja2.BytecodeCache):
+    """Each page has an environment of its own, and compiling its templates is most of its time."""
+
+    code: ClassVar[dict[str, Any]] = {}
+
+    def load_bytecode(self, bucket: Any) -> None:
+        bucket.code = self.code.get(bucket.checksum + bucket.key)
+
+    def dump_bytecode(self, bucket: Any) -> None:
+        self.code[bucket.checksum + bucket.key] = bucket.code
+
+
+def templates(shorten: Callable[[str], str]) -> jinja2.Environment:
     def for_others(value: Any) -> Any:
         """A page may be mailed. Markup has been through here already, and an image is no text."""
         is_text = type(value) is str or isinstance(value, Path)
@@ -193,6 +209,7 @@ def render(template: str, shorten: Callable[[str], str], **values: Any) -> str:
 
     environment = jinja2.Environment(
         finalize=for_others,
+        bytecode_cache=_Compiled(),
         loader=jinja2.PackageLoader("onward", "."),
         autoescape=True,
         trim_blocks=True,
@@ -201,7 +218,7 @@ def render(template: str, shorten: Callable[[str], str], **values: Any) -> str:
     environment.filters |= {"figure": _figure, "percent": "{:.1%}".format, "leaves": leaves}
     environment.filters["json"] = partial(json.dumps, ensure_ascii=False, default=str)
     environment.globals["render"] = lambda part, values: render(part, shorten, **values)
-    return environment.get_template(template).render(**values)
+    return environment
 
 
 def _figure(value: Any) -> str:
