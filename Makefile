@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadscope
 
 .DEFAULT_GOAL := help
-.PHONY: help train drill test test-slow test-cuda gpu-check bench soak lint format install clean
+.PHONY: help train drill test test-slow test-cuda gpu-check bench soak lint format docs install clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
@@ -50,6 +50,9 @@ lint: .venv/.installed-dev ## Check style, types and the direction of imports
 format: .venv/.installed-dev ## Fix what can be fixed automatically
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/.installed ## Write the keys in docs/reference.md again
+	$(BIN)/python -m scripts.reference
 
 install: .venv/.installed ## Only build .venv
 

@@ -1,18 +1,15 @@
-"""docs/own-task.md, followed in a folder outside the package."""
+"""The manual's own data module and model, followed in a folder outside the package."""
 
-import re
 import shlex
 import signal
-from pathlib import Path
 
 import pytest
 
+from tests.manual import blocks, named_files, section
 from tests.runs import assert_same_runs, load, metric_rows, summary
 
-PROJECT = Path(__file__).parents[1]
-GUIDE = (PROJECT / "docs" / "own-task.md").read_text(encoding="utf-8")
-FILES = re.findall(r"`(\S+)`:\n\n```(?:python|yaml)\n(.*?)```", GUIDE, re.DOTALL)
-COMMANDS = re.search(r"## Run it\n.*?```sh\n(.*?)```", GUIDE, re.DOTALL)[1]
+GUIDE = section("docs/project.md", "Your own data and module")
+FILES, (COMMANDS,) = named_files(GUIDE), blocks(GUIDE, "sh")
 TRAIN = ("train", "--config-dir", "conf")
 SPIRALS = (*TRAIN, "experiment=spirals", "threads=1", "logger=csv", "trainer.max_epochs=2")
 AMP = ("trainer.precision=16-mixed", "amp.force=true")

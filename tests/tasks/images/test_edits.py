@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 
 import onward as package
 from onward.tasks.images.model.network import CachedImages, cut_before
+from tests.manual import blocks, change, section
 from tests.projects import edit, make_project
 from tests.runs import SELF_KILL, load, summary
 from tests.tasks.images.model.networks import make_network, random_images
@@ -19,28 +20,8 @@ from tests.tasks.images.model.networks import make_network, random_images
 LOSS = "        loss = losses.mean()\n"
 STEP = "        kept = 1.0\n"
 FORWARD = "        return self.network(images)\n"
-INIT = "        self.classes = classes\n"
 NORMALIZE = "        images = self.splits.normalize(images)\n"
-SECOND_HEAD = (
-    (INIT, INIT + "        self.brightness = torch.nn.Linear(network.num_features, 1)\n"),
-    (
-        FORWARD,
-        "        features = self.network.features(images)\n"
-        "        return self.network.logits(features), self.brightness(features)\n",
-    ),
-    (
-        "        logits = self(images)\n        losses",
-        "        logits, level = self(images)\n        losses",
-    ),
-    (
-        "        logits = self(images)\n        scores",
-        "        logits, _ = self(images)\n        scores",
-    ),
-    (
-        LOSS,
-        "        loss = losses.mean() + (level[:, 0] - images.mean((1, 2, 3))).square().mean()\n",
-    ),
-)
+SECOND_HEAD = list(map(change, blocks(section("docs/project.md", "Add a second head"), "diff")))
 
 
 class Backbone(nn.Sequential):

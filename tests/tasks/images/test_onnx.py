@@ -22,10 +22,10 @@ from onward.inference import onnx_program
 from onward.inference.export_checks import ExportData, ExportScores
 from onward.inference.exporting import export
 from onward.inference.loading import as_predictor, open_model
+from tests.manual import blocks, section
 from tests.runs import summary
 
 pytestmark = pytest.mark.slow
-MANUAL = Path(__file__).parents[3] / "docs/export.md"
 SITE = Path(np.__file__).parents[1]
 
 
@@ -198,7 +198,8 @@ def test_load_imports_no_torch(exported, images):
 def test_the_manuals_python_runs(exported, bare_python, images, tmp_path, monkeypatch, capsys):
     shutil.copytree(exported[0], tmp_path / "exports/onnx")
     Image.open(images / "val/owl/000.png").save(tmp_path / "photo.jpg")
-    with_onward, alone = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)
+    titles = ("From Python", "With the ONNX files alone")
+    with_onward, alone = (blocks(section("docs/export.md", title), "python")[0] for title in titles)
     monkeypatch.chdir(tmp_path)
     exec(with_onward, {})
     assert capsys.readouterr().out.startswith("owl ")

@@ -1,4 +1,4 @@
-"""docs/second-round.md, followed on a folder with some wrong labels, and what it relies on."""
+"""The manual's second round, followed on a folder with some wrong labels, and what it relies on."""
 
 import csv
 import json
@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from onward.tasks.images.data.manifest import SplitManifest
+from tests.manual import section
 from tests.runs import load, summary
 from tests.tasks.images.image_folders import write_images
 from tests.tasks.images.model.hugging_face import save_model
 
-PAGE = (Path(__file__).parents[3] / "docs" / "second-round.md").read_text(encoding="utf-8")
+PAGE = section("docs/evaluate.md", "A second round, step by step")
 STEPS = [
     [shlex.split(line)[1:] for line in block.splitlines()]
     for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)

@@ -1,12 +1,10 @@
-"""docs/change-it.md, followed section by section."""
+"""The examples of docs/project.md that train on images, as they stand."""
 
 import csv
-import re
 import shlex
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,36 +12,35 @@ import yaml
 
 import onward as package
 from onward.engine.errors import UserError
+from onward.tasks.images.model.classifier import ImageClassifier
+from onward.tasks.images.model.freezing import Caching, FreezeSchedule
+from tests.manual import PROJECT, blocks, change, named_files, section
 from tests.processes import python
+from tests.projects import edit
 from tests.runs import SELF_KILL, assert_same_runs, load, summary
+from tests.tasks.images.model.networks import changed_keys, copy_state
 
-PROJECT = Path(__file__).parents[3]
-PAGE = (PROJECT / "docs" / "change-it.md").read_text(encoding="utf-8")
-SECTIONS = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])
 QUICK = ("threads=1", "logger=csv", "trainer.max_epochs=4")
-
-
-def files(title, language="python|yaml"):
-    return re.findall(rf"`(\S+)`:\n\n```(?:{language})\n(.*?)```", SECTIONS[title], re.DOTALL)
 
 
 @pytest.fixture
 def follow(onward, images, tmp_path):
     """Writes a section's files and runs its commands. Returns the run, the commands and outputs."""
 
-    def section(title):
+    def run(title):
+        text = section("docs/project.md", title)
         (tmp_path / "photos").symlink_to(images)
-        for name, text in files(title):
+        for name, content in named_files(text):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        (lines,) = re.findall(r"```sh\n(.*?)```", SECTIONS[title], re.DOTALL)
+            (tmp_path / name).write_text(content)
+        (lines,) = blocks(text, "sh")
         commands = [shlex.split(line)[1:] for line in lines.splitlines()]
         outputs = [onward(*words, *QUICK * (words[0] == "train")).output for words in commands]
         assert "Warning" not in "".join(outputs)
-        (run,) = tmp_path.glob("runs/2*")
-        return run, commands, outputs
+        (folder,) = tmp_path.glob("runs/2*")
+        return folder, commands, outputs
 
-    return section
+    return run
 
 
 def test_the_loss(follow, onward, tmp_path):
@@ -112,12 +109,8 @@ def test_a_key(onward, images, tmp_path):
     clone = tmp_path / "clone"
     for folder in ("src", "conf"):
         shutil.copytree(PROJECT / folder, clone / folder)
-    for name, diff in files("A key", "diff"):
-        lines = diff.splitlines(keepends=True)
-        before = "".join(line[1:] for line in lines if line[0] == " ")
-        text = (clone / name).read_text()
-        assert text.count(before) == 1
-        (clone / name).write_text(text.replace(before, "".join(line[1:] for line in lines)))
+    for name, diff in named_files(section("CONTRIBUTING.md", "Add a key"), "diff"):
+        edit(clone / name, change(diff))
     train = ("train", f"data.root={images}", "model=small_cnn", *QUICK)
     onward(*train, "run_dir=whole")
     onward(*train, "run_dir=old", SELF_KILL.format([1]), status=-signal.SIGKILL)
@@ -132,3 +125,24 @@ def test_a_key(onward, images, tmp_path):
     assert not old["state_dict"]["network.head.weight"].equal(
         new["state_dict"]["network.head.weight"]
     )
+
+
+def test_without_configs(images, tmp_path, monkeypatch):
+    (tmp_path / "photos").symlink_to(images)
+    monkeypatch.chdir(tmp_path)
+    (code,) = blocks(section("docs/project.md", "Without configs"), "python")
+    exec(code, names := {})
+    data, network = names["data"], names["model"].network
+    assert summary("runs/script")["metrics"]["val/acc"] > 0.9
+
+    before = copy_state(network)
+    probe = ImageClassifier(
+        network, data.classes, FreezeSchedule.of(network, "probe", caching=Caching())
+    )
+    passes = []
+    network.backbone.register_forward_hook(lambda *_: passes.append(probe.current_epoch))
+    package.Trainer(default_root_dir="probe", max_epochs=2).fit(probe, datamodule=data)
+    assert changed_keys(before, network.state_dict()) == {"head.weight", "head.bias"}
+    assert set(passes) == {0}
+    with pytest.raises(UserError, match=r"Did you mean data\.image_size"):
+        type(data)("photos", imagesize=8)
