@@ -44,6 +44,7 @@ def test_a_killed_run_scores_and_goes_on_as_it_did(onward, sample):
     assert_goes_on_as_it_did(onward, sample.name, then, *again * (sample.name == "dividing"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", each("sweep"))
 def test_a_sweep_gives_its_remaining_jobs_the_same_batch(onward, sample):
     assert_goes_on_as_it_did(onward, "sweep", unpack(sample, onward.cwd), "-m")

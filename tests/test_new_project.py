@@ -52,6 +52,7 @@ def test_onward_is_never_asked_for_by_its_name_alone(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_tabular_project_gives_onwards_bits_and_every_verb_uses_its_code(onward, tmp_path):
     project = make_project(tmp_path / "project", "tabular")
     onward("train", "experiment=tabular", "data.rows=300", *QUICK, "run_dir=own")

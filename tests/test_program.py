@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.processes import python
 from tests.projects import edit
@@ -49,10 +50,12 @@ def test_a_callback_of_the_programs_sees_the_test_and_the_scores_come_back(mine,
     assert f"tested\n{{'test/loss': {score}}}" in said
 
 
-def test_an_argument_of_instantiate_becomes_a_setting(mine, onward, tmp_path):
-    mine(("instantiate(cfg.model)", "instantiate(cfg.model, hidden=5)"))
-    assert load(tmp_path / "run")["state_dict"]["layers.0.weight"].shape == (5, 10)
-    onward("eval", "ckpt_path=run")
+def test_code_after_fit_finds_the_weights_even_if_nothing_was_left_to_train(mine, tmp_path):
+    save = '    __import__("torch").save(model.state_dict(), "after.pt")\n    if cfg.test'
+    mine(("    if cfg.test", "    raise SystemExit(3)\n    if cfg.test"), status=3)
+    mine(("    if cfg.test", save), words=["ckpt_path=last"])
+    weights = load(tmp_path / "run")["state_dict"]
+    torch.testing.assert_close(torch.load(tmp_path / "after.pt"), weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +63,9 @@ def test_an_argument_of_instantiate_becomes_a_setting(mine, onward, tmp_path):
     [
         ("    trainer.fit(", "    dict(model=", "without training"),
         ("cfg.ckpt_path", '"other.ckpt"', "fits once"),
-        ("(cfg.data)", "(cfg.data, batch_size=2)", "Set data.batch_size in the configs"),
+        ("(cfg.data)", "(cfg.data, batch_size=2)", "cannot be given batch_size"),
+        ("data, ckpt_path=cfg", "type(data)(9, 3, 0), ckpt_path=cfg", "did not come from"),
+        ('config_name="train"', 'config_name="other"', "--config-name other"),
         ("@onward.main(", "# (", "no function under @onward.main"),
     ],
 )

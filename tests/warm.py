@@ -5,6 +5,7 @@ from importlib import import_module
 
 from onward.config.compose import compose
 from onward.config.request import Request
+from onward.engine import secrets
 from onward.engine.report import page
 from onward.tasks.images.config import ImageConfig, Settings
 
@@ -19,4 +20,5 @@ _tree = compose(Request("train", ("logger=csv", "seed=1", "+a={b:[1,2.0,c.d]}", 
 Settings.parse(_tree), ImageConfig.parse(_tree)
 for _name in (_templates := page.templates(str)).list_templates(["html"]):
     _templates.get_template(_name)
+secrets._credentials_in_environment.cache_clear()  # each command has an environment of its own
 gc.freeze()

@@ -26,7 +26,7 @@ class Recipe:
     flags: str
 
 
-# The best that were found. docs/benchmarks.md lists what was tried.
+# The best that were found.
 RECIPES = {
     ("timm", "photos"): Recipe(
         size=192,

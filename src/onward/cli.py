@@ -81,7 +81,7 @@ def as_program(
     configs = (file.parent / config_path).resolve() if config_path else None
     if configs and (configs == CONF.resolve() or not configs.is_dir()):
         configs = None
-    PROGRAMS[file] = Program(function, configs)
+    PROGRAMS[file] = Program(function, configs, config_name)
     name = ["--config-name", config_name] if config_name != "train" else []
     folder = ["--config-dir", str(configs)] if configs else []
     return lambda: sys.exit(main(["train", "--program", str(file), *name, *sys.argv[1:], *folder]))

@@ -1,6 +1,5 @@
 """What surrounds the function in src/train.py: its ranks, and the start and the end of its run."""
 
-import json
 import logging
 import runpy
 from collections.abc import Iterator, Mapping
@@ -25,7 +24,7 @@ from onward.config.stored import cannot_continue, course_changes
 from onward.config.trainer import catch_up_trackers, chosen_callbacks, trainer_arguments
 from onward.engine.budget import Budget
 from onward.engine.checkpoint.archive import read_checkpoint
-from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.format import Checkpoint, training_weights
 from onward.engine.checkpoint.mirror import Claimant, MirrorTaken, Uploader, forget_claim
 from onward.engine.checkpoint.renaming import renamed
 from onward.engine.checkpoint.store import Store
@@ -59,7 +58,7 @@ def instantiate(node: Any, **arguments: Any) -> Any:
 
     `cfg.data` and `cfg.model` give the data module and the module. `cfg.trainer` gives the
     Trainer's arguments. Any other node with a `_target_` gives that object, and a group of such
-    nodes gives a list. `arguments` are passed on to the constructor.
+    nodes gives a list. Only these last two take `arguments`, for their constructors.
     """
     if _current is None:
         raise UserError(
@@ -75,6 +74,7 @@ class Launch:
     def __init__(self, plan: RunPlan, world: World, task: Task[Any]) -> None:
         self.plan, self.world, self.task, self.run = plan, world, task, plan.run
         self._data: Any = None
+        self._model: Any = None
         self._fitted: ModelAndData | None = None
         self._test_scores: dict[str, float] | None = None
 
@@ -83,15 +83,20 @@ class Launch:
         return self.plan.config
 
     def instantiate(self, node: Any, arguments: dict[str, Any]) -> Any:
+        if arguments and isinstance(node, DataSettings | ModelSettings | TrainerSettings):
+            raise UserError(
+                f"onward.instantiate cannot be given {', '.join(arguments)} for this node: the run "
+                "would not store it, and other commands would build something else.",
+                "Set it in the configs, or type it as a key.",
+            )
         if isinstance(node, DataSettings):
-            self._store_arguments("data", arguments)
             self._data = self.task.build_data()
             return self._data
         if isinstance(node, ModelSettings):
-            self._store_arguments("model", arguments)
-            return model_of(self.task, self._data or self.instantiate(self.config.data, {}))
+            self._model = model_of(self.task, self._data or self.instantiate(self.config.data, {}))
+            return self._model
         if isinstance(node, TrainerSettings):
-            return self._trainer_arguments() | arguments
+            return self._trainer_arguments()
         if node is not None and not isinstance(node, Mapping):
             node = node.to_dict()
         if node and "_target_" in node:
@@ -112,7 +117,13 @@ class Launch:
                 "Choose the checkpoint in the command. For a second stage, start another run with "
                 "model.weights=RUN.",
             )
-        plan, data = self.plan, data or self._data
+        if data is not self._data or self._model not in model.modules():
+            raise UserError(
+                "`fit` is given a model or data that did not come from onward.instantiate, so "
+                "`eval` and `export` would rebuild something else.",
+                "Name your classes as model._target_ and data._target_ in the configs.",
+            )
+        plan = self.plan
         is_complete, changes = plan.extend_run_hint() is not None, self._changes(model)
         trainer.callbacks = [
             *self.task.callbacks(data, model),
@@ -130,6 +141,9 @@ class Launch:
         if checkpoint and is_complete:
             rows = checkpoint.ours["metric_rows"]
             trainer.loggers = [*trainer.loggers, MetricsCsv(self.run.metrics_file, rows)]
+            # The code after `fit` finds the weights that training left.
+            self._fitted.load(checkpoint, self.world)
+            model.load_state_dict(training_weights(checkpoint.contents), strict=False)
             return None
         description = {
             "settings": plan.stored_settings(),
@@ -186,21 +200,6 @@ class Launch:
             with silenced():
                 parts = scoring_parts(self.config, best)
         return parts, best, step
-
-    def _store_arguments(self, name: str, arguments: dict[str, Any]) -> None:
-        """They become settings, so that `eval` and `export` build the same object."""
-        section = getattr(self.config, name)
-        for key, value in arguments.items():
-            is_free = section.is_open or key in section.extra_arguments()
-            if key in type(section).model_fields or not is_free or not _is_plain(value):
-                raise UserError(
-                    f"onward.instantiate cannot be given {key}: it takes plain values, for "
-                    "arguments that Onward does not read itself.",
-                    f"Set {name}.{key} in the configs.",
-                )
-        if arguments:
-            changed = self.config.updated({f"{name}.{key}": v for key, v in arguments.items()})
-            self.plan.config = self.task.config = changed
 
     def _changes(self, model: LightningModule) -> dict[str, str]:
         """How a resume differs from an unbroken run. A model that does not fit is refused."""
@@ -321,11 +320,12 @@ def _program(request: Request) -> Program:
             f"{file} takes its configs from {program.configs}, and this command does not.",
             f"Add --config-dir {program.configs}, or run the file with Python.",
         )
+    if program.config_name != "train" and not request.config_name:
+        raise UserError(
+            f"{file} names the config {program.config_name}, and this command does not.",
+            f"Add --config-name {program.config_name}, or run the file with Python.",
+        )
     return program
-
-
-def _is_plain(value: Any) -> bool:
-    return json.loads(json.dumps(value, default=repr, skipkeys=True)) == value
 
 
 @contextmanager

@@ -13,6 +13,7 @@ def late(epoch, remembers):
     return f"+callbacks.late={{_target_:{CODE}.Late,epoch:{epoch},remembers:{remembers}}}"
 
 
+@pytest.mark.slow
 def test_a_sound_configuration_is_identical_and_leaves_no_run_to_continue(onward):
     output = onward(*DRILL).output
     assert "identical: after resumes at steps 3, 8, 11," in output

@@ -38,7 +38,7 @@ def test_it_shows_what_the_checkpoint_holds(onward, run):
             "do not fit",
         ),
         (lambda saved: saved["state_dict"]["layers.0.bias"].fill_(torch.nan), "NaN"),
-        (lambda saved: saved["state_dict"].pop("layers.0.bias"), "layers.0.bias is absent"),
+        (lambda saved: saved["state_dict"].pop("layers.0.bias"), "layers.0.bias"),
     ],
 )
 def test_unsound_contents_exit_2(onward, run, tmp_path, spoil, said):

@@ -141,6 +141,7 @@ def test_a_debug_preset_forks_and_leaves_the_run_alone(onward, run, tmp_path):
     assert [summary(fork)["global_step"] for fork in tmp_path.glob("runs/debug/*")] == [12]
 
 
+@pytest.mark.slow
 def test_a_run_dir_in_a_config_file_says_which_run_is_meant(onward, run, tmp_path):
     (tmp_path / "conf/experiment").mkdir(parents=True)
     text = "# @package _global_\ndefaults: [noisy]\nrun_dir: mine\nckpt_path: last\n"
@@ -156,6 +157,7 @@ def test_a_typed_value_that_equals_what_auto_chose_is_no_longer_open(onward, run
     assert "trainer.devices" not in load(run)["onward"]["settings"]["resolved"]
 
 
+@pytest.mark.slow
 def test_schedules_under_max_steps_count_epochs_and_survive_another_batch_size(onward, tmp_path):
     command = (*NOISY, "trainer.max_epochs=auto", "trainer.max_steps=12", "optimizer.lr=0.01")
     onward(*command, "scheduler=step", "scheduler.every_n_epochs=1", "run_dir=step")

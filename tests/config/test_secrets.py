@@ -70,6 +70,7 @@ def test_a_variable_with_another_value_is_a_change(onward, project):
     assert "Changed: model.header" in onward(*RESUME, KEY, env={"HUB": f"{MARK}-other"}).output
 
 
+@pytest.mark.slow
 def test_stored_settings_cannot_have_a_variable_read(onward, project):
     onward(*TRAIN, "run_dir=run", env=STOP, status=143)
     settings = yaml.safe_load((file := project / "run/config.yaml").read_text())

@@ -15,15 +15,14 @@ VIEW = "+trainer.strategy.gradient_as_bucket_view=true"
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "dtype", "more"),
     [
         ("64", torch.float64, ["callbacks=ema"]),
-        pytest.param("bf16-true", torch.bfloat16, ["callbacks=ema"], marks=slow),
-        pytest.param("16-true", torch.float16, ["+model._target_=own.OwnOptimizer"], marks=slow),
-        pytest.param(
-            "64-true", torch.float64, ["trainer.devices=2", "+data.batch_size=4"], marks=slow
-        ),
+        ("bf16-true", torch.bfloat16, ["callbacks=ema"]),
+        ("16-true", torch.float16, ["+model._target_=own.OwnOptimizer"]),
+        ("64-true", torch.float64, ["trainer.devices=2", "+data.batch_size=4"]),
     ],
 )
 def test_a_true_precision_resumes_exactly_and_is_scored(onward, project, precision, dtype, more):

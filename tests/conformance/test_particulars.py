@@ -4,10 +4,17 @@ import pytest
 import torch
 
 from tests.conformance.styles import table
-from tests.conformance.test_styles import HERE, Style, command, curves, located, seen_in, stock  # noqa: F401
+from tests.conformance.test_styles import (  # noqa: F401
+    LATE,
+    UNFREEZE,
+    Style,
+    command,
+    curves,
+    habit,
+    seen_in,
+    stock,
+)
 from tests.runs import assert_same_runs, load, metric_rows, summary
-
-UNFREEZE = {"_target_": f"{HERE}.Unfreeze"}
 
 
 def styled(*styles):
@@ -62,21 +69,35 @@ def test_a_longer_run_keeps_what_was_unfrozen(train, tmp_path):
 
 
 @pytest.mark.slow
-@styled(
-    Style(model="Scheduled", callbacks=[UNFREEZE]),
-    Style("StreamAndTable"),
-    Style("Budgeted", "Collects"),
-    Style(callbacks=[{"_target_": located("Decay")}, stock("EMAWeightAveraging", decay=0.9)]),
-    Style(model="Lazy"),
-    Style(callbacks=[stock("ModelPruning", pruning_fn="l1_unstructured", amount=0.2)]),
-)
-def test_rarer_styles_resume_exactly(train, tmp_path, monkeypatch):
+@styled(habit("Data", "SavesItsFactories"), Style(model="Scheduled", callbacks=[UNFREEZE]))
+def test_a_module_that_takes_the_configs_optimizer_resumes_exactly(train, tmp_path, monkeypatch):
     monkeypatch.setenv("NOISY", "1")
     train(folder="unbroken")
-    for place in ("1 1", "1 3", "2 3", "3 0"):
+    for place in LATE:
         train("ckpt_path=last", env={"KILL": place}, status=-9)
     assert "Resuming" in train("ckpt_path=last")
     assert_same_runs(tmp_path / "unbroken", tmp_path / "run")
+
+
+@pytest.mark.slow
+@styled(habit("StreamedWithState", "Model"))
+def test_a_stream_goes_on_where_a_finished_run_left_it(train, tmp_path):
+    train("trainer.max_epochs=2", folder="whole")
+    train("trainer.max_epochs=1")
+    train("ckpt_path=last", "trainer.max_epochs=2")
+    assert metric_rows(tmp_path / "whole") == metric_rows(tmp_path / "run")
+
+
+@pytest.mark.slow
+@styled(*(habit("Data", m) for m in ("StepEachEpoch", "OneCycle", "Plateau", "TwoOptimizers")))
+def test_an_own_scheduler_follows_a_new_rate_and_length(train, tmp_path):
+    changes = ("+model.lr=0.002", "trainer.max_epochs=4")
+    train("+model.lr=0.01", "trainer.max_epochs=3", env={"KILL": "2 2"}, status=-9)
+    assert "model.lr: 0.01 -> 0.002" in train("ckpt_path=last", *changes)
+    train(*changes, folder="whole")
+    resumed, whole = (curves(metric_rows(tmp_path / n), ["lr"])["lr"] for n in ("run", "whole"))
+    assert len(resumed) == 20
+    assert dict(resumed[12:]) == pytest.approx(dict(whole[12:]), rel=1e-6)
 
 
 @pytest.mark.slow

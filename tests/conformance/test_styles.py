@@ -19,7 +19,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 import onward as package
 from onward.config.build import build
-from tests.conformance import styles
+from tests.conformance import habits, rarer_styles, styles
 from tests.processes import PROJECT, TORCHRUN, python
 from tests.runs import assert_same_runs, load, metric_rows, summary
 
@@ -28,7 +28,10 @@ KILLS = ["1 0", "1 3", "2 2", "3 1"]  # of 4 epochs of 4 batches
 
 
 def located(name):
-    return f"{HERE if hasattr(styles, name) else 'tests.conformance.rarer_styles'}.{name}"
+    """`habits.NAME` is in habits.py. Any other is in one of the two files of styles."""
+    if name.startswith("habits."):
+        return f"{habits.__name__}.{name.removeprefix('habits.')}"
+    return f"{(styles if hasattr(styles, name) else rarer_styles).__name__}.{name}"
 
 
 def stock(name, **arguments):
@@ -57,6 +60,11 @@ class Style:
         }
 
 
+def habit(data, model, **rest):
+    return Style(f"habits.{data}", f"habits.{model}", **rest)
+
+
+UNFREEZE = {"_target_": f"{HERE}.Unfreeze"}
 SWA = stock("StochasticWeightAveraging", swa_lrs=0.01, swa_epoch_start=2, annealing_epochs=2)
 STYLES = {
     "metrics and stock callbacks": Style(
@@ -85,12 +93,12 @@ STYLES = {
     "two validation loaders, fine-tuning": Style(
         "TwoVal",
         "PerLoader",
-        [{"_target_": f"{HERE}.Unfreeze"}, stock("LearningRateMonitor")],
+        [UNFREEZE, stock("LearningRateMonitor")],
         thaws=True,
     ),
     "fine-tuning with BatchNorm": Style(
         model="Normalised",
-        callbacks=[{"_target_": f"{HERE}.Unfreeze"}],
+        callbacks=[UNFREEZE],
         has_batch_norm=True,
         thaws=True,
     ),
@@ -102,20 +110,54 @@ STYLES = {
         model="Normalised", callbacks=[SWA], kills=["1 2", "2 2", "4 2"], has_batch_norm=True
     ),
 }
+LATE = ["1 1", "1 3", "2 3", "3 0"]
+# These always draw random numbers, so a stock Trainer's numbers are no reference for them.
+RESUMED_ONLY = {
+    "a stream beside a table": Style("StreamAndTable", kills=LATE),
+    "epochs of different lengths": Style("Budgeted", "Collects", kills=LATE),
+    "two moving averages": Style(
+        callbacks=[{"_target_": located("Decay")}, stock("EMAWeightAveraging", decay=0.9)],
+        kills=LATE,
+    ),
+    "lazy layers": Style(model="Lazy", kills=LATE),
+    "pruning": Style(
+        callbacks=[stock("ModelPruning", pruning_fn="l1_unstructured", amount=0.2)], kills=LATE
+    ),
+    "dicts from persistent workers": habit("DictBatchesFromWorkers", "StepEachEpoch"),
+    "its own sampler": habit("OwnSampler", "OneCycle"),
+    "prepared data, a plateau": habit("PreparedWithTwoValidations", "Plateau"),
+    "two optimizers, stepped by hand": habit("Data", "TwoOptimizers"),
+    "a sequence of schedules": habit("Data", "WarmUpThenDecay"),
+    "ready batches, checkpoint hooks": habit("ReadyMadeBatches", "CountsForItself"),
+    "its own batch sampler": habit("OwnBatchSampler", "Model"),
+    "a stream, with a plain average": habit("Streamed", "PlainAverage", kills=["0 1", "2 3"]),
+    "a stream from workers": habit("StreamedByWorkers", "StepEachEpoch"),
+    "a stream with state": habit("StreamedWithState", "Model"),
+}
+READ_AGAIN = ("habits.Streamed", "habits.StreamedByWorkers", "StreamAndTable")
 QUICK = ["plain averages"]
 DRILLED = [
     "metrics and stock callbacks",
     "a CombinedLoader, two optimizers",
     "reloading and averaging",
 ]
-each_style = pytest.mark.parametrize(
-    "style",
-    [
-        pytest.param(style, id=name, marks=() if name in QUICK else pytest.mark.slow)
-        for name, style in STYLES.items()
-    ],
-)
-each_world = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+
+
+def matrix(on_one, on_two):
+    """The styles of these names, on one process and on two."""
+    return pytest.mark.parametrize(
+        ("style", "ranks"),
+        [
+            pytest.param(
+                (STYLES | RESUMED_ONLY)[name],
+                ranks,
+                id=f"{name}-{ranks}",
+                marks=() if name in QUICK and ranks == 1 else pytest.mark.slow,
+            )
+            for ranks, names in ((1, on_one), (2, on_two))
+            for name in names
+        ],
+    )
 
 
 @pytest.fixture
@@ -148,7 +190,9 @@ class Rows(DummyLogger):
 def fit(style, folder, kind=Trainer, ckpt_path=None, **arguments):
     """In this process. Returns the weights, and the rows that were logged."""
     nodes, logger = style.nodes(), Rows()
-    model, callbacks = build(nodes["model"], "model"), nodes["callbacks"].values()
+    with torch.random.fork_rng():  # the rest of the script is left unseeded
+        torch.manual_seed(0)
+        model, callbacks = build(nodes["model"], "model"), nodes["callbacks"].values()
     trainer = kind(
         **nodes["trainer"],
         accelerator="cpu",
@@ -201,8 +245,7 @@ def seen_in(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@each_style
-@each_world
+@matrix(STYLES, STYLES)
 @pytest.mark.filterwarnings("ignore")
 def test_it_sees_logs_and_learns_what_it_does_under_stock(
     onward, command, tmp_path, monkeypatch, request, style, ranks
@@ -232,18 +275,18 @@ def test_it_sees_logs_and_learns_what_it_does_under_stock(
         torch.testing.assert_close(load(tmp_path / "run")["state_dict"], weights)
 
 
-@each_style
-@each_world
+@matrix(STYLES | RESUMED_ONLY, STYLES)
 @pytest.mark.filterwarnings("ignore")
-def test_stopped_anywhere_it_ends_the_same(tmp_path, request, style, ranks):
+def test_stopped_anywhere_it_ends_the_same(tmp_path, monkeypatch, capsys, request, style, ranks):
     if ranks == 1:
+        monkeypatch.chdir(tmp_path)
         fit_unbroken_and_crashed(style, tmp_path)
+        assert ("without state_dict()" in capsys.readouterr().err) == (style.data in READ_AGAIN)
     assert_resumed_exactly(tmp_path if ranks == 1 else request.getfixturevalue("on_two")(style))
 
 
-@each_style
-@each_world
-def test_a_killed_command_goes_on_and_eval_repeats_its_score(
+@matrix(STYLES, DRILLED)
+def test_a_killed_command_goes_on_and_the_other_verbs_take_its_run(
     onward, command, tmp_path, monkeypatch, style, ranks
 ):
     monkeypatch.setenv("NOISY", "1")
@@ -251,22 +294,18 @@ def test_a_killed_command_goes_on_and_eval_repeats_its_score(
     assert onward(*words, env={"KILL": style.kills[1]}, status=None).status in (-signal.SIGKILL, 1)
     assert "Resuming" in onward(*words).output
     run = tmp_path / "run"
-    for which in ("best", "last")[: 3 - ranks]:
-        evaluate = ("eval", "--config-dir=conf", "run_dir=run", f"trainer.devices={3 - ranks}")
+    for which, devices in (("best", 3 - ranks), ("last", 1)):
+        evaluate = ("eval", "--config-dir=conf", "run_dir=run", f"trainer.devices={devices}")
         onward(*evaluate, f"ckpt_path={which}", f"output={which}.json")
         scores = json.loads((tmp_path / f"{which}.json").read_text())["metrics"]
         trained = summary(run)["metrics"] if which == "best" else load(run)["onward"]["metrics"]
         names = [name for name in trained if name != "val/acc_best"]  # which spans the epochs
         assert names
         assert {n: scores[n] for n in names} == pytest.approx({n: trained[n] for n in names}, 1e-5)
-
-
-@each_style
-def test_doctor_is_quiet_and_inspect_content(onward, command, style):
-    assert "nothing to warn of" in onward(*command("doctor"), env={"NOISY": "1"}).output
-    onward(*command("train"), "run_dir=run")
     onward("inspect", "--config-dir=conf", "ckpt_path=run")
-    assert "nothing to warn of" in onward("doctor", "--config-dir=conf", "ckpt_path=run").output
+    if ranks == 1:
+        assert "nothing to warn of" in onward(*command("doctor")).output
+        assert "nothing to warn of" in onward("doctor", "--config-dir=conf", "ckpt_path=run").output
 
 
 @pytest.mark.slow

@@ -69,6 +69,7 @@ def test_a_budget_that_starting_uses_up_is_refused_and_leaves_no_run(onward):
     assert not (onward.cwd / "run").exists()
 
 
+@pytest.mark.slow
 def test_end_step_keeps_the_schedule_and_the_run_can_go_on_to_its_own_end(onward):
     onward(*NOISY, "run_dir=whole")
     onward(*NOISY, "run_dir=run", "end_step=6", "trainer.min_epochs=3")

@@ -85,6 +85,7 @@ def test_a_private_use_would_be_noticed(code):
     assert private_uses(code)
 
 
+@pytest.mark.slow
 def test_it_imports_no_lightning():
     script = "import sys, onward.engine.torch_internals; assert 'lightning' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -33,7 +33,7 @@ def ends(pid):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "status"),
-    [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
+    [(signal.SIGTERM, 143), (signal.SIGKILL, -9)],
 )
 def test_jobs_run_together_stop_together_and_keep_their_bits(onward, tmp_path, number, status):
     hold(tmp_path, 0, 1)

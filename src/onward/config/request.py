@@ -56,6 +56,7 @@ class Program:
 
     function: Callable[[Any], Any]
     configs: Path | None
+    config_name: str
 
 
 PROGRAMS: dict[Path, Program] = {}

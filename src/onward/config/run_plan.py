@@ -25,7 +25,7 @@ from onward.config.schema import AUTO, PATH
 from onward.config.secrets import note_stored_secrets, require_secrets
 from onward.config.settings import Settings
 from onward.config.tree import Tree, map_text
-from onward.engine.errors import Explained, UserError
+from onward.engine.errors import Explained, OnwardError, UserError
 from onward.engine.files import remove
 from onward.engine.outputs import writing_output
 from onward.engine.resume.signals import Stopped
@@ -219,7 +219,8 @@ def _undone_if_refused(
         if not plan.has_begun:
             run = plan.run
             made = {run.folder / name for name in Run.NAMES} - set(was_there or ())
-            if isinstance(error, Explained):
+            is_failure = isinstance(error, OnwardError) and not isinstance(error, UserError)
+            if isinstance(error, Explained) or (is_failure and error.__cause__):
                 made.discard(run.log_file)  # it has the traceback
             still_open = made & {run.log_file, run.lock_file}
             with suppress(OSError):  # which must not hide the refusal

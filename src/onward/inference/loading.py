@@ -47,7 +47,7 @@ def load_model(
     trusted = request.trusted | ({trust} if isinstance(trust, str) else set(trust))
     roots = [folder.parent for folder in folders]
     sources = [project.program.parent for project in map(Project.at, roots) if project]
-    with _importing_from([*sources, *roots]):
+    with _importing_from(roots), _own_modules_of(sources):
         if is_own_module(saved):
             return _own_module(unmasked(saved, request), target, trusted)
         return as_predictor(unmasked(saved, request), device, trusted)
@@ -83,6 +83,22 @@ def _config_folders(
         return ()
     folders = (Path.cwd() / name for name in CONFIG_FOLDERS)
     return tuple(f for f in folders if f.is_dir() and not file.is_relative_to(f.resolve()))
+
+
+@contextmanager
+def _own_modules_of(sources: list[Path]) -> Iterator[None]:
+    """Every project has a `model` and a `data`, so another's may have been imported already."""
+    files = [file for folder in sources for file in folder.glob("*.py")]
+    loaded = {file: sys.modules[file.stem] for file in files if file.stem in sys.modules}
+    others = [f.stem for f, one in loaded.items() if getattr(one, "__file__", None) != str(f)]
+    aside = {name: sys.modules.pop(name) for name in others}
+    sys.path[:0] = map(str, sources)
+    try:
+        yield
+    finally:
+        for folder in sources:
+            sys.path.remove(str(folder))
+        sys.modules.update(aside)
 
 
 @contextmanager

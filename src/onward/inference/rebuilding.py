@@ -98,9 +98,9 @@ def _alone(task: Task[Any]) -> LightningModule:
 
 def _require_trust(needed: list[Any], everything: list[Any], trusted: Collection[str]) -> None:
     """The message names all that may be needed, so that one correction is enough."""
-    trusted = {*trusted, *Request("predict").trusted}
-    if untrusted(needed, trusted):
-        refuse_unknown_targets(everything, trusted)
+    usual = Request("predict").trusted
+    if untrusted(needed, {*usual, *trusted}):
+        refuse_unknown_targets(everything, usual)  # the whole list, to pass as `trust`
 
 
 def _load_weights(module: LightningModule, checkpoint: Checkpoint) -> None:

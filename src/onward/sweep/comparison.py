@@ -132,7 +132,9 @@ def describe(entries: Sequence[RunRecord], always: Sequence[str] = ()) -> str:
     left_out += [f"{n} more scores are left out" for n in [len(metrics) - len(scores)] if n]
     if left_out:
         parts.append(f"{', and '.join(left_out)}; `onward runs output=FILE.csv` has them all.")
-    averages = _averages(entries, keys, scores)
+    averages = _averages(
+        entries, keys, [name for name in metrics if name in scores or "loss" in name]
+    )
     parts += [_doubts(entries), averages or _verdicts(entries)]
     is_one_data = len({entry.validation.drawn_from for entry in entries if entry.metrics}) == 1
     if len(sets) > 1 and not (averages and is_one_data):

@@ -60,6 +60,7 @@ def test_another_history_is_neither_fetched_nor_overwritten(
     assert contents(tmp_path / "mirror") == before
 
 
+@pytest.mark.slow
 def test_a_moved_or_stale_folder_goes_on_with_its_mirror(onward, tmp_path, original, unbroken):
     moved = original.rename(tmp_path / "moved")
     stop = sabotage("on_train_batch_end 10 SIGTERM")
@@ -71,6 +72,7 @@ def test_a_moved_or_stale_folder_goes_on_with_its_mirror(onward, tmp_path, origi
     assert saved_steps(tmp_path / "mirror") == saved_steps(moved)
 
 
+@pytest.mark.slow
 def test_the_same_settings_with_other_results_are_another_history(onward, tmp_path, original):
     onward(*RESUME, MIRROR, "run_dir=elsewhere")
     metrics = tmp_path / "mirror/metrics.csv"
@@ -111,6 +113,7 @@ def test_of_claims_made_in_the_same_instant_one_stands(tmp_path):
         assert sum(pool.map(takes, "abc")) == 1
 
 
+@pytest.mark.slow
 def test_a_running_launch_keeps_its_mirror_and_stops_writing_once_it_is_lost(onward, tmp_path):
     running = onward.start(
         *NOISY, MIRROR, "run_dir=run", env=sabotage("on_train_batch_end 7 pause")
@@ -174,6 +177,7 @@ def test_a_copy_that_is_asked_to_fetches_and_carries_on(onward, tmp_path, origin
     assert_same_runs(unbroken, copy)
 
 
+@pytest.mark.slow
 def test_the_mirror_names_which_of_two_twins_continues(onward, tmp_path):
     onward(*NOISY, "run_dir=runs/b", MIRROR, env=STOP, status=143)
     for name in "ac":

@@ -86,6 +86,7 @@ def test_an_empty_disk_continues_from_a_mirror_folder(onward, tmp_path, unbroken
     assert list((tmp_path / "runs").iterdir()) == [run]
 
 
+@pytest.mark.slow
 def test_damage_on_either_side_is_made_good_from_the_other(onward, tmp_path, unbroken):
     onward(*NOISY, "run_dir=run", "checkpoint.mirror=copy", env=STOP, status=143)
     shutil.copytree(tmp_path / "copy", tmp_path / "bad")

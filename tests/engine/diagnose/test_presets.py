@@ -55,6 +55,7 @@ class TestPresets:
         assert "Finished at step 2" in debug("anomaly", "trainer.max_steps=2")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["Data", None])
 @pytest.mark.parametrize("preset", ["plain", "one_batch", "overfit", "anomaly", "profiler"])
 def test_a_preset_needs_no_setting_of_the_data(onward, preset, data):

@@ -93,6 +93,7 @@ def test_a_resume_keeps_an_auto_batch_where_it_can(ranks, batch):
     assert batch_on(("trainer.devices", ranks), saved=saved).data.batch_size == batch
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_the_batch_that_now_fits(onward, tmp_path):
     words = (*TABULAR, "trainer.max_epochs=2", "run_dir=run", "ckpt_path=last")
     words += ("data.batch_size=auto",)

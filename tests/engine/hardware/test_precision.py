@@ -23,6 +23,7 @@ def test_emulated_precision_falls_back_with_one_line(onward, tmp_path):
     assert "Rank 0 on " in (tmp_path / "run" / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_the_scale_grows_to_its_bound_and_resumes_exactly(onward, tmp_path):
     settings = (*NOISY, *FP16, "amp.growth_interval=3", "amp.growth_factor=3", "amp.max_scale=300")
     onward(*settings, "run_dir=whole")

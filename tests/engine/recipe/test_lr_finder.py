@@ -30,7 +30,8 @@ def test_a_loss_that_is_never_finite_gives_no_rate():
         choose_rate([math.nan])
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
 def test_auto_is_stored_plotted_and_equal_to_typing_it(onward, tmp_path, devices):
     settings, run = (*NOISY, f"trainer.devices={devices}"), tmp_path / "auto"
     env = strike(0, 5, "SIGTERM")

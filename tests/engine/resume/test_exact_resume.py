@@ -73,6 +73,7 @@ def test_every_recipe_resumes_exactly(onward, tmp_path, settings):
     assert_same_runs(tmp_path / "unbroken", tmp_path / "killed")
 
 
+@pytest.mark.slow
 def test_the_worker_count_changes_nothing(onward, tmp_path, unbroken):
     order = sabotage("on_train_batch_end 7 SIGKILL")
     onward(*NOISY, "run_dir=run", "data.num_workers=2", env=order, status=KILLED)
@@ -99,6 +100,7 @@ def test_early_stopping_stops_at_the_same_step_and_stays_stopped(onward, tmp_pat
     assert summary(tmp_path / "run")["global_step"] == 16
 
 
+@pytest.mark.slow
 def test_a_resume_reads_only_the_samples_still_to_come(onward, tmp_path):
     command = (*NOISY, "trainer.max_epochs=1", "run_dir=run", "ckpt_path=last")
     onward(*command, env=sabotage("on_train_batch_end 3 SIGTERM"), status=143)
@@ -106,6 +108,7 @@ def test_a_resume_reads_only_the_samples_still_to_come(onward, tmp_path):
     assert len((tmp_path / "trail-44").read_text().split()) == 12
 
 
+@pytest.mark.slow
 def test_a_moved_run_resumes_with_its_best_score(onward, tmp_path, unbroken):
     onward(*NOISY, "run_dir=here", env=sabotage("on_train_batch_end 10 SIGKILL"), status=KILLED)
     shutil.copytree(tmp_path / "here", tmp_path / "there")
@@ -128,6 +131,7 @@ def test_tensorboard_shows_each_step_once(onward, tmp_path):
     assert [point.value for point in curve] == [float(row["train/step_loss"]) for row in rows]
 
 
+@pytest.mark.slow
 def test_an_extended_run_equals_a_longer_one_under_a_constant_rate(onward, tmp_path):
     onward(*NOISY, "scheduler=constant", "run_dir=long")
     onward(*NOISY, "scheduler=constant", "run_dir=short", "trainer.max_epochs=2")
@@ -140,6 +144,7 @@ def test_an_extended_run_equals_a_longer_one_under_a_constant_rate(onward, tmp_p
     assert_same_runs(tmp_path / "long", tmp_path / "short")
 
 
+@pytest.mark.slow
 def test_changed_data_is_named_and_can_be_accepted(onward, tmp_path):
     onward(*NOISY, "run_dir=run", env=sabotage("on_train_batch_end 6 SIGTERM"), status=143)
     refusal = onward(

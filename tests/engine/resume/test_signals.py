@@ -49,6 +49,7 @@ def test_a_second_interrupt_leaves_at_once(onward, tmp_path, unbroken):
     assert_same_runs(unbroken, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_max_time_stops_resumably_and_every_launch_gains_a_step(onward, tmp_path, unbroken):
     output = onward(*RARELY_SAVED, "run_dir=run", "trainer.max_time=00:00:00:00").output
     assert "Stopped by trainer.max_time" in output
@@ -61,6 +62,7 @@ def test_max_time_stops_resumably_and_every_launch_gains_a_step(onward, tmp_path
     assert_same_runs(unbroken, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_but_a_dead_one_is_not_in_the_way(onward, tmp_path, unbroken):
     first = onward.start(*NOISY, "run_dir=run", "data.num_workers=1", env=PAUSE)
     first.wait_until(lambda: "paused" in first.output)

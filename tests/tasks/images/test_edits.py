@@ -15,10 +15,11 @@ from onward.tasks.images.model.network import CachedImages, cut_before
 from tests.manual import blocks, change, section
 from tests.projects import edit, make_project
 from tests.runs import SELF_KILL, load, summary
-from tests.tasks.images.model.networks import make_network, random_images
+from tests.tasks.images.model.networks import changed_keys, make_network, random_images
 
 LOSS = "        loss = losses.mean()\n"
 STEP = "        kept = 1.0\n"
+INIT = "        self.classes = classes\n"
 FORWARD = "        return self.network(images)\n"
 NORMALIZE = "        images = self.splits.normalize(images)\n"
 SECOND_HEAD = list(map(change, blocks(section("docs/project.md", "Add a second head"), "diff")))
@@ -56,6 +57,7 @@ def shortcuts(run):
     return {name for name in ("cache", "fit_head") if finetune[name]}
 
 
+@pytest.mark.slow
 def test_an_unedited_copy_takes_every_shortcut_and_gives_onwards_bits(train, tmp_path):
     assert "not" not in train("copy").partition("Data:")[0]
     own = (
@@ -76,6 +78,7 @@ def test_a_loss_of_zero_learns_nothing(train, model, tmp_path):
     assert summary(tmp_path / "run")["metrics"]["val/loss"] > 1  # guessing gives 1.1
 
 
+@pytest.mark.slow
 def test_a_step_that_reads_the_images_gets_them_and_keeps_the_cache(train, model, tmp_path):
     train("plain")
     check = "        assert images.shape[1:] == (3, 16, 16) and images.std() > 0.1\n"
@@ -85,8 +88,17 @@ def test_a_step_that_reads_the_images_gets_them_and_keeps_the_cache(train, model
     torch.testing.assert_close(plain, reading, rtol=0, atol=0)
 
 
-def test_a_step_that_changes_the_images_is_not_cached(train, model, tmp_path):
-    edit(model, (STEP, "        images = images.flip(3)\n" + STEP))
+@pytest.mark.parametrize(
+    ("place", "line"),
+    [
+        (STEP, "images = images.flip(3)"),
+        (INIT, "network.backbone[0].register_forward_hook(lambda *_: None)"),
+    ],
+)
+def test_code_that_needs_the_frozen_layers_to_run_is_not_cached(
+    train, model, tmp_path, place, line
+):
+    edit(model, (place, f"        {line}\n{place}"))
     assert "Features are not cached: your code changes the images" in train("run")
     assert not shortcuts(tmp_path / "run")
 
@@ -115,6 +127,21 @@ def test_an_edited_data_module_rules_the_shortcuts_out(train, tmp_path, old, new
     edit(tmp_path / "src/data.py", (old, new))
     assert said in train("run")
     assert not shortcuts(tmp_path / "run")
+
+
+def test_a_plan_of_ones_own_trains_the_backbone(train, model, tmp_path):
+    edit(model, ("plan or FreezeSchedule", "FreezeSchedule"))
+    train("run", "checkpoint.keep_last=-1")
+    first, last = (load(tmp_path / "run", name)["state_dict"] for name in ("step-00000006", "last"))
+    assert "network.backbone.0.weight" in changed_keys(first, last)
+
+
+def test_a_shuffled_validation_still_pairs_each_file_with_its_answer(train, onward, tmp_path):
+    edit(tmp_path / "src/data.py", ("max(1, size), ", "max(1, size), shuffle=True, "))
+    train("run")
+    onward("eval", "ckpt_path=run", "predictions=rows.csv")
+    with (tmp_path / "rows.csv").open() as file:
+        assert {row["correct"] for row in csv.DictReader(file)} == {"true"}
 
 
 def test_forward_is_run_even_if_it_is_edited_after_training(train, onward, model, images):
@@ -152,7 +179,7 @@ def test_a_second_head_trains_resumes_and_is_exported(
     assert "Confusion matrix" in (tmp_path / "killed/report.html").read_text()
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delitem(sys.modules, "model", raising=False)
+    monkeypatch.setitem(sys.modules, "model", csv)  # as if another project had been loaded
     trained = package.load("killed")
     batch = trained.example(2)
     for format in formats:

@@ -53,6 +53,7 @@ def model(request):
     return model.eval().requires_grad_(False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_program", [False, True])
 def test_the_hottest_place_is_on_the_patch_that_decides(model, is_program):
     torch.manual_seed(1)

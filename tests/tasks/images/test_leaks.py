@@ -83,6 +83,7 @@ def test_eval_under_another_seed_scores_no_training_image(tmp_path):
     assert set() < set(names(other, "val")) <= set(names(data, "val"))
 
 
+@pytest.mark.slow
 def test_no_verb_scores_a_copy(onward, tmp_path):
     root = with_copies(tmp_path / "photos")
     output = onward("train", "data.root=photos", "run_dir=run", *QUICK).output
@@ -160,6 +161,7 @@ def test_retraining_keeps_the_groups_and_resumes_exactly(onward, first, tmp_path
     assert_same_runs(tmp_path / "whole", tmp_path / "killed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split_by", ["content", "order"])
 def test_new_images_of_a_trained_group_are_not_validated_on(onward, first, tmp_path, split_by):
     words = ("data.val_fraction=0.5", "data.split_seed=9", f"data.split_by={split_by}")

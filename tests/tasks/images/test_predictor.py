@@ -120,7 +120,8 @@ def test_a_view_does_not_bring_its_storage_along(tmp_path):
 
 def test_an_export_that_answers_otherwise_is_not_kept(tmp_path, monkeypatch):
     def write_wrongly(network, example, path):
-        torch.save(network.state_dict() | {"head.bias": network.head.bias + 0.1}, path)
+        state = network.state_dict()
+        torch.save(state | {"head.bias": state["head.bias"] + 0.1}, path)
 
     checkpoint = checkpoint_of(our_network())
     export(checkpoint, "state_dict", tmp_path)

@@ -88,9 +88,8 @@ def test_eval_repeats_the_scores_and_the_report_suits_them(onward, finished, tmp
     assert "confusion" not in page
 
 
-@pytest.mark.parametrize(
-    "kind", ["safetensors", *(pytest.param(k, marks=pytest.mark.slow) for k in ("onnx", "pt2"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["safetensors", "onnx", "pt2"])
 def test_an_export_answers_as_its_run(onward, finished, lamps, kind):
     problem, run, _ = finished
     onward("export", f"ckpt_path={run}", f"format={kind}", "output=export")
@@ -113,10 +112,9 @@ def resumes_exactly(onward, words, step=6):
     assert ends[0]["onward"]["metrics"] == ends[1]["onward"]["metrics"]
 
 
+@pytest.mark.slow
 @both
-@pytest.mark.parametrize(
-    "strategy", [pytest.param(s, marks=[pytest.mark.slow] * (s != "probe")) for s in STRATEGIES]
-)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_strategy_resumes_exactly(onward, lamps, problem, strategy):
     words = (f"finetune={strategy}", "finetune.fit_head=true")
     resumes_exactly(onward, (*settings(lamps, problem), *words))

@@ -43,6 +43,7 @@ def follow(onward, images, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_loss(follow, onward, tmp_path):
     run, (train, _), _ = follow("The loss")
     with (tmp_path / "labels.csv").open() as file:

@@ -192,6 +192,7 @@ def test_a_budget_chooses_for_a_regression(onward):
     assert load(run)["onward"]["validations"][0]["val/mae"] == pytest.approx(best, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["auto", "small_cnn"])
 def test_too_small_a_budget_says_what_the_least_would_be(onward, model):
     output = onward(*STRIPES, f"model={model}", "budget=1s", "run_dir=short", status=2).output

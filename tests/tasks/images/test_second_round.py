@@ -124,7 +124,7 @@ def test_a_warm_cache_gives_the_bits_of_a_cold_one(onward, tmp_path, backbone):
     assert second["onward"]["learnt"] == afresh["onward"]["learnt"]
 
 
-@pytest.mark.parametrize("more", [(), pytest.param(("callbacks=ema",), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("more", [(), ("callbacks=ema",)])
 @pytest.mark.slow
 def test_a_resume_on_changed_data_learns_the_new_labels(onward, tmp_path, backbone, more):
     photos = write_images(tmp_path / "photos", per_class=20)

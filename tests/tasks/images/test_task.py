@@ -76,6 +76,7 @@ def test_a_refused_cache_is_off_in_the_settings_and_the_report(onward, tune, kil
     assert "training saw only" not in (run / "report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bound", "changes"), [(5, False), (0, True)])
 def test_a_bound_that_ends_the_cache_is_a_change(onward, killed, bound, changes):
     killed("finetune=probe", "trainer.max_epochs=2")
@@ -83,6 +84,7 @@ def test_a_bound_that_ends_the_cache_is_a_change(onward, killed, bound, changes)
     assert ("Changed: finetune.cache: True -> False" in output) == changes == ("Changed" in output)
 
 
+@pytest.mark.slow
 def test_other_weights_of_the_same_name_are_refused(onward, killed, weights, tmp_path):
     run = killed("trainer.max_epochs=2")
     for folder, source in (("copy", weights), ("other", run / "checkpoints/last.ckpt")):
@@ -100,7 +102,7 @@ def test_other_weights_of_the_same_name_are_refused(onward, killed, weights, tmp
         ("finetune=probe", "finetune=partial", 3),
         ("finetune=gradual", "finetune=partial", 3),
         ("finetune.freeze_batchnorm=true", "finetune.freeze_batchnorm=false", 3),
-        pytest.param("finetune=lora", "finetune=full", 1, marks=pytest.mark.slow),
+        ("finetune=lora", "finetune=full", 1),
     ],
 )
 def test_another_strategy_gets_its_own_recipe(onward, tune, killed, tmp_path, first, then, step):
@@ -120,12 +122,14 @@ def test_another_strategy_gets_its_own_recipe(onward, tune, killed, tmp_path, fi
     assert rates[0] == rates[1]
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_relabelled_with_a_strategy_that_it_never_ran(onward, tune, tmp_path):
     onward(*tune, "finetune=full", "run_dir=run")
     assert "nothing to do" in onward(*RESUME, "finetune=partial").output
     assert settings(tmp_path / "run")["finetune"]["strategy"] == "full"
 
 
+@pytest.mark.slow
 def test_augmentation_asked_for_on_a_resume_reaches_the_cache(onward, killed):
     run = killed("finetune=probe", "trainer.max_epochs=2")
     assert "finetune.views: 1 -> 3" in onward(*RESUME, "data.augment=strong").output
@@ -158,7 +162,7 @@ def test_a_subclass_is_given_a_network_only_if_it_takes_one():
     assert ImageTask.for_model(f"{__name__}.Wider") is ImageTask
     words = (f"model._target_={__name__}.Wider", "+model.temperature=2", "+model.width=3")
     config = checked(compose(request := Request("train", words)), request)
-    node = config.model.own_node()
+    node = config.model.constructor_node()
     assert (node["temperature"], node["width"], node["dropout"]) == (
         2,
         3,

@@ -22,12 +22,13 @@ def test_images_train_in_bfloat16_resume_and_are_scored(onward, tmp_path, images
     assert loss == summary(tmp_path / "cut")["metrics"]["val/loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "strategy"),
     [
         ("16-true", "probe"),
-        pytest.param("16-true", "full", marks=pytest.mark.slow),
-        pytest.param("bf16-true", "lora", marks=pytest.mark.slow),
+        ("16-true", "full"),
+        ("bf16-true", "lora"),
     ],
 )
 def test_a_pretrained_backbone_goes_from_training_to_an_export(

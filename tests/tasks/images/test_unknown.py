@@ -37,10 +37,8 @@ def test_a_share_that_validation_cannot_support_names_the_least_that_it_can():
     assert kept.threshold(0.0667) == kept.familiar[-1] + ROUNDING
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [pytest.param(k, marks=[pytest.mark.slow] * (k in ("onnx", "pt2"))) for k in FORMATS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FORMATS)
 def test_an_export_embeds_rejects_and_explains_as_its_checkpoint_does(
     onward, trained, images, kind
 ):

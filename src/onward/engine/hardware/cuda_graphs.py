@@ -5,7 +5,7 @@ import logging
 import random
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -28,6 +28,14 @@ class NotReplayable(Exception):
     """A replay would not compute what the module does."""
 
 
+@runtime_checkable
+class StandsIn(Protocol):
+    """A tensor that stands in for another, as a batch with cached features does."""
+
+    def for_replay(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The plain tensor that a recording reads, and how to make such a stand-in from one."""
+
+
 def as_cuda_graphs(function: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Any:
     options: dict[str, Any] = {"allow_unused_input": True}
     if "capture_error_mode" in inspect.signature(torch.cuda.make_graphed_callables).parameters:
@@ -41,8 +49,14 @@ class Passes:
     It is checked against eager passes, bit for bit. So a run does not depend on when it captured.
     """
 
-    def __init__(self, module: nn.Module, example: Tensor, capture: Capture) -> None:
-        self._module, self._device = module, example.device
+    def __init__(
+        self,
+        module: nn.Module,
+        example: Tensor,
+        capture: Capture,
+        wrap: Callable[[Tensor], Tensor] = lambda inputs: inputs,
+    ) -> None:
+        self._module, self._device, self._wrap = module, example.device, wrap
         trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._names, self._parameters = list(trainable), list(trainable.values())
         kind = self._device.type
@@ -51,7 +65,7 @@ class Passes:
         trials = example.clone(), example.roll(1, -1)
         with torch.autocast(kind, enabled=False):  # as in a real backward pass
             with self._undone(), torch.autocast(*self._autocast, cache_enabled=False):
-                module(example)  # a first pass may compile, or fill a layer's own cache
+                module(wrap(example))  # a first pass may compile, or fill a layer's own cache
             expected = [self._trial(self._eager, x, seed) for seed, x in enumerate(trials)]
             # Twins share the weights' memory but not their autograd nodes, which DDP has hooked.
             twins = [nn.Parameter(parameter.detach()) for parameter in self._parameters]
@@ -69,14 +83,14 @@ class Passes:
     def _with_weights(self, inputs: Tensor, *weights: Tensor) -> Tensor:
         with torch.autocast(*self._autocast, cache_enabled=False):
             named = dict(zip(self._names, weights, strict=True))
-            output: Tensor = torch.func.functional_call(self._module, named, (inputs,))
+            output: Tensor = torch.func.functional_call(self._module, named, (self._wrap(inputs),))
         return output
 
     def _eager(self, inputs: Tensor) -> Tensor:
         """Finds what a recording would leave out, before a capture can fail half way."""
         before, draws = _attributes(self._module), _host_draws(self._device)
         with torch.autocast(*self._autocast), _refusing_to_wait(self._device):
-            output = self._module(inputs)
+            output = self._module(self._wrap(inputs))
         torch.clear_autocast_cache()
         if not (isinstance(output, Tensor) and output.requires_grad):
             raise NotReplayable("forward does not return one tensor with a gradient")
@@ -218,13 +232,14 @@ class GraphReplay(Callback):
         is_plain = len(args) == 1 and isinstance(args[0], Tensor) and not args[0].requires_grad
         if kwargs or not is_plain or not torch.is_grad_enabled():
             self._give_up("forward is not given one tensor of data, with gradients on")
-        # A subclass, such as a batch with cached features, has more to it than its numbers.
-        elif type(args[0]) is Tensor and (passes := self._passes_for(args[0])):
-            self.replays, self._is_lent = self.replays + 1, True
-            return passes(args[0])
+        else:
+            inputs, *wrap = args[0].for_replay() if isinstance(args[0], StandsIn) else args
+            if passes := self._passes_for(inputs, *wrap):
+                self.replays, self._is_lent = self.replays + 1, True
+                return passes(inputs)
         return self._module.forward(*args, **kwargs)
 
-    def _passes_for(self, inputs: Tensor) -> Passes | None:
+    def _passes_for(self, inputs: Tensor, *wrap: Callable[[Tensor], Tensor]) -> Passes | None:
         change = self._settings and self._settings.change()
         if change or not self._settings:
             self._passes.clear()
@@ -238,7 +253,7 @@ class GraphReplay(Callback):
         if len(self._passes) == KEPT:
             del self._passes[next(iter(self._passes))]
         try:
-            self._passes[key] = Passes(self._module, inputs, self.capture)
+            self._passes[key] = Passes(self._module, inputs, self.capture, *wrap)
         except Exception as error:  # eager passes either work, or fail with the real cause
             log.debug("The capture failed.", exc_info=True)
             self._give_up(str(error).partition("\n")[0].rstrip(".") or type(error).__name__)

@@ -20,6 +20,7 @@ from onward.engine.errors import UserError
 from onward.engine.hardware.memory import workers_that_fit
 from onward.engine.recipe.ends import ValidateFirst
 from onward.engine.recipe.schedule import Schedule
+from onward.engine.resume.seeding import seeded
 from onward.inference.predictor import NETWORK_ONLY
 from onward.task import (
     Factory,
@@ -191,7 +192,9 @@ class ImageTask(PictureTask[ImageConfig]):
     @cached_property
     def obstacles(self) -> Obstacles:
         """What in the user's module or data module rules a shortcut out."""
-        if obstacle := shortcuts.data_obstacle(self.build_data()):
+        with seeded("shortcuts"):  # a resume makes no trial, and must draw the same numbers
+            data = self.build_data()
+        if obstacle := shortcuts.data_obstacle(data):
             return Obstacles(obstacle, obstacle)
         model, splits = self.config.model, self.splits
         weights = class_weights(model.class_weights, splits)
@@ -281,7 +284,9 @@ class ImageTask(PictureTask[ImageConfig]):
         return callbacks
 
     def describe(self, data: Any, model: Any) -> dict[str, Any]:
+        weights = class_weights(self.config.model.class_weights, data.splits)
         return super().describe(data, model) | {
+            **({} if weights is None else {"class_weights": weights.tolist()}),
             "architecture": model.network.architecture,
             NETWORK_ONLY: source_digest(self.config.model.target) if self.is_only_network else None,
         }

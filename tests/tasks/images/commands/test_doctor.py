@@ -11,6 +11,7 @@ def small_cnn(images):
     return [f"data.root={images}", "model=small_cnn", *QUICK]
 
 
+@pytest.mark.slow
 def test_the_digits_are_healthy(onward):
     words = ["doctor.samples=100", "model.label_smoothing=0.2", "model.mixup=0.4", "callbacks=ema"]
     assert doctor(onward, *words, *QUICK)[1] == []

@@ -56,7 +56,7 @@ def test_an_unlabelled_test_folder_is_not_scored(root, said, folder):
     write(write_classes(root, ["train"], cat=5, dog=5), f"{folder}/1.png")
     data = build(root)
     assert data.description()["counts"] == {"train": 8, "val": 2, "test": 0, "skipped": 0}
-    assert data.test_dataloader() == []
+    assert "test" not in data
     assert "not scored" in said.text
 
 

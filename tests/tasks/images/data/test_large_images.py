@@ -68,6 +68,7 @@ def limited():
         yield lambda path, room: pool.submit(decode_within, path, room).result()
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(
     ("mode", "options"), [("RGBA", {}), ("LA", {}), ("P", CLEAR), ("I;16", CLEAR), ("RGB", {})]
@@ -85,6 +86,7 @@ CODECS = {
 }
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize("name", CODECS)
 def test_a_codec_without_memory_does_not_make_an_image_unreadable(tmp_path, limited, name):

@@ -21,9 +21,9 @@ XFD, LAST_ROW = 16_384, 1_048_576
 def counted(function, *arguments):
     lines, before = 0, sys.gettrace()
 
-    def count(*_):
+    def count(frame, *_):
         nonlocal lines
-        lines += 1
+        lines += "charset_normalizer" not in frame.f_code.co_filename  # it reads a bounded sample
         return count
 
     sys.settrace(count)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from tests.tasks.images.data.building import write, write_classes
@@ -13,6 +14,7 @@ def weights(run):
     return torch.load(run / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
 
 
+@pytest.mark.slow
 def test_tiny_unsplit_data_trains_notices_a_change_and_scores_other_data(onward, root, tmp_path):
     write_classes(root, cat=4, dog=4, eel=1)
     run = tmp_path / "run"

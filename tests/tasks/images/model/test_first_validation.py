@@ -14,6 +14,7 @@ def ruinous(tmp_path_factory, images):
     return "train", f"data.root={images}", f"model.name={folder}", *usual, *recipe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["callbacks=none", "callbacks=ema"])
 def test_a_fine_tune_that_does_harm_ends_with_its_fitted_head(onward, ruinous, more):
     onward(*ruinous, more, "run_dir=run")
@@ -25,9 +26,8 @@ def test_a_fine_tune_that_does_harm_ends_with_its_fitted_head(onward, ruinous, m
     assert "references" in load(run, "best")["onward"]["learnt"]
 
 
-@pytest.mark.parametrize(
-    "more", ["callbacks=ema", pytest.param("trainer.devices=2", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("more", ["callbacks=ema", "trainer.devices=2"])
 def test_a_resume_from_step_0_reaches_the_same_bits(onward, ruinous, more):
     words = *ruinous, "optimizer.lr=1e-3", more
     onward(*words, "run_dir=whole")

@@ -43,16 +43,15 @@ def weights(run):
     return torch.load(run / "checkpoints/last.ckpt")["state_dict"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
         ["finetune=probe_then_full"],
-        pytest.param(
-            ["data.balanced=true", "data.image_size=48", "data.grow_epochs=2"], marks=SLOW
-        ),
-        pytest.param(["trainer.accumulate_grad_batches=2", "data.cache_gb=0"], marks=SLOW),
-        pytest.param(["finetune=partial", "finetune.cache_precision=bf16-mixed"], marks=SLOW),
-        pytest.param(["trainer.devices=2"], marks=SLOW),
+        ["data.balanced=true", "data.image_size=48", "data.grow_epochs=2"],
+        ["trainer.accumulate_grad_batches=2", "data.cache_gb=0"],
+        ["finetune=partial", "finetune.cache_precision=bf16-mixed"],
+        ["trainer.devices=2"],
     ],
 )
 def test_resident_images_resume_exactly(onward, train, tmp_path, words):

@@ -41,7 +41,7 @@ def test_scored_rows_are_the_networks_own_and_only_training_rows_are_rounded(ima
     task = new_task(images, model, INT8, f"model.tap_spread={spread}")
     encoder, network = task.builder.encoder, task.builder.network
     plain = Encoder(network, encoder.prefix, encoder.preprocessing, encoder.chunk)
-    batch = [task.data.image_sets["val"].plain(index) for index in range(4)]
+    batch = [task.splits.image_sets["val"].plain(index) for index in range(4)]
     exact, tokens = plain.encode(batch), []
     last = list(network.blocks().values())[-1].mlp.fc1
     last.register_forward_hook(lambda _, inputs, output: tokens.append(output.shape[1]))
@@ -53,7 +53,7 @@ def test_scored_rows_are_the_networks_own_and_only_training_rows_are_rounded(ima
 
 def test_a_rounded_row_does_not_depend_on_its_batch(images, model):
     task = new_task(images, model, INT8)
-    one, *others = map(task.data.image_sets["train"].plain, range(0, 48, 12))
+    one, *others = map(task.splits.image_sets["train"].plain, range(0, 48, 12))
     rows = [task.builder.encoder.encode([one, other], training=True)[0] for other in others]
     assert all(torch.equal(rows[0], row) for row in rows)
 

@@ -72,9 +72,8 @@ def foreign(run):
     return as_another_version(run / "checkpoints/last.ckpt", run.parent / "foreign.ckpt")
 
 
-@pytest.mark.parametrize(
-    "rename", [respelled, pytest.param(str, marks=pytest.mark.slow)], ids=["names", "order"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("rename", [respelled, str], ids=["names", "order"])
 def test_a_resume_keeps_the_weights_their_average_and_the_moments(onward, run, tmp_path, rename):
     file = as_another_version(run / MIDWAY, tmp_path / "midway.ckpt", rename)
     output = onward("train", f"ckpt_path={file}", "run_dir=resumed").output

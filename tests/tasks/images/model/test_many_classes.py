@@ -1,11 +1,14 @@
 import json
 
+import pytest
+
 from tests.runs import assert_same_runs, load, metric_rows, summary
 from tests.tasks.images.image_folders import write_images
 
 CLASSES = [f"c{number}" for number in range(60)]
 
 
+@pytest.mark.slow
 def test_checkpoints_do_not_grow_and_each_class_is_still_scored(onward, tmp_path):
     for split in ("train", "val", "test"):
         write_images(tmp_path / "data" / split, CLASSES, per_class=1, size=8)

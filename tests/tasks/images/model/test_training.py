@@ -60,7 +60,7 @@ def steps_around_the_unfreeze(strategy):
 
 @pytest.mark.parametrize(
     "strategy",
-    [pytest.param(s, marks=[pytest.mark.slow] * (s in ("lora", "full"))) for s in STRATEGIES],
+    [s for s in STRATEGIES],
 )
 @pytest.mark.slow
 def test_every_strategy_resumes_exactly(train, onward, tmp_path, strategy):

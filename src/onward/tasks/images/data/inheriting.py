@@ -61,7 +61,7 @@ def _offered(
 ) -> dict[str, Any]:
     """The earlier run's values for `keys`, where they are not the defaults."""
     then, now = Tree(earlier.settings), config.to_tree()
-    if "data._target_" in then:  # its keys are some other class's arguments
+    if "data._task_" not in then:  # its keys are some other class's arguments
         return {}
     offered = {}
     for key, mark in marks(type(config)).items():

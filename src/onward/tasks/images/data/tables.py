@@ -22,7 +22,7 @@ StoredRow = tuple[int, int, dict[int, str]]
 MAX_BYTES = 2_000_000_000
 MAX_CELLS = 50_000_000  # of a workbook, which stores its blank cells at no cost
 SMALLER = "Keep only the rows and columns that are needed. Class folders need no table."
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 DELIMITERS = ",;\t|"
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl", ".ndjson", ".parquet")
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
@@ -58,9 +58,15 @@ def _require_at_most(limit: int, count: int, unit: str, path: Path) -> None:
 
 
 def _text(content: bytes, path: Path) -> str:
-    """With more encodings to choose from, short tables are misread: `crème` becomes `crčme`."""
-    found = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1).best()
-    if found is None or "\0" in (text := str(found)):
+    """With more encodings to choose from, short tables are misread: `crème` becomes `crčme`.
+
+    The library's own ranking misreads `€5`, so UTF-8 and then Windows-1252 go first.
+    """
+    readings = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1)
+    ranked = sorted(
+        readings, key=lambda r: [e not in r.could_be_from_charset for e in ENCODINGS[:2]]
+    )
+    if (text := next((str(one) for one in ranked if "\0" not in str(one)), None)) is None:
         raise UserError(
             f"{path} is neither an xlsx workbook nor text in UTF-8, UTF-16 or Windows-1252.",
             "Save it as xlsx or as CSV UTF-8.",

@@ -98,7 +98,7 @@ class FreezeSchedule:
         return cls(first_epochs(strategy, layers, blocks, 1, 1), **fields).begin(network)
 
     def begin(self, network: Network) -> "FreezeSchedule":
-        self.fixed = {n for n, p in network.backbone.named_parameters() if not p.requires_grad}
+        self.fixed = network.never_trained
         self.apply(network, 0)
         return self
 

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from onward.engine.checkpoint.renaming import Renaming
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError
+from onward.engine.hardware.cuda_graphs import NotReplayable
+from onward.engine.torch_internals import forward_hooks
 from onward.tasks.images.model.backbones import OWN, SIZE_ERRORS, HubLibrary, library
 from onward.tasks.images.model.layers import add_adapters, find_blocks, merge_adapters
 from onward.tasks.images.preprocessing import memory_format
@@ -58,6 +60,7 @@ class Network(nn.Module):
         self.head = nn.Linear(self.num_features, class_count)
         nn.init.normal_(self.head.weight, std=0.03 / self.head.in_features**0.5)
         nn.init.zeros_(self.head.bias)
+        self._note_as_built()
         if architecture.get("lora"):
             self.add_lora(**architecture["lora"])
         self.train()
@@ -87,7 +90,12 @@ class Network(nn.Module):
     def features(self, inputs: Tensor) -> Tensor:
         """What the head reads: (images, `num_features`)."""
         if isinstance(inputs, CachedImages):
-            if inputs.network is self and inputs.is_unchanged():
+            # A hook that the user has put on a frozen layer needs that layer to run.
+            if (
+                inputs.network is self
+                and inputs.is_unchanged()
+                and self._hooks() == self._own_hooks
+            ):
                 inputs.was_used = True
                 return inputs.prefix.finish(self, inputs.rows)
             inputs = inputs.images
@@ -116,6 +124,7 @@ class Network(nn.Module):
     def add_lora(self, rank: int, alpha: float) -> None:
         add_adapters(self.backbone, rank, alpha)
         self.architecture["lora"] = {"rank": rank, "alpha": alpha}
+        self._note_as_built()
 
     def hold_in_eval(self, modules: Iterable[nn.Module]) -> None:
         """Keep these modules, and no others, in eval mode whoever calls `train()`."""
@@ -147,6 +156,13 @@ class Network(nn.Module):
             name = self.architecture["name"]
             raise UserError(f"{name} cannot take images of {size} pixels: {error}", fix) from error
         return [part.shape[1] for part in parts]
+
+    def _note_as_built(self) -> None:
+        self.never_trained = {n for n, p in self.backbone.named_parameters() if not p.requires_grad}
+        self._own_hooks = self._hooks()
+
+    def _hooks(self) -> int:
+        return sum(map(forward_hooks, self.backbone.modules()))
 
     def _outputs(self, features: Tensor) -> Tensor:
         if scale := self.architecture.get("scale"):  # so the head's weights are small in any unit
@@ -282,6 +298,17 @@ class CachedImages(Tensor):
         if "images" not in vars(self):
             return True
         return not self.images.requires_grad and self.images.equal(self._as_loaded)
+
+    def for_replay(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """A CUDA graph reads the rows alone, so it cannot record code that needs the images."""
+
+        def refuse() -> Tensor:
+            raise NotReplayable("forward reads the images, whose features are cached")
+
+        if not self.is_unchanged():
+            return self.images, lambda images: images
+        self.was_used = True
+        return self.rows, partial(self.of, self.network, self.prefix, load=refuse)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -48,12 +48,17 @@ def restore_module(description: dict[str, Any], state_dict: dict[str, Tensor]) -
     architecture = dict(description["architecture"])
     settings = architecture.pop("module")
     taken = {"_target_", *keywords_of(locate(settings["_target_"], "model._target_"))}
-    node = {key: settings[key] for key in settings if key in taken - {"class_weights"}}
+    node = {key: value for key, value in settings.items() if key in taken}
+    parts: dict[str, Any] = {"optimizer": torch.optim.SGD, "scheduler": Schedule}  # not used
+    if node.get("class_weights"):  # an export has them as numbers already
+        node["class_weights"] = description.get("class_weights", node["class_weights"])
+        is_known = isinstance(node["class_weights"], list)
+        parts["class_weights"] = torch.tensor(node["class_weights"]) if is_known else None
     with global_state_kept():
         network = Network(architecture | {"lora": None}, len(description["classes"]))
-        layout, unused = layout_of(network), {"optimizer": torch.optim.SGD, "scheduler": Schedule}
+        layout = layout_of(network)
         module = build_classifier(
-            node, stored_objective(description), network=network, plan=FreezeSchedule({}), **unused
+            node, stored_objective(description), network=network, plan=FreezeSchedule({}), **parts
         )
         with suppress(RuntimeError, AttributeError):  # it asks for a Trainer
             module.setup("fit")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import WeightedRandomSampler
+from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from onward.engine.resume.seeding import seeded
 from onward.engine.torch_internals import forward_hooks
@@ -24,7 +24,7 @@ from onward.tasks.images.model.network import CachedImages, FrozenPrefix, Networ
 log = logging.getLogger(__name__)
 TRIALS, TRIAL_IMAGES = 6, 4  # an edit may act at random
 FEATURE_SCALE = 30  # a new head then gives logits of about 1, on which two losses differ
-CHANGES_IMAGES = "your code changes the images before the network gets them"
+CHANGES_IMAGES = "your code changes the images before the network gets them, or hooks its layers"
 
 
 class Obstacles(NamedTuple):
@@ -40,8 +40,8 @@ def data_obstacle(data: Any) -> str | None:
             train, val = data.train_dataloader(), data.val_dataloader()
         if train.dataset is not splits["train"] or val.dataset is not splits["val"]:
             return "your data module has data sets of its own"
-        is_weighted = isinstance(train.sampler, WeightedRandomSampler)
-        if len(train.sampler) < len(train.dataset) or is_weighted != splits.balanced:
+        usual = WeightedRandomSampler if splits.balanced else RandomSampler
+        if type(train.sampler) is not usual or len(train.sampler) < len(train.dataset):
             return "your data module samples the images in its own way"
         if _changes_batches(data, train, "train") or _changes_batches(data, val, "val"):
             return "your data module changes the batches"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 from onward.engine.console import track
 from onward.engine.errors import UserError
@@ -47,6 +47,11 @@ class Scorer:
                 "Choose the images with data.labels or data.corrections instead.",
             )
         return loader
+
+    def is_in_order(self, split: str) -> bool:
+        """Only then does an output's place in a pass say which image it is for."""
+        loader = self.loader(split)
+        return isinstance(loader.sampler, SequentialSampler) and loader.batch_size is not None
 
     @torch.no_grad()
     def outputs(self, split: str, places: list[int]) -> Outputs:
@@ -88,10 +93,9 @@ class Reporter(Callback):
 
     def sections(self, data: Any, model: Any, step: int) -> dict[str, Any]:
         """`model` has the weights of `step`."""
-        (scorer := Scorer(data, model, self.device)).loader("val")
-        answers, sets = (
-            self.by_step.get(step) or self._scored(scorer, step),
-            scorer.splits.image_sets,
+        scorer, sets = Scorer(data, model, self.device), data.splits.image_sets
+        answers = (scorer.is_in_order("val") and self.by_step.get(step)) or self._scored(
+            scorer, step
         )
         values = _sections(answers, scorer.objective, sets["val"], scorer.heat)
         about = {"template": TEMPLATE, "split": "validation", "step": step}
@@ -103,7 +107,10 @@ class Reporter(Callback):
         if (objective := scorer.objective).problem == "multiclass":
             return {}
         count = len(scorer.splits.image_sets["val"])
-        error = standard_error(self._scored(scorer, step), objective, count)
+        try:
+            error = standard_error(self._scored(scorer, step), objective, count)
+        except Exception:  # the user's loader gives something else. The report says so
+            return {}
         return {f"val/{objective.monitor}": error} if error else {}  # a perfect score never varies
 
     def _scored(self, scorer: Scorer, step: int) -> Outputs:
@@ -134,13 +141,15 @@ class ImageRecorder(Recorder):
         scorer, answers = Scorer(self.data, model, self.device), {}
         for split in filter(scorer.splits.image_sets.get, SPLIT_NAMES):
             places, kept = list(range(len(scorer.loader(split).dataset))), self.batches[split]  # type: ignore[arg-type]
-            is_whole = sum(len(targets) for _, targets in kept) == len(places)
+            is_whole = scorer.is_in_order(split) and sum(len(t) for _, t in kept) == len(places)
             answers[split] = Outputs.of(kept, places) if is_whole else scorer.outputs(split, places)
         return findings_of(scorer.splits, self.title, answers, scorer.objective, scorer.heat, step)
 
 
 def _are_logits(trainer: Any, outputs: Any, batch: Any) -> bool:
     """Of the whole batch: one of several ranks sees only its share."""
+    if not isinstance(batch, tuple | list):
+        return False
     shape = len(batch[1]), len(trainer.datamodule.splits.classes)
     is_whole = trainer.world_size == 1 and not trainer.sanity_checking
     return is_whole and getattr(outputs, "shape", None) == shape
