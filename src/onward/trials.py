@@ -40,7 +40,7 @@ OTHER_WAYS = (
     "Try smaller inputs, a smaller model, model.activation_checkpointing=true if the model has "
     "it, or trainer.strategy=fsdp on several devices."
 )
-# Copies of the weights that a run holds and a rehearsal does not: DDP's buckets and EMA's
+# Copies of the weights that a run holds and a MemoryProbe does not: DDP's buckets and EMA's
 # average, and on the CPU a checkpoint's snapshot of the weights and of Adam's two moments.
 SPARE_COPIES = {"cuda": 2, "mps": 2, "cpu": 5}
 TOO_FEW_FOR_BATCHNORM = "more than 1 value per channel"

@@ -4,7 +4,7 @@ from tests.engine.diagnose import own_modules
 from tests.engine.diagnose.faulty import ODD, task
 from tests.engine.diagnose.verdicts import doctor
 
-LADDER = [
+CHECKS = [
     *("environment", "disk space", "data set", "transform", "collate", "shapes", "value ranges"),
     *("target range", "loss", "gradients", "parameters", "eval mode", "overfit", "checkpoint"),
 ]
@@ -13,7 +13,7 @@ LADDER = [
 def test_a_sound_task_climbs_every_rung_and_leaves_no_run(onward):
     found, faults = doctor(onward, *task())
     assert (found["status"], faults) == ("ok", [])
-    assert list(dict.fromkeys(finding["check"] for finding in found["findings"])) == LADDER
+    assert list(dict.fromkeys(finding["check"] for finding in found["findings"])) == CHECKS
     assert [path.name for path in onward.cwd.iterdir()] == ["found.json"]
 
 
@@ -52,7 +52,7 @@ def test_a_sound_task_climbs_every_rung_and_leaves_no_run(onward):
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
-def test_the_first_broken_rung_is_named(onward, words, candidate, told):
+def test_the_first_failed_check_is_named(onward, words, candidate, told):
     found, faults = doctor(onward, *words, status=2)
     assert found["first_broken"] == candidate
     assert faults[-1] == found["findings"][-1]

@@ -45,7 +45,7 @@ def test_what_the_model_takes_or_an_interpolation_reads_is_accepted():
 
 
 def test_a_resume_may_repeat_a_stored_value_and_not_change_it():
-    stored = check(*OWN).updated({"optimizer.lr": 0.5}).to_tree()  # as the first release allowed
+    stored = check(*OWN).updated({"optimizer.lr": 0.5}).to_tree()  # as a stored run may have
     same, other = (Request("train", (f"optimizer.lr={rate}",)) for rate in (0.5, 0.1))
     checked(overlay(stored, same), same, stored)
     with pytest.raises(UserError, match=r"Nothing reads optimizer\.lr"):

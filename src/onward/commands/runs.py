@@ -58,7 +58,7 @@ def _find_runs(root: Path) -> Iterator[Run]:
             subfolders.clear()
             yield Run(Path(folder))
         elif Path(folder).name == RUNS.name and "drills" in subfolders:
-            subfolders.remove("drills")  # rehearsals, not results
+            subfolders.remove("drills")  # they are checks, not results
 
 
 def _in_counting_order(entry: RunRecord) -> str:

@@ -46,7 +46,7 @@ def test_running_out_later_prints_a_command_that_continues(onward, tmp_path):
     assert (summary(tmp_path / "run")["global_step"], accumulation(tmp_path / "run")) == (12, 2)
 
 
-def test_a_rehearsal_gets_an_error_where_the_kernel_would_kill_it():
+def test_a_memory_probe_gets_an_error_where_the_kernel_would_kill_it():
     size = psutil.virtual_memory().available // 2
     with pytest.raises(RuntimeError) as caught, short_of_memory(torch.device("cpu"), 4, 0):
         torch.empty(size, dtype=torch.uint8)

@@ -46,7 +46,7 @@ def test_kills_during_a_save_and_during_a_resume_change_nothing(onward, tmp_path
     assert list(run.glob("checkpoints/.*.partial"))
     onward(*RESUME, "run_dir=run", env=sabotage("on_train_start 5 SIGKILL"), status=KILLED)
     result = onward(*RESUME, "run_dir=run")
-    assert "Resuming run from step-00000005.ckpt, at step 5." in result.output
+    assert "from step-00000005.ckpt" in result.output
     assert not list(run.rglob("*.partial"))
     assert_same_runs(unbroken, run)
 

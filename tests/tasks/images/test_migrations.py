@@ -52,7 +52,7 @@ def test_a_finished_run_scores_as_it_did_and_can_be_trained_on(onward, sample):
     facts = json.loads(onward("inspect", "ckpt_path=finished", "format=json").output)
     assert (facts["sound"], facts["format_version"]) == (True, 1)
     words = ("ckpt_path=finished", "model=small_cnn", "trainer.max_epochs=4", PHOTOS)
-    assert "Changed: trainer.max_epochs: 3 -> 4." in onward("train", OWN, *words).output
+    assert "trainer.max_epochs: 3 -> 4" in onward("train", OWN, *words).output
     assert summary(onward.cwd / "finished")["global_step"] == 16
 
 

@@ -140,8 +140,11 @@ def test_without_configs(images, tmp_path, monkeypatch):
     probe = ImageClassifier(
         network, data.classes, FreezeSchedule.of(network, "probe", caching=Caching())
     )
-    passes = []
-    network.backbone.register_forward_hook(lambda *_: passes.append(probe.current_epoch))
+    passes, kind, forward = [], type(network.backbone), type(network.backbone).forward
+    # A hook would turn the cache off.
+    monkeypatch.setattr(
+        kind, "forward", lambda *x: passes.append(probe.current_epoch) or forward(*x)
+    )
     package.Trainer(default_root_dir="probe", max_epochs=2).fit(probe, datamodule=data)
     assert changed_keys(before, network.state_dict()) == {"head.weight", "head.bias"}
     assert set(passes) == {0}

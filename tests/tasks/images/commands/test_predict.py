@@ -140,8 +140,8 @@ def test_python_imports_torch_late_and_lightning_never(trained, images):
 def test_any_number_of_processes_writes_the_same_rows(onward, trained, images, tmp_path, source):
     words = (f"ckpt_path={trained}", f"input={images / source}", "data.batch_size=4", "top_k=2")
     for size in (1, 2, 3):
-        team = (f"trainer.devices={size}", "trainer.accelerator=cpu")
-        onward("predict", *words, *team, f"output={size}.csv")
+        world = (f"trainer.devices={size}", "trainer.accelerator=cpu")
+        onward("predict", *words, *world, f"output={size}.csv")
     assert len(read(tmp_path / "1.csv")) == (15 if source == "val" else 1)
     assert read(tmp_path / "1.csv") == read(tmp_path / "2.csv") == read(tmp_path / "3.csv")
 

@@ -58,10 +58,7 @@ def steps_around_the_unfreeze(strategy):
     return (1, 2, 3) if strategy in ("gradual", "probe_then_full") else (3,)
 
 
-@pytest.mark.parametrize(
-    "strategy",
-    [s for s in STRATEGIES],
-)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.slow
 def test_every_strategy_resumes_exactly(train, onward, tmp_path, strategy):
     resumes_exactly(train, onward, tmp_path, strategy, steps_around_the_unfreeze(strategy))

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from onward.engine.checkpoint.renaming import Renaming
 from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError
-from onward.engine.hardware.cuda_graphs import NotReplayable
 from onward.engine.torch_internals import forward_hooks
 from onward.tasks.images.model.backbones import OWN, SIZE_ERRORS, HubLibrary, library
 from onward.tasks.images.model.layers import add_adapters, find_blocks, merge_adapters
@@ -303,7 +302,7 @@ class CachedImages(Tensor):
         """A CUDA graph reads the rows alone, so it cannot record code that needs the images."""
 
         def refuse() -> Tensor:
-            raise NotReplayable("forward reads the images, whose features are cached")
+            raise RuntimeError("forward reads the images, whose features are cached")
 
         if not self.is_unchanged():
             return self.images, lambda images: images
