@@ -23,10 +23,10 @@ train: .venv/.installed ## Train: on the built-in digits, or with ARGS="data.roo
 drill: .venv/.installed ## Prove that the configuration in ARGS resumes exactly
 	@$(BIN)/onward drill $(ARGS)
 
-test: .venv/.installed-dev ## Run the tests that need no network
+test: .venv/.installed-dev ## Run the quick tests, which need no network
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: .venv/.installed-dev ## Run the tests with many processes, servers or downloads
+test-slow: .venv/.installed-dev ## Run the tests with longer trainings, many processes, servers or downloads
 	$(PYTEST) -m slow $(ARGS)
 
 test-cuda: .venv/.installed-dev ## Run the tests that need a GPU

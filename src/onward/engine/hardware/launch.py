@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -75,7 +76,7 @@ def joining(strategy: Any) -> Iterator[None]:
         are_coming = not cluster.creates_processes_externally and strategy.num_nodes == 1
         _script_store = launcher_store(world, ARRIVAL, are_coming)
         connect(world, _script_store, PATIENCE)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        atexit.register(_disconnect)
     if world.size == 1 or _script_store is None:  # a command watches its own ranks
         yield
         return
@@ -115,7 +116,15 @@ def _process_group(world: World, store: dist.Store) -> Iterator[None]:
     connect(world, store, PATIENCE)
     with watching(world, store):
         yield
-    dist.destroy_process_group()  # not after a failure: it would wait for ranks that are gone
+    _disconnect()  # not after a failure: it would wait for ranks that are gone
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        # gloo's threads live on while a DDP model does, and need the GIL to free their last
+        # tensors. If Python is shutting down by then, they abort the process.
+        time.sleep(0.1)
 
 
 @contextmanager
