@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import signal
 
@@ -35,6 +36,10 @@ def pytest_configure(config):
         compileall.compile_dir(PROJECT / "src", quiet=2)
     if "cuda" not in config.option.markexpr.replace("not cuda", ""):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each later garbage collection would take half a second over the imports
 
 
 def pytest_runtest_logreport(report):

@@ -6,8 +6,8 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import time
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
