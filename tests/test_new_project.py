@@ -13,7 +13,9 @@ from itertools import chain
 import pytest
 import torch
 
+from onward import new_project
 from onward.config.request import PACKAGE, PROGRAM, Project
+from onward.engine.errors import UserError
 from tests.projects import edit, make_project
 from tests.runs import load, summary
 
@@ -36,6 +38,13 @@ def test_it_overwrites_nothing(onward, tmp_path):
     assert "already has Makefile" in onward("new", ".", status=2).output
     assert [path.name for path in tmp_path.iterdir()] == ["Makefile"]
     assert "onward new my-project" in onward("new", status=2).output
+
+
+def test_a_clone_that_needs_more_than_it_was_installed_with_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").write_text('project.dependencies = ["torch>=2", "newer-one>=1"]')
+    monkeypatch.setattr(new_project, "PROJECT", tmp_path)
+    with pytest.raises(UserError, match="dependencies: newer-one"):
+        make_project(tmp_path / "project")
 
 
 def test_onward_is_never_asked_for_by_its_name_alone(tmp_path):
@@ -67,6 +76,8 @@ def test_the_tabular_project_gives_onwards_bits_and_every_verb_uses_its_code(onw
     assert summary(run)["metrics"]["val/loss"] < 2
     for verb in ("predict", "export", "inspect", "report", "runs"):
         onward(verb, cwd=project)
+    onward("eval", "--config-dir=project/conf", f"run_dir={run}", "output=outside.json")
+    assert json.loads((tmp_path / "outside.json").read_text())["val/loss"] > 50
 
 
 @pytest.mark.slow

@@ -4,14 +4,16 @@ import base64
 import hashlib
 import io
 import re
+import tomllib
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from onward.config.request import CONF, PACKAGE, PROGRAM, PROJECT
 from onward.engine.errors import UserError
+from onward.engine.text import some
 
 CONSTRAINTS = PROJECT / "constraints.txt"
 TEMPLATES = {
@@ -97,13 +99,21 @@ def _package_name(folder: str) -> str:
 
 
 def _distribution() -> metadata.Distribution:
+    fix = "In its clone, run `make install`, then `source .venv/bin/activate`."
     try:
-        return metadata.distribution("onward")
+        installed = metadata.distribution("onward")
     except metadata.PackageNotFoundError:
-        raise UserError(
-            "Onward is not installed, so its dependencies are not known.",
-            "In its clone, run `make install`, then `source .venv/bin/activate`.",
-        ) from None
+        raise UserError("Onward is not installed, so its dependencies are unknown.", fix) from None
+    # A clone's code may be newer than its installation, whose dependencies the project would get.
+    if (file := PROJECT / "pyproject.toml").is_file():
+        needed = tomllib.loads(file.read_text("utf-8"))["project"]["dependencies"]
+        if new := _names(needed) - _names(installed.requires or ()):
+            raise UserError(f"This clone has new dependencies: {some(sorted(new))}.", fix)
+    return installed
+
+
+def _names(requirements: Iterable[str]) -> set[str]:
+    return {re.split(r"[^\w.-]", line)[0].lower() for line in requirements if ";" not in line}
 
 
 def _wheel(installed: metadata.Distribution) -> bytes:

@@ -57,10 +57,7 @@ def run(request: Request) -> None:
     if format == "onnx":
         log.info("  %s, which runs it without Onward or torch", folder / SCRIPT_NAME)
     if not options.quantize:
-        compared = "values" if is_own else "logits"
-        result = (
-            f"Reloaded, its {compared} differ from the checkpoint's by at most {difference:.2g}"
-        )
+        result = f"Reloaded, its outputs differ from the checkpoint's by at most {difference:.2g}"
         log.info("%s%s", result, f" {real.coverage()}" if is_program else ".")
     scores.report()
     command = request.command("predict", f"ckpt_path={model}", "input=FILES")

@@ -149,12 +149,12 @@ def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
         outcomes = with_overlays(outcomes, predictor, *folders)
     with _opened(output) as stream:
         # Printed rows may be on their way to another program, so nothing else is printed then.
-        shown = track(outcomes, "Files") if output else outcomes
+        shown = track(outcomes, "Predicting", unit="files") if output else outcomes
         tally = write_table(
             shown, top_k, stream, not output, predictor.answer, bool(options.reject)
         )
     if output:
-        log.info("Named %d files on %s: %s", tally.named, device, options.output)
+        log.info("Predicted %d files on %s: %s", tally.named, device, options.output)
     if output and options.reject:
         log.info("%d of them are unlike the training data: known is false.", tally.rejected)
     if output and options.explain:

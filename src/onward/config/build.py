@@ -4,6 +4,7 @@ Hydra's `instantiate` would resolve any `${...}` that it finds, and a stored set
 """
 
 import inspect
+import logging
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -72,6 +73,7 @@ def build(
 def locate(target: str, key: str) -> Any:
     from hydra.utils import get_object  # deferred: `onward --help` does without Hydra
 
+    logging.getLogger("hydra.utils").disabled = True  # it would print the error a second time
     try:
         found = get_object(target)
     except (ImportError, ValueError) as error:

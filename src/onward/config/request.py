@@ -113,7 +113,9 @@ class Request:
         while rest:
             word = rest.pop(0)
             request = request._with_flag(word, rest) if word.startswith("-") else request.plus(word)
-        if project := Project.at(Path.cwd()):
+        # From another folder, --config-dir with a project's configs brings its code too.
+        roots = [Path.cwd(), *(folder.resolve().parent for folder in request.config_dirs)]
+        if project := next(filter(None, map(Project.at, roots)), None):
             folders = dict.fromkeys(f.resolve() for f in (*request.config_dirs, project.configs))
             program = request.program or project.program
             return replace(request, config_dirs=tuple(folders), program=program)

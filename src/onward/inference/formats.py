@@ -126,6 +126,9 @@ def _write_onnx(network: nn.Module, example: Example | Tensor, path: Path) -> No
             dynamic_shapes=example.dynamic_shapes(network, "batch"),
             verbose=False,
         )
+    for place, output in enumerate(program.model.graph.outputs):
+        if place >= len(example.output_names or ()):  # such as a second head's
+            output.name = f"output_{place}"
     for graph in (program.model.graph, *program.model.functions.values()):
         for node in graph.all_nodes():
             node.metadata_props.clear()  # tracebacks, with this machine's paths

@@ -4,6 +4,7 @@ import csv
 import signal
 import sys
 
+import onnx
 import pytest
 import torch
 import yaml
@@ -189,6 +190,9 @@ def test_a_second_head_trains_resumes_and_is_exported(
             exported.predict(images / "val/cat")[0].label
             == trained.predict(images / "val/cat")[0].label
         )
+        if format == "onnx":
+            outputs = onnx.load(tmp_path / "onnx/model.onnx").graph.output
+            assert [output.name for output in outputs] == ["logits", "output_1"]
         given = batch.numpy() if format == "onnx" else batch
         level = torch.as_tensor(exported.forward(given)[1])
         torch.testing.assert_close(level, trained.forward(batch)[1], atol=1e-4, rtol=1e-4)

@@ -110,9 +110,11 @@ def no_features() -> UserError:
 
 def no_references() -> UserError:
     return UserError(
-        "reject= needs the features of training images, and this model has none. Only "
-        "an ImageClassifier's validated checkpoints and their exports have them.",
-        "Use ckpt_path=best. If that has none, train with model.weights=RUN model.references=2048.",
+        "reject= needs the features of training images, and this model has none. An "
+        "ImageClassifier's validated checkpoints have them, and so do their exports, except for "
+        "programs with your own `forward`.",
+        "Use ckpt_path=best, or a safetensors export. If that has none, train with "
+        "model.weights=RUN model.references=2048.",
     )
 
 
