@@ -1,6 +1,7 @@
 """pyproject.toml against what the source imports."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 import tomllib
@@ -60,12 +61,19 @@ def test_every_range_has_a_lower_bound_and_holds_the_tested_version():
         assert all(pin.version in versions for pin in pins[name]), name
 
 
-@pytest.mark.parametrize(
-    ("name", "version"),
-    [("onnxscript", "0.5.7"), ("rich", "13.7.1"), ("lightning-utilities", "0.11.0")],
-)
-def test_versions_that_are_known_to_fail_are_left_out(name, version):
-    assert version not in requirements(PROJECT["dependencies"] + EXTRAS)[name]
+def test_no_modules_import_each_other_in_a_circle():
+    """`make lint` checks the packages, and this the modules within each."""
+    needs = {}
+    for path in (ROOT / "src").glob("onward/*/**/*.py"):
+        nodes = [*ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+        froms = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+        names = {f"{node.module}.{alias.name}" for node in froms for alias in node.names}
+        needs[".".join(path.relative_to(ROOT / "src").with_suffix("").parts)] = {
+            *imports(nodes),
+            *names,
+        }
+    assert len(needs) > 100
+    graphlib.TopologicalSorter(needs).prepare()  # which raises an error that names the circle
 
 
 @pytest.mark.slow

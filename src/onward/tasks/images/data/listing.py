@@ -1,17 +1,19 @@
 """What every kind of data is turned into: a list of labelled images and a store to fetch from."""
 
+import json
 import os
 import re
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from onward.engine.text import some
+from onward.engine.text import FORMULA_STARTS, some
 from onward.tasks.images.config import Problem
 from onward.tasks.images.data.decode import Source
 
 JOINER = ";"
+INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -123,3 +125,17 @@ def composed(text: str) -> str:
 def listed(lines: list[str], most: int = 10) -> str:
     """Indented lines to end a message with."""
     return "\n  " + some(lines, most, "\n  ", "\n  ... and") if lines else ""
+
+
+def as_cell(value: Any) -> str:
+    """A typed value as text. A list becomes JSON, so that its items stay apart."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else tidy(str(value))
+
+
+def tidy(cell: str) -> str:
+    cell = cell.translate(INVISIBLE).strip()
+    if cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
+        return cell[2:-1]
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell

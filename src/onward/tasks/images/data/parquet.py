@@ -25,11 +25,11 @@ from onward.tasks.images.data.listing import (
     SPLITS,
     ImageRecord,
     Listing,
+    as_cell,
     composed,
     file_stamp,
     split_named,
 )
-from onward.tasks.images.data.tables import as_cell
 
 log = logging.getLogger(__name__)
 _one_reader = threading.Lock()  # so that only one decoding thread reads each row group

@@ -12,7 +12,7 @@ from typing import Any
 import charset_normalizer
 
 from onward.engine.errors import OnwardError, UserError, refuse_pipe
-from onward.engine.text import FORMULA_STARTS
+from onward.tasks.images.data.listing import INVISIBLE, as_cell, tidy
 
 Row = tuple[int, list[str]]
 """A row's number as an editor shows it, and its cells."""
@@ -25,7 +25,6 @@ SMALLER = "Keep only the rows and columns that are needed. Class folders need no
 ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 DELIMITERS = ",;\t|"
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl", ".ndjson", ".parquet")
-INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 
 
 def read_sheets(path: Path) -> dict[str, list[Row]]:
@@ -95,18 +94,11 @@ def _from_records(numbered: Iterable[tuple[int, dict[str, Any]]]) -> list[Row]:
     return [(0, header), *(row for row in rows if any(row[1]))]
 
 
-def as_cell(value: Any) -> str:
-    """A typed value as text. A list becomes JSON, so that its items stay apart."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else _tidy(str(value))
-
-
 def _list_file(text: str) -> list[Row]:
     """Cells between spaces. A file's name may have spaces too: it ends at its extension."""
     rows = []
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if (line := _tidy(line)) and not line.startswith("#"):
+        if (line := tidy(line)) and not line.startswith("#"):
             named = re.match(r"(\D.*?\.[A-Za-z]{3,4})( .*|$)", line)
             rows.append((number, [named[1], *named[2].split()] if named else line.split()))
     return rows
@@ -121,7 +113,7 @@ def _delimited(text: str, path: Path) -> list[Row]:
     rows, number = [], 1
     try:
         for cells in reader:
-            rows.append((number, [cell and _tidy(cell) for cell in cells]))
+            rows.append((number, [cell and tidy(cell) for cell in cells]))
             number = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -198,12 +190,5 @@ def _shown(cell: Any) -> str:
     """A cell as its author saw it: 7 is not 7.0, and is 007 under the format 000."""
     value = cell.value
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1:
-        return "" if value is None else _tidy(str(value))
+        return "" if value is None else tidy(str(value))
     return str(int(value)).zfill(len(re.sub(r".*[^0].*", "", cell.number_format)))
-
-
-def _tidy(cell: str) -> str:
-    cell = cell.translate(INVISIBLE).strip()
-    if cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
-        return cell[2:-1]
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell
