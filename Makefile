@@ -26,9 +26,8 @@ drill: .venv/.installed ## Prove that the configuration in ARGS resumes exactly
 test: .venv/.installed-dev ## Run the quick tests, which need no network
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# These tests often wait, so a third worker helps even on two cores.
 test-slow: .venv/.installed-dev ## Run the tests with longer trainings, many processes, servers or downloads
-	$(PYTEST) --numprocesses=3 -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-cuda: .venv/.installed-dev ## Run the tests that need a GPU
 	$(PYTEST) -m cuda $(ARGS)

@@ -17,6 +17,7 @@ def test_a_sound_task_climbs_every_rung_and_leaves_no_run(onward):
     assert [path.name for path in onward.cwd.iterdir()] == ["found.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "candidate", "told"),
     [
@@ -60,6 +61,7 @@ def test_the_first_failed_check_is_named(onward, words, candidate, told):
     assert faults[-1]["fix"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "candidate", "told"),
     [
@@ -79,6 +81,7 @@ def test_a_warning_exits_with_zero(onward, words, candidate, told):
     assert told in faults[0]["cause"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("word", "warned"),
     [("freezes=true", []), ("freezes=false", []), ("has_queue=false", ["overfit"])],

@@ -104,6 +104,7 @@ def test_settings_added_on_continuing_reach_every_job(onward, tmp_path):
     assert "holds another sweep" in other.output
 
 
+@pytest.mark.slow
 def test_jobs_can_fork_from_one_checkpoint(onward, tmp_path, unbroken):
     start = f"ckpt_path={unbroken}"
     onward("train", "-m", start, "trainer.max_epochs=3,4", "run_dir=sweep")

@@ -54,6 +54,7 @@ def test_jobs_run_together_stop_together_and_keep_their_bits(onward, tmp_path, n
     assert_same_runs(tmp_path / "sweep/1", tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_failure_is_named_with_its_file(onward):
     words = (*TABULAR, "-m", "trainer.max_epochs=1", "checkpoint.monitor=val/loss,val/absent")
     words += ("checkpoint.mode=min", "launcher.jobs=2", "run_dir=sweep")

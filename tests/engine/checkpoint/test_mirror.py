@@ -75,6 +75,7 @@ def s3():
         server.process.wait()
 
 
+@pytest.mark.slow
 def test_an_empty_disk_continues_from_a_mirror_folder(onward, tmp_path, unbroken):
     onward(*NOISY, "run_dir=old", "checkpoint.mirror=copy", env=STOP, status=143)
     shutil.rmtree(tmp_path / "old")

@@ -25,6 +25,7 @@ def weights(onward, run):
     return read_archive(onward.cwd / run / "checkpoints/last.ckpt")["state_dict"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more", [[], [LATE], [LATE, SPLIT, "trainer.accumulate_grad_batches=2"], HALF]
 )

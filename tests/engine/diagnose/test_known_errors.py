@@ -21,6 +21,7 @@ from onward.engine.errors import OnwardError, UserError
 from tests.engine.diagnose.faulty import task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status", "told", "original"),
     [

@@ -306,6 +306,7 @@ HABITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "make"), HABITS.values(), ids=HABITS)
 def test_it_comes_back_and_nothing_is_named(tmp_path, capsys, model, make):
     fit_with_crashes(tmp_path / "whole", [], make, model)

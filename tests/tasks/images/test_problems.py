@@ -57,6 +57,7 @@ def predicted(onward, model, lamps):
         return [row for row in csv.DictReader(file) if row["path"].endswith(".png")]
 
 
+@pytest.mark.slow
 def test_it_learns_and_is_scored_as_its_predictions_deserve(onward, finished, lamps):
     problem, run, output = finished
     rows, scores = predicted(onward, run, lamps)[48:64], best_scores(run)

@@ -36,6 +36,7 @@ def test_leakage_and_unreadable_files_are_named_by_path(onward, images, tmp_path
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "told"),
     [

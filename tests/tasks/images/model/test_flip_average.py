@@ -8,6 +8,7 @@ from tests.runs import summary
 from tests.tasks.images.model.hugging_face import save_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["probe", "partial"])
 def test_an_image_and_its_mirror_image_get_the_answer_that_was_scored(onward, images, strategy):
     save_model(onward.cwd / "tiny")

@@ -96,6 +96,7 @@ def test_layers_stay_bit_for_bit_the_same_until_their_turn(train, tmp_path):
     assert "Some layers never train" in output
 
 
+@pytest.mark.slow
 def test_a_cold_a_warm_and_a_deleted_cache_give_the_same_bits(train, onward, tmp_path, monkeypatch):
     monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
     features = tmp_path / "cache" / "features"
@@ -153,6 +154,7 @@ def test_impossible_settings_are_refused(train, setting, message):
     assert message in train("run", setting, status=2).output
 
 
+@pytest.mark.slow
 def test_a_resume_can_change_the_strategy_and_the_size_but_not_the_network(train, onward, tmp_path):
     train("run", "finetune=probe", "trainer.max_epochs=1")
     resume = ("train", "ckpt_path=last", f"run_dir={tmp_path / 'run'}", "trainer.max_epochs=2")
