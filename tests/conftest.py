@@ -5,10 +5,11 @@ import signal
 
 import pytest
 
-from tests.processes import PROJECT, Onward
+from tests.processes import PROJECT, STARTUP, Onward
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run side by side
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does, before torch loads
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), STARTUP]))
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the commands would ignore it too
 
 

@@ -16,6 +16,7 @@ from tests.pretend_gpu.machine import Machine, assert_none_in
 child.PRELOADED += ["tests.warm"]
 PATIENCE = 600
 PROJECT = Path(__file__).resolve().parents[1]
+STARTUP = str(PROJECT / "tests/startup")
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 _numbers = itertools.count()
 
@@ -96,7 +97,7 @@ class Onward:
 
 def importing(root):
     """The environment in which Python finds Onward under `root`, and these tests' own tasks."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(root / "src"), str(PROJECT)])}
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(root / "src"), str(PROJECT), STARTUP])}
 
 
 def python(root, *words, cwd):

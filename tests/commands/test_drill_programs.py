@@ -1,12 +1,11 @@
 """`onward drill -- PROGRAM`."""
 
-import os
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.processes import TORCHRUN
+from tests.processes import PROJECT, TORCHRUN, importing
 
 MODULE = "tests.commands.drilled_script"
 SCRIPT = str(Path(__file__).with_name("drilled_script.py"))
@@ -20,9 +19,8 @@ def drill(onward):
 
     def run(habit, *words, launcher=(), status=0):
         command = ("drill", "drill.kills=1", "--", sys.executable, *launcher, SCRIPT, *words)
-        output = onward(
-            *command, status=status, env={"PYTHONPATH": os.pathsep.join(sys.path), "HABIT": habit}
-        ).output
+        env = {"PYTHONPATH": importing(PROJECT)["PYTHONPATH"], "HABIT": habit}
+        output = onward(*command, status=status, env=env).output
         assert {path.name for path in onward.cwd.iterdir()} <= {"real", "runs"}
         assert [path.read_text() for path in onward.cwd.glob("real/*")] == ["mine"]
         assert "Traceback" not in output and output.count("Error: The") <= 1

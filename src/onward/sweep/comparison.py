@@ -132,9 +132,9 @@ def describe(entries: Sequence[RunRecord], always: Sequence[str] = ()) -> str:
     left_out += [f"{n} more scores are left out" for n in [len(metrics) - len(scores)] if n]
     if left_out:
         parts.append(f"{', and '.join(left_out)}; `onward runs output=FILE.csv` has them all.")
-    averages = _averages(
-        entries, keys, [name for name in metrics if name in scores or "loss" in name]
-    )
+    averaged = [*scores, *(name for name in metrics if name not in scores)]
+    while _width(averages := _averages(entries, keys, averaged)) > width and averaged[1:]:
+        averaged.pop()
     parts += [_doubts(entries), averages or _verdicts(entries)]
     is_one_data = len({entry.validation.drawn_from for entry in entries if entry.metrics}) == 1
     if len(sets) > 1 and not (averages and is_one_data):
@@ -160,7 +160,7 @@ def _table(entries: Sequence[RunRecord], keys: list[str], metrics: list[str]) ->
 
 
 def _width(text: str) -> int:
-    return max(map(len, text.splitlines()))
+    return max(map(len, text.splitlines()), default=0)
 
 
 def held_by_any(entries: Sequence[RunRecord], keys: Sequence[str]) -> list[str]:

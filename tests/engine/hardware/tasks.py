@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from tests.noisy_task import NoisyData, NoisyModel
+from tests.processes import PROJECT, importing
 from tests.runs import assert_same_runs
 
 NOISY = (
@@ -21,7 +22,7 @@ NOISY = (
     *("trainer.accelerator=cpu", "model.width=33"),  # 33 rows do not divide evenly into shards
 )
 """4 steps of 12 samples an epoch, and 12 steps in all, each of them saved."""
-ENV = {"PYTHONPATH": str(Path(__file__).parents[3]), "GLOO_SOCKET_IFNAME": "lo"}
+ENV = {"PYTHONPATH": importing(PROJECT)["PYTHONPATH"], "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def resume(run, *settings):

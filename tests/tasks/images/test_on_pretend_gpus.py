@@ -14,7 +14,7 @@ import yaml
 from lightning import Callback
 
 from onward.tasks.images.defaults import BACKBONE, STRONGER_BACKBONE
-from onward.tasks.images.references import References
+from onward.tasks.images.standalone import References
 from tests.pretend_gpu.machine import Card, Machine
 from tests.runs import assert_same_runs, load, sabotage, summary
 from tests.tasks.images.commands.test_own_module import CODE
@@ -164,8 +164,8 @@ def test_the_default_backbone_is_fine_tuned_and_its_references_keep_to_the_batch
     for rank in range(onward.ranks):
         sizes = list(map(int, (run / f"sizes-{rank}").read_text().split()))
         assert max(sizes) == size and len(sizes) == 6 + 3
-    references = References.from_dict(load(run)["onward"]["learnt"]["references"])
-    rows = torch.nn.functional.normalize(references.features.float())
+    references = References(**load(run)["onward"]["learnt"]["references"])
+    rows = torch.from_numpy(references.directions)
     classes = torch.arange(3).repeat_interleave(torch.tensor(references.counts))
     nearest = (rows @ rows.T).fill_diagonal_(-1).argmax(1)
     assert len(rows.unique(dim=0)) == 22 and classes[nearest].equal(classes)

@@ -11,7 +11,8 @@ from PIL import Image
 import onward as package
 from onward.engine.errors import UserError
 from onward.inference.formats import FORMATS
-from onward.tasks.images.references import ROUNDING, References
+from onward.tasks.images.model.reference_keeper import references_of
+from onward.tasks.images.standalone import ROUNDING, References
 from tests.runs import load
 from tests.tasks.images.image_folders import write_images
 
@@ -23,16 +24,17 @@ def test_the_threshold_rejects_the_share_asked_for_and_a_class_that_was_never_se
     noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     centres, groups = noise(4, 32), torch.arange(3000) % 3
     train, val, fresh = (centres[groups] + 0.7 * noise(3000, 32) for _ in range(3))
-    kept = References.from_dict(References.of(train[:300], groups[:300], val).to_dict())
+    kept = References(**references_of(train[:300], groups[:300], val))
     for share in (0.01, 0.05, 0.2):
-        rejected = (kept.novelty(fresh) > kept.threshold(share)).float().mean()
+        rejected = (kept.novelty(fresh.numpy()) > kept.threshold(share)).mean()
         assert rejected == pytest.approx(share, rel=0.2, abs=0.005)
-    assert (kept.novelty(centres[3] + 0.7 * noise(200, 32)) > kept.threshold(0.05)).sum() > 190
+    unseen = centres[3] + 0.7 * noise(200, 32)
+    assert (kept.novelty(unseen.numpy()) > kept.threshold(0.05)).sum() > 190
 
 
 def test_a_share_that_validation_cannot_support_names_the_least_that_it_can():
-    kept = References.of(torch.eye(4), torch.arange(4), torch.rand(14, 4))
-    with pytest.raises(UserError, match=r"on 14 validation images(?s:.*)reject=0\.0667"):
+    kept = References(**references_of(torch.eye(4), torch.arange(4), torch.rand(14, 4)))
+    with pytest.raises(ValueError, match=r"on 14 validation images(?s:.*)reject=0\.0667"):
         kept.threshold(0.05)
     assert kept.threshold(0.0667) == kept.familiar[-1] + ROUNDING
 

@@ -43,6 +43,10 @@ def as_cuda_graphs(function: Callable[..., Tensor], arguments: tuple[Tensor, ...
     return torch.cuda.make_graphed_callables(function, arguments, **options)
 
 
+def _as_it_is(inputs: Tensor) -> Tensor:
+    return inputs
+
+
 class Passes:
     """For inputs like `example`, and the parameters that train now. Making it changes no state.
 
@@ -54,7 +58,7 @@ class Passes:
         module: nn.Module,
         example: Tensor,
         capture: Capture,
-        wrap: Callable[[Tensor], Tensor] = lambda inputs: inputs,
+        wrap: Callable[[Tensor], Tensor] = _as_it_is,
     ) -> None:
         self._module, self._device, self._wrap = module, example.device, wrap
         trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -233,13 +237,14 @@ class GraphReplay(Callback):
         if kwargs or not is_plain or not torch.is_grad_enabled():
             self._give_up("forward is not given one tensor of data, with gradients on")
         else:
-            inputs, *wrap = args[0].for_replay() if isinstance(args[0], StandsIn) else args
-            if passes := self._passes_for(inputs, *wrap):
+            given = args[0]
+            inputs, wrap = given.for_replay() if isinstance(given, StandsIn) else (given, _as_it_is)
+            if passes := self._passes_for(inputs, wrap):
                 self.replays, self._is_lent = self.replays + 1, True
                 return passes(inputs)
         return self._module.forward(*args, **kwargs)
 
-    def _passes_for(self, inputs: Tensor, *wrap: Callable[[Tensor], Tensor]) -> Passes | None:
+    def _passes_for(self, inputs: Tensor, wrap: Callable[[Tensor], Tensor]) -> Passes | None:
         change = self._settings and self._settings.change()
         if change or not self._settings:
             self._passes.clear()
@@ -253,7 +258,7 @@ class GraphReplay(Callback):
         if len(self._passes) == KEPT:
             del self._passes[next(iter(self._passes))]
         try:
-            self._passes[key] = Passes(self._module, inputs, self.capture, *wrap)
+            self._passes[key] = Passes(self._module, inputs, self.capture, wrap)
         except Exception as error:  # eager passes either work, or fail with the real cause
             log.debug("The capture failed.", exc_info=True)
             self._give_up(str(error).partition("\n")[0].rstrip(".") or type(error).__name__)

@@ -70,8 +70,7 @@ class ImageHoldout(Holdout):
         assert references
         batches = self._batches("val", self._sample("val", most), "Calibrating reject=")
         features = torch.cat([predictor.logits_and_features(batch)[1] for batch in batches])
-        familiar = references.novelty(features).sort().values.tolist()
-        return replace(references, familiar=familiar).to_dict()
+        return references.calibrated(features.numpy())
 
     def _sample(self, split: str, most: int | None, in_order: bool = True) -> list[int]:
         places = np.random.default_rng(0).permutation(len(self.data.image_sets[split]))[:most]

@@ -16,6 +16,7 @@ from onward.inference.predictor import Item, Outcome, TooLarge, in_batches
 from onward.tasks.images.data.decode import UnreadableImage
 from onward.tasks.images.inputs import as_source, each_image, pixel_count
 from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.standalone import References
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Square:
 
 class ImageModel(ABC):
     preprocessing: Preprocessing
+    references: References | None
 
     def predict(
         self, images: Any, top_k: int = 1, batch_size: int = 32, reject: float | None = None
@@ -75,8 +77,19 @@ class ImageModel(ABC):
         """The square that the model sees: uint8, HWC."""
         return _readable(self._load(image), image, place).pixels
 
-    @abstractmethod
-    def rejecting(self, share: float) -> Self: ...
+    def rejecting(self, share: float) -> Self:
+        if self.references is None:
+            raise UserError(
+                "reject= needs the features of training images, and this model has none. An "
+                "ImageClassifier's validated checkpoints have them, and so do their exports, "
+                "except for programs with your own `forward`.",
+                "Use ckpt_path=best, or a safetensors export. If that has none, train with "
+                "model.weights=RUN model.references=2048.",
+            )
+        try:
+            return replace(self, most_novel=self.references.threshold(share))  # type: ignore[type-var]
+        except ValueError as error:
+            raise UserError(str(error), "Change it, or validate on more images.") from None
 
     @abstractmethod
     def _answers(self, pixels: np.ndarray, top_k: int) -> Iterator[Answer]:
@@ -105,16 +118,6 @@ def no_features() -> UserError:
         "This model gives no features: it is a module of your own, a program with your `forward`, "
         "or an early TorchScript export.",
         "Use its checkpoint or a safetensors export, or call your module's own layers.",
-    )
-
-
-def no_references() -> UserError:
-    return UserError(
-        "reject= needs the features of training images, and this model has none. An "
-        "ImageClassifier's validated checkpoints have them, and so do their exports, except for "
-        "programs with your own `forward`.",
-        "Use ckpt_path=best, or a safetensors export. If that has none, train with "
-        "model.weights=RUN model.references=2048.",
     )
 
 

@@ -1,19 +1,18 @@
 """What `onward.load` makes of an ONNX export: a Classifier that predicts without torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
 
-from onward.engine.errors import UserError
 from onward.inference.answers import Answer, Labels, Prediction, Value
 from onward.inference.onnx_program import OnnxProgram
 from onward.inference.predictor import first_output
 from onward.tasks.images import standalone
-from onward.tasks.images.image_model import ImageModel, no_features, no_references
+from onward.tasks.images.image_model import ImageModel, no_features
 from onward.tasks.images.preprocessing import Preprocessing
 
 
@@ -40,14 +39,6 @@ class OnnxClassifier(ImageModel):
         if name.startswith("_"):  # a notebook asks for many such names
             raise AttributeError(name)
         return getattr(self._in_torch, name)
-
-    def rejecting(self, share: float) -> Self:
-        if self.references is None:
-            raise no_references()
-        try:
-            return replace(self, most_novel=self.references.threshold(share))
-        except ValueError as error:
-            raise UserError(str(error), "Change it, or validate on more images.") from None
 
     @cached_property
     def _in_torch(self) -> Any:

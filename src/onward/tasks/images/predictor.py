@@ -16,13 +16,13 @@ from onward.inference.answers import Answer
 from onward.inference.predictor import Forward, Predictor
 from onward.tasks.images.data.decode import Source
 from onward.tasks.images.heat_maps import heat_maps, on_whole_image, overlaid
-from onward.tasks.images.image_model import ImageModel, no_features, no_references
+from onward.tasks.images.image_model import ImageModel, no_features
 from onward.tasks.images.inputs import as_source
 from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.objectives import Multiclass, Objective, stored_objective
 from onward.tasks.images.preprocessing import STEPS as CROP_STEPS
 from onward.tasks.images.preprocessing import Preprocessing, memory_format
-from onward.tasks.images.references import References
+from onward.tasks.images.standalone import References
 
 OVERLAY_SIDE = 640
 LAST_STEP = "Stack as float32 (batch, 3, size, size)."
@@ -56,7 +56,7 @@ class Classifier(ImageModel, Predictor):
         objective = stored_objective(description)
         classifier = cls(forward, description["classes"], preprocessing, device, objective)
         if references := description.get("references"):
-            return replace(classifier, references=References.from_dict(references))
+            return replace(classifier, references=References(**references))
         return classifier
 
     @classmethod
@@ -103,11 +103,6 @@ class Classifier(ImageModel, Predictor):
         image.thumbnail((OVERLAY_SIDE, OVERLAY_SIDE))
         return overlaid(image, on_whole_image(heat, image.size, self.preprocessing))
 
-    def rejecting(self, share: float) -> Self:
-        if self.references is None:
-            raise no_references()
-        return replace(self, most_novel=self.references.threshold(share))
-
     @torch.inference_mode()
     def logits(self, images: Tensor) -> Tensor:
         """From a uint8 batch that `preprocessing` has cut to size."""
@@ -139,7 +134,7 @@ class Classifier(ImageModel, Predictor):
             yield from self.objective.decode(self.logits(_as_batch(pixels)), top_k)
             return
         logits, features = self.logits_and_features(_as_batch(pixels))
-        known = (self.references.novelty(features) <= self.most_novel).tolist()
+        known = (self.references.novelty(features.numpy()) <= self.most_novel).tolist()
         for answer, is_known in zip(self.objective.decode(logits, top_k), known, strict=True):
             yield replace(answer, known=is_known)
 

@@ -23,6 +23,12 @@ FEATURES_OUTPUT = b"\x3a\x0c\x62\x0a\x0a\x08features"
 # A model of more than 2 GB has its weights in model.onnx.data.
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 PADDING = 128
+NEIGHBOURS = 3
+CONTRAST = 2 / 3  # 0 judges by the distance alone, and 1 only by how it compares with other classes
+KERNEL_WIDTH = 1 / 3.5  # of the median distance between two references
+PENALTY = 0.1
+MEMBERSHIP = 2  # its weight beside the logarithm of the remoteness
+ROUNDING = 1e-3  # so the image that sets a threshold is known on every runtime
 
 
 class Model:
@@ -147,36 +153,49 @@ class References:
     """Training images' features, class by class, and how novel the validation images were."""
 
     def __init__(self, features: str, counts: list[int], familiar: list[float]) -> None:
+        """`features` are int8 rows in base64, `counts` of them for each class in turn."""
         rows = np.frombuffer(base64.b64decode(features), np.int8).reshape(sum(counts), -1)
         self.directions, self.counts, self.familiar = unit(rows), counts, familiar
+        self.stored = {"features": features, "counts": counts}
+
+    def calibrated(self, validation: np.ndarray) -> dict[str, Any]:
+        """The arguments for these references, with `validation` as the familiar features."""
+        # Rounded, as the last digits depend on the number of threads.
+        return self.stored | {"familiar": np.sort(self.novelty(validation)).round(5).tolist()}
 
     def threshold(self, share: float) -> float:
+        """The novelty that at most `share` of familiar images exceed (split conformal)."""
+        if not 0 < share < 1:
+            raise ValueError(f"reject={share} is not a share between 0 and 1.")
         count = len(self.familiar)
-        place = math.ceil(round((count + 1) * (1 - share), 9))
-        if not 0 < share < 1 or place > count:
-            least = math.ceil(1e4 / (count + 1)) / 1e4
-            raise ValueError(f"On {count} validation images, reject goes from {least} up to 1.")
-        return self.familiar[max(place, 1) - 1] + 1e-3  # room for rounding
+        if (place := math.ceil(round((count + 1) * (1 - share), 9))) > count:
+            raise ValueError(
+                f"reject={share} cannot be calibrated on {count} validation images. The least "
+                f"that can is reject={math.ceil(1e4 / (count + 1)) / 1e4}."
+            )
+        return self.familiar[max(place, 1) - 1] + ROUNDING
 
     def novelty(self, features: np.ndarray) -> np.ndarray:
         """High if the nearest class is far, the others are no farther, and none surrounds it."""
-        distances = self.distances(unit(features[:, -self.directions.shape[1] :]))
+        own = features[:, -self.directions.shape[1] :]  # the backbone's output follows the taps
+        distances = self.distances(unit(own))
         parts = np.split(distances, np.cumsum(self.counts)[:-1], axis=1)
-        by_class = np.stack([np.sort(part)[:, :3].mean(1) for part in parts])
+        by_class = np.stack([np.sort(part)[:, :NEIGHBOURS].mean(1) for part in parts])
         nearest = by_class.min(0)
         others = (by_class.sum(0) - nearest) / (len(parts) - 1) if len(parts) > 1 else 1
         width, weights = self.kernel_ridge
         membership = (np.exp(-distances / width) @ weights).max(1)
-        return np.log(nearest / others ** (2 / 3)) - 2 * membership
+        return np.log(nearest / others**CONTRAST) - MEMBERSHIP * membership
 
     def distances(self, directions: np.ndarray) -> np.ndarray:
         return np.maximum(1 - directions @ self.directions.T, 1e-6)
 
     @cached_property
     def kernel_ridge(self) -> tuple[float, np.ndarray]:
+        """It predicts about 1 amid a class, less between two, and 0 far from all."""
         distances = self.distances(self.directions)
-        width = max(float(np.quantile(distances, 0.5, method="lower")) / 3.5, 1e-4)
-        kernel = np.exp(-distances / width) + 0.1 * np.eye(len(distances))
+        width = max(KERNEL_WIDTH * float(np.quantile(distances, 0.5, method="lower")), 1e-4)
+        kernel = np.exp(-distances / width) + PENALTY * np.eye(len(distances))
         return width, np.linalg.solve(kernel, np.eye(len(self.counts)).repeat(self.counts, 0))
 
 

@@ -1,5 +1,6 @@
 """Putting into each validated checkpoint what `predict reject=` needs."""
 
+import base64
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from onward.engine.resume.lightning_internals import scoring_loaders
 from onward.engine.resume.position import batch_shares
 from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.model.feature_cache import FeatureCache, plain_batch
-from onward.tasks.images.references import References
+from onward.tasks.images.standalone import References
 
 MOST_CALIBRATED = 2000
 FEWEST_ENCODED = 128
@@ -63,7 +64,7 @@ class ReferenceKeeper(Callback):
         if parts and self._training:
             validation = torch.cat(parts)
             validation = validation[:: -(-len(validation) // MOST_CALIBRATED)]
-            self.kept = {trainer.global_step: References.of(*self._training, validation).to_dict()}
+            self.kept = {trainer.global_step: references_of(*self._training, validation)}
         self._listener, self._training, self._validation = None, None, []
 
     def on_save_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
@@ -106,6 +107,15 @@ class ReferenceKeeper(Callback):
             own += [part.cpu() for part in self._heard[:1]]
             self._heard.clear()
         return [part for parts in zip(*world.all_gather(own), strict=True) for part in parts]
+
+
+def references_of(features: Tensor, classes: Tensor, validation: Tensor) -> dict[str, Any]:
+    """The arguments of References. Only a row's direction counts, so 8 bits are enough."""
+    rows = features.float().nan_to_num()[classes.argsort(stable=True)]
+    rows = (127 * rows / rows.abs().amax(1, keepdim=True).clamp(min=1e-12)).round()
+    packed = base64.b64encode(rows.to(torch.int8).numpy().tobytes()).decode()
+    counts = classes.unique(return_counts=True)[1].tolist()
+    return References(packed, counts, []).calibrated(validation.float().numpy())
 
 
 def _world(trainer: Trainer) -> World:
