@@ -31,6 +31,11 @@ train:
     --config-name: 'your primary config; default: train.yaml in --config-dir'
     --config-dir: a folder with configs of your own
     --program: a copy of src/train.py to run in its place
+data:
+  purpose: Show which images and labels a run would use, or write them as a table.
+  also:
+    as for train: the data
+  guesses: *training
 eval:
   purpose: Score a checkpoint or an export.
   examples:

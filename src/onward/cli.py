@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from onward.commands import usage
 from onward.config.request import CONF, PROGRAMS, Program, Request
+from onward.engine import errors
 from onward.engine.console import aside, show, start_console
 from onward.engine.drill.course import Order
 from onward.engine.errors import NotASetting, OnwardError, UserError, suggest
@@ -49,6 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         else:
             request = Request.parse(words)
+            errors.typed_words = ["onward", *request.masked_words()]
             if request.program:  # as Python does for a script: its neighbours can be imported
                 sys.path.insert(0, str(request.program.parent))
             if request.verb == "train" and (order := Order.given()):

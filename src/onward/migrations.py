@@ -33,8 +33,12 @@ SETTLED: dict[str, Stored] = {
 def checkpoint(contents: Any) -> Any:
     """Its own `format_version` stays as it was written, for `onward inspect` to show."""
     ours = contents.get("onward") if isinstance(contents, dict) else None
-    if not isinstance(ours, dict) or ours.get(MARK) != 1 or "found" in ours:
+    if not isinstance(ours, dict):
         return contents
+    if ours.get(MARK) != 1 or "found" in ours:
+        if not (isinstance(stored := ours.get("settings"), dict) and MARK in stored):
+            return contents
+        return contents | {"onward": ours | {"settings": settings(stored)}}
     ours = ours | {"settings": settings(ours["settings"]), "found": _found_state(ours)}
     if (
         "architecture" in ours["task"]
@@ -52,7 +56,8 @@ def checkpoint(contents: Any) -> Any:
 def settings(stored: Stored) -> Stored:
     """Those of a config.yaml, a checkpoint or an export. They may be damaged or cut short."""
     if stored.get(MARK, 1) != 1:
-        return stored
+        is_current = "groups" in (data := _group(stored, "data")) or "split_by" not in data
+        return stored if is_current else _as_it_read(copy.deepcopy(stored))
     new = {MARK: 1} | copy.deepcopy(stored) | {MARK: FORMAT_VERSION}
     for group, keys in GONE.items():
         for key in keys:
@@ -64,7 +69,7 @@ def settings(stored: Stored) -> Stored:
     if data.get("labels_from") == "format1":  # also once a5c0db3 had continued such a run
         data["labels_from"] = "literal"
         _group(new, "model")["keep_strategy"] = True
-    return new
+    return _as_it_read(new)
 
 
 def export(manifest: Stored) -> Stored:
@@ -118,6 +123,17 @@ def _add_image_settings(new: Stored) -> None:
     if isinstance(resolved := new.get("resolved"), list):
         settled = {f"{group}.{key}" for group, values in SETTLED.items() for key in values}
         resolved += sorted(settled.difference(resolved))
+
+
+def _as_it_read(new: Stored) -> Stored:
+    """The rules for reading images have changed, so a run goes by its own record of them."""
+    if "split_by" in (data := _group(new, "data")):
+        data |= {"groups": "named", "stored_labels": True}
+        data |= {"fit": "crop"} if data.get("fit") == "auto" else {}  # in a sweep's later job
+        if isinstance(resolved := new.get("resolved"), list):  # these were not `auto` then
+            usual = {"data.fit": data.get("fit") == "crop", "data.bands": not data.get("bands")}
+            resolved += [key for key, is_usual in usual.items() if is_usual and key not in resolved]
+    return new
 
 
 def _keep_batches(new: Stored) -> None:

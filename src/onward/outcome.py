@@ -53,6 +53,7 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
         advice="",
         classes=description.get("classes", []),
         counts=description.get("counts", {}),
+        effective_counts=description.get("effective_counts", {}),
     )
     # The rest of the environment is settings, and among the changes already.
     record_start(run, checkpoint, now, [*versions(), "device", "precision"], changes)

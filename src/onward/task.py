@@ -69,6 +69,8 @@ class Holdout(ABC):
     headline: str
     """The score in which a loss is counted. Higher is better, and 0.01 is a point."""
     counts: dict[str, int]
+    effective_counts: dict[str, int] | None = None
+    """If samples come in groups: how many independent ones each split is worth."""
 
     @abstractmethod
     def score(self, predictor: Any, split: str, most: int | None = None) -> dict[str, float]:
@@ -142,9 +144,17 @@ class Task(ABC, Generic[C]):
     def describe(self, data: Any, model: Any) -> dict[str, Any]:
         """Plain values for every checkpoint. `classes` and `counts` go to summary.json too.
 
+        So does `effective_counts`, by which intervals count samples that come in groups.
         A `fingerprint` stands for the data: if it changes, earlier scores no longer count.
         """
         return {}
+
+    def data_table(self, output: str | None) -> Findings:
+        """For `onward data`: the table `data`, and the `command` that trains on it as `output`."""
+        raise UserError(
+            "`onward data` lists images, and this task has its own data module.",
+            "Run `onward doctor` to check that data.",
+        )
 
     def checks(self) -> Checks[Any]:
         """What `onward doctor` also asks of the data module."""

@@ -14,6 +14,9 @@ train:
     model=(.*): For a model of timm, write model.name=timm/{}. {usual}
     (?:arch|backbone)=(.*): For a model of timm, write model.name=timm/{}.
     (?!(?:resume|python[\d.]*|torchrun|srun|.*\.py)$)([^=]+): For a folder of images, write data.root={}. {usual}
+data:
+  examples: [data.root=photos, data.root=photos output=data.csv]
+  guesses: *training
 eval:
   examples: [ckpt_path=runs/mine data.root=new_photos report=field.html predictions=field.csv]
   guesses:

@@ -81,7 +81,8 @@ def _evaluate(world: World, job: tuple[Settings, Path, Export | None, Files]) ->
     if not world.is_rank_zero:
         return
     facts = {"metrics": metrics, "checkpoint": str(path), "global_step": checkpoint.step}
-    facts |= {key: v for key, v in parts.description.items() if key in ("classes", "counts")}
+    kept = ("classes", "counts", "effective_counts")
+    facts |= {key: value for key, value in parts.description.items() if key in kept}
     _write(
         facts, config.to_dict(), files, lambda: recorders[0].findings(parts.model, checkpoint.step)
     )
@@ -108,6 +109,7 @@ def _evaluate_predictor(
         )
     facts: dict[str, Any] = {"metrics": dict(sorted(metrics.items())), "checkpoint": str(export[0])}
     facts |= {"global_step": step, "classes": predictor.classes, "counts": holdout.counts}
+    facts |= {"effective_counts": holdout.effective_counts} if holdout.effective_counts else {}
     settings = {"data": task.config.data.to_dict()}  # no Trainer limits these scores
     _write(facts, settings, files, partial(holdout.findings, predictor, step))
 

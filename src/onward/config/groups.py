@@ -25,7 +25,7 @@ from onward.config.tree import Tree
 from onward.engine.errors import UserError, suggest
 
 OURS = (CONF, *TASK_CONFS)
-TRAINING_VERBS = ("train", "doctor", "drill")
+TRAINING_VERBS = ("train", "data", "doctor", "drill")
 PRIMARY = "onward_primary"
 CHOICES = "hydra.runtime.choices"
 NOT_IN_DEFAULTS = re.compile(r"Could not (?:override|delete) '([^'=]+)")

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import json
+import shlex
 import stat
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -22,6 +23,8 @@ SETTING_KEYS = {
 """What the command line calls these. Any other argument is under `trainer.`."""
 in_command = False
 """True in a command's process, where messages name settings and not Python arguments."""
+typed_words: list[str] = []
+"""The command that this process is carrying out, without its secrets."""
 
 
 class OnwardError(Exception):
@@ -65,6 +68,12 @@ def argument(name: str, value: object = ...) -> str:
         return f'{key}="{value}"' if isinstance(value, str | Path) else f"{key}={value}"
     is_keyword = value is None or isinstance(value, bool)
     return f"{key}={json.dumps(value) if is_keyword else value}"
+
+
+def command_with(*settings: str) -> str:
+    """The typed command with these `key=value` words, in the place of any for the same keys."""
+    keys = tuple(word.partition("=")[0] + end for word in settings for end in "=.")
+    return shlex.join([*(w for w in typed_words if not w.lstrip("+").startswith(keys)), *settings])
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:

@@ -39,9 +39,11 @@ def intervals_of(summary: dict[str, Any], settings: dict[str, Any]) -> dict[str,
         is_whole = limit is None or (isinstance(limit, float) and limit == 1)
         if not (is_whole and isinstance(score, int | float)):
             continue
+        # Related samples, such as those of one patient, count as one.
+        counts = summary.get("effective_counts") or summary.get("counts", {})
         if name in errors:
             intervals[name] = Interval(score - Z * errors[name], score, score + Z * errors[name])
-        elif kind == "acc" and 0 <= score <= 1 and (count := summary.get("counts", {}).get(split)):
+        elif kind == "acc" and 0 <= score <= 1 and (count := counts.get(split)):
             intervals[name] = wilson(score, count)
     return intervals
 

@@ -82,6 +82,7 @@ class _Summary(BaseModel, strict=True, defer_build=True):
     metrics: dict[str, float] = {}
     classes: list[Any] = []
     counts: dict[str, Any] = {}
+    effective_counts: dict[str, int] = {}
     environment: dict[str, Any] = {}
     events: list[_Event] = []
     search: dict[str, Any] = {}

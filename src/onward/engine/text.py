@@ -26,6 +26,10 @@ def some(names: Iterable[object], most: int = 5, between: str = ", ", last: str 
     return between.join(words[:most]) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
 def leaves(tree: dict[str, Any]) -> dict[str, Any]:
     """Nested dictionaries as one, with dotted keys. An empty dictionary gives no leaf."""
     flat: dict[str, Any] = {}

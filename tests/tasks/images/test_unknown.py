@@ -94,11 +94,11 @@ def test_the_references_are_those_of_the_stored_weights(onward, images, words):
     model = package.load(onward.cwd / "run" / "checkpoints" / "last.ckpt")
     kept, features = model.references, model.embed(sorted(images.glob("val/*/*.png")))
     assert kept.counts == [10, 10, 10]
-    assert sorted(kept.novelty(torch.from_numpy(features)).tolist()) == pytest.approx(
-        kept.familiar, abs=0.02
-    )
+    assert sorted(kept.novelty(features).tolist()) == pytest.approx(kept.familiar, abs=0.02)
     train = torch.from_numpy(model.embed(sorted(images.glob("train/*/*.png"))))
-    likeness = torch.cosine_similarity(kept.features.float()[:, None], train, dim=-1)
+    likeness = torch.cosine_similarity(
+        torch.from_numpy(kept.directions).float()[:, None], train, dim=-1
+    )
     assert likeness.amax(1).min() > 0.9999
 
 

@@ -7,15 +7,19 @@ root: null # a folder that holds class folders, tables of labels or Parquet file
 labels: null # a table of files and labels, or one for each split: {train: FILE, val: FILE}
 corrections: null # tables of path,label that go on top of the labels; a blank label drops an image
 dataset: null # the name of a torchvision data set, such as FashionMNIST
-labels_from: null # folders, names (as in beagle_12.jpg) or literal; null finds folders and tables
+labels_from: null # folders, subfolders, names (as in beagle_12.jpg) or literal; null finds them
 name_pattern: null # a regular expression on the file name, whose one group is the label
 separator: null # the text between several labels in one cell; null finds it
+label_map: null # merges, renames or drops classes, as in {kitten:cat,blurred:null}
+stored_labels: false # true takes labels and splits from the run's split.jsonl where the data differs
 columns: # of a table or of Parquet files. Give a header or a number; null goes by the headers
   file: null # the column that names the image
   label: null # the column of labels, or a list of columns of 0 and 1
   split: null # the column that says train, val or test
   group: null # images with the same value in this column stay in one split
-problem: auto # multiclass, multilabel or regression; auto is multilabel for columns of 0 and 1
+groups: true # find the id that related images share; named takes only a group column or pattern
+group_pattern: null # a regular expression that finds that id in an image's path
+problem: auto # multiclass, multilabel or regression; auto goes by the labels
 max_skipped: 0.25 # if a larger share of the files is unusable, that is an error
 
 # These apply if the data has no validation split of its own.
@@ -26,11 +30,11 @@ folds: null # the number of folds, for cross-validation
 fold: 0 # the fold to validate on, counted from 0
 
 batch_size: auto # images in one optimizer step, over all devices; auto is about 48, or more on a GPU
-image_size: auto # the side of the square that the model sees, in pixels
+image_size: auto # the side of the square that the model sees, or [height,width], in pixels
 try_larger: true # let image_size=auto take larger images where a sample shows a clear gain
-fit: crop # how an image becomes square: crop cuts it, while pad and squash keep all of it
+fit: auto # crop cuts an image to shape, while pad and squash keep all of it; auto crops only photos
 levels: auto # the values of [black, white] in images of more than 8 bits; auto measures them
-bands: null # which bands are red, green and blue, counted from 1, such as [4,3,2]
+bands: auto # red, green and blue, counted from 1, as in [4,3,2]; null takes a fourth band as opacity
 num_workers: auto # loader processes for each device
 cache_gb: 20 # the most gigabytes of decoded images on disk, for all runs together
 

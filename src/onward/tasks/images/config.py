@@ -5,9 +5,11 @@ Every command imports this file, so it must not import torch.
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from onward.config.build import keywords_of, locate
 from onward.config.inheritance import Inherited
@@ -58,22 +60,48 @@ def _rising(levels: list[float]) -> list[float]:
 
 
 def _with_one_group(pattern: str) -> str:
-    try:
-        groups = re.compile(pattern).groups
-    except re.error as error:
-        raise ValueError(str(error)) from error
-    if groups != 1:
+    if re.compile(_compiles(pattern)).groups != 1:
         raise ValueError("not one group")
     return pattern
 
 
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(str(error)) from error
+    return pattern
+
+
+def _as_names(given: Any) -> Any:
+    """Hydra reads `1` as a number, and takes other than ASCII keys only inside one quoted text."""
+    if isinstance(given, str):
+        with suppress(yaml.YAMLError):
+            text = given if '"' in given else given.replace(":", ": ")
+            given = yaml.load(text, yaml.BaseLoader)  # which leaves all values as text
+    if not isinstance(given, dict):
+        return given
+    return {str(old): None if new in (None, "null") else str(new) for old, new in given.items()}
+
+
 Split = Literal["train", "val", "test"]
 Tables = str | list[str] | None
-LabelsFrom = Literal["folders", "names", "literal"]
+LabelsFrom = Literal["folders", "subfolders", "names", "literal"]
 NamePattern = Annotated[
     str,
     Field(description="a regular expression with one group, such as '^([a-z]+)_'"),
     AfterValidator(_with_one_group),
+]
+Pattern = Annotated[str, Field(description="a regular expression"), AfterValidator(_compiles)]
+LabelMap = Annotated[
+    dict[str, str | None],
+    Field(description="old and new names, such as {kitten:cat,blurred:null}"),
+    BeforeValidator(_as_names),
+]
+Side = Annotated[int, Field(ge=4, le=4096)]
+Shape = Annotated[
+    list[Side],
+    Field(min_length=2, max_length=2, description="a height and a width, such as [128,256]"),
 ]
 Levels = Annotated[
     list[Annotated[float, Field(ge=-1e300, le=1e300)]],
@@ -111,6 +139,10 @@ class ImageDataSettings(DataSettings):
     labels_from: Annotated[LabelsFrom | None, SOURCE, LABEL_SOURCE]
     name_pattern: Annotated[NamePattern | None, SOURCE, LABEL_SOURCE] = None
     separator: Annotated[Annotated[str, Field(min_length=1)] | None, INHERITED] = None
+    label_map: Annotated[LabelMap | None, INHERITED] = None
+    stored_labels: Annotated[bool | None, SOURCE, HARMLESS] = None
+    groups: Annotated[bool | Literal["named"], INHERITED] = True
+    group_pattern: Annotated[Pattern | None, SOURCE, INHERITED] = None
     dataset: Annotated[str | None, SOURCE]
     columns: ColumnSettings
     problem: Annotated[Problem | Auto, FIXED, INHERITED]
@@ -122,11 +154,13 @@ class ImageDataSettings(DataSettings):
     fold: Annotated[NonNegativeInt, FOLDING]
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | Auto
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE]
-    image_size: Annotated[int, Field(ge=4, le=4096)] | Auto
+    image_size: Side | Shape | Auto
     try_larger: bool
-    fit: Annotated[Literal["crop", "pad", "squash"], Decides(("model.crop",)), INHERITED] = "crop"
+    fit: Annotated[Literal["crop", "pad", "squash"] | Auto, Decides(("model.crop",)), INHERITED] = (
+        "crop"
+    )
     levels: Annotated[Levels | Auto | None, Inherited(("data.bands",))]
-    bands: Annotated[Bands | None, Decides(("data.levels",)), INHERITED] = None
+    bands: Annotated[Bands | Auto | None, Decides(("data.levels",)), INHERITED] = None
     cache_gb: Annotated[Gigabytes, HARMLESS]
     augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto

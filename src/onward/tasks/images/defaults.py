@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from onward.config.settings import USUAL_BATCH
 from onward.tasks.images.model.backbones import BUILT_IN, SMALL_CNN, BackboneSpec
+from onward.tasks.images.preprocessing import Size, each_side, mean_side
 
 BACKBONE = "facebook/dinov2-small"
 STRONGER_BACKBONE = "facebook/dinov2-base"
@@ -27,11 +28,13 @@ class Situation:
     count: int
     """Of training images."""
     side: int
-    """A typical image's shorter side, in pixels."""
+    """A typical image's shorter side in pixels, or its mean side if all of it is kept."""
     device: str
     memory: int = 0
     """The bytes of one GPU."""
     problem: str = "multiclass"
+    is_square: bool = False
+    """Every image is, as a machine's tiles are. What matters may then lie at the edge."""
 
     @property
     def on_cpu(self) -> bool:
@@ -47,30 +50,35 @@ class Candidate(NamedTuple):
     """A backbone at an image size."""
 
     name: str
-    size: int
+    size: Size
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Candidate":
-        return cls(settings["model.name"], settings["data.image_size"])
+        size = settings["data.image_size"]
+        return cls(settings["model.name"], size if isinstance(size, int) else tuple(size))
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"model.name": self.name, "data.image_size": self.size}
+        return {"model.name": self.name, "data.image_size": each_side(self.size, int)}
+
+    @property
+    def side(self) -> int:
+        return mean_side(self.size)
 
     @property
     def work(self) -> float:
         """For comparing two candidates' times. Attention grows faster than the pixels do."""
-        return self.size**2.2 * (3.7 if self.name == STRONGER_BACKBONE else 1)
+        return self.side**2.2 * (3.7 if self.name == STRONGER_BACKBONE else 1)
 
     def is_much_like(self, other: "Candidate") -> bool:
-        return self.name == other.name and self.size < 1.25 * other.size
+        return self.name == other.name and self.side < 1.25 * other.side
 
 
 def larger(situation: Situation, candidate: Candidate) -> Candidate | None:
     """What a run with no budget tries, if its images have that much more to show."""
     size = 14 * math.floor(min(situation.side, LARGER_SIZE) / 14)
     is_quick = candidate.name == BACKBONE and situation.on_cpu and not situation.details_count
-    return Candidate(BACKBONE, size) if is_quick and size >= 1.25 * candidate.size else None
+    return Candidate(BACKBONE, size) if is_quick and size >= 1.25 * candidate.side else None
 
 
 def backbones_from(name: str, is_open: bool) -> list[str]:
@@ -83,11 +91,11 @@ def larger_candidates(
     """Largest first. More pixels beat a larger backbone, so that may give up only a few."""
     if card.fixed_size:
         return []
-    native = LARGER_SIZE if name in DINOV2 else card.preprocessing.size
+    native = LARGER_SIZE if name in DINOV2 else mean_side(card.preprocessing.size)
     most = min(native, situation.side)  # enlarging an image buys nothing
-    least = 1.25 * candidate.size if name == candidate.name else 0.75 * candidate.size
+    least = 1.25 * candidate.side if name == candidate.name else 0.75 * candidate.side
     stride = 14 if name in DINOV2 else card.stride
-    sizes = range(max(most, candidate.size) // stride * stride, math.ceil(least) - 1, -stride)
+    sizes = range(max(most, candidate.side) // stride * stride, math.ceil(least) - 1, -stride)
     return [Candidate(name, size) for size in sizes]
 
 
@@ -118,7 +126,7 @@ def freeze_batchnorm(trained: bool, head_fitted: bool) -> bool:
 
 
 def image_size(situation: Situation, name: str, card: BackboneSpec, trained: bool) -> int:
-    native = card.preprocessing.size
+    native = mean_side(card.preprocessing.size)
     if card.fixed_size:
         return native
     if name in BUILT_IN:
@@ -139,11 +147,17 @@ def image_size(situation: Situation, name: str, card: BackboneSpec, trained: boo
     return size if wanted != native and (name in DINOV2 or card.takes_size(size)) else native
 
 
+def margin(card: BackboneSpec) -> float:
+    """The share of a resized image's side that the weights were scored on."""
+    return mean_side(card.preprocessing.size) / mean_side(card.preprocessing.resize)
+
+
 def crop(situation: Situation, card: BackboneSpec, size: int) -> float:
-    """The weights' own margin, unless the images have none to spare."""
-    if situation.details_count or (situation.side <= size and not card.fixed_size):
+    """The weights' own margin, unless the images may have none to spare."""
+    is_small = situation.side <= size and not card.fixed_size
+    if situation.details_count or situation.is_square or is_small:
         return 1.0
-    return card.preprocessing.size / card.preprocessing.resize
+    return margin(card)
 
 
 def augmentation(situation: Situation, usual: str, size: int, trained: bool) -> str:

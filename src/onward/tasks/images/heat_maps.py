@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 from onward.inference.predictor import Forward, first_output
-from onward.tasks.images.model.layers import find_blocks
+from onward.tasks.images.model.layers import find_blocks, with_channels_last
 from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.standalone import sides
 
 FINEST_GRID = 16  # finer maps show mostly noise
 HOTTEST = 0.15  # of an image
@@ -22,7 +23,7 @@ Evidence = Callable[[Tensor], Tensor]
 
 
 def heat_maps(model: Forward, inputs: Tensor, evidence: Evidence) -> Tensor:
-    """(images, size, size), from 0 at an image's median evidence to 1 at its strongest.
+    """(images, height, width), from 0 at an image's median evidence to 1 at its strongest.
 
     Gradients need a network whose blocks keep a grid. Any other, and an exported program, is asked
     again with one part after another covered.
@@ -43,10 +44,12 @@ def heat_maps(model: Forward, inputs: Tensor, evidence: Evidence) -> Tensor:
 
 def on_whole_image(heat: Tensor, size: tuple[int, int], fitted: Preprocessing) -> np.ndarray:
     """The map at an image's own (width, height), with 0 where the crop left it out."""
-    side = {"crop": min(size) * fitted.size / fitted.resize, "pad": max(size)}.get(fitted.fit_mode)
-    across, down = (whole / (side or whole) * len(heat) / 2 for whole in size)
-    middle = len(heat) / 2
-    box = middle - across, middle - down, middle + across, middle + down
+    (height, width), (rows, columns) = fitted.shape, sides(fitted.resize)
+    scales = columns / size[0], rows / size[1]
+    if fitted.fit_mode != "squash":
+        scales = ((max if fitted.fit_mode == "crop" else min)(scales),) * 2
+    across, down = size[0] * scales[0] / 2, size[1] * scales[1] / 2
+    box = width / 2 - across, height / 2 - down, width / 2 + across, height / 2 + down
     grid = Image.fromarray(heat.numpy())
     return np.array(grid.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR))
 
@@ -70,7 +73,7 @@ def _by_gradients(
 
     def watch(_: nn.Module, __: Any, output: Any) -> Any:
         hidden = output[0] if isinstance(output, tuple) else output
-        if not isinstance(hidden, Tensor) or _as_grid(hidden, len(inputs)) is None:
+        if not isinstance(hidden, Tensor) or _as_grid(hidden, inputs) is None:
             return None
         seen.append(hidden if hidden.requires_grad else hidden.detach().requires_grad_())
         passed_on = seen[-1].clone()  # which the next layer may change in place
@@ -86,7 +89,7 @@ def _by_gradients(
     total = (outputs * weights).sum()
     by_block = []
     for pair in zip(seen, torch.autograd.grad(total, seen, materialize_grads=True), strict=True):
-        hidden, slope = (_as_grid(tensor.detach().float(), len(inputs)) for tensor in pair)
+        hidden, slope = (_as_grid(tensor.detach().float(), inputs) for tensor in pair)
         assert hidden is not None and slope is not None
         unusual = hidden - hidden.mean((1, 2), keepdim=True)
         maps = (
@@ -116,30 +119,40 @@ def _outputs(model: Forward, inputs: Tensor) -> Tensor:
 
 def _enlarged(grids: Tensor, inputs: Tensor) -> Tensor:
     """Pooled on the host: MPS pools only to sizes that divide the grid's."""
-    coarse = adaptive_avg_pool2d(grids[:, None].cpu(), min(grids.shape[-1], FINEST_GRID))
+    rows, columns = (min(side, FINEST_GRID) for side in grids.shape[-2:])
+    coarse = adaptive_avg_pool2d(grids[:, None].cpu(), (rows, columns))
     return interpolate(coarse.to(inputs.device), inputs.shape[-2:], mode="bilinear")[:, 0]
 
 
-def _as_grid(hidden: Tensor, count: int) -> Tensor | None:
+def _as_grid(hidden: Tensor, inputs: Tensor) -> Tensor | None:
     """(images, rows, columns, channels), without any class and register tokens."""
-    if hidden.ndim == 3:
-        side = math.isqrt(hidden.shape[1])
-        hidden = hidden[:, -side * side :].unflatten(1, (side, side))
-    elif hidden.ndim == 4 and hidden.shape[2] == hidden.shape[3]:
-        hidden = hidden.permute(0, 2, 3, 1)  # images are square, so channels came first
-    is_grid = hidden.ndim == 4 and len(hidden) == count and hidden.shape[1] == hidden.shape[2] > 1
-    return hidden if is_grid else None
+    count, _, height, width = inputs.shape
+    if hidden.ndim == 3:  # the smallest patches of which there are not too many
+        tokens = hidden.shape[1]
+        grids = ((height // patch, width // patch) for patch in range(1, max(height, width) + 2))
+        rows, columns = next(grid for grid in grids if math.prod(grid) <= tokens)
+        if height == width:
+            rows = columns = math.isqrt(tokens)
+        hidden = hidden[:, tokens - rows * columns :].unflatten(1, (rows, columns))
+    else:
+        hidden = with_channels_last(hidden, height, width)
+    if hidden.ndim != 4 or len(hidden) != count:
+        return None
+    _, rows, columns, _ = hidden.shape
+    return hidden if rows * columns > 1 and (rows == columns or height != width) else None
 
 
 @torch.no_grad()
 def _by_occlusion(model: Forward, image: Tensor, evidence: Evidence) -> Tensor:
     """How much the evidence falls when the mean colour covers a cell and half of its neighbours."""
-    places = (torch.arange(image.shape[-1], device=image.device) + 0.5) / image.shape[-1]
-    near = [(COVERS * places - cell - 0.5).abs() < 1 for cell in range(COVERS)]
+    places = [(torch.arange(side, device=image.device) + 0.5) / side for side in image.shape[1:]]
+    down, across = ([(COVERS * p - cell - 0.5).abs() < 1 for cell in range(COVERS)] for p in places)
     plain = image.mean((1, 2), keepdim=True)
     whole = _outputs(model, image[None])
     rows = [
-        _outputs(model, torch.stack([plain.where(row[:, None] & column, image) for column in near]))
-        for row in near
+        _outputs(
+            model, torch.stack([plain.where(row[:, None] & column, image) for column in across])
+        )
+        for row in down
     ]
     return ((whole - torch.stack(rows)) * evidence(whole)).sum(-1)

@@ -35,7 +35,7 @@ class ImageHoldout(Holdout):
         settled = {"fit": fitted.get("fit", "crop"), "problem": problem, "resident": False}
         settled |= {key: fitted.get(key) for key in ("levels", "bands")}
         config = config.updated({f"data.{key}": value for key, value in settled.items()})
-        stats = DataStats.of(config.data, config.resolved)
+        stats = DataStats.of_run(config, context)
         config, context = (
             resolve_data(config, stats, "cpu"),
             replace(context, checkpoint_metadata=checkpoint_metadata),
@@ -44,6 +44,7 @@ class ImageHoldout(Holdout):
         self.title = config.data.root or "The run's data"
         self.top_k = config.to_tree().get("model.top_k")
         self.headline, self.counts = HEADLINES[problem], self.data.selection.counts()
+        self.effective_counts = self.data.selection.group_counts().get("effective_counts")
         self.answers: dict[str, Outputs] = {}
 
     def score(self, predictor: Classifier, split: str, most: int | None = None) -> dict[str, float]:

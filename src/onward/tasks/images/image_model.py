@@ -20,7 +20,7 @@ from onward.tasks.images.standalone import References
 
 
 @dataclass(frozen=True)
-class Square:
+class Fitted:
     """An image that is decoded and cut to size: uint8, HWC."""
 
     pixels: np.ndarray
@@ -54,7 +54,7 @@ class ImageModel(ABC):
             raise UserError("batch_size must be at least 1.", "Leave it out.")
         loaded = (self.pixels(p, place) for place, p in enumerate(each_image(images)))
         parts = [self._features(np.stack(batch)) for batch in in_batches(loaded, batch_size)]
-        blank = np.zeros((1, self.preprocessing.size, self.preprocessing.size, 3), np.uint8)
+        blank = np.zeros((1, *self.preprocessing.shape, 3), np.uint8)
         return np.concatenate(parts or [self._features(blank)[:0]])
 
     def classify(
@@ -68,13 +68,13 @@ class ImageModel(ABC):
                 (batch, loads), current = current, next(decoding, None)
                 yield batch, self._outcomes(list(loads), top_k)
 
-    def prepare(self, content: bytes, most_pixels: int) -> Square | Exception:
+    def prepare(self, content: bytes, most_pixels: int) -> Fitted | Exception:
         if (count := pixel_count(content)) > most_pixels:
             return TooLarge(f"{count / 1e6:.1f} megapixels; the limit is {most_pixels / 1e6:g}")
         return self._load(content)
 
     def pixels(self, image: Any, place: int = 0) -> np.ndarray:
-        """The square that the model sees: uint8, HWC."""
+        """The pixels that the model sees: uint8, HWC."""
         return _readable(self._load(image), image, place).pixels
 
     def rejecting(self, share: float) -> Self:
@@ -98,19 +98,19 @@ class ImageModel(ABC):
     @abstractmethod
     def _features(self, pixels: np.ndarray) -> np.ndarray: ...
 
-    def _load(self, image: Any) -> Square | UnreadableImage:
-        if isinstance(image, Square):
+    def _load(self, image: Any) -> Fitted | UnreadableImage:
+        if isinstance(image, Fitted):
             return image
         try:
             reduced = self.preprocessing.reduced(as_source(image, self.preprocessing.sensor))
         except UnreadableImage as reason:
             return reason
-        return Square(self.preprocessing.square(reduced))
+        return Fitted(self.preprocessing.pixels(reduced))
 
-    def _outcomes(self, loaded: list[Square | UnreadableImage], top_k: int) -> list[Outcome]:
-        pixels = [item.pixels for item in loaded if isinstance(item, Square)]
+    def _outcomes(self, loaded: list[Fitted | UnreadableImage], top_k: int) -> list[Outcome]:
+        pixels = [item.pixels for item in loaded if isinstance(item, Fitted)]
         answers = self._answers(np.stack(pixels), top_k) if pixels else iter(())
-        return [next(answers) if isinstance(item, Square) else item for item in loaded]
+        return [next(answers) if isinstance(item, Fitted) else item for item in loaded]
 
 
 def no_features() -> UserError:

@@ -74,7 +74,9 @@ class Classifier(ImageModel, Predictor):
     @classmethod
     def steps(cls, description: dict[str, Any]) -> tuple[str, ...]:
         steps = Preprocessing.from_dict(description["preprocessing"]).steps()
-        return (*steps, f"{LAST_STEP} {stored_objective(description).output}")
+        is_square = isinstance(description["preprocessing"]["size"], int)
+        last = LAST_STEP if is_square else LAST_STEP.replace("size, size", "height, width")
+        return (*steps, f"{last} {stored_objective(description).output}")
 
     @classmethod
     def as_trained(
@@ -87,7 +89,7 @@ class Classifier(ImageModel, Predictor):
     def example(self, count: int) -> Tensor:
         """Smooth blotches, which tell networks apart better than noise: pooling evens noise out."""
         coarse = torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(count))
-        smooth = functional.interpolate(coarse, self.preprocessing.size, mode="bilinear")
+        smooth = functional.interpolate(coarse, self.preprocessing.shape, mode="bilinear")
         return self.preprocessing.normalize((smooth * 255).to(torch.uint8)).contiguous()
 
     def explain(self, image: Source) -> np.ndarray:

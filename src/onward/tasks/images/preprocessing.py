@@ -6,7 +6,8 @@ torch is imported only where a tensor is made, as an ONNX export is used without
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +16,13 @@ from PIL import Image
 
 from onward.tasks.images.data.decode import Source
 from onward.tasks.images.data.sensor import Sensor
-from onward.tasks.images.standalone import PADDING, fitted, resized, trimmed
+from onward.tasks.images.standalone import PADDING, fitted, resized, sides, trimmed
 
 if TYPE_CHECKING:
     import torch
 
+Size = int | Sequence[int]
+"""The side of a square, or a height and a width."""
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 STEPS = (
     "Apply the EXIF rotation and convert to RGB, with any transparency on white.",
@@ -36,6 +39,10 @@ LEVELS_STEPS = (
     "colour), and clip them to `levels`, which is [black, white]. Each becomes "
     "round((value - black) / (white - black) * 255). NaN and a TIFF's no-data value become 0.",
 )
+SHAPE_STEP = (
+    "`size` and `resize` are [height, width]. Read the next steps for each of those two sides: "
+    "a crop scales the image until it covers `resize`, and padding until it just fits `size`."
+)
 FIT_STEPS = {
     "crop": STEPS[1:3],
     "pad": (
@@ -50,10 +57,10 @@ FIT_STEPS = {
 
 @dataclass(frozen=True, repr=False)
 class Preprocessing:
-    """Decode, make a square of `size`, normalise. `steps` says how, in words."""
+    """Decode, fit to `size`, normalise. `steps` says how, in words."""
 
-    size: int
-    resize: int
+    size: Size
+    resize: Size
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -61,6 +68,29 @@ class Preprocessing:
     """With `pad` and `squash`, `resize` is `size`."""
     levels: tuple[float, ...] | None = None
     bands: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("size", "resize"):  # a list would not do as a key
+            if not isinstance(given := getattr(self, name), int):
+                object.__setattr__(self, name, tuple(given))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and the width that the network sees."""
+        return sides(self.size)
+
+    def at(self, size: Size, crop: float) -> Preprocessing:
+        """For another size, of which `crop` is the share of the resized image's side."""
+        return replace(self, size=size, resize=each_side(size, lambda side: round(side / crop)))
+
+    def share_seen(self, height: int, width: int) -> float:
+        """Of the area of such an image."""
+        if self.fit_mode != "crop":
+            return 1
+        scale = max(
+            wanted / own for wanted, own in zip(sides(self.resize), (height, width), strict=True)
+        )
+        return math.prod(self.shape) / (height * width * scale**2)
 
     @property
     def sensor(self) -> Sensor:
@@ -73,34 +103,35 @@ class Preprocessing:
     def reduced(self, source: Source) -> Image.Image:
         """The whole image at working size, which is all that `fit` needs of it."""
         # JPEG's own reduction is coarse, so leave the last factor of two to the proper filter.
-        image = self.sensor.decode(source, at_least=2 * self.resize)
+        image = self.sensor.decode(source, at_least=2 * max(sides(self.resize)))
         if self.fit_mode != "crop":
-            return Image.fromarray(self.square(image))
-        image = trimmed(image)
-        at_resize = self.working_side(min(image.size)) == self.resize
+            return Image.fromarray(self.pixels(image))
+        image = trimmed(image, self.to_dict())
+        at_resize = self.working_side(min(image.size)) == mean_side(self.resize)
         return resized(image, self.to_dict()) if at_resize else image
 
     def working_side(self, side: int) -> int:
         """A much smaller image is kept as it is: enlarged, it would only fill the cache."""
-        return self.resize if side >= 0.75 * self.resize or self.fit_mode != "crop" else side
+        resize = mean_side(self.resize)
+        return resize if side >= 0.75 * resize or self.fit_mode != "crop" else side
 
     def fit(self, image: Image.Image) -> torch.Tensor:
-        """An RGB image as a uint8 CHW square."""
-        return _as_tensor(self.square(image))
+        """An RGB image as uint8 CHW pixels of `size`."""
+        return _as_tensor(self.pixels(image))
 
-    def square(self, image: Image.Image) -> np.ndarray:
-        """An RGB image as a uint8 HWC square."""
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """An RGB image as uint8 HWC pixels of `size`."""
         return np.array(fitted(image, self.to_dict()))
 
     def fit_pixels(self, pixels: np.ndarray) -> torch.Tensor:
         """`fit` for an HWC array. At working size that is only a slice."""
         height, width, _ = pixels.shape
         side = min(height, width) if self.fit_mode == "crop" or height == width else None
-        if side != self.resize or self.size > self.resize:
+        size = self.size
+        if side != self.resize or not isinstance(size, int) or size > mean_side(self.resize):
             return self.fit(Image.fromarray(pixels))
-        top, left = _margin(height, self.size), _margin(width, self.size)
-        square = pixels[top : top + self.size, left : left + self.size]
-        return _as_tensor(square.copy())
+        top, left = _margin(height, size), _margin(width, size)
+        return _as_tensor(pixels[top : top + size, left : left + size].copy())
 
     def normalize(self, batch: torch.Tensor) -> torch.Tensor:
         """Values of 0 to 255, channels third from last, as the floats that the network expects."""
@@ -110,7 +141,8 @@ class Preprocessing:
     def steps(self) -> tuple[str, ...]:
         """What `load` and `normalize` do, for those who have an export and no Onward."""
         sensor = BANDS_STEPS * bool(self.bands) + LEVELS_STEPS * bool(self.levels)
-        return (*sensor, STEPS[0], *FIT_STEPS[self.fit_mode], STEPS[3])
+        shape = () if isinstance(self.size, int) else (SHAPE_STEP,)
+        return (*sensor, STEPS[0], *shape, *FIT_STEPS[self.fit_mode], STEPS[3])
 
     def options(self) -> dict[str, Any]:
         """Only those in use, so that a run without them keeps its description and its caches."""
@@ -119,7 +151,8 @@ class Preprocessing:
         return fit | {key: list(values) for key, values in lists.items() if values}
 
     def to_dict(self) -> dict[str, Any]:
-        sizes = {"size": self.size, "resize": self.resize, "interpolation": self.interpolation}
+        size, resize = (each_side(one, int) for one in (self.size, self.resize))
+        sizes = {"size": size, "resize": resize, "interpolation": self.interpolation}
         return sizes | {"mean": list(self.mean), "std": list(self.std)} | self.options()
 
     @classmethod
@@ -143,6 +176,19 @@ class Preprocessing:
         """The feature cache is keyed by this text."""
         values = self.to_dict() | {"mean": self.mean, "std": self.std}
         return f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in values.items())})"
+
+
+def each_side(size: Size, change: Callable[[int], int]) -> Size:
+    return change(size) if isinstance(size, int) else list(map(change, size))
+
+
+def mean_side(size: Size) -> int:
+    """That of a square with as many pixels."""
+    return round(math.sqrt(math.prod(sides(size))))
+
+
+def size_in_words(size: Size) -> str:
+    return f"{size} px" if isinstance(size, int) else f"{size[0]} x {size[1]} px"
 
 
 def memory_format() -> torch.memory_format:

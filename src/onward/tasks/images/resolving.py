@@ -17,6 +17,8 @@ from onward.engine.torch_internals import has_int8_product
 from onward.task import Context
 from onward.tasks.images import defaults
 from onward.tasks.images.config import ImageConfig, ImageDataConfig
+from onward.tasks.images.data.augment import WITHOUT_MIRRORING
+from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.data.preparing import DataStats
 from onward.tasks.images.defaults import Situation
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
@@ -25,7 +27,7 @@ from onward.tasks.images.model.encoding import INT8
 from onward.tasks.images.model.int8_forward import has_int8_kernels
 from onward.tasks.images.model.layers import compile_obstacle
 from onward.tasks.images.model.shortcuts import Obstacles
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, mean_side
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=ImageDataConfig)
@@ -36,7 +38,9 @@ Edits = Callable[[], Obstacles]
 def situation(config: ImageDataConfig, stats: DataStats, device: str) -> Situation:
     count, side = max(stats.train_count(config.data), 1), stats.typical.short_side
     memory = total_bytes(device, config.trainer.devices)
-    return Situation(count, side, device, memory, config.data.problem)
+    if config.data.fit == "squash":
+        side = mean_side([side, stats.typical.long_side])
+    return Situation(count, side, device, memory, config.data.problem, stats.is_square)
 
 
 def residence(config: C, situation: Situation, stats: DataStats, fit: Preprocessing) -> C:
@@ -49,7 +53,9 @@ def batch(config: ImageConfig, situation: Situation) -> ImageConfig:
     if "data.batch_size" not in config.resolved or config.model.name not in defaults.SMALL:
         return config
     is_frozen = config.finetune.strategy == "probe"
-    multiple = 1 if is_frozen else defaults.batch_multiple(situation, config.data.image_size)
+    multiple = (
+        1 if is_frozen else defaults.batch_multiple(situation, mean_side(config.data.image_size))
+    )
     shares = config.trainer.world_size * config.trainer.micro_batches
     return config.updated({"data.batch_size": nearest_batch(USUAL_BATCH * multiple, shares)})
 
@@ -135,7 +141,7 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
     )
     if config.data.fit == "crop":
         return config.resolve(
-            {"model.crop": defaults.crop(situation, spec, config.data.image_size)}
+            {"model.crop": defaults.crop(situation, spec, mean_side(config.data.image_size))}
         )
     if config.model.crop not in (AUTO, 1):
         raise UserError(
@@ -150,9 +156,15 @@ def augmentation(config: ImageConfig, situation: Situation, asked: ImageConfig) 
     """Now that the size and the weights are known."""
     if asked.data.augment not in (AUTO, None):
         return config
-    usual, size = str(config.data.augment), config.data.image_size
+    usual, size = str(config.data.augment), mean_side(config.data.image_size)
     preset = defaults.augmentation(situation, usual, size, config.starts_trained)
     return config.updated({"data.augment": preset})
+
+
+def mirroring(config: C, splits: ImageSplits) -> C:
+    """Reading the images has shown whether their labels survive it."""
+    plainer = splits.is_mirror_refused and WITHOUT_MIRRORING.get(str(config.data.augment))
+    return config.updated({"data.augment": plainer}) if plainer else config
 
 
 def true_precision(config: ImageConfig, context: Context) -> ImageConfig:
@@ -234,7 +246,7 @@ def shortcuts(
             "finetune.cache": builder.has_frozen_start() and not config.is_debug_run,
             "model.compile": compiles,
             "finetune.cache_batch_size": defaults.cache_batch_size(
-                situation, config.data.image_size
+                situation, mean_side(config.data.image_size)
             ),
         }
     )

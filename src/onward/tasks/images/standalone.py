@@ -11,6 +11,7 @@ import csv
 import json
 import math
 import sys
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -66,10 +67,16 @@ def upright_rgb(file: Any, settings: dict[str, Any]) -> Image.Image:
     with Image.open(file) as stored:
         is_grey = stored.mode.startswith(("I", "F"))  # and has more than 8 bits
         loses_bits = settings.get("levels") and not is_grey and ";16" in str(stored.tile)
+        if (
+            settings.get("bands")
+            and stored.mode in ("RGB", "RGBA", "LA")
+            and ";16" not in str(stored.tile)
+        ):
+            return from_values(np.asarray(ImageOps.exif_transpose(stored)), settings)
         if loses_bits or settings.get("bands"):
             raise ValueError("Pillow cannot read all of its values. Give them as a .npy file.")
         tags = getattr(stored, "tag_v2", {}) if settings.get("levels") else {}
-        stored.draft(None, (2 * settings["resize"],) * 2)  # a large JPEG decodes much faster
+        stored.draft(None, (2 * max(sides(settings["resize"])),) * 2)  # a large JPEG is read faster
         image = ImageOps.exif_transpose(stored)
     if is_grey:
         values, no_data = np.asarray(image), float(tags.get(42113, "nan"))
@@ -84,6 +91,8 @@ def upright_rgb(file: Any, settings: dict[str, Any]) -> Image.Image:
 def from_values(values: np.ndarray, settings: dict[str, Any], is_negative: bool = False) -> Any:
     values = np.atleast_3d(values)
     if settings.get("bands") and values.shape[2] > 1:
+        if max(settings["bands"]) > values.shape[2]:
+            raise ValueError(f"It has {values.shape[2]} bands that Pillow reads. Give all as .npy.")
         values = values[..., [band - 1 for band in settings["bands"]]]
     if values.dtype != np.uint8:
         low, high = float(np.nanmin(values)), float(np.nanmax(values))
@@ -95,28 +104,42 @@ def from_values(values: np.ndarray, settings: dict[str, Any], is_negative: bool 
     return Image.fromarray(np.broadcast_to(values, (*values.shape[:2], 3)).astype(np.uint8))
 
 
+def sides(size: Any) -> tuple[int, int]:
+    """The height and the width. One number stands for a square."""
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
 def fitted(image: Image.Image, settings: dict[str, Any]) -> np.ndarray:
-    """A uint8 square, as validation saw it."""
-    size, method = settings["size"], Image.Resampling[settings["interpolation"].upper()]
+    """uint8 pixels of the model's size, as validation saw them."""
+    height, width = sides(settings["size"])
+    method = Image.Resampling[settings["interpolation"].upper()]
     if settings.get("fit") == "squash":
-        return np.asarray(image.resize((size, size), method))
+        return np.asarray(image.resize((width, height), method))
     if settings.get("fit") == "pad":
-        width, height = (max(1, side * size // max(image.size)) for side in image.size)
-        padded = Image.new("RGB", (size, size), (PADDING,) * 3)
-        corner = round((size - width) / 2), round((size - height) / 2)
-        padded.paste(image.resize((width, height), method), corner)
+        inner = scaled(
+            image, min(Fraction(width, image.width), Fraction(height, image.height)), method
+        )
+        padded = Image.new("RGB", (width, height), (PADDING,) * 3)
+        padded.paste(inner, (round((width - inner.width) / 2), round((height - inner.height) / 2)))
         return np.asarray(padded)
-    return np.asarray(central(resized(trimmed(image), settings), size, size))
+    return np.asarray(central(resized(trimmed(image, settings), settings), width, height))
 
 
-def trimmed(image: Image.Image) -> Image.Image:
+def trimmed(image: Image.Image, settings: dict[str, Any]) -> Image.Image:
     """A very long strip is cropped first, because enlarging all of it could take gigabytes."""
-    return central(image, *(min(side, 8 * min(image.size)) for side in image.size))
+    short, long = sorted(sides(settings["size"]))
+    return central(image, *(min(side, 8 * min(image.size) * long // short) for side in image.size))
 
 
 def resized(image: Image.Image, settings: dict[str, Any]) -> Image.Image:
-    width, height = (side * settings["resize"] // min(image.size) for side in image.size)
-    return image.resize((width, height), Image.Resampling[settings["interpolation"].upper()])
+    height, width = sides(settings["resize"])
+    factor = max(Fraction(width, image.width), Fraction(height, image.height))
+    return scaled(image, factor, Image.Resampling[settings["interpolation"].upper()])
+
+
+def scaled(image: Image.Image, factor: Fraction, method: Image.Resampling) -> Image.Image:
+    width, height = (max(1, int(side * factor)) for side in image.size)
+    return image.resize((width, height), method)
 
 
 def central(image: Image.Image, width: int, height: int) -> Image.Image:

@@ -38,6 +38,7 @@ from onward.tasks.images.config import ClassifierSettings, ImageConfig, ImageDat
 from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.data.history import RECORD
 from onward.tasks.images.data.inheriting import inherit
+from onward.tasks.images.data.overview import overview
 from onward.tasks.images.data.preparing import (
     DataStats,
     changes_since_training,
@@ -56,7 +57,7 @@ from onward.tasks.images.model.own_forward import build_classifier
 from onward.tasks.images.model.reference_keeper import ReferenceKeeper
 from onward.tasks.images.model.shortcuts import Obstacles
 from onward.tasks.images.model.weights import load_other_layers
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, mean_side, size_in_words
 from onward.tasks.images.report.scoring import ImageRecorder, Reporter
 from onward.tasks.images.review.findings import review
 from onward.tasks.images.search import choosing
@@ -94,7 +95,7 @@ class PictureTask(Task[C]):
 
     @cached_property
     def stats(self) -> DataStats:
-        return DataStats.of(self.config.data, self.config.resolved)
+        return DataStats.of_run(self.config, self.context)
 
     @cached_property
     def splits(self) -> ImageSplits:
@@ -112,6 +113,7 @@ class PictureTask(Task[C]):
         self.config = self.config.resolve({"data.image_size": self.stats.usual_size})
         situation = resolving.situation(self.config, self.stats, self.context.device)
         self.config = resolving.residence(self.config, situation, self.stats, self.preprocessing())
+        self.config = resolving.mirroring(self.config, self.splits)
         classes = len(self.splits.classes)
         if self.config.to_tree().get("model.num_classes") == "auto":
             return self.config.resolve({"model.num_classes": classes})
@@ -119,7 +121,7 @@ class PictureTask(Task[C]):
 
     def build_data(self) -> Any:
         data = self.config.data
-        batch_bytes = data.batch_size * 3 * self.splits.preprocessing.resize**2
+        batch_bytes = data.batch_size * 3 * mean_side(self.splits.preprocessing.resize) ** 2
         workers = workers_that_fit(data.num_workers, batch_bytes)
         return build(data.constructor_node(), "data", splits=self.splits, num_workers=workers)
 
@@ -128,12 +130,27 @@ class PictureTask(Task[C]):
         return build(model_node(self.config.model), "model", offer)
 
     def callbacks(self, data: Any, model: Any) -> list[Callback]:
-        log.info("Data: %s.", data.splits.summary())
+        log.info("Data: %s.\n%s", data.splits.summary(), self.image_line())
         shortcuts.warn_of_own_preprocessing(data)
         return starting_weights(self)
 
     def describe(self, data: Any, model: Any) -> dict[str, Any]:
         return data.splits.description() | {RECORD: data.splits.selection.history.packed()}
+
+    def image_line(self, is_augmented: bool = True) -> str:
+        """How much of an image the model sees, and how training varies it."""
+        data, typical = self.config.data, self.stats.typical
+        share = self.splits.preprocessing.share_seen(1000, round(1000 * typical.aspect))
+        seen = "whole" if share > 0.99 else f"cropped to the middle {share:.0%} of a typical one"
+        preset = data.augment if isinstance(data.augment, str) else "your own"
+        if not is_augmented:
+            preset = "none while features are cached"
+        elif self.splits.is_mirror_refused:
+            preset = f"{preset}, as the labels do not survive mirroring"
+        return f"Images: {seen} (data.fit={data.fit}). Augmentation: {preset}."
+
+    def data_table(self, output: str | None) -> Findings:
+        return overview(self.config, output)
 
     def checks(self) -> Checks[Any]:
         return {
@@ -229,6 +246,7 @@ class ImageTask(PictureTask[ImageConfig]):
         if not self.context.checkpoint_metadata:
             self.config = resolving.batch(self.config, situation)
         self.config = resolving.true_precision(self.config, self.context)
+        self.config = resolving.mirroring(self.config, self.splits)
         self.config = resolving.recipe(self.config, situation, self.builder, lambda: self.obstacles)
         if self.context.training:
             self.config = resolving.shortcuts(
@@ -260,11 +278,12 @@ class ImageTask(PictureTask[ImageConfig]):
     def callbacks(self, data: Any, model: Any) -> list[Callback]:
         config, splits = self.config, data.splits
         log.info(
-            "Data: %s.\nModel: %s at %d px, finetune=%s.",
+            "Data: %s.\nModel: %s at %s, finetune=%s.\n%s",
             splits.summary(),
             config.model.name,
-            config.data.image_size,
+            size_in_words(config.data.image_size),
             config.finetune.strategy,
+            self.image_line(is_augmented=not config.finetune.cache or config.finetune.views > 1),
         )
         shortcuts.warn_of_own_preprocessing(data)
         self.builder.prepare_for_training(model)

@@ -11,6 +11,10 @@ from onward.config.request import Request
 from onward.task import Context
 from onward.tasks.images.config import ImageDataConfig
 from onward.tasks.images.data.datamodule import ImageData
+from onward.tasks.images.data.file_index import FileIndex
+from onward.tasks.images.data.folders import ClassFolders, Folder
+from onward.tasks.images.data.layout import Layout
+from onward.tasks.images.data.listing import Files, LabelRules, Listing
 from onward.tasks.images.data.preparing import DataStats, prepare_splits, resolve_data
 from onward.tasks.images.preprocessing import Preprocessing
 
@@ -45,7 +49,7 @@ def fitting(size=32, resize=36):
 
 
 def build(root, context=None, preprocessing=None, seed=0, allow_data_change=False, **data):
-    data = {"root": root and str(root), "num_workers": 0, "batch_size": 4} | data
+    data = {"root": root and str(root), "num_workers": 0, "batch_size": 4, "fit": "crop"} | data
     config = DEFAULTS.updated(
         {"seed": seed, "allow_data_change": allow_data_change}
         | {f"data.{key}": value for key, value in data.items()}
@@ -66,3 +70,10 @@ def names(data, split):
 def plain_pixels(data, split="train"):
     images = data.datasets[split]
     return np.stack([images.plain(index).numpy() for index in range(len(images))])
+
+
+def list_table(table, root, files):
+    """Without a look at the disk, so `files` need not exist."""
+    listing, index = Listing(Files(root), []), FileIndex(root, files)
+    layout = Layout(listing, index, ClassFolders(Folder(root, "", [])), {}, LabelRules())
+    return layout.read({table: None}, [], files)

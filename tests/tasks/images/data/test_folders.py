@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from onward.engine.errors import UserError
 from onward.engine.walk import walk_files
-from onward.tasks.images.data.folders import list_folders
+from onward.tasks.images.data.folders import class_folders
 from onward.tasks.images.data.listing import split_named
 from tests.tasks.images.data.building import build, names, plain_pixels, write, write_classes
 
@@ -158,6 +158,6 @@ def test_any_layout_gives_each_file_its_class_and_split(classes, splits, wrapper
         for split in splits
         for label in classes
     }
-    listing = list_folders(Path("nowhere"), sorted(wrapper + name for name in expected))
-    found = {image.name: (image.label, image.split) for image in listing.images}
+    images = class_folders(Path("nowhere"), sorted(wrapper + name for name in expected)).images
+    found = {name.removeprefix(wrapper): (p.label, p.split) for name, p in images.items()}
     assert found == {name: (label, split_named(s)) for name, (label, s) in expected.items()}

@@ -9,11 +9,11 @@ from openpyxl.styles import Font
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data import tables
-from onward.tasks.images.data.labels import list_table
 from onward.tasks.images.data.listing import ImageRecord
 from onward.tasks.images.data.sources import list_images
 from onward.tasks.images.data.tables import read_sheets
 from onward.tasks.images.model.weights import read_weights
+from tests.tasks.images.data.building import list_table
 
 XFD, LAST_ROW = 16_384, 1_048_576
 
@@ -49,7 +49,7 @@ def test_matching_is_linear_when_files_share_a_name(tmp_path, header, row, found
     for count in (100, 400):
         files = [f"p{n}/7.png" for n in range(count)] + ["train/7.png"]
         table.write_text("\n".join([header, *(row.format(n=n) for n in range(count))]))
-        listing, lines = counted(list_table, table, tmp_path, files, {})
+        listing, lines = counted(list_table, table, tmp_path, files)
         work.append(lines)
     assert (len(listing.images), len(listing.skipped)) == (found, missed)
     assert work[1] < 4.4 * work[0]
@@ -59,7 +59,7 @@ def test_the_work_on_a_path_is_bounded_by_the_depth_of_the_files(tmp_path):
     table, work = tmp_path / "labels.csv", []
     for depth in (10, 10_000):
         table.write_text(f"file,label\n{'a/' * depth}b/c.png,cat")
-        listing, lines = counted(list_table, table, tmp_path, ["b/c.png"], {})
+        listing, lines = counted(list_table, table, tmp_path, ["b/c.png"])
         assert listing.images == [ImageRecord("b/c.png", "cat")]
         work.append(lines)
     assert work[1] <= work[0]
@@ -90,7 +90,7 @@ def test_far_styled_cells_cost_no_more_than_near_ones(tmp_path, styled):
 
 def test_a_note_may_stand_under_a_blank_styled_header(tmp_path):
     table = workbook(tmp_path / "labels.xlsx", styled=[(1, XFD)], notes=[(9, 3)])
-    assert len(list_table(table, tmp_path, [f"{n}.png" for n in range(20)], {}).images) == 20
+    assert len(list_table(table, tmp_path, [f"{n}.png" for n in range(20)]).images) == 20
 
 
 def sparse(path):

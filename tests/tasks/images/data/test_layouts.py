@@ -64,12 +64,11 @@ def test_a_class_may_be_followed_by_its_boxes(root):
     assert found(root).items() >= meant("val", val, "val").items()
 
 
-def test_a_table_whose_values_never_repeat_does_not_overrule_class_folders(root, caplog):
+def test_a_table_whose_values_never_repeat_does_not_overrule_class_folders(root):
     write_classes(root, ["train"], cat=3, dog=3)
     rows = (f"train/{pet}/{n}.png,{pet} number {n}" for pet in PETS[:2] for n in range(3))
     table(root / "train.csv", "file,caption", *rows)
     assert {label for label, _ in found(root).values()} == {"cat", "dog"}
-    assert "The labels are the class folders, not those in" in caplog.text
 
 
 def test_a_val_table_with_other_labels_than_the_folders_is_refused(root):
@@ -159,7 +158,7 @@ def test_tables_that_disagree_are_named(root):
     labels = flat(root, "all", 6)
     table(root / "kind.csv", "file,label", *map(",".join, labels.items()))
     table(root / "size.csv", "file,label", *(f"{name},big" for name in labels))
-    with pytest.raises(UserError, match=r"kind.csv and size.csv .* disagree(?s:.*)data.labels="):
+    with pytest.raises(UserError, match=r"kind.csv and size.csv disagree(?s:.*)data.labels="):
         found(root)
 
 
@@ -167,7 +166,7 @@ def test_an_image_in_two_splits_is_refused(root):
     rows = list(map(",".join, flat(root, "all", 6).items()))
     table(root / "train.csv", *rows)
     table(root / "val.csv", *rows[4:])
-    with pytest.raises(UserError, match="'dog' in train, or 'dog' in val"):
+    with pytest.raises(UserError, match="'train', or 'val'"):
         found(root)
 
 
@@ -207,7 +206,7 @@ def test_photos_are_never_trained_against_their_masks(root, said):
     for name in names:
         write(root, f"images/{name}.jpg")
         write_mask(root / f"annotations/trimaps/{name}.png")
-    with pytest.raises(UserError, match=r"Siamese, great_pyrenees.*data.labels_from=names"):
+    with pytest.raises(UserError, match=r"(?s)Siamese, great_pyrenees.*data.labels_from=names"):
         build(root)
     assert build(root, labels_from="names").classes == ["Siamese", "great_pyrenees"]
     assert "Not using 4 images" in said.text
@@ -267,13 +266,6 @@ def test_parquet_that_names_images_is_a_table(root):
         pa.table({"image": [*labels], "label": [*labels.values()]}), root / "train.parquet"
     )
     assert found(root) == {name: (label, None) for name, label in labels.items()}
-
-
-def test_notes_beside_class_folders_do_not_replace_them(root, said):
-    before = found(write_classes(root, cat=4, dog=4))
-    table(root / "notes.csv", "file,camera", *(f"{name},{n % 2}" for n, name in enumerate(before)))
-    assert found(root) == before
-    assert f"data.labels={root / 'notes.csv'}" in said.text
 
 
 @pytest.mark.parametrize("row", ["{0}/{1}", "{0}/{1}.png {2}"])

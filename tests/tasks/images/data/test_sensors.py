@@ -57,18 +57,29 @@ def test_thirteen_bands_ask_for_a_choice_which_is_then_followed(root, planar):
         build(root, bands=[14, 3, 2])
 
 
-def test_infrared_that_passes_for_opacity_is_pointed_out(root, said):
+def infrared(opacity):
     def values(kind):
-        return (NOISE.integers(0, 20, (24, 24, 4)) + np.array([200 * kind, 50, 50, 0])).astype(
-            "uint8"
-        )
+        colour = np.array([200 * kind, 50, 50, opacity(kind)])
+        return (NOISE.integers(0, 20, (24, 24, 4)) + colour).clip(0, 255).astype("uint8")
 
-    write_tiffs(root, values, photometric="rgb", extrasamples=["unassalpha"])
-    build(root)
-    assert "nearly transparent" in said.text
-    assert "data.bands=[1,2,3]" in said.text
-    dark, bright = class_means(build(root, bands=[1, 2, 3]))
+    return values
+
+
+def test_infrared_is_not_taken_for_opacity(root):
+    write_tiffs(
+        root, infrared(lambda kind: 180 * kind), photometric="rgb", extrasamples=["unassalpha"]
+    )
+    dark, bright = class_means(build(root))
     assert (bright - dark).round(-1).tolist() == [200, 0, 0]
+    assert class_means(build(root, bands=None))[0].min() > 240
+
+
+def test_a_band_that_is_opacity_in_half_of_the_images_is_asked_about(root):
+    write_tiffs(
+        root, infrared(lambda kind: 255 * kind), photometric="rgb", extrasamples=["unassalpha"]
+    )
+    with pytest.raises(UserError, match=r"(?s)data.bands=\[1,2,3\].*data.bands=null"):
+        build(root)
 
 
 def test_flat_images_are_pointed_out(root, said):
@@ -97,7 +108,7 @@ def has_both_ends(image):
 
 
 @pytest.mark.parametrize("fit", ["crop", "pad", "squash"])
-def test_pad_and_squash_keep_the_ends_in_training_and_prediction(root, said, fit):
+def test_pad_and_squash_keep_the_ends_in_training_and_prediction(root, fit):
     whole = fit != "crop"
     data = build(write_strips(root), preprocessing=fitting(32, 32), fit=fit, augment="standard")
     stored = Preprocessing.from_dict(data.description()["preprocessing"])
@@ -105,4 +116,4 @@ def test_pad_and_squash_keep_the_ends_in_training_and_prediction(root, said, fit
     assert (seen[0] == seen[1]).all()
     seen += [data.datasets["train"][0][0] for _ in range(20)]
     assert set(map(has_both_ends, seen)) == {whole}
-    assert ("discards 75%" in said.text) != whole
+    assert stored.share_seen(40, 160) == pytest.approx(1 if whole else 0.25)

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import tempfile
 from pathlib import Path
 
@@ -10,9 +11,8 @@ from hypothesis import strategies as st
 
 from onward.engine.errors import UserError
 from onward.engine.text import as_text
-from onward.tasks.images.data.labels import list_table
 from onward.tasks.images.data.sources import list_images
-from tests.tasks.images.data.building import build, write
+from tests.tasks.images.data.building import build, list_table, write
 
 FILES = ("img/007.png", "img/010.png", "img/café.png")
 EXPECTED = dict(zip(FILES, ("NA", "01", "thé"), strict=True))
@@ -48,6 +48,11 @@ FORMS = {
     "backslashes": CLEAN.replace("img/", ".\\img\\"),
     "another machine": CLEAN.replace("img/", "C:\\Users\\me\\IMG\\"),
     "decomposed": CLEAN.replace("é", "e\u0301"),
+    "a JSON array": json.dumps(
+        [{"file": file, "label": label} for file, label in EXPECTED.items()]
+    ),
+    "a JSON object": json.dumps(EXPECTED, indent=2),
+    "no header for the files": "label,place\n007,NA,a\n010,01,b\ncafé,thé,c\n",
     "row numbers": "id,label,filename\n10,NA,007.png\n7,01,010.png\n3,thé,café.png\n",
 }
 
@@ -86,7 +91,8 @@ def test_columns_can_be_named_or_numbered(root):
 def test_rows_that_cannot_be_used_are_named(root):
     listing = read(root, "file,label\ngone.png,cat\n007.png,cat\n010.png,\n0007,dog\n")
     assert labels(listing) == {"img/007.png": "cat"}
-    assert [place.split(" of ")[0] for place in listing.skipped] == ["row 2", "row 4", "row 5"]
+    places = [place.split(" of ")[0] for place in listing.skipped]
+    assert places == ["row 2", "row 5", str(root / "img/010.png")]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +105,10 @@ def test_rows_that_cannot_be_used_are_named(root):
         ('file,label\n007,"cat\n010,dog\n', "Row 2 .* does not fit"),
         ("file,label,class\n007,cat,dog\n", "label column .* not clear"),
         ("file,label\nx.png,cat\n", "No row of"),
+        ("file,label\n", "has no rows"),
+        ("file,label\n007,\n010,\n", "label column .* is empty"),
+        ("file,taken\n007,2024-01-02\n010,2024-01-02\n", "no column could be it"),
+        ("file,label,split\n007,cat,train\n007,cat,val\n", "Rows 2 and 3 .* disagree"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0\0", "Save it as xlsx"),
         (b"PK\x03\x04cut", "not a readable xlsx"),
     ],
@@ -122,7 +132,7 @@ def test_files_in_split_folders_keep_those_splits(root):
     assert [image.split for image in listing.images] == ["train", "val"]
 
 
-def test_split_and_group_columns_reach_the_data(root):
+def test_split_and_group_columns_reach_the_data(root, said):
     write(root, *(f"{n}.png" for n in range(20)))
     rows = [f"{n},{'ab'[n % 2]},{'test' if n >= 16 else 'train'},g{n // 4}" for n in range(20)]
     table = root / "labels.csv"
@@ -131,8 +141,8 @@ def test_split_and_group_columns_reach_the_data(root):
     assert data.description()["counts"] == {"train": 12, "val": 4, "test": 4, "skipped": 0}
     assert len({image.group for image in data.selection.of("val")}) == 1
     table.write_text(table.read_text().replace("19,b,test,g4", "19,b,test,g0"))
-    with pytest.raises(UserError, match="'g0' straddles"):
-        build(root, labels=str(table))
+    assert build(root, labels=str(table)).description()["counts"]["test"] == 4
+    assert "1 of 4 test images share a group with train" in said.text
 
 
 @pytest.mark.parametrize("cell", ["=1+1", "+x", "-x", "@x", "\t=x", " =x"])
@@ -164,7 +174,7 @@ def test_any_written_table_reads_back(values, delimiter, encoding, ending, spell
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "table.csv")
         table.write_bytes(text.getvalue().encode(encoding))
-        assert labels(list_table(table, Path(folder), list(expected), {})) == expected
+        assert labels(list_table(table, Path(folder), list(expected))) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])

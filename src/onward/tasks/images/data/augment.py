@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onward.tasks.images.preprocessing import Size
+from onward.tasks.images.standalone import sides
+
 
 class AugmentParams(NamedTuple):
     """One draw. The crop is in pixels, and may reach over the image's edge."""
@@ -31,13 +34,13 @@ class AugmentParams(NamedTuple):
     hole_left: float
     hole_top: float
     hole_side: float
-    """The hole is in fractions of the result's side."""
+    """The hole is in fractions of the result's sides."""
 
 
 @dataclass(frozen=True)
 class Augmentation:
     min_area: float = 1.0
-    """Crop a random part, of at least this share of the largest square."""
+    """Crop a random part, of at least this share of the largest one of the model's shape."""
     shift: float = 0.0
     """Move the crop by up to this share of its side, repeating the edge."""
     flip: bool = False
@@ -46,16 +49,19 @@ class Augmentation:
     colour: float = 0.0
     """Change brightness, contrast and saturation by up to this share."""
     erase: float = 0.0
-    """The chance of a grey square hole."""
+    """The chance of a grey hole."""
 
-    def draw(self, width: int, height: int) -> AugmentParams:
+    def draw(self, width: int, height: int, size: Size = 1) -> AugmentParams:
         """Uses Python's generator, which is many times quicker than torch's for single numbers."""
-        crop_width = crop_height = side = min(width, height)
+        rows, columns = sides(size)
+        crop_width = min(width, math.ceil(height * columns / rows))
+        crop_height = min(height, math.ceil(width * rows / columns))
+        side = min(crop_width, crop_height)
         if self.min_area < 1:
-            scale = side * math.sqrt(random.uniform(self.min_area, 1))
+            scale = math.sqrt(random.uniform(self.min_area, 1))
             stretch = STRETCH ** random.uniform(-1, 1)
-            crop_width = min(width, math.ceil(scale * stretch))
-            crop_height = min(height, math.ceil(scale / stretch))
+            crop_width = min(width, math.ceil(crop_width * scale * stretch))
+            crop_height = min(height, math.ceil(crop_height * scale / stretch))
         reach = round(self.shift * side)
         hole = random.uniform(*HOLE_SIDES) if random.random() < self.erase else 0.0
         return AugmentParams(
@@ -65,7 +71,7 @@ class Augmentation:
             crop_height,
             (self.flip or self.turn) and random.random() < 0.5,
             self.turn and random.random() < 0.5,
-            self.turn and random.random() < 0.5,
+            self.turn and rows == columns and random.random() < 0.5,
             1 + self.colour * random.uniform(-1, 1),
             1 + self.colour * random.uniform(-1, 1),
             1 + self.colour * random.uniform(-1, 1),
@@ -86,6 +92,8 @@ PRESETS = {
     "overhead": Augmentation(min_area=0.5, turn=True),
     "strong": Augmentation(min_area=0.25, flip=True, colour=0.3, erase=0.25),
 }
+WITHOUT_CROPS = {"shift": "none", "no_flip": "none", "standard": "flip"}
+WITHOUT_MIRRORING = {"flip": "none", "standard": "no_flip"}
 STRETCH = math.sqrt(4 / 3)
 HOLE_SIDES = 0.15, 0.45
 HOLE_GREY = 128
@@ -103,8 +111,8 @@ def usual_preset(side: int, grey: bool) -> str:
     return "no_flip" if grey else "standard"  # in scans and documents, left and right matter
 
 
-def augment_image(pixels: np.ndarray, change: AugmentParams, size: int) -> torch.Tensor:
-    """HWC pixels as an augmented uint8 CHW square."""
+def augment_image(pixels: np.ndarray, change: AugmentParams, size: Size) -> torch.Tensor:
+    """HWC pixels as augmented uint8 CHW pixels of `size`."""
     result = resized(torch.from_numpy(_cropped(pixels, change)).permute(2, 0, 1), size)
     if flipped := [axis for axis, flip in ((1, change.upend), (2, change.mirror)) if flip]:
         result = result.flip(flipped)
@@ -114,28 +122,32 @@ def augment_image(pixels: np.ndarray, change: AugmentParams, size: int) -> torch
         factors = torch.tensor([[change.brightness, change.contrast, change.saturation]])
         result = _recoloured(result[None].float(), factors)[0].round_().to(torch.uint8)
     if change.hole_side:
-        left, top, side = (int(part * size) for part in change[-3:])
-        result[:, top : top + side, left : left + side] = HOLE_GREY
+        top, height = (int(part * result.shape[1]) for part in (change.hole_top, change.hole_side))
+        left, width = (int(part * result.shape[2]) for part in (change.hole_left, change.hole_side))
+        result[:, top : top + height, left : left + width] = HOLE_GREY
     return result
 
 
 def _recolour_and_erase(batch: Tensor, changes: Tensor) -> Tensor:
-    size = batch.shape[-1]
-    steps = torch.arange(size, device=batch.device)
-    hole_left, hole_top, hole_side = (changes[:, -3:] * size).floor().T[..., None]
-    in_columns = (steps >= hole_left) & (steps < hole_left + hole_side)
-    in_rows = (steps >= hole_top) & (steps < hole_top + hole_side)
+    def covered(start: Tensor, side: int) -> Tensor:
+        steps = torch.arange(side, device=batch.device) - (start[:, None] * side).floor()
+        return (steps >= 0) & (steps < (changes[:, -1:] * side).floor())
+
+    in_rows, in_columns = (
+        covered(changes[:, -2], batch.shape[2]),
+        covered(changes[:, -3], batch.shape[3]),
+    )
     hole = in_rows[:, None, :, None] & in_columns[:, None, None, :]
     return _recoloured(batch, changes[:, 7:10]).masked_fill_(hole, HOLE_GREY)
 
 
-def resized(image: torch.Tensor, size: int) -> torch.Tensor:
-    """A uint8 CHW image as a square of `size`."""
-    if image.shape[1:] == (size, size):
+def resized(image: torch.Tensor, size: Size) -> torch.Tensor:
+    """A uint8 CHW image at `size`."""
+    if image.shape[1:] == sides(size):
         return image
     # torch's vectorised kernel wants a batch whose strides are all channels-last.
     batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
-    return functional.interpolate(batch, size, mode="bilinear", antialias=True)[0]
+    return functional.interpolate(batch, sides(size), mode="bilinear", antialias=True)[0]
 
 
 def _cropped(pixels: np.ndarray, params: AugmentParams) -> np.ndarray:
@@ -157,16 +169,23 @@ def _recoloured(batch: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
 
 
 def draw_batch(
-    augmentation: Augmentation, width: np.ndarray, height: np.ndarray, draws: np.ndarray
+    augmentation: Augmentation,
+    width: np.ndarray,
+    height: np.ndarray,
+    draws: np.ndarray,
+    size: Size = 1,
 ) -> np.ndarray:
     """`Augmentation.draw` for each row of `draws`. The columns are those of AugmentParams."""
     area, aspect, x, y, mirror, upend, transpose, erase, hole, hole_x, hole_y = draws.T[:11]
-    crop_width = crop_height = side = np.minimum(width, height)
+    rows, across = sides(size)
+    crop_width = np.minimum(width, np.ceil(height * across / rows))
+    crop_height = np.minimum(height, np.ceil(width * rows / across))
+    side = np.minimum(crop_width, crop_height)
     if augmentation.min_area < 1:
-        scale = side * np.sqrt(_between(augmentation.min_area, 1, area))
+        scale = np.sqrt(_between(augmentation.min_area, 1, area))
         stretch = STRETCH ** _between(-1, 1, aspect)
-        crop_width = np.minimum(width, np.ceil(scale * stretch))
-        crop_height = np.minimum(height, np.ceil(scale / stretch))
+        crop_width = np.minimum(width, np.ceil(crop_width * scale * stretch))
+        crop_height = np.minimum(height, np.ceil(crop_height * scale / stretch))
     reach = np.round(augmentation.shift * side)
     hole = _between(*HOLE_SIDES, hole) * (erase < augmentation.erase)
     columns = (
@@ -176,7 +195,7 @@ def draw_batch(
         crop_height,
         (mirror < 0.5) & (augmentation.flip or augmentation.turn),
         (upend < 0.5) & augmentation.turn,
-        (transpose < 0.5) & augmentation.turn,
+        (transpose < 0.5) & (augmentation.turn and rows == across),
         *(1 + augmentation.colour * _between(-1, 1, draws.T[11:14])),
         hole_x * (1 - hole),
         hole_y * (1 - hole),
@@ -185,14 +204,16 @@ def draw_batch(
     return np.array(columns).T
 
 
-def augment_packed(pixels: Tensor, places: np.ndarray, params: np.ndarray, size: int) -> Tensor:
-    """Augmented uint8 squares, channels last in memory.
+def augment_packed(pixels: Tensor, places: np.ndarray, params: np.ndarray, size: Size) -> Tensor:
+    """Augmented uint8 images of `size`, channels last in memory.
 
     `pixels` holds images end to end, an RGB row a pixel. `places` has the first pixel, the width
     and the height of each image that is wanted.
     """
     batch, lengths = _windows(pixels, places, AugmentParams(*params.T))
-    for weights in _resampling(lengths, batch.shape[1], size).unbind(1):
+    matrices = {side: _resampling(lengths, batch.shape[1], side) for side in set(sides(size))}
+    for axis, side in enumerate(sides(size)):
+        weights = matrices[side][:, axis]
         batch = (weights @ batch.flatten(2)).unflatten(2, (-1, 3)).transpose(1, 2)
     batch = batch.movedim(-1, 1)
     if (params[:, 7:10] != 1).any() or params[:, -1].any():

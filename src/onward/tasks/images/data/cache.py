@@ -104,6 +104,10 @@ class Header(NamedTuple):
     short_side: int
     long_side: int
     grey: bool
+    aspect: float = 1
+    """The width over the height."""
+    is_uniform: bool = True
+    """Whether the images of a set all have that shape."""
 
 
 @dataclass(frozen=True)
@@ -142,14 +146,15 @@ class Reader:
                 yield from chunk.result()
 
     def expected_bytes(self, names: Sequence[str]) -> int:
-        short, long, _ = self.typical
+        short, long, *_ = self.typical
         long = long if self.preprocessing.fit_mode == "crop" else short
         return len(names) * 3 * self.preprocessing.working_side(short) ** 2 * long // short
 
     def _pixels(self, source: Source) -> np.ndarray:
         if isinstance(source, np.ndarray) and not self.preprocessing.bands:  # uint8, grey or RGB
             side = len(source)
-            if source.shape[1] == side == self.preprocessing.working_side(side):
+            is_square = source.shape[1] == side and isinstance(self.preprocessing.size, int)
+            if is_square and side == self.preprocessing.working_side(side):
                 return source if source.ndim == 3 else source[..., None].repeat(3, axis=-1)
         return np.asarray(self.preprocessing.reduced(source))
 
@@ -157,12 +162,15 @@ class Reader:
 def typical_header(store: ImageStore, names: Sequence[str], sensor: Sensor | None = None) -> Header:
     """The medians of an evenly spread sample."""
     headers = []
-    for name in names[:: max(1, len(names) // SAMPLE)]:
+    for name in names[:: max(1, len(names) // (4 * SAMPLE))]:
         with suppress(UnreadableImage):
             headers.append(_header(store.fetch(name), sensor))
     if not headers:
         return Header(1, 1, grey=False)  # the scan will say why none can be read
-    return Header._make(map(statistics.median_low, zip(*headers, strict=True)))
+    typical = Header._make(map(statistics.median_low, zip(*headers, strict=True)))
+    return typical._replace(
+        is_uniform=all(abs(h.aspect / typical.aspect - 1) < 0.05 for h in headers)
+    )
 
 
 def _header(source: Source, sensor: Sensor | None) -> Header:
@@ -172,7 +180,7 @@ def _header(source: Source, sensor: Sensor | None) -> Header:
     else:
         with opened(source) as image:
             size, grey = image.size, Image.getmodebase(image.mode) == "L"
-    return Header(min(size), max(size), grey)
+    return Header(min(size), max(size), grey, size[0] / size[1])
 
 
 def digest_of(source: Source) -> int:

@@ -49,6 +49,7 @@ def select_to_train(
             "Add other images. If val is the data's own, take it away, and Onward draws one.",
         )
     _count_unscored(listing, _dropped(listing, images), kept)
+    _warn_of_shared_groups(kept, listing.grouped_by)
     history = replace(before.plus(kept), fold=splitter.fold_name)
     return replace(for_training(replace(listing, images=kept)), history=history)
 
@@ -104,6 +105,19 @@ def _with_unscored(
         return is_in_val or (p.split != "train" and is_seen(p))
 
     return [p._replace(is_unscored=True) if is_unscored(p) else p for p in images]
+
+
+def _warn_of_shared_groups(images: list[ImageRecord], grouped_by: str) -> None:
+    """Only a split that came with the data can part a group."""
+    trained = {image.group for image in images if image.split == "train"} - {None}
+    for split in ("val", "test"):
+        scored = [image for image in images if image.split == split and not image.is_unscored]
+        if shared := [image.group for image in scored if image.group in trained]:
+            log.warning(
+                "%d of %d %s images share a group with train (by %s, such as %r), so their scores "
+                "may be too high. A split that Onward draws keeps each group on one side.",
+                *(len(shared), len(scored), split, grouped_by, shared[0]),
+            )
 
 
 def _dropped(listing: Listing, images: list[ImageRecord]) -> list[ImageRecord]:

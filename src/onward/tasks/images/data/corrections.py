@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from onward.engine.errors import UserError, suggest
 from onward.tasks.images.data import columns
+from onward.tasks.images.data.cells import loosely
 from onward.tasks.images.data.file_index import FileIndex
 from onward.tasks.images.data.label_values import settle
 from onward.tasks.images.data.listing import (
@@ -103,10 +104,10 @@ def _read(table: Path, finder: _Finder) -> Iterator[Correction]:
         problem = "several sheets of" if usable else "no"
         raise UserError(f"{table} has {problem} paths and labels.", FORM)
     rows, (start, header) = usable[0]
-    file, label = (columns.candidates(role, header, {})[0] for role in ("file", "label"))
+    file, label = (columns.headed(role, header, {})[0] for role in ("file", "label"))
     for number, cells in rows[start:]:
         place, padded = f"row {number} of {table}", cells + [""] * len(header)
-        if any(cells[len(header) :]) or "\n" in padded[file] + padded[label]:
+        if any(cells[len(header) :]) or "\n" in padded[label]:
             raise UserError(
                 f"Row {number} of {table} has more than {len(header)} cells, or a line break.",
                 "Put quotation marks around a cell that holds the separator, and close them.",
@@ -118,10 +119,10 @@ def _read(table: Path, finder: _Finder) -> Iterator[Correction]:
 def _header(rows: list[Row], finder: _Finder, table: Path) -> tuple[int, list[str]] | None:
     """Where the body starts, and the header. Only a table of two columns can do without one."""
     for at, (_, cells) in enumerate(rows[:HEADER_ROWS]):
-        if all(columns.candidates(role, cells, {}) for role in ("file", "label")):
+        if all(columns.headed(role, cells, {}) for role in ("file", "label")):
             for role in ("file", "label"):
-                if len(rivals := columns.candidates(role, cells, {})) > 1:
-                    raise UserError(columns.undecided(role, cells, rivals, str(table)).cause, FORM)
+                if len(rivals := columns.headed(role, cells, {})) > 1:
+                    raise UserError(columns.undecided(role, cells, [rivals], table).cause, FORM)
             return at + 1, cells
     is_bare = max((len(cells) for _, cells in rows), default=0) == 2
     return (0, ["path", "label"]) if is_bare and finder.matches(rows[0][1][0]) else None
@@ -144,7 +145,7 @@ def _as_labels_of(listing: Listing, given: list[ImageRecord]) -> list[ImageRecor
     classes = {name for label in {p.label for p in listing.images} for name in classes_in(label)}
     spelling = {}
     for name in sorted({name for image in given for name in classes_in(image.label)} - classes):
-        if len(same := [known for known in classes if _loosely(known) == _loosely(name)]) == 1:
+        if len(same := [known for known in classes if loosely(known) == loosely(name)]) == 1:
             spelling[name] = same[0]
         else:
             guess = suggest(name, sorted(classes)).partition("Choose")[0]
@@ -152,8 +153,3 @@ def _as_labels_of(listing: Listing, given: list[ImageRecord]) -> list[ImageRecor
     spelt = (sorted({spelling.get(name, name) for name in classes_in(p.label)}) for p in given)
     pairs = zip(given, spelt, strict=True)
     return unlabelled + [image._replace(label=JOINER.join(names)) for image, names in pairs]
-
-
-def _loosely(name: str) -> str:
-    """A spreadsheet capitalises words, and drops the leading zeros of a number."""
-    return name.lstrip("0") if name.isdecimal() else name.casefold()

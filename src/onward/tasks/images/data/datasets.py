@@ -23,7 +23,7 @@ from onward.tasks.images.data.listing import SPLITS, ImageRecord
 from onward.tasks.images.data.manifest import fingerprint
 from onward.tasks.images.data.selection import Selection
 from onward.tasks.images.objectives import Multiclass, Objective
-from onward.tasks.images.preprocessing import memory_format
+from onward.tasks.images.preprocessing import Size, each_side, memory_format
 
 IMAGES_A_COPY = 256
 SCORING_BATCHES = 4  # without gradients, this many training batches take less memory than one
@@ -37,11 +37,12 @@ class TrainTransform:
     transform: Callable[[torch.Tensor], Any] | None = None
     grow_epochs: int = 0
 
-    def size_at(self, epoch: int, size: int) -> int:
+    def size_at(self, epoch: int, size: Size) -> Size:
         """Half of `size` at first, and all of it from `grow_epochs` on."""
         if epoch >= self.grow_epochs:
             return size
-        return min(size, max(32, 8 * round(size * (1 + epoch / self.grow_epochs) / 16)))
+        grown = 1 + epoch / self.grow_epochs
+        return each_side(size, lambda side: min(side, max(32, 8 * round(side * grown / 16))))
 
 
 class ImageDataset(Dataset[tuple[torch.Tensor, int]]):
@@ -72,7 +73,7 @@ class ImageDataset(Dataset[tuple[torch.Tensor, int]]):
             image = augment.resized(self.plain(index), self.size)
         else:
             pixels = self.pixels(index)
-            params = augmentation.draw(pixels.shape[1], pixels.shape[0])
+            params = augmentation.draw(pixels.shape[1], pixels.shape[0], self.size)
             image = augment.augment_image(pixels, params, self.size)
         return (_as_uint8(transform(image)) if transform else image), self.labels[index]
 
@@ -96,7 +97,7 @@ class WholeImage(NamedTuple):
 
     pixels: np.ndarray
     params: augment.AugmentParams
-    size: int
+    size: Size
 
 
 class PackedImages(NamedTuple):
@@ -105,7 +106,7 @@ class PackedImages(NamedTuple):
     pixels: Tensor
     places: np.ndarray
     params: np.ndarray
-    size: int
+    size: Size
 
 
 class CachedRows(NamedTuple):
@@ -129,13 +130,14 @@ class DeviceAugmentedSet(Dataset[tuple[WholeImage, int]]):
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[WholeImage, int]:
-        pixels = self.images.pixels(index)
-        params = self.images.train_transform.augmentation.draw(pixels.shape[1], pixels.shape[0])
-        return WholeImage(pixels, params, self.images.size), self.images.labels[index]
+        pixels, size = self.images.pixels(index), self.images.size
+        height, width, _ = pixels.shape
+        params = self.images.train_transform.augmentation.draw(width, height, size)
+        return WholeImage(pixels, params, size), self.images.labels[index]
 
 
 class ResidentSet(BatchSource):
-    """Holds whole images if they are augmented, and else the squares that prediction sees."""
+    """Holds whole images if they are augmented, and else the pixels that prediction sees."""
 
     def __init__(self, images: ImageDataset, device: torch.device) -> None:
         self.images, self.device = images, device
@@ -145,7 +147,7 @@ class ResidentSet(BatchSource):
         stored = images.cache.index[images.slots]
         width, height = np.array([stored["width"], stored["height"]], np.int64)
         if self.is_plain:
-            width = height = np.full_like(width, images.preprocessing.size)
+            height, width = (np.full_like(width, side) for side in images.preprocessing.shape)
         self.places, self.nbytes = _end_to_end(width, height), 3 * int((width * height).sum())
 
     def __len__(self) -> int:
@@ -158,10 +160,12 @@ class ResidentSet(BatchSource):
     def batch(self, indices: list[int], draws: np.ndarray) -> list[Tensor]:
         chosen, size = to_device(np.array(indices), self.device), self.images.size
         if self.is_plain and size == self.images.preprocessing.size:
-            images = self._pixels.view(-1, size, size, 3)[chosen].movedim(-1, 1)
+            images = self._pixels.view(-1, *self.images.preprocessing.shape, 3)[chosen].movedim(
+                -1, 1
+            )
         else:
             places = self.places[indices]
-            params = draw_batch(self.augmentation, places[:, 1], places[:, 2], draws)
+            params = draw_batch(self.augmentation, places[:, 1], places[:, 2], draws, size)
             images = augment_packed(self._pixels, places, params, size)
         return [images, self._labels[chosen]]
 
@@ -215,6 +219,8 @@ class ImageSplits:
     ) -> None:
         self.selection, self.train_transform, self.balanced = selection, train_transform, balanced
         self.classes = selection.classes
+        self.is_mirror_refused = False
+        """The usual augmentation would have mirrored the images, and the labels forbid that."""
         self.objective = objective or Multiclass(self.classes)
         self.preprocessing = cache.reader.preprocessing
         self.image_sets: dict[str, ImageDataset] = {}
@@ -280,15 +286,14 @@ class ImageSplits:
             "class_to_idx": {name: index for index, name in enumerate(self.classes)},
             "class_counts": self.class_counts,
             "counts": self.selection.counts(),
+            **self.selection.group_counts(),
             "preprocessing": self.preprocessing.to_dict(),
             "fingerprint": fingerprint(self.selection.images),
             **self.objective.description(),
         }
 
     def summary(self) -> str:
-        counts = ", ".join(f"{n} {split}" for split, n in self.selection.counts().items() if n)
-        origin = self.selection.origin and f"; labels from {self.selection.origin}"
-        return f"{self.objective.summary()}; {counts}{origin}"
+        return self.selection.summary(self.objective)
 
 
 def collate(items: list[tuple[Any, ...]]) -> list[Any]:

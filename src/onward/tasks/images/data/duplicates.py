@@ -16,6 +16,7 @@ from onward.tasks.images.preprocessing import Preprocessing
 
 SIDE = 32
 """Of the grey thumbnails that are compared."""
+THUMBNAILS = Preprocessing(SIDE, SIDE, "bilinear", (), ())
 MIN_SIDE = 24
 """Smaller images are too alike to judge."""
 MIN_OUTLINE_LIKENESS = 0.9
@@ -138,7 +139,7 @@ def with_originals(listing: Listing, cache: ImageCache, *others: Listing) -> Lis
 def _thumbnails(listing: Listing, cache: ImageCache) -> dict[int, tuple[str, np.ndarray]]:
     """Each readable image's label and thumbnail, by its digest."""
     fit = cache.reader.preprocessing
-    tiny = Preprocessing(SIDE, SIDE, "bilinear", (), (), "squash", fit.levels, fit.bands)
+    tiny = THUMBNAILS.with_options("squash", fit.levels, fit.bands)
     reader = replace(cache.reader, store=listing.store, preprocessing=tiny)
     pixels = ImageCache(listing, reader, cache.limit)
     digests = track(pixels.index["digest"].tolist(), "Looking for duplicates", unit="images")

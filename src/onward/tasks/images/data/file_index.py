@@ -12,16 +12,16 @@ from onward.tasks.images.data.decode import is_image
 from onward.tasks.images.data.listing import composed, split_named
 from onward.tasks.images.data.tables import SUFFIXES
 
-NOTES = (*SUFFIXES, ".json", ".xml", ".md")
+NOTES = (*SUFFIXES, ".xml", ".md")
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts it before each uploaded name
 
 
 class FileIndex:
     """Finds a file under `root` from its path, the end of its path, or either with no extension."""
 
-    def __init__(self, root: Path, files: list[str], masks: Collection[str] = ()) -> None:
+    def __init__(self, root: Path, files: list[str], unwanted: Collection[str] = ()) -> None:
         self.root = root
-        self._masks = masks
+        self._unwanted = unwanted
         self._files = set(files)
         self._depth = max((file.count("/") + 1 for file in files), default=1)
         self._by_path: dict[str, list[str]] = defaultdict(list)
@@ -47,7 +47,7 @@ class FileIndex:
             return None
         prefix = f"{inside.relative_to(root).as_posix()}/"
         files = sorted(file for file in self._files if file.startswith(prefix))
-        return FileIndex(self.root, files, self._masks)
+        return FileIndex(self.root, files, self._unwanted)
 
     def matches(self, cell: str, split: str | None = None) -> list[str]:
         """The files that fit `cell` best. More than one means that it is ambiguous."""
@@ -75,7 +75,7 @@ class FileIndex:
             found = [f for f in found if posixpath.basename(f).casefold().startswith(name)]
         preferences = (
             lambda file: is_image(self.root / file),
-            lambda file: file not in self._masks,
+            lambda file: file not in self._unwanted,
             lambda file: split is not None and split_of(file) == split,
             lambda file: path in (composed(file), _stem(composed(file))),
             lambda file: path in _endings(composed(file)) + _endings(_stem(composed(file))),

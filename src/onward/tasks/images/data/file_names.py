@@ -8,14 +8,14 @@ from pathlib import Path
 from onward.engine.errors import UserError
 from onward.tasks.images.data.file_index import split_of
 from onward.tasks.images.data.labels import with_folder_splits
-from onward.tasks.images.data.listing import Files, ImageRecord, Listing, composed
+from onward.tasks.images.data.listing import ImageRecord, Listing, composed
 
 BEFORE_THE_NUMBER = r"^(.*?[^\W\d_].*?)[ ._(-]*\d+\)?$"
 
 
-def list_file_names(root: Path, images: list[str], pattern: str | None = None) -> Listing:
+def list_file_names(listing: Listing, images: list[str], pattern: str | None = None) -> None:
     """The label is what the one group of `pattern` finds in a name without its extension."""
-    listing = Listing(Files(root), [], origin="file names")
+    root, listing.origin = Path(listing.store.describe("")), "file names"
     for file in images:
         if label := _label(file, pattern):
             listing.images.append(ImageRecord(file, label))
@@ -29,15 +29,13 @@ def list_file_names(root: Path, images: list[str], pattern: str | None = None) -
             "group is the label: \"data.name_pattern='^([a-z]+)-'\".",
         )
     listing.images = with_folder_splits(listing.images)
-    return listing
 
 
-def likely_classes(images: list[str]) -> list[str]:
-    """The classes in the names, if most names have one and there are several."""
+def has_likely_classes(images: list[str]) -> bool:
+    """Whether most names have a class, and there are several."""
     counts = Counter(_label(file, None) for file in images if split_of(file) != "test")
-    classes = sorted(label for label, count in counts.items() if label and count > 1)
-    is_most = 2 * sum(counts[label] for label in classes) > counts.total()
-    return classes if is_most and len(classes) > 1 else []
+    sizes = [count for label, count in counts.items() if label and count > 1]
+    return len(sizes) > 1 and 2 * sum(sizes) > counts.total()
 
 
 def _label(file: str, pattern: str | None) -> str:

@@ -1,143 +1,176 @@
-"""Images labelled by the folders they are in, with or without split folders above those."""
+"""Images labelled by the folders they are in, with or without split folders."""
 
 import logging
+import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.engine.walk import JUNK
 from onward.tasks.images.data.decode import is_image
+from onward.tasks.images.data.groups import SUBJECTS
 from onward.tasks.images.data.listing import (
     SPLIT_WORDS,
-    Files,
     ImageRecord,
     Listing,
+    Question,
     composed,
     split_named,
 )
 
 log = logging.getLogger(__name__)
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic")
-STRAY = "not in a class folder"
+PARTS = "part|images?|imgs?|photos?|batch|chunk|shard|set|fold(er)?|archive|disk|vol|data|upload"
+NUMBERED = re.compile(rf"(?<![a-z])({PARTS}|{SUBJECTS})[\W_]*\d+\W*$", re.IGNORECASE)
 LAYOUT = "Use one folder a class (photos/cat, photos/dog), or name a table with data.labels=FILE."
+BY_FOLDERS, BY_SUBFOLDERS = {"data.labels_from": "folders"}, {"data.labels_from": "subfolders"}
 
 
 @dataclass
 class Folder:
-    path: Path
+    root: Path
+    prefix: str
+    """Its path from `root`, with a slash at the end."""
     files: list[str]
-    """Every file below it, relative to it."""
+    """Every file below it, by its path from `root`."""
 
+    @property
+    def path(self) -> Path:
+        return self.root / self.prefix
+
+    @cached_property
     def subfolders(self) -> dict[str, "Folder"]:
         """Those that hold an image."""
         inside = defaultdict(list)
         for file in self.files:
-            first, slash, rest = file.partition("/")
+            name, slash, _ = file[len(self.prefix) :].partition("/")
             if slash:
-                inside[first].append(rest)
-        folders = {name: Folder(self.path / name, files) for name, files in inside.items()}
-        return {name: folder for name, folder in folders.items() if folder.holds_images()}
+                inside[name].append(file)
+        folders = {n: Folder(self.root, f"{self.prefix}{n}/", files) for n, files in inside.items()}
+        return {name: f for name, f in folders.items() if any(map(f.is_meant_as_image, f.files))}
 
-    def holds_images(self) -> bool:
-        return any(_meant_as_image(self.path / file) for file in self.files)
+    def is_meant_as_image(self, file: str) -> bool:
+        """A damaged image counts too, so that it is reported and not passed over."""
+        return file.lower().endswith(SUFFIXES) or is_image(self.root / file)
 
-    def loose_images(self) -> list[Path]:
-        paths = (self.path / file for file in self.files if "/" not in file)
-        return [path for path in paths if _meant_as_image(path)]
-
-
-def list_folders(root: Path, files: list[str]) -> Listing:
-    """List `files`, which are relative to `root`."""
-    top, strays = _unwrapped(Folder(root, files))
-    listing = Listing(Files(top.path), [], dict.fromkeys(map(str, strays), STRAY))
-    splits = _split_folders(top)
-    if not splits:
-        _add_classes(listing, top, top, None)
-    for split, folder in splits.items():
-        if not (split == "test" and "train" in splits and _unlabelled(folder, splits["train"])):
-            _add_classes(listing, top, folder, split)
-    return listing
+    def unwrapped(self) -> "Folder":
+        """Inside the lone folder that an archive leaves."""
+        inside = list(self.subfolders.values())
+        return inside[0].unwrapped() if len(inside) == 1 and inside[0].subfolders else self
 
 
-def in_class_folders(root: Path, files: list[str]) -> dict[str, ImageRecord]:
-    """By their paths from `root`, the images of those splits that do have class folders."""
-    top = _unwrapped(Folder(root, files))[0]
+@dataclass
+class ClassFolders:
+    top: Folder
+    images: dict[str, ImageRecord] = field(default_factory=dict)
+    classes: set[str] = field(default_factory=set)
+    """Empty if the folders cannot be classes."""
+    doubt: UserError | None = None
+    """Why the folders alone do not label the data."""
+    empty: list[str] = field(default_factory=list)
+    """Folders beside the classes that hold no image."""
+
+    def report(self, listing: Listing, images: list[str]) -> None:
+        """Where they give all the labels: what lies beside them."""
+        above = {folder for file in self.images for folder in _folders_of(file)}
+        for file in images:
+            if file not in self.images and file.rpartition("/")[0] in above:
+                listing.skipped[str(self.top.root / file)] = "not in a class folder"
+        left_out = {folder for file in listing.left_out for folder in _folders_of(file)}
+        if empty := [folder for folder in self.empty if folder not in left_out]:
+            log.warning("Not classes, as they hold no image: %s.", some(empty, 20))
+
+
+def class_folders(root: Path, files: list[str], source: str | None = None) -> ClassFolders:
+    """`files` are relative to `root`. `source` is data.labels_from."""
+    found = ClassFolders(Folder(root, "", files).unwrapped())
     try:
-        splits: dict[Any, Folder] = _split_folders(top) or {None: top}
-    except UserError:
-        return {}
-    images: dict[str, ImageRecord] = {}
+        splits = _split_folders(found.top)
+    except UserError as error:
+        return ClassFolders(found.top, doubt=error)
     for split, folder in splits.items():
-        if len(classes := folder.subfolders()) > 1:
-            for name, inside in classes.items():
-                prefix = inside.path.relative_to(root).as_posix()
-                paths = (f"{prefix}/{file}" for file in inside.files)
-                images |= {path: ImageRecord(path, composed(name), split) for path in paths}
-    return images
+        names = set(map(composed, folder.subfolders))
+        is_unlabelled = len(names) <= 1 and not names & found.classes  # as test/unknown is
+        if not (split == "test" and "train" in splits and is_unlabelled):
+            _add_classes(found, folder, split, source)
+    return found
 
 
-def _meant_as_image(path: Path) -> bool:
-    """A damaged image counts too, so that it is reported and not passed over."""
-    return path.suffix.lower() in SUFFIXES or is_image(path)
-
-
-def _unwrapped(folder: Folder) -> tuple[Folder, list[Path]]:
-    """Step into the lone folder that an archive leaves. Also gives the images passed by."""
-    strays = folder.loose_images()
-    while len(inside := list(folder.subfolders().values())) == 1 and inside[0].subfolders():
-        folder = inside[0]
-        strays += folder.loose_images()
-    return folder, strays
-
-
-def _split_folders(top: Folder) -> dict[str, Folder]:
-    """The split folders in `top`, or none if it holds classes. A class may be called train."""
-    inside = top.subfolders()
+def _split_folders(top: Folder) -> dict[str | None, Folder]:
+    """By split, with train first; or `top` itself if it holds classes. One may be called train."""
+    inside = top.subfolders
     named = {name: split for name in inside if (split := split_named(name))}
     others = sorted(inside.keys() - named.keys())
-    nested = any(split == "train" and inside[name].subfolders() for name, split in named.items())
+    nested = any(split == "train" and inside[name].subfolders for name, split in named.items())
     outright = sum(name.casefold() in SPLIT_WORDS[split] for name, split in named.items())
     if not named or (others and not nested and outright < 2):
-        return {}
+        return {None: top}
     if len(others) >= len(named):
-        raise UserError(
-            f"{top.path / min(named)} looks like a split, but {top.path / others[0]} "
-            "beside it looks like a class.",
-            "Name the split folders train, val and test, or set data.root to the folder of classes."
-            " If it is a class, rename it or move its images out of their subfolders.",
+        raise Question(
+            f"{top.path / min(named)} looks like a split, but {others[0]} beside it does not.",
+            "Name the split folders train, val and test, or set data.root to the classes.",
+            [{"data.root": str(top.path / name)} for name in (*named, *others)],
         )
-    splits: dict[str, Folder] = {}
-    for name, split in named.items():
+    splits: dict[str | None, Folder] = {}
+    for name, split in sorted(named.items(), key=lambda pair: pair[1] != "train"):
         if split in splits:
             raise UserError(
                 f"{splits[split].path} and {inside[name].path} could both be the {split} split.",
                 "Merge them, or move one away.",
             )
         # An archive of one split unpacks to train/train.
-        twice = inside[name].subfolders()
+        twice = inside[name].subfolders
         splits[split] = twice[name] if list(twice) == [name] else inside[name]
     return splits
 
 
-def _unlabelled(test: Folder, train: Folder) -> bool:
-    """Loose images, or one folder that is not a class, such as test/unknown."""
-    names = list(map(composed, test.subfolders()))
-    return len(names) <= 1 and not set(names).intersection(map(composed, train.subfolders()))
+def _add_classes(
+    found: ClassFolders, folder: Folder, split: str | None, source: str | None
+) -> None:
+    outer = folder.subfolders
+    inner = [one.unwrapped().subfolders for one in outer.values()]
+    is_grid = len(inner) > 1 and len(inner[0]) > 1 and len(set(map(frozenset, inner))) == 1
+    has_splits = is_grid and not split and all(map(split_named, inner[0]))  # as cat/train is
+    are_parts = not source and len(outer) > 1 and all(map(NUMBERED.search, outer))
+    classes = list(outer.items())
+    if source == "subfolders" or are_parts:
+        classes = [pair for one in inner for pair in one.items()]
+    names, shown = {composed(name) for name, _ in classes}, f"{folder.path} ({some(outer, 3)})"
+    doubt: UserError | None = None
+    if are_parts and not (all(inner) and len(names) > 1 and not all(map(NUMBERED.search, names))):
+        cause = f"The folders in {shown} look like numbered parts, not classes."
+        doubt, classes, names = Question(cause, LAYOUT, [BY_FOLDERS]), [], set()
+    elif not classes:
+        has_images = any(map(folder.is_meant_as_image, folder.files))
+        problem = "has no class folders" if has_images else "holds no images"
+        doubt = UserError(f"{folder.path} {problem}.", LAYOUT)
+    elif (
+        is_grid
+        and not (source or are_parts or has_splits)
+        and _are_ids(inner[0]) <= _are_ids(outer)
+    ):
+        doubt = Question(
+            f"The classes could be the folders in {shown}, or those in each ({some(inner[0], 3)}).",
+            "Say which with data.labels_from, or set data.root to one of the folders.",
+            [BY_FOLDERS, BY_SUBFOLDERS, {"data.root": str(folder.path / min(outer))}],
+        )
+    for name, inside in classes:
+        for side, part in inside.unwrapped().subfolders.items() if has_splits else [("", inside)]:
+            label, own = composed(name), split or split_named(side)
+            found.images |= {file: ImageRecord(file, label, own) for file in part.files}
+    found.doubt = found.doubt or doubt
+    found.classes |= names if len(names) > 1 else set()
+    beside = {path.name for path in folder.path.glob("[!.]*") if path.is_dir()} - outer.keys()
+    found.empty += [folder.prefix + name for name in sorted(beside) if name.casefold() not in JUNK]
 
 
-def _add_classes(listing: Listing, top: Folder, folder: Folder, split: str | None) -> None:
-    classes = folder.subfolders()
-    if not classes:
-        problem = "has no class folders" if folder.holds_images() else "holds no images"
-        raise UserError(f"{folder.path} {problem}.", LAYOUT)
-    for name, inside in classes.items():
-        prefix, label = inside.path.relative_to(top.path).as_posix(), composed(name)
-        listing.images += [ImageRecord(f"{prefix}/{file}", label, split) for file in inside.files]
-    for path in folder.loose_images():
-        listing.skipped[str(path)] = STRAY
-    beside = {path.name for path in folder.path.glob("[!.]*") if path.is_dir()} - classes.keys()
-    if empty := sorted(name for name in beside if name.casefold() not in JUNK):
-        log.warning("Not classes, as they hold no image, in %s: %s.", folder.path, some(empty, 20))
+def _folders_of(file: str) -> list[str]:
+    parts = file.split("/")
+    return ["/".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def _are_ids(folders: dict[str, Folder]) -> bool:
+    return all(re.search(r"\d", name) for name in folders)

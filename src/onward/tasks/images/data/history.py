@@ -1,5 +1,7 @@
 """Which images some weights have met, from their checkpoint and the folder of their run."""
 
+import logging
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,15 +13,19 @@ from onward.engine.checkpoint.state_dicts import read_entries
 from onward.engine.console import silenced
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.run import Run
+from onward.engine.walk import walk_names
 from onward.inference.manifests import ExportManifest, find_export
 from onward.task import origin_of
-from onward.tasks.images.config import ImageDataConfig
-from onward.tasks.images.data.listing import SPLITS, ImageRecord, Listing, composed
-from onward.tasks.images.data.manifest import SplitManifest
+from onward.tasks.images.config import ImageDataConfig, ImageDataSettings
+from onward.tasks.images.data.cache import SAMPLE, digest_of
+from onward.tasks.images.data.decode import UnreadableImage
+from onward.tasks.images.data.listing import SPLITS, Files, ImageRecord, Listing, composed
+from onward.tasks.images.data.manifest import FILE_NAME, SplitManifest
 from onward.tasks.images.data.sources import listing_for
 from onward.tasks.images.data.split import History
 from onward.tasks.images.objectives import OBJECTIVES, stored_objective
 
+log = logging.getLogger(__name__)
 RECORD = "history"
 """The key of the packed History in a checkpoint's description."""
 UNKNOWN = History(is_whole=False)
@@ -65,7 +71,8 @@ class EarlierRun:
         with suppress(OnwardError), silenced():
             config = ImageDataConfig.parse(with_defaults(self.settings, ImageDataConfig))
             if names and (config.data.root or config.data.labels) and not config.data.dataset:
-                listing = listing_for(config.data, config.resolved)
+                stored = manifest if config.data.stored_labels else SplitManifest()
+                listing = stored_listing(config.data, config.resolved, stored)
                 kept = [p for p in listing.images if composed(p.name) in names]
                 return replace(listing, images=[p._replace(split="train") for p in kept])
         return None
@@ -94,6 +101,55 @@ class EarlierRun:
         if any(p.group for p in listing.images) and (grouped := self.training_images(manifest)):
             before = replace(before, groups=before.plus(grouped.images).groups)
         return replace(before.plus(manifest.images), fold=manifest.splitter.fold_name)
+
+
+def stored_listing(
+    data: ImageDataSettings, resolved: Collection[str], manifest: SplitManifest
+) -> Listing:
+    """The data as it reads now; or else as `manifest` has it, if that differs and is all there."""
+    if not manifest.images:
+        return listing_for(data, resolved)
+    listing = None
+    with suppress(UserError), silenced():
+        listing = listing_for(data, resolved)
+    now = {composed(image.name): image for image in listing.images} if listing else {}
+
+    def is_same(was: ImageRecord) -> bool:
+        image, drawn = now.get(was.name), (None, "train") * (was.split != "test")
+        return bool(image and image.label == was.label and image.split in (was.split, *drawn))
+
+    store = (
+        listing.store
+        if listing and not isinstance(listing.store, Files)
+        else _files_of(data, manifest)
+    )
+    if all(map(is_same, manifest.images)) or not store:
+        return listing_for(data, resolved)
+    log.warning(
+        "The data now reads otherwise than for this run, which keeps the labels and splits in its "
+        "%s. data.stored_labels=false takes the present ones.",
+        FILE_NAME,
+    )
+    groups = {name: image.group for name, image in now.items()}
+    images = [ImageRecord(p.name, p.label, p.split, groups.get(p.name)) for p in manifest.images]
+    return Listing(store, images, problem=data.problem, origin=FILE_NAME)
+
+
+def _files_of(data: ImageDataSettings, manifest: SplitManifest) -> Files | None:
+    """The folder that its names start from, if a sample of the images is unchanged."""
+    root = Path(data.root or (Path(data.labels).parent if isinstance(data.labels, str) else ""))
+    ending, sample = (
+        f"/{manifest.images[0].name}",
+        manifest.images[:: 1 + len(manifest.images) // SAMPLE],
+    )
+    paths = (f"{root}/{name}" for name in walk_names(root)) if data.root or data.labels else ()
+    for store in (
+        Files(Path(path.removesuffix(ending))) for path in paths if path.endswith(ending)
+    ):
+        with suppress(UnreadableImage):
+            if all(digest_of(store.fetch(image.name)) == image.digest for image in sample):
+                return store
+    return None
 
 
 def with_departed(history: History, manifest: SplitManifest, images: list[ImageRecord]) -> History:

@@ -25,8 +25,15 @@ from onward.tasks.images.data.sources import listing_for
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=ImageDataConfig)
 GROUP = "data.columns.group"
-LABELLING = ("data.columns", "data.separator", "data.problem", *ImageDataConfig.marked(SOURCE))
-NO_CHOICE = {"data.labels_from": "literal", "data.problem": "multiclass", "data.levels": None}
+LABELLING = (
+    "data.columns",
+    "data.separator",
+    "data.problem",
+    "data.label_map",
+    *ImageDataConfig.marked(SOURCE),
+)
+NO_CHOICE: dict[str, Any] = {"data.labels_from": "literal", "data.problem": "multiclass"}
+NO_CHOICE |= {"data.levels": None, "data.bands": None}
 """What a run has in these keys if its data called for nothing special."""
 
 

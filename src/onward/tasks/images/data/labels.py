@@ -1,269 +1,216 @@
-"""Images labelled by a table: finding the tables in a folder, their header, and their rows."""
+"""A table that names images: the file of each row, and what its columns say."""
 
-import logging
+import json
+import operator
 import posixpath
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
-from onward.engine.outputs import is_scored_table
-from onward.tasks.images.data import columns, tables
+from onward.tasks.images.data import columns
+from onward.tasks.images.data.cells import as_flag, is_number, loosely
 from onward.tasks.images.data.columns import Columns
-from onward.tasks.images.data.file_index import FileIndex, split_of
+from onward.tasks.images.data.file_index import FileIndex
 from onward.tasks.images.data.listing import (
     SPLITS,
-    Files,
     ImageRecord,
+    LabelRules,
     Listing,
+    Question,
     composed,
-    split_named,
+    split_in,
+    words_in,
 )
-from onward.tasks.images.data.tables import Row, read_sheets
+from onward.tasks.images.data.sheet import REST, SAMPLE_ROWS, file_column, read_sheet
 
-SAMPLE_ROWS = 500
-IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|avif|bmp|gif|tiff?|heic)$", re.IGNORECASE)
-log = logging.getLogger(__name__)
-BOXES = re.compile(r"(\S+)(?: \d+){4}(?: \1(?: \d+){4})*")
+BOXES = re.compile(r"^([^\s\d]\S*)(?: \d+){4}(?: \1(?: \d+){4})*$")
 """A class and the boxes around it, as in Kaggle's copy of ImageNet."""
-NOT_LABELS = re.compile(
-    r"submission|predict|licen[sc]e|readme|credits|attribution"
-    r"|^(suspects|outliers|duplicates)\.csv$",  # from `onward review`
-    re.IGNORECASE,
-)
-MOST_AT_ONE_DEPTH = 40
-"""More files of one kind than this are notes on single images or classes."""
+SPLITTING = {"split", "splits", "partition"}
 
 
-class NamesNoImage(UserError):
-    """The file is not a table of these images."""
-
-
-def image_sheet(table: Path, index: FileIndex) -> list[Row]:
-    """The one sheet that names images."""
-    sheets = {
-        title: rows
-        for title, rows in read_sheets(table).items()
-        if any(_names_a_file(row, index) for row in rows[:SAMPLE_ROWS])
-    }
-    if not sheets:
-        raise NamesNoImage(
-            f"No row of {table} gives a file under {index.root} and a label.",
-            "Set data.root to the folder that the table's file names are in. "
-            "For images in class folders, set data.labels=null.",
-        )
-    if len(sheets) > 1:
-        raise UserError(
-            f"Several sheets of {table} name images: {', '.join(sheets)}.",
-            "Put the labels on one sheet, with a split column if need be, and hide the others.",
-        )
-    return next(iter(sheets.values()))
-
-
-def _names_a_file(row: Row, index: FileIndex) -> bool:
-    cells = list(filter(None, row[1]))
-    return len(cells) > 1 and any(cell in index for cell in cells)
-
-
-def header_and_body(
-    rows: list[Row], index: FileIndex, given: Columns
-) -> tuple[list[str], list[Row]]:
-    """Titles may stand above the header, and there may be no header at all."""
-    first = next(at for at, row in enumerate(rows) if _names_a_file(row, index))
-    width = len(rows[first][1])
-
-    def likeness(at: int) -> tuple[int, int, int]:
-        cells = list(filter(None, rows[at][1]))
-        known = sum(bool(columns.candidates(role, cells, given)) for role in columns.HEADERS)
-        return known, len(cells), -at
-
-    above = [at for at in range(first) if sum(map(bool, rows[at][1])) > 1]
-    if not above:
-        return [""] * max(len(cells) for _, cells in rows[first:][:SAMPLE_ROWS]), rows[first:]
-    at = max(above, key=likeness)
-    return rows[at][1] + [""] * (width - len(rows[at][1])), rows[at + 1 :]
-
-
-def file_column(
-    header: list[str], sample: list[tuple[str, ...]], index: FileIndex, given: Columns, table: str
-) -> int:
-    """The column of `sample` that names the most files; a fitting header comes first."""
-    if given.get("file") is not None:
-        return columns.find_column("file", header, given, table) or 0
-    named = set(columns.candidates("file", header, given))
-    scores = []
-    for column in range(len(header)):
-        cells = {cell for cell in set(sample[column]) if cell in index}
-        # Row numbers fit files called 1.jpg, 2.jpg... by chance; names with letters do not.
-        words = sum(not cell.isdecimal() for cell in cells)
-        scores.append(
-            (words > 0 and 2 * words > len(cells), bool(cells) and column in named, len(cells))
-        )
-    top = max(scores)
-    best = [column for column, score in enumerate(scores) if score == top]
-    pairs = {pair for c in best[1:] for pair in zip(sample[best[0]], sample[c], strict=True)}
-    if any(index.matches(one) != index.matches(other) for one, other in pairs):
-        raise columns.undecided("file", header, best, table)
-    _refuse_chance_match(header, sample, index, best[0], table)
-    return best[0]
-
-
-def _refuse_chance_match(
-    header: list[str], sample: list[tuple[str, ...]], index: FileIndex, chosen: int, table: str
-) -> None:
-    """Numbers are not taken for files while a column of image names says otherwise."""
-    numbers = sample[chosen]
-    if not all(cell.isdecimal() for cell in numbers if cell in index):
-        return
-    for column, cells in enumerate(sample):
-        if column != chosen and 2 * sum(map(bool, map(IMAGE_NAME.search, cells))) > len(cells):
-            raise UserError(
-                f"Column {column + 1} {header[column]} of {table} holds image names, such as "
-                f"{max(cells)!r}, but they are not the files under {index.root}.",
-                "Set data.root to the folder of those images. If the numbers in column "
-                f"{chosen + 1} are the files' names, set data.columns.file={chosen + 1}.",
-            )
-
-
-@dataclass(frozen=True)
-class LabelRow:
-    row: int
-    file: str
-    label: str
-    split: str | None = None
-    group: str | None = None
-    """Split and group are None where the table has no such column."""
-
-
-def list_table(table: Path, root: Path, files: list[str], given: Columns) -> Listing:
-    """List the images that `table` names among `files`, which are relative to `root`."""
-    return LabelTable(table, FileIndex(root, files), given).listing()
-
-
+@dataclass
 class LabelTable:
-    """A table that names images. `split` is the one that it is about, if that is known."""
-
-    def __init__(
-        self, path: Path, index: FileIndex, given: Columns, split: str | None = None
-    ) -> None:
-        self.path, self.index, self.given, self.split = path, index, given, split
-        self.header, self.rows = header_and_body(image_sheet(path, index), index, given)
-        self._sample = [self._column(c, SAMPLE_ROWS) for c in range(len(self.header))]
-
-    @cached_property
-    def file_column(self) -> int:
-        return file_column(self.header, self._sample, self.index, self.given, str(self.path))
-
-    def sampled_files(self) -> list[str | None]:
-        """The file of each of the first rows."""
-        found = (self._matches(cell, self.split) for cell in self._sample[self.file_column])
-        return [files[0] if files else None for files in found]
-
-    def has_label_header(self) -> bool:
-        return bool(columns.candidates("label", self.header, self.given))
-
-    def listing(self, keep_blank: bool = False, classes: Collection[str] = ()) -> Listing:
-        """`classes` are known from another split. They tell the label column where nothing does."""
-        listing = Listing(Files(self.index.root), [], origin=self.path.name)
-        seen: dict[str, tuple[int, ImageRecord]] = {}
-        for entry in track(self._entries(classes), "Matching rows to files", unit="rows"):
-            place = f"row {entry.row} of {self.path}"
-            split = _split(entry, place)
-            file = self._file(entry, split or self.split, place)
-            if file is None:
-                listing.skipped[place] = f"no file {entry.file!r} under {self.index.root}"
-            elif entry.label or keep_blank:
-                image = ImageRecord(file, composed(entry.label), split, entry.group or None)
-                first_row, first = seen.setdefault(file, (entry.row, image))
-                if first != image:
-                    raise UserError(
-                        f"Rows {first_row} and {entry.row} of {self.path} disagree about {file}.",
-                        "Keep one of them: an image has one row. Several labels go in one cell, "
-                        "as a;b, with data.problem=multilabel.",
-                    )
-            elif (split or self.split or split_of(file)) != "test":  # it often has no labels
-                listing.skipped[place] = f"no label for {entry.file!r}"
-                listing.reported.add(file)
-        listing.images = with_folder_splits([image for _, image in seen.values()])
-        return listing
-
-    def _column(self, column: int, most: int | None = None) -> tuple[str, ...]:
-        return tuple("".join(cells[column : column + 1]) for _, cells in self.rows[:most])
+    path: Path
+    header: list[str]
+    cells: list[Sequence[str]]
+    """Column by column."""
+    numbers: Sequence[int]
+    """Of the rows, as an editor shows them."""
+    file_column: int
+    given: Columns
+    rules: LabelRules
+    split: str | None = None
+    """The one that the whole table is about, if that is known."""
+    index: FileIndex | None = None
+    """Without one, the cells are the images' names."""
 
     @cached_property
-    def _beside(self) -> FileIndex | None:
-        """The files in the table's own folder, if those are what it names."""
-        near, cells = self.index.within(self.path.parent), self._sample[self.file_column]
-        return near if near and 2 * sum(cell in near for cell in cells) > len(cells) else None
-
-    def _matches(self, cell: str, split: str | None) -> list[str]:
-        is_near = self._beside and (cell in self._beside or not {"/", "\\"} & set(cell))
-        return ((is_near and self._beside) or self.index).matches(cell, split)
-
-    def _file(self, entry: LabelRow, split: str | None, place: str) -> str | None:
-        found = self._matches(entry.file, split)
-        if len(found) > 1:
-            raise UserError(
-                f"{entry.file!r} in {place} could be {found[0]} or {found[1]}.",
-                "Write the path in full, or set data.root to the folder that the table is about.",
-            )
-        return found[0] if found else None
-
-    def _entries(self, classes: Collection[str]) -> Iterator[LabelRow]:
-        header, (roles, labels) = self.header, self._roles(classes)
-        for number, cells in self.rows:
-            filled = list(filter(None, cells))
-            is_note = filled == cells[:1] and cells[0] not in self.index
-            if is_note or cells == header[: len(cells)]:  # joined tables repeat their header
-                continue
-            padded = cells + [""] * (len(header) - len(cells))
-            used = {role: padded[column] for role, column in roles.items()}
-            used["label"] = padded[labels[0]]
-            if (boxes := BOXES.fullmatch(used["label"])) and boxes[1] in classes:
-                used["label"] = boxes[1]
-            if any(cells[len(header) :]) or "\n" in "".join(used.values()):
+    def files(self) -> list[str | None]:
+        """Each row's, if it is there."""
+        cells, index = self.cells[self.file_column], self.index
+        if index is None:
+            return list(cells)
+        near, sample = index.within(self.path.parent), cells[:SAMPLE_ROWS]
+        if near and 2 * sum(cell in near for cell in sample) <= len(sample):
+            near = None  # it is not about the files in its own folder
+        files: list[str | None] = []
+        for row, cell in enumerate(track(cells, "Matching rows to files", unit="rows")):
+            is_near = near and (cell in near or not {"/", "\\"} & set(cell))
+            found = ((is_near and near) or index).matches(cell, self.splits[row] or self.split)
+            if len(found) > 1:
                 raise UserError(
-                    f"Row {number} of {self.path} does not fit: it has more than {len(header)} "
-                    "cells, or a line break inside one.",
-                    "Put quotation marks around a cell that holds the separator, and close them.",
+                    f"{cell!r} in {self.place(row)} could be {found[0]} or {found[1]}.",
+                    "Write the path in full, or set data.root to the table's own images.",
                 )
-            if len(labels) > 1 and used["file"] in self.index:  # a row of totals names no file
-                flags = {header[column] or str(column + 1): padded[column] for column in labels}
-                used["label"] = columns.flagged(flags, f"row {number} of {self.path}")
-            yield LabelRow(number, **used)
+            files.append(found[0] if found else None)
+        return files
 
-    def _roles(self, classes: Collection[str]) -> tuple[dict[str, int], list[int]]:
-        """The column of each role, and those of the labels."""
-        header, sample, table = self.header, self._sample, str(self.path)
-        roles = {"file": self.file_column}
-        for role in ("split", "group"):
-            if (column := columns.find_column(role, header, self.given, table)) is not None:
-                roles[role] = column
-        free = [c for c in range(len(header)) if c not in roles.values() and any(self._column(c))]
-        if "split" not in roles:  # whatever its header, a column of nothing but splits is one
-            splits = [c for c in free if {*map(split_named, filter(None, sample[c]))} <= {*SPLITS}]
-            if len(splits := [c for c in splits if any(sample[c])]) == 1 < len(free):
-                roles["split"] = free.pop(free.index(splits[0]))
-        if len(known := [c for c in free if set(sample[c]) <= set(classes)]) == 1:
-            free = known
-        labels = columns.label_columns(header, self.given, free, table, self._column)
-        used = [f"{role} from column {c + 1} {header[c]}".strip() for role, c in roles.items()]
-        one = f"label from column {labels[0] + 1} {header[labels[0]]}".strip()
-        used.append(one if len(labels) == 1 else f"labels from {len(labels)} columns of 0 and 1")
-        log.info("Reading %s: %s.", table, ", ".join(used))
-        return roles, labels
+    @cached_property
+    def named(self) -> list[str]:
+        return list(filter(None, self.files))
 
-
-def _split(entry: LabelRow, place: str) -> str | None:
-    if entry.split is None or not ((entry.file and entry.label) or entry.split):
+    @cached_property
+    def split_column(self) -> int | None:
+        """By its header, or else by holding nothing but the names of splits."""
+        if (column := columns.find_column("split", self.header, self.given, self.path)) is not None:
+            return column
+        taken = (self.file_column, *columns.headed("label", self.header, self.given))
+        free = [c for c, cells in enumerate(self.cells) if c not in taken and any(cells)]
+        if len(free) == 1 == len(self.header) - 1 and SPLITTING & {*words_in(self.path.stem)}:
+            return free[0]
+        for column in free:
+            values, header = {*self.cells[column]} - {""}, self.header[column]
+            if all(map(split_in, values)) or (words_in(header)[:1] == ["is"] and split_in(header)):
+                return column
         return None
-    if split := split_named(entry.split):
-        return split
-    raise UserError(f"The split in {place} is {entry.split!r}.", suggest(entry.split, SPLITS))
+
+    @cached_property
+    def splits(self) -> list[str | None]:
+        """What the split column says of each row."""
+        if (column := self.split_column) is None or not any(cells := self.cells[column]):
+            return [None] * len(self.numbers)
+        meanings, values = {cell: split_in(cell) for cell in set(cells)}, set(cells) - {""}
+        if (flagged := split_in(self.header[column])) and all(map(as_flag, values)):  # is_valid
+            other = "test" if flagged == "train" else "train"
+            meanings = {cell: flagged if as_flag(cell) == "yes" else other for cell in meanings}
+        elif values == {"0", "1", "2"}:
+            meanings |= dict(zip("012", SPLITS, strict=True))
+        for row, (cell, name) in enumerate(zip(cells, self.cells[self.file_column], strict=True)):
+            if not meanings[cell] and (not self.index or name in self.index):
+                cause = f"The split in {self.place(row)} is {cell!r}."
+                raise UserError(cause, suggest(cell, SPLITS))
+        return [meanings[cell] for cell in cells]
+
+    @cached_property
+    def group_column(self) -> int | None:
+        return columns.find_column("group", self.header, self.given, self.path)
+
+    @cached_property
+    def choices(self) -> list[list[int]]:
+        """Each way to take the labels from its columns."""
+        taken = (self.file_column, self.split_column, self.group_column)
+        rows = [row for row, file in enumerate(self.files) if file]  # a row of totals has none
+        free = {c: [v[row] for row in rows] for c, v in enumerate(self.cells) if c not in taken}
+        if free and (wanted := self.given.get("label")):
+            names = [{"label": name} for name in (wanted if isinstance(wanted, list) else [wanted])]
+            return [[columns.find_column("label", self.header, n, self.path) or 0 for n in names]]
+        rest = free.pop(len(self.header) - 1) if self.header[-1] == REST else []
+        choices = columns.label_choices(self.header, free, self.given, self.rules.asked)
+        is_a_name = rest and self.split_column is None and not is_number(rest[0].split()[0])
+        return [[len(self.header) - 1]] * bool(is_a_name) + choices
+
+    @property
+    def gives_splits(self) -> bool:
+        return bool(self.split or any(self.splits))
+
+    @property
+    def has_label_header(self) -> bool:
+        return bool(columns.headed("label", self.header, self.given))
+
+    def only(self, choices: list[list[int]]) -> list[int]:
+        if len(choices) != 1:
+            raise columns.undecided("label", self.header, choices, self.path)
+        return choices[0]
+
+    def labels(self, choice: list[int]) -> list[str | None]:
+        """Each row's, as it is written. None if the row is to be left out."""
+        if len(choice) == 1:
+            return [composed(BOXES.sub(r"\1", cell)) for cell in self.cells[choice[0]]]
+        is_named = list(map(bool, self.files))
+        flags = {c: list(map(operator.mul, self.cells[c], is_named)) for c in choice}
+        return columns.flagged(self.header, flags, self.rules.label_map)
+
+    def read_into(self, listing: Listing, choice: list[int] | None) -> list[ImageRecord]:
+        """Its images. `listing` gets the other columns, and the rows that cannot be used."""
+        taken = (self.file_column, self.split_column, *(choice or ()))
+        for column, name in enumerate(self.header):
+            if name not in ("", REST) and column not in taken:
+                cells = listing.columns.setdefault(
+                    "group" if column == self.group_column else name, {}
+                )
+                cells |= {
+                    f: cell for f, cell in zip(self.files, self.cells[column], strict=True) if f
+                }
+        if not choice:
+            return [
+                ImageRecord(f, "", side)
+                for f, side in zip(self.files, self.splits, strict=True)
+                if f
+            ]
+        labels, listing.label_header = self.labels(choice), self.header[choice[0]]
+        if not any(labels) and self.split != "test":
+            raise UserError(
+                f"The label column of {self.path} is empty.",
+                "Write each image's label there, or name another column as data.columns.label.",
+            )
+        rows: dict[str, dict[str, int]] = defaultdict(dict)
+        for row, (file, label) in enumerate(zip(self.files, labels, strict=True)):
+            if file is None:
+                name, root = self.cells[self.file_column][row], listing.store.describe("")
+                listing.skipped[self.place(row)] = f"no file {name!r} under {root}"
+            elif label is None:
+                listing.left_out[file] = "their columns say neither yes nor no"
+            else:
+                first = rows[file].setdefault(label, row)
+                if self.splits[first] != self.splits[row]:
+                    raise self._disagreement(file, [first, row], [])
+        return self._joined(rows)
+
+    def place(self, row: int) -> str:
+        return f"row {self.numbers[row]} of {self.path}"
+
+    def _joined(self, rows: dict[str, dict[str, int]]) -> list[ImageRecord]:
+        """`rows` has each image's labels, with their rows. There may be a row for each label."""
+        several = [
+            f for f, own in rows.items() if len(own) > 1 and len({*map(loosely, own)} - {""}) > 1
+        ]
+        if several and self.rules.problem != "multilabel":
+            answers = [{"data.problem": "multilabel"}] * (self.rules.problem == "auto")
+            raise self._disagreement(several[0], [*rows[several[0]].values()], answers)
+        return [
+            ImageRecord(
+                file, json.dumps([*own]) if several else max(own), self.splits[min(own.values())]
+            )
+            for file, own in rows.items()
+        ]
+
+    def _disagreement(self, file: str, rows: list[int], answers: list[dict[str, str]]) -> Question:
+        first, second = (self.numbers[row] for row in rows[:2])
+        cause = f"Rows {first} and {second} of {self.path} disagree about {file}."
+        return Question(cause, "Keep one of them, unless an image has several labels.", answers)
+
+
+def open_table(
+    path: Path, index: FileIndex, given: Columns, rules: LabelRules, split: str | None = None
+) -> LabelTable:
+    header, cells, numbers = read_sheet(path, index, given)
+    file = file_column(header, [column[:SAMPLE_ROWS] for column in cells], index, given, path)
+    return LabelTable(path, header, list(cells), numbers, file, given, rules, split, index)
 
 
 def with_folder_splits(images: list[ImageRecord]) -> list[ImageRecord]:
@@ -272,69 +219,7 @@ def with_folder_splits(images: list[ImageRecord]) -> list[ImageRecord]:
         return images
     shared = len(posixpath.commonpath([posixpath.dirname(p.name) for p in images]))
     folders = [posixpath.dirname(p.name)[shared:].lstrip("/").partition("/")[0] for p in images]
-    splits = list(map(split_named, folders))
-    if None in splits:
+    splits = {folder: split_in(folder) for folder in set(folders)}
+    if None in splits.values():
         return images
-    return [image._replace(split=split) for image, split in zip(images, splits, strict=True)]
-
-
-def candidates(files: list[str], images: list[str]) -> list[str]:
-    """The files that are worth opening."""
-    found = [file for file in files if file.lower().endswith(tables.SUFFIXES)]
-    stems = {posixpath.splitext(file)[0] for file in images} if found else set()
-    found = [f for f in found if posixpath.splitext(f)[0] not in stems]
-    kinds = Counter(map(_kind, found))
-    found = [file for file in found if kinds[_kind(file)] <= MOST_AT_ONE_DEPTH]
-    return [file for file in found if not NOT_LABELS.search(posixpath.basename(file))]
-
-
-def _kind(file: str) -> tuple[int, str]:
-    return file.count("/"), posixpath.splitext(file)[1]
-
-
-def open_tables(
-    files: list[str], index: FileIndex, given: Columns
-) -> tuple[list[LabelTable], list[UserError]]:
-    """Those of `files` whose rows mostly name images, and what is wrong with unreadable ones."""
-    found, errors = [], []
-    for file in files:
-        if is_scored_table(index.root / file):
-            continue
-        try:
-            table = LabelTable(index.root / file, index, given, split_of_table(file))
-            named = table.sampled_files()
-        except NamesNoImage:
-            continue
-        except UserError as error:
-            errors.append(error)
-        else:
-            if 2 * sum(map(bool, named)) > len(named) or not _names_numbers(table):
-                found.append(table)
-    return found, errors
-
-
-def _names_numbers(table: LabelTable) -> bool:
-    """Any table of numbers names a few of 1.jpg, 2.jpg... by chance."""
-    return any("".join(cells[table.file_column :][:1]).isdecimal() for _, cells in table.rows[:20])
-
-
-def split_of_table(file: str) -> str | None:
-    """From its name, such as trainLabels.csv, or else from the nearest folder that has one."""
-    parts = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", file).split("/")
-    return next(filter(None, map(split_named, reversed(parts))), None)
-
-
-def splits_in_lists(files: list[str], index: FileIndex) -> dict[str, dict[str, str]]:
-    """For each list such as train.txt, with an image a line: the split of each image in it."""
-    lists = {}
-    for file in files:
-        if file.lower().endswith(".txt") and (split := split_named(posixpath.basename(file))):
-            try:
-                (rows,) = tables.read_sheets(index.root / file).values()
-            except UserError:
-                continue
-            matches = [index.matches(cells[0], split) for _, cells in rows if len(cells) == 1]
-            named = {found[0]: split for found in matches if len(found) == 1}
-            if 2 * len(named) > len(rows):
-                lists[file] = named
-    return lists
+    return [p._replace(split=splits[folder]) for p, folder in zip(images, folders, strict=True)]

@@ -1,225 +1,313 @@
-"""Deciding where each split gets its labels: from class folders, or from tables.
+"""Deciding where each image gets its label and its split: from class folders, or from tables.
 
-Tables that the user named come first. Class folders come next, unless a table shows that they are
-not classes. Tables that are found label the rest.
+Tables that the user named come first. A table that is found labels the images that it names,
+unless it says what their folders say. Where two readings are left, the user is asked.
 """
 
 import logging
+import os
+import posixpath
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from onward.engine.errors import UserError
 from onward.engine.text import some
-from onward.tasks.images.data import labels
+from onward.tasks.images.data import columns, tables
+from onward.tasks.images.data.cells import loosely
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.file_index import FileIndex, split_of
-from onward.tasks.images.data.folders import in_class_folders, list_folders
+from onward.tasks.images.data.folders import BY_FOLDERS, ClassFolders
 from onward.tasks.images.data.label_values import names_in
-from onward.tasks.images.data.labels import LabelTable
-from onward.tasks.images.data.listing import Files, ImageRecord, LabelRules, Listing
+from onward.tasks.images.data.labels import (
+    SPLITTING,
+    LabelTable,
+    open_table,
+    with_folder_splits,
+)
+from onward.tasks.images.data.listing import (
+    SPLITS,
+    UNLABELLED_TEST,
+    ImageRecord,
+    LabelRules,
+    Listing,
+    Question,
+    split_in,
+    words_in,
+)
+from onward.tasks.images.data.sheet import NamesNoImage
 
 log = logging.getLogger(__name__)
 NamedTables = dict[Path, str | None]
 """Each table in data.labels, with the split that it was given for."""
-AGREEMENT = 0.8
-"""Folders that explain this share of a table's labels are its classes, give or take corrections."""
+NOT_LABELS = re.compile(
+    r"submission|predict|licen[sc]e|readme|credits|attribution"
+    r"|^(suspects|outliers|duplicates)\.csv$",  # from `onward review`
+    re.IGNORECASE,
+)
+MOST_AT_ONE_DEPTH = 40
+"""More files of one kind than this are notes on single images or classes."""
+SPLIT_WORD = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
+Claims = dict[str, tuple[str, LabelTable]]
+"""By file: a label or a split, and the table that said so."""
 
 
+@dataclass
 class Layout:
-    def __init__(
-        self, root: Path, files: list[str], masks: set[str], given: Columns, rules: LabelRules
-    ) -> None:
-        self.root, self.given, self.rules = root, given, rules
-        self.all_files, self.masks = files, masks
-        self.files = [file for file in files if file not in masks]
-        self.labelled: dict[str, tuple[ImageRecord, str]] = {}
-        """By file: the image, and the table that said so."""
-        self.result = Listing(Files(root), [])
+    listing: Listing
+    """It is empty, and `read` fills it in."""
+    index: FileIndex
+    folders: ClassFolders
+    given: Columns
+    rules: LabelRules
+    labels: Claims = field(default_factory=dict)
+    splits: Claims = field(default_factory=dict)
+    listed: Claims = field(default_factory=dict)
+    """The splits from tables that give no labels. They go before `splits`."""
+    folder_names: dict[str, str] = field(default_factory=dict)
+    """For each label of a table that says what the folders say, its folder's name."""
 
-    def listing(self, named: NamedTables, images: list[str]) -> Listing:
-        candidates = labels.candidates(self.files, images)
-        if not named and not candidates:
-            return list_folders(self.root, self.files)
-        index = FileIndex(self.root, self.all_files if named else images, self.masks)
-        in_folders = in_class_folders(self.root, self.files)
-        for path, split in named.items():
-            table = LabelTable(path, index, self.given, split or self._split_of_table(path))
-            self._add(table, self._read(table, in_folders), split)
-        if named:
-            left = {split_of(file) for file in images} - self._covered() - {None}
-            candidates = [file for file in candidates if labels.split_of_table(file) in left]
-        found, errors = labels.open_tables(candidates, index, self.given)
-        splits = {} if named else labels.splits_in_lists(candidates, index)
-        for table in sorted(found, key=lambda table: table.split == "test"):
-            if named:
-                self._add_if_alike(table, in_folders)
-            elif table_splits := self._consider(table, in_folders):
-                splits[self._name(table.path)] = table_splits
-        if errors and not self.labelled and not in_folders:
-            raise errors[0]
+    def read(self, named: NamedTables, files: list[str], images: list[str]) -> Listing:
+        """Tables are looked for among `files`."""
+        own = [self._open(path, split) for path, split in named.items()]
+        for table, split in zip(own, named.values(), strict=True):
+            is_list = table.gives_splits and not (table.choices or table.has_label_header)
+            self._take(table, None if is_list else table.only(table.choices), split)
+        paths, root = {os.path.realpath(path) for path in named}, self.index.root
+        files = [f for f in _candidates(files, images) if os.path.realpath(root / f) not in paths]
+        found, errors = self._found(files)
+        self._take_found(own, found)
         for error in errors:
+            has_folders = bool(self.folders.classes)
+            if not self.labels and not (has_folders and isinstance(error, tables.NotATable)):
+                answers = getattr(error, "answers", []) + [BY_FOLDERS] * has_folders
+                raise Question(error.cause, error.fix, answers)
             log.warning("A table is not used: %s", error.cause)
-        if self.labelled:
-            self._add_class_folders(in_folders)
-            return self._finished(images, keep_split=any(named.values()))
-        return self._with_listed_splits(list_folders(self.root, self.files), splits)
+        self._finish(any(named.values()), images)
+        if not named and len({image.split for image in self.listing.images}) == 1:
+            self._refuse_unused_splits({root / f for f in files} - {table.path for table in found})
+        return self.listing
+
+    def _open(self, path: Path, split: str | None = None) -> LabelTable:
+        parts = self._name(path).split("/")
+        if not (split or re.search("train.?val", path.name, re.IGNORECASE)):
+            split = next(filter(None, map(split_in, reversed(parts))), None)
+        return open_table(path, self.index, self.given, self.rules, split)
 
     def _name(self, path: Path) -> str:
-        inside = path.absolute().is_relative_to(self.root.absolute())
-        return path.absolute().relative_to(self.root.absolute()).as_posix() if inside else path.name
+        path, root = path.absolute(), self.index.root.absolute()
+        return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
 
-    def _split_of_table(self, path: Path) -> str | None:
-        return labels.split_of_table(self._name(path))
+    def _found(self, files: list[str]) -> tuple[list[LabelTable], list[UserError]]:
+        """The tables that name these images, and what is wrong with those that cannot be read."""
+        found, errors = [], []
+        has_train = any(image.split == "train" for image in self.folders.images.values())
+        for file in files:
+            try:
+                table = self._open(self.index.root / file)
+                cells = table.cells[table.file_column]
+                # Any table of numbers names a few of 1.jpg, 2.jpg... by chance.
+                is_chance = 2 * len(table.named) <= len(cells) and any(map(str.isdecimal, cells))
+                is_outside = has_train and not any(map(split_of, table.named))
+                if not (is_chance or is_outside) and (table.choices or table.named):
+                    found.append(table)
+            except NamesNoImage:
+                continue
+            except UserError as error:
+                errors.append(error)
+        found.sort(key=lambda t: (SPLITS.index(t.split or "train"), not t.has_label_header))
+        return found, errors
 
-    def _covered(self) -> set[str | None]:
-        """The splits, and the split folders, that have labels by now."""
-        return {s for p, _ in self.labelled.values() for s in (p.split, split_of(p.name))}
-
-    def _read(self, table: LabelTable, in_folders: dict[str, ImageRecord]) -> Listing:
-        classes = {image.label for image in in_folders.values()}
-        keep_blank = self.rules.asked == "multilabel" or bool(self.rules.separator)
-        return table.listing(keep_blank, classes)
-
-    def _consider(self, table: LabelTable, in_folders: dict[str, ImageRecord]) -> dict[str, str]:
-        """Add a found table's labels if they are the ones. If not, return any splits it gives."""
-        sample = list(filter(None, table.sampled_files()))
-        if 2 * sum(file in in_folders for file in sample) <= len(sample):
-            is_test = table.split == "test" and not table.has_label_header()
-            (self._add_if_alike if is_test else self._add_found)(table, in_folders)
-            return {}
+    def _take_found(self, own: list[LabelTable], found: list[LabelTable]) -> None:
+        """Beside tables that the user named, they may only add the splits that those lack."""
+        stated = {split for split, _ in (self.splits | self.listed).values()}
+        has_splits = bool(self.listed) or len(stated) > 1
+        if is_named := bool(self.labels):
+            known = {None, *stated, *map(split_of, self.labels)}
+            found = [table for table in found if {table.split, *table.splits} - known]
+            found = [t for t in found if _set_name(t) in map(_set_name, own)] or found
         try:
-            listing = self._read(table, in_folders)
-        except UserError as error:
-            if self._asks_for_table():
+            for table in found:
+                choice = self._choice(table, is_named)
+                if choice or not has_splits:
+                    self._take(table, choice)
+        except Question as question:
+            rivals = [table for table in found if table.choices and not is_named] or found
+            if len(sets := _sets(rivals)) < 2:
                 raise
-            self._warn_unused(table, error.cause)
-            return {}
-        agreeing = _agreeing(listing.images, in_folders)
-        repeats = len({image.label for image in listing.images}) < len(listing.images)
-        is_meant = table.has_label_header() or (table.split and repeats)  # ids and sizes do not
-        if self._asks_for_table() or (is_meant and agreeing < AGREEMENT * len(listing.images)):
-            log.warning(
-                "The labels are taken from %s, not from the folders that the images are in. "
-                "data.labels_from=folders takes those.",
-                table.path,
-            )
-            self._add(table, listing)
-            return {}
-        if differing := len(listing.images) - agreeing:
-            self._warn_unused(table, f"It differs from them on {differing} images.")
-        named = ((p.name, p.split or table.split) for p in listing.images)
-        return {name: split for name, split in named if split and not split_of(name)}
+            answers = [naming([table.path for table in own + one]) for one in sets]
+            raise Question(
+                f"Several tables under {self.index.root} name the images. {question.cause}",
+                "Name those to use as data.labels.",
+                answers + [BY_FOLDERS] * bool(self.folders.classes and not own),
+            ) from None
 
-    def _asks_for_table(self) -> bool:
-        return bool(self.given.get("label")) or self.rules.asked in ("multilabel", "regression")
+    def _choice(self, table: LabelTable, is_named: bool) -> list[int] | None:
+        """The columns of a found table that label its images, if any do."""
+        if not (choices := table.choices):
+            return None
+        if _mostly(table.named, self.labels):
+            rival = next(self.labels[file][1] for file in table.named if file in self.labels)
+            is_extra = is_named or (rival.has_label_header and not table.has_label_header)
+            return None if is_extra else table.only(choices)
+        folders = {p.label for p in map(self.folders.images.get, table.named) if p}
+        is_asked = self.given.get("label") or self.rules.asked in ("multilabel", "regression")
+        if len(folders & self.folders.classes) > 1 and not (is_asked or is_named):
+            return self._against_folders(table)
+        alike = [choice for choice in choices if self._is_alike(table, choice)]
+        if not alike and (is_named or (table.split == "test" and self._known())):
+            return None  # such as the ids and sizes of a hidden test set
+        return table.only(alike or choices)
 
-    def _warn_unused(self, table: LabelTable, why: str) -> None:
-        log.warning(
-            "The labels are the class folders, not those in %s. %s To use it: data.labels=%s",
-            *(table.path, why, table.path),
+    def _against_folders(self, table: LabelTable) -> list[int] | None:
+        classes, examples = set(map(loosely, self.folders.classes)), list[str]()
+        for choice in table.choices:
+            pairs = {}
+            for file, label in zip(table.files, table.labels(choice), strict=True):
+                if label and (image := self.folders.images.get(file or "")):
+                    pairs[image.label, loosely("".join(names_in(label)[:1]))] = image.name
+            odd = [file for (folder, label), file in pairs.items() if label != loosely(folder)]
+            has_own_names = classes.isdisjoint(label for _, label in pairs)
+            is_renaming = all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
+            if not odd or (has_own_names and is_renaming):
+                self.folder_names |= {label: folder for folder, label in pairs}
+                return None
+            if has_own_names and table.has_label_header:
+                return table.only(table.choices)
+            examples += odd
+        answers = columns.undecided("label", table.header, table.choices, table.path).answers
+        answers = [naming([table.path]) | (one if answers[1:] else {}) for one in answers]
+        raise Question(
+            f"The class folders and {table.path} disagree, as about {examples[0]}.",
+            "Say which of them holds the labels.",
+            [answers[0], BY_FOLDERS, *answers[1:]],
         )
 
-    def _add_found(self, table: LabelTable, in_folders: dict[str, ImageRecord]) -> None:
-        self._add(table, self._read(table, in_folders))
+    def _known(self) -> set[str]:
+        """The labels so far, loosely spelt."""
+        labels = {label for label, _ in self.labels.values()} or self.folders.classes
+        names = (name for label in labels for name in names_in(label))
+        return {*map(loosely, names), *self.folder_names}
 
-    def _add_if_alike(self, table: LabelTable, in_folders: dict[str, ImageRecord]) -> None:
-        """For a table that may hold anything, such as the ids and sizes of a hidden test set."""
-        try:
-            listing = self._read(table, in_folders)
-        except UserError as error:
-            log.warning("%s is not used: %s", table.path, error.cause)
-            return
-        known = [*(image for image, _ in self.labelled.values()), *in_folders.values()]
-        if self._alike(listing.images, known):
-            self._add(table, listing)
-        else:
-            log.warning("%s is not used: its labels are not those of the other splits.", table.path)
-
-    def _alike(self, images: Iterable[ImageRecord], others: Iterable[ImageRecord]) -> bool:
-        if self.rules.asked == "regression":
+    def _is_alike(self, table: LabelTable, choice: list[int]) -> bool:
+        """Whether these labels are of the kind that the other splits have."""
+        if table.header[choice[0]] == self.listing.label_header != "":
             return True
-        one, other = ({p.label for p in group} for group in (images, others))
-        names = {name for label in other for name in names_in(label)}
-        return any(names.intersection(names_in(label)) for label in one)
+        known, labels = self._known(), set(filter(None, table.labels(choice)))
+        strange = sum(known.isdisjoint(map(loosely, names_in(label))) for label in labels)
+        return 2 * strange < len(labels)
 
-    def _add(self, table: LabelTable, listing: Listing, split: str | None = None) -> None:
-        origin = self._name(table.path)
-        self.result.skipped |= listing.skipped
-        self.result.reported |= listing.reported
-        for image in listing.images:
-            image = image._replace(split=split or image.split or table.split)
-            first, said_by = self.labelled.setdefault(image.name, (image, origin))
-            if first.label != image.label or len({first.split, image.split} - {None}) > 1:
-                raise UserError(
-                    f"{said_by} and {origin} under {self.root} disagree about {image.name}: "
-                    f"{_stated(first)}, or {_stated(image)}.",
-                    f"Name the table to use, as in data.labels={table.path}, or one for each "
-                    "split: data.labels.train=FILE data.labels.val=FILE. "
-                    "An image may be in only one split.",
-                )
-            if image.split and not first.split:
-                self.labelled[image.name] = image._replace(group=first.group), origin
+    def _take(self, table: LabelTable, choice: list[int] | None, split: str | None = None) -> None:
+        """Its splits and its other columns, and the labels in the columns of `choice`."""
+        if choice:
+            names = some((f"{column + 1} {table.header[column]}".strip() for column in choice), 4)
+            log.info("Reading %s: labels from column %s.", table.path, names)
+        images = table.read_into(self.listing, choice)
+        for file, label, side, *_ in with_folder_splits(images) if choice else images:
+            if choice:
+                label = self.folder_names.get(loosely(label), label) if self.folder_names else label
+                self._claim(self.labels, file, label, table)
+            if side := split or side or table.split:
+                self._claim(self.splits if choice else self.listed, file, side, table)
 
-    def _add_class_folders(self, in_folders: dict[str, ImageRecord]) -> None:
-        """Of the splits that no table speaks of."""
-        covered = self._covered() | {None}
-        rest = [image for image in in_folders.values() if image.split not in covered]
-        known = [image for image, _ in self.labelled.values()]
-        if self._alike(rest, known):
-            self.labelled |= {image.name: (image, "class folders") for image in rest}
-        elif any(image.split == "train" for image in rest):
-            raise UserError(
-                f"The class folders under {self.root} ({_some_labels(rest)}) are not the labels "
-                f"in {self._origins()} ({_some_labels(known)}).",
-                "Write the folders' names in the table, or name the column that has them: "
-                "data.columns.label=...",
+    def _claim(self, claims: Claims, file: str, value: str, table: LabelTable) -> None:
+        first, rival = claims.setdefault(file, (value, table))
+        if first != value:
+            raise Question(
+                f"{self._name(rival.path)} and {self._name(table.path)} disagree about {file}: "
+                f"{first!r}, or {value!r}.",
+                "Keep each image in one table, or name the table to use as data.labels.",
+                [naming([rival.path]), naming([table.path])],
             )
 
-    def _origins(self) -> str:
-        return some(dict.fromkeys(origin for _, origin in self.labelled.values()))
-
-    def _finished(self, files: list[str], keep_split: bool) -> Listing:
-        images = [image for image, _ in self.labelled.values()]
+    def _finish(self, has_keys: bool, photos: list[str]) -> None:
+        listing, splits = self.listing, {file: side for file, (side, _) in self.splits.items()}
+        images = [ImageRecord(f, label, splits.get(f)) for f, (label, _) in self.labels.items()]
+        if not images and self.folders.doubt:
+            raise self.folders.doubt
+        rest = self._other_splits(images) if images else list(self.folders.images.values())
+        listing.tables = list(dict.fromkeys(table.path for _, table in self.labels.values()))
+        origins = [*map(self._name, listing.tables), *["class folders"] * bool(rest)]
+        listing.origin = some(origins)
+        images = self._with_listed_splits(images + rest)
+        others = (file for file in photos if file not in self.labels) if self.labels else ()
+        lacks_train = any(split_of(file) == "train" for file in others)
         if len({image.split for image in images}) > 1:
             images = [p._replace(split=p.split or split_of(p.name) or "train") for p in images]
-        elif not keep_split and not any(
-            split_of(file) == "train" for file in files if file not in self.labelled
-        ):
-            # One table of all there is may be called anything.
+        elif self.labels and not (has_keys or lacks_train):  # one table of all may have any name
             images = [image._replace(split=None) for image in images]
-        self.result.images, self.result.origin = images, self._origins()
-        return self.result
+        listing.images = images
 
-    def _with_listed_splits(self, listing: Listing, lists: dict[str, dict[str, str]]) -> Listing:
-        """Class folders, split as the lists beside them say."""
-        assert isinstance(listing.store, Files)
-        splits = {file: split for named in lists.values() for file, split in named.items()}
-        if not set(splits.values()) - {"train"} or any(p.split for p in listing.images):
-            return listing
-        if any(splits[file] != split for named in lists.values() for file, split in named.items()):
-            log.warning("%s put an image in several splits, so none is used.", some(lists))
-            return listing
-        rest = None if "train" in splits.values() else "train"
-        prefix = listing.store.root.relative_to(self.root)
-        placed = ((p, splits.get((prefix / p.name).as_posix(), rest)) for p in listing.images)
-        listing.images = [image._replace(split=split) for image, split in placed if split]
-        listing.origin = f"class folders, split by {some(lists)}"
-        return listing
+    def _other_splits(self, labelled: list[ImageRecord]) -> list[ImageRecord]:
+        """Class folders label the splits that no table speaks of."""
+        covered = {side for p in labelled for side in (p.split, split_of(p.name), None)}
+        images = [p for p in self.folders.images.values() if p.split not in covered]
+        names = {image.label for image in images} & self.folders.classes
+        if not self._known().isdisjoint(map(loosely, names)):
+            return images
+        if names and any(image.split == "train" for image in images):
+            table = self._name(self.labels[labelled[0].name][1].path)
+            raise UserError(
+                f"The class folders ({some(sorted(names), 3)}) are not the labels in {table} "
+                f"({some(sorted({image.label for image in labelled}), 3)}).",
+                "Write the folders' names in the table, or name their column: data.columns.label.",
+            )
+        return []
+
+    def _with_listed_splits(self, images: list[ImageRecord]) -> list[ImageRecord]:
+        """Where train has a list too, an image that is in no list is not used."""
+        listed = {file: split for file, (split, _) in self.listed.items()}
+        self.listing.left_out |= {f: UNLABELLED_TEST for f, s in listed.items() if s == "test"}
+        if not (splits := {listed.get(image.name) for image in images}) - {None, "train"}:
+            return images
+        paths = dict.fromkeys(table.path for _, table in self.listed.values())
+        self.listing.origin += f", split by {some(map(self._name, paths))}"
+        rest = None if "train" in splits else "train"
+        placed = ((image, listed.get(image.name) or image.split or rest) for image in images)
+        return [image._replace(split=split) for image, split in placed if split]
+
+    def _refuse_unused_splits(self, unread: set[Path]) -> None:
+        for path in sorted(unread):
+            is_list = re.fullmatch(
+                r"(val|test)[a-z]*(_list|_images)?\.txt", path.name, re.IGNORECASE
+            )
+            if (is_list and split_in(path.stem)) or SPLITTING.intersection(words_in(path.stem)):
+                raise Question(
+                    f"{path} looks like a list of splits, but its rows do not name these images.",
+                    "Write a table of path, label and split, or do without that list.",
+                    [naming(self.listing.tables) if self.listing.tables else BY_FOLDERS],
+                )
 
 
-def _agreeing(images: list[ImageRecord], in_folders: dict[str, ImageRecord]) -> int:
-    """How many have the label that is most common in their folder."""
-    by_folder: dict[str, Counter[str]] = defaultdict(Counter)
-    for image in images:
-        if image.name in in_folders:
-            by_folder[in_folders[image.name].label][image.label] += 1
-    return sum(max(counts.values()) for counts in by_folder.values())
+def _candidates(files: list[str], images: list[str]) -> list[str]:
+    """The files that are worth opening."""
+    found = [file for file in files if file.lower().endswith(tables.SUFFIXES)]
+    stems = {posixpath.splitext(file)[0] for file in images} if found else set()
+    found = [file for file in found if posixpath.splitext(file)[0] not in stems]
+    kinds = {file: (file.count("/"), posixpath.splitext(file)[1]) for file in found}
+    counts = Counter(kinds.values())
+    found = [file for file in found if counts[kinds[file]] <= MOST_AT_ONE_DEPTH]
+    return [file for file in found if not NOT_LABELS.search(posixpath.basename(file))]
 
 
-def _stated(image: ImageRecord) -> str:
-    return repr(image.label) + (f" in {image.split}" if image.split else "")
+def _mostly(files: list[str], among: Claims) -> bool:
+    return 2 * sum(file in among for file in files) > len(files)
 
 
-def _some_labels(images: list[ImageRecord]) -> str:
-    return some(sorted({image.label for image in images}), 3)
+def _set_name(table: LabelTable) -> str:
+    """What the tables of one set share, as variant_train.txt and variant_val.txt do."""
+    return SPLIT_WORD.sub("", "/".join(table.path.parts[-2:]))
+
+
+def _sets(found: list[LabelTable]) -> list[list[LabelTable]]:
+    """Those that look most like labels come first."""
+    sets = defaultdict(list)
+    for table in sorted(found, key=lambda table: (len(table.choices) != 1, -len(table.header))):
+        sets[_set_name(table)].append(table)
+    return list(sets.values())
+
+
+def naming(paths: list[Path]) -> dict[str, Any]:
+    return {"data.labels": list(map(str, paths)) if len(paths) > 1 else str(paths[0])}

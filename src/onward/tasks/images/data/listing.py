@@ -1,19 +1,20 @@
 """What every kind of data is turned into: a list of labelled images and a store to fetch from."""
 
-import json
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from onward.engine.text import FORMULA_STARTS, some
+from onward.engine.errors import UserError
+from onward.engine.text import some
 from onward.tasks.images.config import Problem
 from onward.tasks.images.data.decode import Source
 
 JOINER = ";"
-INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+UNLABELLED_TEST = "they are test images with no label, so they are not scored"
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -41,6 +42,14 @@ class ImageRecord(NamedTuple):
     """It lies in val or test, but the model is trained on it, so no score counts it."""
 
 
+class Question(UserError):
+    """The data can be read in several ways. Each answer is the settings that choose one."""
+
+    def __init__(self, cause: str, fix: str, answers: Iterable[dict[str, Any]] = ()) -> None:
+        super().__init__(cause, fix)
+        self.answers = list(answers)
+
+
 class ImageStore(Protocol):
     def fetch(self, name: str) -> Source:
         """Something that `decode` takes."""
@@ -61,8 +70,18 @@ class Listing:
     problem: Problem = "multiclass"
     origin: str = "class folders"
     """Where the labels came from, as it reads after "labels from"."""
-    reported: set[str] = field(default_factory=set)
-    """Files that `skipped` already speaks of, under another description."""
+    tables: list[Path] = field(default_factory=list)
+    """Those that the labels came from."""
+    label_header: str = ""
+    columns: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The source's other columns: by header, and then by the image's name."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why each of these images is not used, though nothing is wrong with it."""
+    grouped_by: str = ""
+    prefix: str = ""
+    """What the names lack of their paths from data.root."""
+    unmapped: UserError | None = None
+    """data.label_map names a label that is not here. That is an error only in a new run."""
     advice: str = ""
     """What else was found in the folder, for a message that refuses these labels."""
 
@@ -79,6 +98,9 @@ class LabelRules:
     """`problem` was not typed. A resume must then choose its tables as the first start did."""
     corrections: tuple[Path, ...] = ()
     """These tables may lie among the images, and are not their labels."""
+    label_map: dict[str, str | None] = field(default_factory=dict)
+    groups: bool | str = True
+    group_pattern: str | None = None
 
     @property
     def asked(self) -> str:
@@ -117,6 +139,15 @@ def split_named(text: str) -> str | None:
     return named[0] if len(named) == 1 else None
 
 
+def words_in(text: str) -> list[str]:
+    """Of a header or a file's name, in lower case: `trainLabels` has two."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
+
+
+def split_in(text: str) -> str | None:
+    return split_named(" ".join(words_in(text)))
+
+
 def composed(text: str) -> str:
     """One spelling for accented letters, which macOS and Linux store differently."""
     return unicodedata.normalize("NFC", text)
@@ -125,17 +156,3 @@ def composed(text: str) -> str:
 def listed(lines: list[str], most: int = 10) -> str:
     """Indented lines to end a message with."""
     return "\n  " + some(lines, most, "\n  ", "\n  ... and") if lines else ""
-
-
-def as_cell(value: Any) -> str:
-    """A typed value as text. A list becomes JSON, so that its items stay apart."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else tidy(str(value))
-
-
-def tidy(cell: str) -> str:
-    cell = cell.translate(INVISIBLE).strip()
-    if cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
-        return cell[2:-1]
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell

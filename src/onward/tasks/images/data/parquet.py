@@ -8,7 +8,7 @@ import logging
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from onward.engine.errors import OnwardError, UserError, refuse_pipe, suggest
+from onward.engine.errors import OnwardError, UserError, refuse_pipe
 from onward.tasks.images.data import columns
+from onward.tasks.images.data.cells import as_cell
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.decode import NamedBytes, Source
+from onward.tasks.images.data.labels import LabelTable
 from onward.tasks.images.data.listing import (
     SPLIT_WORDS,
-    SPLITS,
     ImageRecord,
+    LabelRules,
     Listing,
-    as_cell,
-    composed,
     file_stamp,
     split_named,
 )
@@ -70,13 +70,18 @@ class ParquetRows:
         return str(self.root / name)
 
 
-def list_parquet(root: Path, files: list[str], given: Columns) -> Listing:
-    """List the rows of the Parquet `files`, which are relative to `root`."""
+def list_parquet(root: Path, files: list[str], given: Columns | None, rules: LabelRules) -> Listing:
+    """List the rows of the Parquet `files` under `root`. Without `given`, they get no labels."""
     store = ParquetRows(root)
-    listing = Listing(store, [], origin="Parquet files")
+    listing = Listing(store, [], origin="Parquet files", tables=[root / file for file in files])
     for file in files:
         with _opened(root / file) as shard:
-            _add_rows(listing, store, file, shard, given)
+            table = _as_table(store, file, shard, given or {}, rules)
+        if given is None:
+            listing.images += [ImageRecord(name, "") for name in table.cells[table.file_column]]
+            continue
+        images = table.read_into(listing, table.only(table.choices))
+        listing.images += [image._replace(split=image.split or table.split) for image in images]
     return listing
 
 
@@ -126,61 +131,32 @@ def _split_name(file: str) -> str:
     return re.sub(r"[\W_]*\d.*", "", named) or split_named(named) or (hub[1] if hub else "")
 
 
-def _add_rows(
-    listing: Listing, store: ParquetRows, file: str, shard: pq.ParquetFile, given: Columns
-) -> None:
-    roles, labels = _roles(shard, given, store.describe(file))
-    store.add(file, roles.pop("file"), shard.metadata)
-    cells = {role: _values(shard, column, named=False) for role, column in roles.items()}
-    values = {column: _values(shard, column) for column in labels}
-    file_split = next(filter(None, map(split_named, reversed(file.split("/")))), None)
-    for row, label in enumerate(values[labels[0]]):
-        name = f"{file}#{row:06d}"
-        split = split_named(str(cells["split"][row])) if "split" in cells else file_split
-        if split is None and "split" in cells:
-            value = cells["split"][row]
-            raise UserError(
-                f"The split of {store.describe(name)} is {value!r}.", suggest(value, SPLITS)
-            )
-        group = cells["group"][row] if "group" in cells else None
-        if len(labels) > 1:
-            flags = {column: as_cell(values[column][row]) for column in labels}
-            label = columns.flagged(flags, store.describe(name))
-        if label not in (None, ""):
-            text = composed(as_cell(label) if isinstance(label, list) else str(label))
-            group = None if group is None else str(group)
-            listing.images.append(ImageRecord(name, text, split, group))
-        elif split != "test":  # the hub marks a test set's hidden labels with -1
-            listing.skipped[store.describe(name)] = "it has no label"
-
-
-def _roles(shard: pq.ParquetFile, given: Columns, file: str) -> tuple[dict[str, str], list[str]]:
-    """The column of each role, and those of the labels."""
-    schema = shard.schema_arrow
+def _as_table(
+    store: ParquetRows, file: str, shard: pq.ParquetFile, given: Columns, rules: LabelRules
+) -> LabelTable:
+    """With each row's name in the place of its image. Columns of nested records are blank."""
+    schema, path, rows = shard.schema_arrow, store.root / file, range(shard.metadata.num_rows)
     header = schema.names
     binary = [at for at, field in enumerate(schema) if _holds_bytes(field.type)]
-    image = binary[0] if len(binary) == 1 else columns.find_column("file", header, given, file)
+    image = binary[0] if len(binary) == 1 else columns.find_column("file", header, given, path)
     if image is None or image not in binary:
-        raise columns.undecided("file", header, binary, file)
-    found = {role: columns.find_column(role, header, given, file) for role in ("split", "group")}
-    free = [at for at in range(len(header)) if at not in (*binary, *found.values())]
-    labels = columns.label_columns(
-        header, given, free, file, lambda at: map(as_cell, _values(shard, header[at]))
-    )
-    if pa.types.is_struct(schema[labels[0]].type):
-        raise UserError(
-            f"The column {header[labels[0]]} of {file} holds several values an image.",
-            "Name a column with a class, or a list of them, an image: data.columns.label=...",
-        )
-    found["file"] = image
-    roles = {role: header[at] for role, at in found.items() if at is not None}
-    return roles, [header[at] for at in labels]
+        raise columns.undecided("file", header, [[column] for column in binary], path)
+    store.add(file, header[image], shard.metadata)
+    cells: list[Sequence[str]] = [
+        [""] * len(rows)
+        if at in binary or pa.types.is_struct(field.type)
+        else list(map(as_cell, _values(shard, field.name)))
+        for at, field in enumerate(schema)
+    ]
+    cells[image] = [f"{file}#{row:06d}" for row in rows]
+    split = next(filter(None, map(split_named, reversed(file.split("/")))), None)
+    return LabelTable(path, header, cells, rows, image, given, rules, split)
 
 
-def _values(shard: pq.ParquetFile, column: str, named: bool = True) -> list[Any]:
+def _values(shard: pq.ParquetFile, column: str) -> list[Any]:
     """A column, with names in place of numbered labels. A number with no name becomes None."""
     values: list[Any] = shard.read(columns=[column])[column].to_pylist()
-    if not (named and (names := _class_names(shard.schema_arrow, column))):
+    if not (names := _class_names(shard.schema_arrow, column)):
         return values
     return [list(map(names.get, v)) if isinstance(v, list) else names.get(v) for v in values]
 

@@ -1,7 +1,6 @@
 """From the `data` settings to ImageSplits, in two steps: the image size is chosen in between."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from typing import Any, TypeVar
@@ -14,7 +13,14 @@ from onward.engine.hardware.cores import available_cores
 from onward.task import Context
 from onward.tasks.images.config import ImageDataConfig, ImageDataSettings
 from onward.tasks.images.data import signal_checks
-from onward.tasks.images.data.augment import NONE, PRESETS, Augmentation, usual_preset
+from onward.tasks.images.data.augment import (
+    NONE,
+    PRESETS,
+    WITHOUT_CROPS,
+    WITHOUT_MIRRORING,
+    Augmentation,
+    usual_preset,
+)
 from onward.tasks.images.data.cache import Header, ImageCache, Reader, typical_header
 from onward.tasks.images.data.continuity import (
     changes_in,
@@ -22,20 +28,23 @@ from onward.tasks.images.data.continuity import (
     select_to_score,
     select_to_train,
 )
-from onward.tasks.images.data.datasets import ImageSplits, TrainTransform
+from onward.tasks.images.data.datasets import ImageDataset, ImageSplits, TrainTransform
 from onward.tasks.images.data.duplicates import with_originals
-from onward.tasks.images.data.history import RECORD, EarlierRun, with_departed
+from onward.tasks.images.data.history import RECORD, EarlierRun, stored_listing, with_departed
 from onward.tasks.images.data.levels import measure_levels
 from onward.tasks.images.data.listing import Listing, composed
 from onward.tasks.images.data.manifest import SplitManifest, fingerprint
+from onward.tasks.images.data.mirroring import survives_mirroring
 from onward.tasks.images.data.selection import Selection, readable
 from onward.tasks.images.data.sensor import Sensor
 from onward.tasks.images.data.sources import listing_for
 from onward.tasks.images.data.split import History, Splitter, StableSplitter, usual_val_fraction
 from onward.tasks.images.objectives import OBJECTIVES, Objective, stored_objective
-from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, Size
+from onward.tasks.images.standalone import sides
 
 log = logging.getLogger(__name__)
+LONG = 1.6  # photos are 4:3 or 3:2
 C = TypeVar("C", bound=ImageDataConfig)
 
 
@@ -50,19 +59,39 @@ class DataStats:
     """Of images in a validation split of the data's own."""
     built_in: bool
     levels: list[float] | None = None
+    bands: list[int] | None = None
 
     @classmethod
-    def of(cls, data: ImageDataSettings, resolved: Collection[str] = ()) -> "DataStats":
-        listing = listing_for(data, resolved)
+    def of(cls, data: ImageDataSettings, listing: Listing | None = None) -> "DataStats":
+        listing = listing or listing_for(data)
         splits = [image.split for image in listing.images if image.split != "test"]
-        bands = tuple(data.bands) if data.bands else None
-        levels = (
-            measure_levels(listing, Sensor(None, bands)) if data.levels == AUTO else data.levels
-        )
-        sensor = Sensor(tuple(levels) if levels else None, bands)
+        bands = signal_checks.usual_bands(listing) if data.bands == AUTO else data.bands
+        sensor = Sensor(None, tuple(bands) if bands else None)
+        levels = measure_levels(listing, sensor) if data.levels == AUTO else data.levels
+        sensor = replace(sensor, levels=tuple(levels) if levels else None)
         typical = typical_header(listing.store, [p.name for p in listing.images], sensor)
         val, built_in = splits.count("val"), not (data.root or data.labels or data.dataset)
-        return cls(listing, typical, len(splits) - val, val, built_in, levels)
+        return cls(listing, typical, len(splits) - val, val, built_in, levels, bands)
+
+    @classmethod
+    def of_run(cls, config: ImageDataConfig, context: Context) -> "DataStats":
+        is_kept = config.data.stored_labels and not config.allow_data_change
+        manifest = SplitManifest.read(context.origin if is_kept else None)
+        return cls.of(config.data, stored_listing(config.data, config.resolved, manifest))
+
+    @property
+    def are_photos(self) -> bool:
+        """Snapshots of a subject. A machine's images have one shape, and are often long or grey."""
+        is_technical = self.typical.is_uniform or self.typical.grey or self.is_long
+        return not is_technical and self.listing.problem == "multiclass"
+
+    @property
+    def is_long(self) -> bool:
+        return self.typical.long_side > LONG * self.typical.short_side
+
+    @property
+    def is_square(self) -> bool:
+        return self.typical.is_uniform and abs(self.typical.aspect - 1) < 0.05
 
     @property
     def usual_size(self) -> int:
@@ -71,7 +100,7 @@ class DataStats:
 
     def decoded_bytes(self, preprocessing: Preprocessing) -> int:
         """An estimate, from a typical image."""
-        short, long, _ = self.typical
+        short, long, *_ = self.typical
         side, aspect = preprocessing.working_side(short), long / max(short, 1)
         return round(3 * side**2 * aspect * len(self.listing.images))
 
@@ -94,16 +123,21 @@ def read_splits(
         if (key := f"data.{key}") not in settings:
             raise settings.not_a_setting(key)
         settings[key] = fspath(value) if isinstance(value, PathLike) else value
-    if preprocessing and options.get("image_size", preprocessing.size) != preprocessing.size:
+    if (
+        preprocessing
+        and sides(options.get("image_size", preprocessing.size)) != preprocessing.shape
+    ):
         raise UserError("`preprocessing` has a size of its own.", "Leave image_size out.")
     config = ImageDataConfig.parse(settings)
     stats = DataStats.of(config.data)
+    if preprocessing and "fit" not in options:
+        config = config.updated({"data.fit": preprocessing.fit_mode})
     config = resolve_data(config, stats, "cpu").resolve({"data.image_size": stats.usual_size})
     fitted = preprocessing or imagenet_preprocessing(config.data.image_size)
     return prepare_splits(config, Context(), stats, fitted)
 
 
-def imagenet_preprocessing(size: int) -> Preprocessing:
+def imagenet_preprocessing(size: Size) -> Preprocessing:
     return Preprocessing(size, size, "bilinear", IMAGENET_MEAN, IMAGENET_STD)
 
 
@@ -115,17 +149,32 @@ def resolve_data(config: C, stats: DataStats, device: str) -> C:
             f"data.fold={fold} does not exist with data.folds={folds or 'null'}.",
             "Folds are counted from 0: with data.folds=5, data.fold is 0 to 4.",
         )
+    # A square needs no squashing, and a crop leaves training free to vary it.
+    is_cropped = stats.are_photos or (
+        stats.is_square and not isinstance(config.data.image_size, list)
+    )
+    has_margin = config.to_tree().get("model.crop", AUTO) not in (AUTO, 1)
+    config = config.resolve({"data.fit": "crop" if is_cropped or has_margin else "squash"})
+    preset = usual_preset(stats.typical.short_side, stats.typical.grey)
     config = config.resolve(
         {
             "data.problem": stats.listing.problem,
             "data.split_seed": config.seed,
             "data.val_fraction": usual_val_fraction(stats.train + stats.val),
-            "data.augment": usual_preset(stats.typical.short_side, stats.typical.grey),
+            "data.augment": preset
+            if config.data.fit == "crop"
+            else WITHOUT_CROPS.get(preset, preset),
             "data.augment_on": "cpu" if device == "cpu" or config.data.transform else "device",
         }
     )
     if config.data.levels == AUTO:  # null is a choice here: a scale for each image
         config = config.resolve({"data.levels": stats.levels})
+    if config.data.bands == AUTO:
+        config = config.resolve({"data.bands": stats.bands})
+        if stats.bands:
+            log.info(
+                "The last band is not taken for opacity: no image is opaque in it (data.bands)."
+            )
     if "data.val_fraction" not in config.resolved and (folds or stats.val):
         reason = "data.folds is set" if folds else "the data has its own validation split"
         log.warning("data.val_fraction is ignored: %s.", reason)
@@ -138,7 +187,7 @@ def decoded(
     data: ImageDataSettings, stats: DataStats, preprocessing: Preprocessing
 ) -> tuple[Listing, ImageCache]:
     """The images that can be read, and the cache that has their pixels."""
-    preprocessing = preprocessing.with_options(data.fit, stats.levels, data.bands)
+    preprocessing = preprocessing.with_options(data.fit, stats.levels, stats.bands)
     reader = Reader(stats.listing.store, preprocessing, stats.typical, available_cores())
     cache = ImageCache(stats.listing, reader, int(data.cache_gb * 10**9))
     signal_checks.require_bands(cache, data.max_skipped)
@@ -149,28 +198,32 @@ def prepare_splits(
     config: ImageDataConfig, context: Context, stats: DataStats, preprocessing: Preprocessing
 ) -> ImageSplits:
     """Decode each image once, into the cache, and split those that can be read."""
-    data, transform = config.data, _train_transform(config.data)
+    data, transform = config.data, _train_transform(config)
     listing, cache = decoded(data, stats, preprocessing)
-    selection = _select(config, context, listing, cache)
+    selection = select(config, context, listing, cache)
     if not (context.checkpoint_metadata and context.training):  # a resume has said it before
-        signal_checks.warn_of_cropping(cache)
         has_typed_levels = bool(data.levels) and "data.levels" not in config.resolved
         signal_checks.warn_of_lost_signal(cache, has_typed_levels)
+    objective, is_refused = _objective(selection, context), False
+    plainer = "data.augment" in config.resolved and WITHOUT_MIRRORING.get(str(data.augment))
+    if plainer and context.training and not context.checkpoint_metadata:
+        train = ImageDataset(selection.of("train"), selection.classes, cache, transform, objective)
+        if is_refused := not survives_mirroring(train):
+            transform = _train_transform(config.updated({"data.augment": plainer}))
     splits = ImageSplits(
         selection,
         cache,
         transform,
-        _objective(selection, context),
+        objective,
         data.balanced,
         augment_on_device=data.augment_on == "device" and transform.augmentation != NONE,
         device=context.device,
         resident=data.resident is True,
     )
-    if context.checkpoint_metadata and not context.training:
-        splits.class_counts = context.checkpoint_metadata[
-            "class_counts"
-        ]  # the loss may be weighted by them
-        splits.train_count = context.checkpoint_metadata["counts"]["train"]
+    splits.is_mirror_refused = is_refused
+    if (stored := context.checkpoint_metadata) and not context.training:
+        # The loss may be weighted by them.
+        splits.class_counts, splits.train_count = stored["class_counts"], stored["counts"]["train"]
     return splits
 
 
@@ -188,9 +241,8 @@ def changes_since_training(
 
 
 def _objective(selection: Selection, context: Context) -> Objective:
-    if (
-        context.checkpoint_metadata
-    ):  # whatever the data is now, the weights are for the scale that it had
+    # Whatever the data is now, the weights are for the scale that it had.
+    if context.checkpoint_metadata:
         return stored_objective(context.checkpoint_metadata)
     labels = [image.label for image in selection.of("train")]
     return OBJECTIVES[selection.problem].for_training_on(labels)
@@ -209,7 +261,7 @@ def _before_splitting(
     return listing, splitter, manifest
 
 
-def _select(
+def select(
     config: ImageDataConfig, context: Context, listing: Listing, cache: ImageCache
 ) -> Selection:
     checkpoint_metadata = context.checkpoint_metadata
@@ -221,6 +273,8 @@ def _select(
     )
     if checkpoint_metadata:
         require_same_data(selection, manifest, checkpoint_metadata, config.allow_data_change)
+    elif listing.unmapped:
+        raise listing.unmapped
     elif not splitter.history.is_whole:
         log.warning(
             "Onward cannot know which images %s was trained on. If any of them is among these "
@@ -274,7 +328,8 @@ def _absent_training_images(
     return [images] if images and images.images else []
 
 
-def _train_transform(data: ImageDataSettings) -> TrainTransform:
+def _train_transform(config: ImageDataConfig) -> TrainTransform:
+    data = config.data
     own = None if data.transform is None else build(data.transform, "data.transform")
     if data.transform is not None and not callable(own):
         raise UserError(
@@ -294,7 +349,7 @@ def _train_transform(data: ImageDataSettings) -> TrainTransform:
     if isinstance(data.augment, str):
         require_choice("data.augment", data.augment, ["auto", *PRESETS])
         preset = PRESETS[data.augment]
-        if data.fit != "crop":  # training too sees the whole image
+        if data.fit != "crop" and "data.fit" not in config.resolved:  # the user wants it all seen
             preset = replace(preset, min_area=1.0, shift=0.0)
         return TrainTransform(preset, own, data.grow_epochs)
     return TrainTransform(Augmentation(**vars(data.augment)), own, data.grow_epochs)

@@ -2,14 +2,16 @@
 
 import difflib
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from onward.engine.errors import UserError
+from onward.engine.text import counted
 from onward.tasks.images.data.cache import ImageCache
+from onward.tasks.images.data.groups import effective_count
 from onward.tasks.images.data.listing import SPLITS, ImageRecord, Listing, listed
 from onward.tasks.images.data.split import History
-from onward.tasks.images.objectives import OBJECTIVES
+from onward.tasks.images.objectives import OBJECTIVES, Objective
 
 log = logging.getLogger(__name__)
 SHOWN = 30
@@ -24,6 +26,7 @@ class Selection:
     origin: str = ""
     history: History = field(default=History(), compare=False)
     """What the model will have met, once it is trained."""
+    grouped_by: str = field(default="", compare=False)
 
     def of(self, split: str) -> list[ImageRecord]:
         return [p for p in self.images if p.split == split and not p.is_unscored]
@@ -31,6 +34,21 @@ class Selection:
     def counts(self) -> dict[str, int]:
         counts = Counter(image.split for image in self.images if not image.is_unscored)
         return {split: counts[split] for split in SPLITS} | {"skipped": len(self.skipped)}
+
+    def group_counts(self) -> dict[str, dict[str, int]]:
+        """For the intervals of the scores, if the images are not independent."""
+        counts = {split: effective_count(self.of(split)) for split in ("val", "test")}
+        return {"effective_counts": counts} if any(p.group for p in self.images) else {}
+
+    def summary(self, objective: Objective) -> str:
+        counts = ", ".join(f"{n} {split}" for split, n in self.counts().items() if n)
+        text = f"{objective.summary()}; {counts}" + (self.origin and f"; labels from {self.origin}")
+        if not self.grouped_by:
+            return text
+        example = next((image.group for image in self.images if image.group), "")
+        groups = len({image.group or (image.name,) for image in self.of("val")})
+        grouping = f"Grouped by {self.grouped_by}, such as {example!r}"
+        return f"{text}.\n{grouping}: validation has {counted(groups, 'group')}"
 
 
 def readable(listing: Listing, cache: ImageCache, max_skipped: float) -> Listing:
@@ -72,17 +90,23 @@ def for_training(listing: Listing) -> Selection:
         classes = OBJECTIVES[listing.problem].for_training_on(labels).classes
     except UserError as error:
         raise UserError(error.cause, error.fix + listing.advice) from error
-    _warn_of_similar_names(classes)
     kept, unknown = by_known(listing.images, classes, listing.problem)
     reasons = {listing.store.describe(p.name): f"{p.label!r} is not trained" for p in unknown}
-    selection = Selection(kept, classes, listing.skipped | reasons, listing.problem, listing.origin)
+    selection = Selection(
+        kept,
+        classes,
+        listing.skipped | reasons,
+        listing.problem,
+        listing.origin,
+        grouped_by=listing.grouped_by,
+    )
     if unknown:
         log.warning("Leaving out classes with no training image:%s", _named(unknown, classes))
     if not selection.of("val"):
         raise UserError(
             "No image is left for validation.",
             "Give a class at least two images (or groups), give val the same class names as "
-            "train, or lower data.folds.",
+            "train, lower data.folds, or set data.groups=false.",
         )
     return selection
 
@@ -100,7 +124,14 @@ def for_scoring(listing: Listing, classes: list[str]) -> Selection:
             f"The model does not know these classes:{_named(unknown, classes)}",
             f"Rename or remove them. It knows:{listed(classes, most=20)}",
         )
-    return Selection(images, classes, listing.skipped, listing.problem, listing.origin)
+    return Selection(
+        images,
+        classes,
+        listing.skipped,
+        listing.problem,
+        listing.origin,
+        grouped_by=listing.grouped_by,
+    )
 
 
 def by_known(
@@ -122,13 +153,3 @@ def _named(unknown: list[ImageRecord], classes: list[str]) -> str:
         guess = f"; is it {spellings[near[0]]!r}?" if near else ""
         lines.append(f"{label!r}: {count}, such as {examples[label]}{guess}")
     return listed(lines)
-
-
-def _warn_of_similar_names(classes: list[str]) -> None:
-    alike = defaultdict(list)
-    for name in classes:
-        alike[" ".join(name.casefold().split())].append(repr(name))
-    if lines := [" and ".join(names) for names in alike.values() if len(names) > 1]:
-        log.warning(
-            "These differ only in case or spaces, and are separate classes:%s", listed(lines)
-        )

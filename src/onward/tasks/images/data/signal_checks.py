@@ -1,8 +1,9 @@
-"""What decoding and cropping take from the images, said before any training is spent on them."""
+"""What decoding takes from the images, said before any training is spent on them."""
 
 import logging
 from collections import Counter
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -10,15 +11,16 @@ from onward.engine.errors import UserError
 from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.decode import UnreadableImage
 from onward.tasks.images.data.levels import spread
+from onward.tasks.images.data.listing import Listing, Question
 from onward.tasks.images.data.rasters import Raster, opened_raster
 from onward.tasks.images.data.sensor import BANDS_KEY, opacity
+from onward.tasks.images.data.sources import asked
 from onward.tasks.images.preprocessing import PADDING
 
 log = logging.getLogger(__name__)
 SAMPLE = 64
 NOTABLE = 0.03  # of the sample: one class among thirty
 FLAT = 4  # of 255, from a channel's lowest value to its highest
-LONG = 1.6  # photos of 4:3 and 3:2 do best when cropped
 CHOOSE = "Choose red, green and blue, counted from 1, such as data.bands=[1,2,3]."
 
 
@@ -34,16 +36,32 @@ def require_bands(cache: ImageCache, max_skipped: float) -> None:
         )
 
 
-def warn_of_cropping(cache: ImageCache) -> None:
-    fit, (short, long, _) = cache.reader.preprocessing, cache.reader.typical
-    if fit.fit_mode == "crop" and long > LONG * short:
-        log.warning(
-            "Cropping to a square discards %d%% of a typical image (sides of %d and %d px). If "
-            "its ends matter, keep all of it with data.fit=pad or data.fit=squash.",
-            round(100 - 100 * short / long * (fit.size / fit.resize) ** 2),
-            long,
-            short,
-        )
+def usual_bands(listing: Listing) -> list[int] | None:
+    """The colours alone, if the band after them only passes for opacity, as infrared may."""
+    solid, faint, colours = 0, list[str](), 3
+    for name in spread([image.name for image in listing.images], SAMPLE):
+        with suppress(UnreadableImage), opened_raster(listing.store.fetch(name)) as raster:
+            if raster.has_alpha:
+                with raster.values() as values:
+                    step = 1 + min(values.shape[:2]) // 256
+                    alpha = opacity(raster, values[::step, ::step])
+                # A cut-out is solid somewhere, and a blank image is blank either way.
+                if np.mean(alpha > 0.98) >= 0.005:
+                    solid += 1
+                elif alpha.any() and np.ptp(values[::step, ::step, : raster.colours]):
+                    faint, colours = [*faint, name], raster.colours
+    bands = [1, 2, 3] if colours == 3 else [1, 1, 1]
+    if len(faint) <= NOTABLE * solid or len(faint) > solid:
+        return bands if len(faint) > solid else None
+    cause = (
+        f"Band {colours + 1} of {listing.store.describe(faint[0])} is nowhere opaque, so it may be "
+        "a measurement, such as infrared. In other images it looks like opacity."
+    )
+    answers: list[tuple[str, dict[str, Any]]] = [
+        ("For the colours alone", {BANDS_KEY: bands}),
+        ("For opacity", {BANDS_KEY: None}),
+    ]
+    raise asked(Question(cause, "Say which with data.bands."), answers)
 
 
 def warn_of_lost_signal(cache: ImageCache, has_typed_levels: bool) -> None:
@@ -70,17 +88,11 @@ def warn_of_lost_signal(cache: ImageCache, has_typed_levels: bool) -> None:
 def _finding(cache: ImageCache, slot: int, raster: Raster) -> tuple[str, str] | None:
     """What is wrong with one image, and the fix."""
     preprocessing = cache.reader.preprocessing
-    if raster.has_alpha and not preprocessing.bands:
-        with raster.values() as values:
-            step = 1 + min(values.shape[:2]) // 256
-            # A cut-out is solid somewhere. A band that only passes for opacity seldom is.
-            if np.mean(opacity(raster, values[::step, ::step]) > 0.9) < 0.005:
-                bands = "[1,2,3]" if raster.colours == 3 else "[1,1,1]"
-                return "are nearly transparent, or nowhere opaque, and fade to white", (
-                    f"If band {raster.bands} is not opacity (infrared, say), keep the colours "
-                    f"with data.bands={bands}."
-                )
-    elif raster.bands > raster.colours > 0 and not preprocessing.bands:
+    if (
+        raster.bands > raster.colours + raster.has_alpha
+        and raster.colours
+        and not preprocessing.bands
+    ):
         return f"have {raster.bands} bands, of which only the first three are used", CHOOSE
     pixels = cache[slot].reshape(-1, 3)
     if preprocessing.fit_mode == "pad":

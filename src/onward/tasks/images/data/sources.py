@@ -1,42 +1,40 @@
-"""Choosing the lister for what the user pointed at."""
+"""From what the user pointed at to one listing, or to a question and its answers."""
 
+import json
 import os
-import posixpath
 import re
-from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from filelock import FileLock
 from PIL import Image
 
 from onward.engine.cache import create_entry
-from onward.engine.console import track
-from onward.engine.errors import UserError, suggest
+from onward.engine.console import silenced, track
+from onward.engine.errors import UserError, command_with, suggest
 from onward.engine.files import cache_home, clear_temporaries, replacing, writing
+from onward.engine.outputs import is_scored_table
 from onward.engine.walk import walk_names
 from onward.tasks.images.config import ImageDataSettings
-from onward.tasks.images.data import inventory
+from onward.tasks.images.data import inventory, tables
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.corrections import corrected
-from onward.tasks.images.data.decode import UnreadableImage, opened
-from onward.tasks.images.data.file_names import list_file_names
-from onward.tasks.images.data.folders import list_folders
+from onward.tasks.images.data.file_index import FileIndex
+from onward.tasks.images.data.file_names import has_likely_classes, list_file_names
+from onward.tasks.images.data.folders import BY_FOLDERS, ClassFolders, Folder, class_folders
+from onward.tasks.images.data.groups import grouped
 from onward.tasks.images.data.label_values import settle
-from onward.tasks.images.data.labels import list_table
-from onward.tasks.images.data.layout import Layout, NamedTables
-from onward.tasks.images.data.listing import LabelRules, Listing, composed
+from onward.tasks.images.data.layout import Layout, NamedTables, naming
+from onward.tasks.images.data.listing import Files, LabelRules, Listing, Question, composed
+from onward.tasks.images.objectives import OBJECTIVES
 
 BRIGHTEST = 16
+MOST_ANSWERS, MOST_TRIED = 3, 12
 Labels = str | Path | list[str] | dict[Any, Any]
 """A table, several, or one for each split."""
-WORD = r"(masks?|annotations?|trimaps?|seg|segmentations?|labels?|gt|ground[ _-]?truth)"
-IN_PATH = re.compile(rf"(?<![a-z]){WORD}(?![a-z])|segmentation(class|object)", re.IGNORECASE)
-ENDING = re.compile(rf"[ ._-]+{WORD}([ ._-]*\d+)?$", re.IGNORECASE)
-SAMPLED = 8
 
 
 def list_images(
@@ -47,23 +45,11 @@ def list_images(
     rules: LabelRules | None = None,
 ) -> Listing:
     """Every labelled image, in an order that depends on the names alone."""
-    named, rules = _named_tables(labels), rules or LabelRules()
-    if dataset is None:
-        beside = [table.parent for table in named]
-        if len(set(beside)) > 1:
-            beside = [Path(os.path.commonpath([folder.absolute() for folder in beside]))]
-        root = root or (beside[0] if beside else digits_folder())
-        listing = _list_files(root, named, columns or {}, rules)
-    elif not named:
-        from onward.tasks.images.data.named import list_named
-
-        listing = replace(list_named(dataset, root), origin=dataset)
-    else:
-        raise UserError("data.dataset and data.labels are both set.", "Set one of them to null.")
-    listing.images.sort(key=lambda image: composed(image.name))
-    if not (rules.labels_from == "literal" and rules.problem == "multiclass"):
-        listing = settle(listing, rules)
-    return corrected(listing, rules.corrections) if rules.corrections else listing
+    source = Source(root, labels, dataset, columns or {}, rules or LabelRules())
+    try:
+        return source.listing()
+    except Question as question:
+        raise asked(question, source.answers(question)) from None
 
 
 def listing_for(data: ImageDataSettings, resolved: Collection[str] = ()) -> Listing:
@@ -75,36 +61,223 @@ def listing_for(data: ImageDataSettings, resolved: Collection[str] = ()) -> List
         data.separator,
         "data.problem" in resolved,
         tuple(Path(table).expanduser() for table in data.correction_tables if table),
+        data.label_map or {},
+        data.groups,
+        data.group_pattern,
     )
     root = Path(data.root).expanduser() if data.root else None
     return list_images(root, data.labels, data.dataset, data.columns.to_dict(), rules)
 
 
+def asked(question: Question, answers: list[tuple[str, dict[str, Any]]]) -> UserError:
+    """With a whole command for each answer, under a line that says what it gives."""
+    lines = [f"\n{gives}:\n  {command_with(*as_words(settings))}" for gives, settings in answers]
+    return UserError(question.cause, question.fix + "".join(lines))
+
+
+def as_words(settings: dict[str, Any]) -> Iterator[str]:
+    """In Hydra's grammar, which paths do not pass through."""
+    for key, value in settings.items():
+        is_word = isinstance(value, str) and re.fullmatch(
+            r"(?!true$|false$|null$|inf$|nan$)[a-z]\w*", value, re.A | re.I
+        )
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        if is_word or (isinstance(value, str) and key in ("data.root", "data.labels")):
+            text = value
+        elif isinstance(value, dict):  # Hydra takes no quoted keys
+            pairs = ",".join(
+                f"{old}:{'null' if new is None else new}" for old, new in value.items()
+            )
+            is_plain = re.fullmatch(r"([-\w]+:[-\w]+,?)+", pairs, re.ASCII)
+            text = f"{{{pairs}}}" if is_plain else "'" + text.replace("'", "\\'") + "'"
+        yield f"{key}={text}".replace("${", "\\${") if text != value else f"{key}={text}"
+
+
+@dataclass(frozen=True)
+class Source:
+    root: Path | None
+    labels: Labels | None
+    dataset: str | None
+    columns: Columns
+    rules: LabelRules
+
+    def listing(self) -> Listing:
+        named, rules, root = _named_tables(self.labels), self.rules, self.root
+        if self.dataset:
+            from onward.tasks.images.data.named import list_named
+
+            listing = self._relabelled(
+                replace(list_named(self.dataset, root), origin=self.dataset), named
+            )
+        else:
+            beside = [table.parent for table in named]
+            if len(set(beside)) > 1:
+                beside = [Path(os.path.commonpath([folder.absolute() for folder in beside]))]
+            listing = self._list_files(root or (beside[0] if beside else digits_folder()), named)
+        listing.images.sort(key=lambda image: composed(image.name))
+        if rules.labels_from == "literal" and rules.problem == "multiclass" and not rules.label_map:
+            listing.images = [image for image in listing.images if image.label]
+        else:
+            listing = settle(listing, rules)
+        return grouped(
+            corrected(listing, rules.corrections) if rules.corrections else listing, rules
+        )
+
+    def answers(self, question: Question) -> list[tuple[str, dict[str, Any]]]:
+        """Those that work, with what they give. One that meets a further question is extended."""
+        waiting, working = list(question.answers), list[tuple[str, dict[str, Any]]]()
+        for _ in range(MOST_TRIED):
+            if not waiting or len(working) == MOST_ANSWERS:
+                break
+            if (source := self._with(settings := waiting.pop(0))) == self:
+                continue
+            try:
+                with silenced():
+                    listing = source.listing()
+                labels = [image.label for image in listing.images if image.split in (None, "train")]
+                summary = OBJECTIVES[listing.problem].for_training_on(labels).summary()
+            except Question as further:
+                waiting[:0] = [
+                    settings | more for more in further.answers[:2] if settings | more != settings
+                ]
+            except UserError:
+                continue
+            else:
+                working.append((f"For {len(listing.images)} images, {summary}", settings))
+        return working
+
+    def _with(self, settings: dict[str, Any]) -> Self:
+        values = {key.removeprefix("data."): value for key, value in settings.items()}
+        columns = {key[8:]: values.pop(key) for key in list(values) if key.startswith("columns.")}
+        root, labels = values.pop("root", self.root), values.pop("labels", self.labels)
+        rules = replace(self.rules, **values)
+        return replace(
+            self,
+            root=root and Path(root),
+            labels=labels,
+            columns={**self.columns, **columns},
+            rules=rules,
+        )
+
+    def _list_files(self, root: Path, named: NamedTables) -> Listing:
+        if root.is_file() and root.suffix.lower() == ".parquet":
+            root, files = root.parent, [root.name]
+        else:
+            _require_folder(root)
+            files = list(track(walk_names(root), "Listing files"))
+        apart = {os.path.relpath(path.resolve(), root.resolve()) for path in self.rules.corrections}
+        files = [
+            f
+            for f in files
+            if f not in apart and not (f.endswith(".csv") and is_scored_table(root / f))
+        ]
+        if shards := _image_shards(root, files):
+            from onward.tasks.images.data.parquet import list_parquet, of_known_splits
+
+            if not named and self.rules.labels_from != "literal":
+                shards = of_known_splits(root, shards)
+            return self._relabelled(
+                list_parquet(root, shards, None if named else self.columns, self.rules), named
+            )
+        images = inventory.images_among(root, files)
+        try:
+            listing = self._list_images(root, files, images, named)
+        except UserError as error:
+            if named and images:  # the message is about a table that the user chose
+                raise
+            by_names = [{"data.labels_from": "names"}] * has_likely_classes(images)
+            fix = error.fix + inventory.advice(root, files, images) * (
+                not isinstance(error, Question)
+            )
+            raise Question(error.cause, fix, [*by_names, *getattr(error, "answers", ())]) from None
+        if len({image.label for image in listing.images}) < 2:
+            listing.advice = inventory.advice(root, files, images)
+            if not named and not self.rules.labels_from and has_likely_classes(images):
+                cause = f"The images under {root} are in one folder, with no table of labels."
+                raise Question(
+                    cause,
+                    f"Their names may hold the labels.{listing.advice}",
+                    [{"data.labels_from": "names"}],
+                )
+        return listing
+
+    def _list_images(
+        self, root: Path, files: list[str], images: list[str], named: NamedTables
+    ) -> Listing:
+        source = self.rules.labels_from or ("names" if self.rules.name_pattern else None)
+        if named and source not in (None, "literal"):
+            raise UserError(
+                f"data.labels is set, and the labels are also to come from {source}.",
+                "Set data.labels=null, or data.labels_from=null and data.name_pattern=null.",
+            )
+        listing = Listing(Files(root), [])
+        if source not in ("literal", "folders"):
+            listing.left_out = dict.fromkeys(
+                inventory.copies(root, images), "they are copies of other folders"
+            )
+            listing.left_out |= dict.fromkeys(
+                inventory.masks(root, images), "they are segmentation masks"
+            )
+        photos = [file for file in images if file not in listing.left_out]
+        kept = [
+            f
+            for f in files
+            if f not in listing.left_out and not f.lower().endswith(tables.SUFFIXES[:2])
+        ]
+        folders = class_folders(
+            root, [] if source == "names" or (named and source) else kept, source
+        )
+        if source == "names":
+            list_file_names(listing, photos, self.rules.name_pattern)
+        else:
+            index = FileIndex(root, files if named else images, set(listing.left_out))
+            layout = Layout(listing, index, folders, self.columns, self.rules)
+            layout.read(named, [] if source else files, photos)
+        if by_folders := not listing.tables and source != "names":
+            folders.report(listing, photos)
+        lacking = inventory.report_unused(root, images, listing)
+        if len(lacking) > len(listing.images) and not (named or source):
+            places = list(dict.fromkeys(file.partition("/")[0] for file in lacking if "/" in file))
+            raise Question(
+                f"Only {len(listing.images)} images get a label from {listing.origin}, "
+                f"and {len(lacking)} do not, such as {lacking[0]}.",
+                "Label those too, or say which images to use.",
+                [
+                    naming(listing.tables) if listing.tables else BY_FOLDERS,
+                    *({"data.root": str(root / place)} for place in places[:2]),
+                ],
+            )
+        return _inside(listing, folders.top) if by_folders else listing
+
+    def _relabelled(self, packed: Listing, named: NamedTables) -> Listing:
+        """Images inside other files take their labels from a named table too."""
+        if not named:
+            return packed
+        root, names = Path(packed.store.describe("")), [image.name for image in packed.images]
+        folders = ClassFolders(Folder(root, "", []))
+        layout = Layout(
+            Listing(packed.store, []), FileIndex(root, names), folders, self.columns, self.rules
+        )
+        return layout.read(named, [], names)
+
+
+def _inside(listing: Listing, top: Folder) -> Listing:
+    """With names from `top`, so that they stay the same when an archive's folder is taken away."""
+    cut = len(top.prefix)
+    images = [image._replace(name=image.name[cut:]) for image in listing.images]
+    columns = {
+        k: {f[cut:]: cell for f, cell in cells.items()} for k, cells in listing.columns.items()
+    }
+    return replace(
+        listing, store=Files(top.path), images=images, columns=columns, prefix=top.prefix
+    )
+
+
 def _named_tables(labels: Labels | None) -> NamedTables:
     if isinstance(labels, dict):
         return {Path(table).expanduser(): split for split, table in labels.items() if table}
-    tables = labels if isinstance(labels, list) else [labels]
-    return {Path(table).expanduser(): None for table in tables if table}
-
-
-def _list_files(root: Path, named: NamedTables, columns: Columns, rules: LabelRules) -> Listing:
-    if root.is_file() and root.suffix.lower() == ".parquet":
-        root, files = root.parent, [root.name]
-    else:
-        _require_folder(root)
-        files = list(track(walk_names(root), "Listing files"))
-    if apart := {os.path.relpath(table.resolve(), root.resolve()) for table in rules.corrections}:
-        files = [file for file in files if file not in apart]
-    is_literal = rules.labels_from == "literal"  # nothing is looked for, and nothing left out
-    if is_literal and len(named) == 1:
-        return list_table(next(iter(named)), root, files, columns)
-    if not named and (shards := _image_shards(root, files)):
-        from onward.tasks.images.data.parquet import list_parquet, of_known_splits
-
-        return list_parquet(root, shards if is_literal else of_known_splits(root, shards), columns)
-    if is_literal and not named:
-        return list_folders(root, files)
-    return _list_images_in(root, files, named, columns, rules)
+    paths = labels if isinstance(labels, list) else [labels]
+    return {Path(table).expanduser(): None for table in paths if table}
 
 
 def _image_shards(root: Path, files: list[str]) -> list[str]:
@@ -115,36 +288,6 @@ def _image_shards(root: Path, files: list[str]) -> list[str]:
     from onward.tasks.images.data.parquet import holds_images
 
     return shards if any(holds_images(root / shard) for shard in shards) else []
-
-
-def _list_images_in(
-    root: Path, files: list[str], named: NamedTables, columns: Columns, rules: LabelRules
-) -> Listing:
-    images = inventory.images_among(root, files)
-    source = rules.labels_from or ("names" if rules.name_pattern else None)
-    if named and source in ("names", "folders"):
-        raise UserError(
-            f"data.labels is set, and the labels are also to come from {source}.",
-            "Set data.labels=null, or data.labels_from=null and data.name_pattern=null.",
-        )
-    masks = set() if source == "folders" else find_masks(root, images)
-    photos = [file for file in images if file not in masks]
-    try:
-        if source == "names":
-            listing = list_file_names(root, photos, rules.name_pattern)
-        elif source == "folders":
-            listing = list_folders(root, files)
-        else:
-            listing = Layout(root, files, masks, columns, rules).listing(named, photos)
-    except UserError as error:
-        if named and photos:  # the message is about a table that the user chose
-            raise
-        advice = inventory.advice(root, [file for file in files if file not in masks], photos)
-        raise UserError(error.cause, error.fix + advice) from error
-    inventory.report_unused(root, images, masks, listing)
-    if len({image.label for image in listing.images}) < 2:
-        listing.advice = inventory.advice(root, [f for f in files if f not in masks], photos)
-    return listing
 
 
 def _require_folder(root: Path) -> None:
@@ -185,33 +328,3 @@ def _write_digits(folder: Path) -> None:
     for number, (pixels, digit) in enumerate(zip(images, digits.target, strict=True)):
         (folder / str(digit)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / str(digit) / f"{number:04d}.png")
-
-
-def find_masks(root: Path, images: list[str]) -> set[str]:
-    """Those that are called masks, share a photo's name, and have few colours where it has many.
-
-    All three are needed: photos of people with and without a mask meet the first two.
-    """
-    called = {file for file in images if IN_PATH.search(file)}
-    photos = {_stem(file): file for file in images if called and file not in called}
-    twins = {
-        file: photos[stem]
-        for file in sorted(called)
-        if (stem := ENDING.sub("", _stem(file))) in photos
-    }
-    sample = list(twins.items())[:: max(1, len(twins) // SAMPLED)]
-    votes = sum(_is_flat(root / mask) and not _is_flat(root / photo) for mask, photo in sample)
-    return set(twins) if 2 * votes > len(sample) else set()
-
-
-def _stem(file: str) -> str:
-    return posixpath.splitext(posixpath.basename(file))[0]
-
-
-def _is_flat(path: Path) -> bool:
-    """Whether a few colours cover nearly all of it."""
-    with suppress(UnreadableImage), opened(path) as image:
-        small = image.resize((64, 64), Image.Resampling.NEAREST).convert("RGB")
-        counts = sorted((count for count, _ in small.getcolors(64 * 64) or []), reverse=True)
-        return sum(counts[:8]) > 0.9 * 64 * 64
-    return False

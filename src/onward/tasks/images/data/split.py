@@ -17,7 +17,6 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from onward import migrations
-from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.tasks.images.data.listing import ImageRecord
 from onward.tasks.images.objectives import OBJECTIVES
@@ -47,6 +46,7 @@ class History:
         """After a run on `images`. One that it could not score counts as trained on, unless it is
         only a test copy of a val image."""
         names = {p.group for p in images if p.group and p.split == "train"}
+        names -= {p.group for p in images if p.split != "train" and not p.is_unscored}  # shared
         val = {p.digest for p in images if p.split == "val"}
         unscored = [
             p for p in images if p.is_unscored and (p.split == "val" or p.digest not in val)
@@ -110,7 +110,6 @@ class Splitter:
         self, images: list[ImageRecord], earlier: dict[str, str], problem: str = "multiclass"
     ) -> list[ImageRecord]:
         """Give every image a split. Those that `earlier` has, by name, keep the one they had."""
-        _refuse_parted_groups(images)
         if not self.draws(images):
             return [image._replace(split=image.split or "train") for image in images]
         shared = [image for image in images if image.split != "test"]
@@ -200,18 +199,6 @@ def _units(images: list[ImageRecord]) -> list[Unit]:
 
 def _labels(unit: Unit) -> dict[str, int]:
     return {unit[0].label: 1} if len(unit) == 1 else Counter(image.label for image in unit)
-
-
-def _refuse_parted_groups(images: list[ImageRecord]) -> None:
-    firsts: dict[str, ImageRecord] = {}
-    for image in images:
-        first = firsts.setdefault(image.group, image) if image.group else image
-        if first.split != image.split:
-            raise UserError(
-                f"The group {image.group!r} straddles splits: {first.name} is in {first.split} "
-                f"and {image.name} is in {image.split}.",
-                "Give the whole group one split, or drop the splits and let Onward make them.",
-            )
 
 
 @dataclass(frozen=True)

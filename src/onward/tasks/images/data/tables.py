@@ -6,13 +6,14 @@ import json
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 
 from onward.engine.errors import OnwardError, UserError, refuse_pipe
-from onward.tasks.images.data.listing import INVISIBLE, as_cell, tidy
+from onward.tasks.images.data.cells import INVISIBLE, as_cell, tidy
 
 Row = tuple[int, list[str]]
 """A row's number as an editor shows it, and its cells."""
@@ -24,7 +25,15 @@ MAX_CELLS = 50_000_000  # of a workbook, which stores its blank cells at no cost
 SMALLER = "Keep only the rows and columns that are needed. Class folders need no table."
 ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 DELIMITERS = ",;\t|"
-SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl", ".ndjson", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
+
+
+class SpacedRows(list[Row]):
+    """Rows whose cells were parted by spaces, so that one value may lie in several cells."""
+
+
+class NotATable(UserError):
+    """The file cannot be read as a table of any kind."""
 
 
 def read_sheets(path: Path) -> dict[str, list[Row]]:
@@ -40,12 +49,12 @@ def read_sheets(path: Path) -> dict[str, list[Row]]:
 
             return {path.name: _from_records(enumerate(read_records(path), 1))}
         text = _text(content, path)
-        parse = _json_lines if re.match(r'\s*\{\s*"', text) else _delimited
+        parse = _json if re.match(r'\s*(\[\s*)?(\{\s*"|\[\s*"|\])', text) else _delimited
         return {path.name: parse(text, path)}
     except OSError as error:
-        raise UserError(
+        raise NotATable(
             f"The table {path} cannot be read: {error.strerror}.",
-            "Set data.labels to a CSV, TSV, xlsx, JSON Lines or Parquet file.",
+            "Set data.labels to a CSV, TSV, xlsx, JSON or Parquet file.",
         ) from error
     except MemoryError as error:
         raise OnwardError(f"There is not enough memory to read {path}.", SMALLER) from error
@@ -53,7 +62,7 @@ def read_sheets(path: Path) -> dict[str, list[Row]]:
 
 def _require_at_most(limit: int, count: int, unit: str, path: Path) -> None:
     if count > limit:
-        raise UserError(f"{path} is over the limit for a table: {limit:,} {unit}.", SMALLER)
+        raise NotATable(f"{path} is over the limit for a table: {limit:,} {unit}.", SMALLER)
 
 
 def _text(content: bytes, path: Path) -> str:
@@ -66,21 +75,29 @@ def _text(content: bytes, path: Path) -> str:
         readings, key=lambda r: [e not in r.could_be_from_charset for e in ENCODINGS[:2]]
     )
     if (text := next((str(one) for one in ranked if "\0" not in str(one)), None)) is None:
-        raise UserError(
+        raise NotATable(
             f"{path} is neither an xlsx workbook nor text in UTF-8, UTF-16 or Windows-1252.",
             "Save it as xlsx or as CSV UTF-8.",
         )
     return text
 
 
-def _json_lines(text: str, path: Path) -> list[Row]:
+def _json(text: str, path: Path) -> list[Row]:
+    """An array of objects or of rows, an object from files to labels, or an object on each line."""
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        whole = json.loads(text.translate(INVISIBLE))
+        if isinstance(whole, dict) and len(whole) > 1 and "." in next(iter(whole)):
+            whole = list(map(list, whole.items()))
+        if isinstance(whole, list) and all(isinstance(row, list) for row in whole):
+            return [(n, list(map(as_cell, row))) for n, row in enumerate(whole, 1) if any(row)]
+        return _from_records(enumerate(whole if isinstance(whole, list) else [whole], 1))
     records = []
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
             if line.translate(INVISIBLE).strip():
                 records.append((number, {**json.loads(line)}))
         except (ValueError, TypeError, RecursionError) as error:
-            raise UserError(
+            raise NotATable(
                 f"Line {number} of {path} is not a JSON object.",
                 'Write one object a line, such as {"file_name": "1.jpg", "label": "cat"}.',
             ) from error
@@ -91,12 +108,12 @@ def _from_records(numbered: Iterable[tuple[int, dict[str, Any]]]) -> list[Row]:
     records = list(numbered)
     header = list(dict.fromkeys(key for _, record in records for key in record))
     rows = [(number, [as_cell(record.get(key)) for key in header]) for number, record in records]
-    return [(0, header), *(row for row in rows if any(row[1]))]
+    return [row for row in [(0, header), *rows] if any(row[1])]
 
 
 def _list_file(text: str) -> list[Row]:
     """Cells between spaces. A file's name may have spaces too: it ends at its extension."""
-    rows = []
+    rows = SpacedRows()
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if (line := tidy(line)) and not line.startswith("#"):
             named = re.match(r"(\D.*?\.[A-Za-z]{3,4})( .*|$)", line)
@@ -150,7 +167,7 @@ def _workbook(content: bytes, path: Path) -> dict[str, list[Row]]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # zip, XML and openpyxl's own errors share no base
-        raise UserError(
+        raise NotATable(
             f"{path} is not a readable xlsx workbook ({error}).",
             "Save it again as xlsx or as CSV UTF-8.",
         ) from error

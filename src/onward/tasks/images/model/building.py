@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,16 +36,15 @@ from onward.tasks.images.model.layers import (
 )
 from onward.tasks.images.model.network import FrozenPrefix, Network, cut_before
 from onward.tasks.images.model.weights import load_weights, read_weights
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, Size, mean_side
 
 log = logging.getLogger(__name__)
 
 
-def preprocessing_of(name: str, image_size: int | None = None) -> Preprocessing:
+def preprocessing_of(name: str, image_size: Size | None = None) -> Preprocessing:
     """What the backbone `name` was trained with, for `ImageData(preprocessing=...)`."""
     own = library(library_name(name)).look_up(name).preprocessing
-    size = image_size or own.size
-    return replace(own, size=size, resize=round(size * own.resize / own.size))
+    return own.at(image_size or own.size, mean_side(own.size) / mean_side(own.resize))
 
 
 def network_for(data: Any, name: str, pretrained: bool | None = None) -> Network:
@@ -59,7 +58,7 @@ def network_for(data: Any, name: str, pretrained: bool | None = None) -> Network
             f"Build the data as ImageData(..., preprocessing=preprocessing_of({name!r})).",
         )
     architecture = {"library": library_name(name), "name": name, "config": spec.config}
-    architecture |= {"image_size": splits.preprocessing.size, "bgr": spec.bgr}  # type: ignore[dict-item]
+    architecture |= {"image_size": splits.preprocessing.to_dict()["size"], "bgr": spec.bgr}  # type: ignore[dict-item]
     architecture["scale"] = list(splits.objective.scale or ())
     return Network(architecture, len(splits.classes), pretrained)
 
@@ -132,8 +131,8 @@ class NetworkBuilder:
         return source.look_up(model.name)
 
     def preprocessing(self) -> Preprocessing:
-        size, crop = self.task.config.data.image_size, self.task.config.model.crop
-        return replace(self.spec.preprocessing, size=size, resize=round(size / crop))
+        config = self.task.config
+        return self.spec.preprocessing.at(config.data.image_size, config.model.crop)
 
     @cached_property
     def network(self) -> Network:

@@ -157,7 +157,7 @@ class Encoder:
         return known[key]
 
     def _noise(self) -> list[Tensor]:
-        shape = 3, self.preprocessing.size, self.preprocessing.size
+        shape = 3, *self.preprocessing.shape
         noise = torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
         return [noise.to(torch.uint8)] * self.chunk
 
@@ -179,8 +179,7 @@ class Encoder:
     def _fill(
         self, loaders: Loaders, batches: list[Batch], training: bool, tally: Tally, rows: np.ndarray
     ) -> None:
-        size, done = self.preprocessing.size, 0
-        blank = torch.zeros(3, size, size, dtype=torch.uint8)
+        blank, done = torch.zeros(3, *self.preprocessing.shape, dtype=torch.uint8), 0
         for batch in batches:
             if time.time() > self.deadline:
                 raise OutOfTime

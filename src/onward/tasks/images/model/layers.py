@@ -159,3 +159,18 @@ def compile_obstacle(device: str) -> tuple[str, str] | None:
     if device == "cuda" and not importlib.util.find_spec("triton"):
         return "the package triton", "Install it with pip."
     return None
+
+
+def with_channels_last(hidden: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """A block's output for images of this size. Its grid is the two axes in their proportion."""
+    if hidden.ndim != 4:
+        return hidden
+    _, first, middle, last = hidden.shape
+    if height == width:
+        is_first = middle == last
+    else:
+        is_first = (
+            abs(middle * width - last * height) * first
+            <= abs(first * width - middle * height) * middle
+        )
+    return hidden.permute(0, 2, 3, 1) if is_first else hidden

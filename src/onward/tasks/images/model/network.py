@@ -15,8 +15,14 @@ from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError
 from onward.engine.torch_internals import forward_hooks
 from onward.tasks.images.model.backbones import OWN, SIZE_ERRORS, HubLibrary, library
-from onward.tasks.images.model.layers import add_adapters, find_blocks, merge_adapters
-from onward.tasks.images.preprocessing import memory_format
+from onward.tasks.images.model.layers import (
+    add_adapters,
+    find_blocks,
+    merge_adapters,
+    with_channels_last,
+)
+from onward.tasks.images.preprocessing import Size, memory_format, size_in_words
+from onward.tasks.images.standalone import sides
 
 OTHERS = "module."
 """In an export's tensors, the prefix of those that are not the network's."""
@@ -67,6 +73,10 @@ class Network(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        return 3, *sides(self.architecture["image_size"])
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.logits(self.features(inputs))
@@ -146,14 +156,16 @@ class Network(nn.Module):
         finally:
             self.train(training)
 
-    def widths_at(self, size: int, fix: str) -> list[int]:
+    def widths_at(self, size: Size, fix: str) -> list[int]:
         """The widths of `feature_parts`, from a trial that shows whether `size` works at all."""
         try:
             with self.evaluating():
-                parts = self.feature_parts(self.as_input(torch.zeros(1, 3, size, size)))
+                parts = self.feature_parts(self.as_input(torch.zeros(1, 3, *sides(size))))
         except SIZE_ERRORS as error:
             name = self.architecture["name"]
-            raise UserError(f"{name} cannot take images of {size} pixels: {error}", fix) from error
+            raise UserError(
+                f"{name} cannot take images of {size_in_words(size)}: {error}", fix
+            ) from error
         return [part.shape[1] for part in parts]
 
     def _note_as_built(self) -> None:
@@ -181,8 +193,7 @@ class Network(nn.Module):
 
     def _pool(self, name: str, block: nn.Module, inputs: Any, output: Any) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
-        if hidden.ndim == 4 and hidden.shape[2] == hidden.shape[3]:
-            hidden = hidden.permute(0, 2, 3, 1)  # images are square, so channels came first
+        hidden = with_channels_last(hidden, *self.input_shape[1:])
         if hidden.ndim == 2:
             self.tapped[name] = hidden
             return
@@ -258,9 +269,8 @@ class FrozenPrefix:
             network.tapped.update(zip(self.taps, tapped, strict=True))
             return (hidden, *args[1:])
 
-        size = network.architecture["image_size"]
         with network.backbone.get_submodule(self.block).register_forward_pre_hook(exchange):
-            return network.features(rows.new_zeros(1, 3, size, size))
+            return network.features(rows.new_zeros(1, *network.input_shape))
 
 
 class CachedImages(Tensor):
@@ -283,8 +293,7 @@ class CachedImages(Tensor):
     def of(
         cls, network: Network, prefix: FrozenPrefix, rows: Tensor, load: Callable[[], Tensor]
     ) -> "CachedImages":
-        size = network.architecture["image_size"]
-        batch = rows.new_full((), math.nan).expand(len(rows), 3, size, size).as_subclass(cls)
+        batch = rows.new_full((), math.nan).expand(len(rows), *network.input_shape).as_subclass(cls)
         batch.network, batch.prefix, batch.rows, batch.load = network, prefix, rows, load
         return batch
 
@@ -330,8 +339,7 @@ def cut_before(network: Network, block: str | None) -> FrozenPrefix | None:
         return None if trains else FrozenPrefix(network.num_features)
     if network.architecture.get("flip_average"):
         return None
-    size = network.architecture["image_size"]
-    noise = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(2, *network.input_shape, generator=torch.Generator().manual_seed(0))
     images, training = network.as_input(noise), network.training
     try:
         hidden, tapped = _run_until(network.eval(), block, images)

@@ -125,9 +125,12 @@ def is_only_network(module: Any, network: Network, layout: tuple[str, int]) -> b
     """Whether `forward` just calls `network`, and that still has the `layout` it was built with."""
     if module.network is not network or layout_of(network) != layout:
         return False
-    size, modes = network.architecture["image_size"], {m: m.training for m in module.modules()}
+    modes = {m: m.training for m in module.modules()}
     with seeded("shortcuts"):
-        images, logits = torch.randn(2, 3, size, size), torch.randn(2, network.head.out_features)
+        images, logits = (
+            torch.randn(2, *network.input_shape),
+            torch.randn(2, network.head.out_features),
+        )
         before = images.clone(), logits.clone()
         vars(network)["forward"] = lambda given: logits if given is images else None
         try:

@@ -15,6 +15,7 @@ from onward.inference.answers import Value
 from onward.inference.predictor import first_output, in_batches
 from onward.task import Findings, Recorder
 from onward.tasks.images.data.datasets import ImageDataset, ImageSplits
+from onward.tasks.images.data.groups import effective_count
 from onward.tasks.images.heat_maps import heat_maps
 from onward.tasks.images.objectives import Objective
 from onward.tasks.images.report.predictions import Outputs, Predictions, as_rows, sample
@@ -106,7 +107,7 @@ class Reporter(Callback):
         scorer = Scorer(data, model, self.device)
         if (objective := scorer.objective).problem == "multiclass":
             return {}
-        count = len(scorer.splits.image_sets["val"])
+        count = effective_count(scorer.splits.selection.of("val"))
         try:
             error = standard_error(self._scored(scorer, step), objective, count)
         except Exception:  # the user's loader gives something else. The report says so

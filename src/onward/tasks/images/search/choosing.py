@@ -4,10 +4,12 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from onward.config.schema import AUTO
-from onward.engine.budget import MARGIN, Budget, as_span
+from onward.engine.budget import MARGIN, Budget, Trial, as_span
 from onward.engine.recipe.lr_finder import RATES
 from onward.tasks.images import defaults, resolving
 from onward.tasks.images.config import ImageConfig
@@ -46,13 +48,16 @@ def _chosen(
         return _length(builder, asked, budget, is_encoded=False) if is_timed else {}
     budget.base_on(_basis(builder))
     first = Probe(builder, stats)
+    if fit := _better_fit(first, build, asked, budget):
+        build, asked = partial(_with, build, fit), asked.resolve(fit)
+        first = Probe(build({}), stats)
     search = ModelSearch(first, lambda r: Probe(build(r.settings), stats), asked, situation, budget)
     candidate = search.run()
-    chosen = {
+    chosen = fit | {
         key: value for key, value in candidate.settings.items() if asked.to_tree()[key] == AUTO
     }
     if not budget.is_set:
-        return {} if candidate == first.candidate else chosen
+        return fit if candidate == first.candidate else chosen
     if asked.finetune.validate_first == AUTO and config.finetune.validate_first:
         chosen["finetune.validate_first"] = True  # so the run never ends below its best trial
     winner, pace = search.probe(candidate).builder, search.pace(candidate)
@@ -70,6 +75,44 @@ def _chosen(
             tuning |= {"finetune.views": 1} if asked.finetune.views == AUTO else {}
         return tuning | _length(build(tuning), asked, budget, is_encoded=True)
     return chosen | ({} if config.finetune.strategy == "probe" else {"finetune.strategy": "probe"})
+
+
+def _better_fit(first: Probe, build: Build, asked: ImageConfig, budget: Budget) -> dict[str, Any]:
+    """The whole image in the place of a crop, or the reverse, if a sample shows that it is better.
+
+    A crop enlarges a subject in the middle, and cuts off what lies at the edge. The headers cannot
+    tell which of the two counts.
+    """
+    config, stats, sample = first.config, first.stats, Sample.part(first.data)
+    is_open = asked.data.fit == asked.model.crop == AUTO and config.data.problem == "multiclass"
+    is_whole = config.data.fit != "crop" or (config.model.crop == 1 and stats.is_square)
+    situation = replace(resolving.situation(config, stats, "cpu"), is_square=False)
+    crop = defaults.crop(situation, first.builder.spec, first.candidate.side)
+    fit = (
+        {"data.fit": "crop", "model.crop": crop}
+        if is_whole
+        else {"data.fit": "squash", "model.crop": 1.0}
+    )
+    if not is_open or (is_whole and (crop == 1 or stats.is_long)):
+        return {}
+    train, val = sample.counts
+    planned = Trial(settings=first.candidate.settings | fit, train=train, val=val, metric="val/acc")
+    if not budget.recall(planned):
+        whole = Sample.whole(first.data).counts
+        is_late = budget.is_set and timing.frozen_pace(first.builder).of(*whole) > budget.left / 3
+        if is_late or first.result(sample).is_good_enough:
+            return {}
+
+    def carry_out(trial: Trial) -> None:
+        other = Probe(build(first.candidate.settings | fit), stats).result(sample)
+        trial.metric, trial.score = other.metric, other.score
+        trial.is_clear = other.clearly_beats(first.result(sample))
+
+    return fit if budget.attempt(planned, carry_out).is_clear else {}
+
+
+def _with(build: Build, fit: dict[str, Any], settings: dict[str, Any]) -> NetworkBuilder:
+    return build(fit | settings)
 
 
 def advice(builder: NetworkBuilder, stats: DataStats, metrics: dict[str, float]) -> str:

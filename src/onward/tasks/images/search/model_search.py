@@ -116,7 +116,7 @@ class ModelSearch:
         log.warning(
             "This budget has no room for %d px, which a run with no budget may go on to. "
             "That needs budget=%s.",
-            *(larger.size, self.budget.enough_for(self._seconds(larger))),
+            *(larger.side, self.budget.enough_for(self._seconds(larger))),
         )
         return first
 

@@ -107,7 +107,7 @@ class Probe:
     def __init__(self, builder: NetworkBuilder, stats: DataStats) -> None:
         self.config, self.data, self.stats = builder.task.config, builder.data, stats
         self.builder, self.encoder = builder, builder.encoder
-        self.candidate = Candidate(self.config.model.name, self.config.data.image_size)
+        self.candidate = Candidate.of(self.config.to_tree().flat())
         self.network = builder.network.to(builder.task.context.device)
         self._reader = Reader(stats.listing.store, self.encoder.preprocessing, stats.typical)
         self._pixels: ImageCache | None = None

@@ -10,7 +10,7 @@ from onward.engine.hardware.memory import is_out_of_memory, release_memory
 from onward.tasks.images.model.building import NetworkBuilder
 from onward.tasks.images.model.encoding import HALVES
 from onward.tasks.images.model.reference_keeper import FEWEST_ENCODED, SHARE_ENCODED
-from onward.tasks.images.preprocessing import memory_format
+from onward.tasks.images.preprocessing import mean_side, memory_format
 from onward.tasks.images.report.sections import MISTAKES
 
 # Rough figures for what surrounds the network's own work.
@@ -51,7 +51,7 @@ def training_pace(builder: NetworkBuilder) -> Pace:
     config, device = builder.task.config, builder.task.context.device
     count = config.data.batch_size // (config.trainer.world_size * config.trainer.micro_batches)
     if device == "cpu":
-        count = min(count, max(CPU_PIXELS // config.data.image_size**2, 4))
+        count = min(count, max(CPU_PIXELS // mean_side(config.data.image_size) ** 2, 4))
     builder.schedule.apply(builder.network.to(device).eval(), math.inf)
     try:
         while True:
@@ -69,7 +69,7 @@ def training_pace(builder: NetworkBuilder) -> Pace:
 
 def _timed_step(builder: NetworkBuilder, count: int) -> Pace:
     config, device, network = builder.task.config, builder.task.context.device, builder.network
-    images = torch.zeros(count, 3, config.data.image_size, config.data.image_size, device=device)
+    images = torch.zeros(count, *builder.network.input_shape, device=device)
     half = HALVES.get(str(config.trainer.precision))
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     started = time.monotonic()

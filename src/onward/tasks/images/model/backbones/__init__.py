@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast, runtime_checkable
 from torch import Tensor, nn
 
 from onward.engine.errors import OnwardError, UserError, require_choice
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, Size
 
 SMALL_CNN, OWN, TRANSFORMERS = "small_cnn", "own", "transformers"
 BUILT_IN = {SMALL_CNN: "onward", "lean_cnn": "lean_cnn"}  # each is its own library
@@ -46,7 +46,7 @@ class BackboneSpec:
 class Library(Protocol):
     def look_up(self, name: str) -> BackboneSpec: ...
 
-    def build(self, name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+    def build(self, name: str, config: dict[str, Any], size: Size, pretrained: bool) -> nn.Module:
         """The library's own model without its classifier, for images of `size` pixels."""
 
     def features(self, backbone: nn.Module, images: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class HubLibrary(Library, Protocol):
         self,
         name: str,
         config: dict[str, Any],
-        size: int,
+        size: Size,
         pretrained: bool,
         revision: str | None = None,
     ) -> nn.Module: ...

@@ -7,7 +7,7 @@ from torch import nn
 
 from onward.engine.errors import UserError, suggest
 from onward.tasks.images.model.backbones import BackboneSpec, fetching, hub, small_cnn
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, Size
 
 
 def commit(name: str, revision: str | None, pretrained: bool) -> str | None:
@@ -33,7 +33,7 @@ def look_up(name: str, revision: str | None = None) -> BackboneSpec:
 
 
 def build(
-    name: str, config: dict[str, Any], size: int, pretrained: bool, revision: str | None = None
+    name: str, config: dict[str, Any], size: Size, pretrained: bool, revision: str | None = None
 ) -> nn.Module:
     # Only a name in timm's registry: it would follow a stored `hf-hub:` prefix to the hub.
     if not timm.is_model(config["model"]) or ":" in config["model"]:

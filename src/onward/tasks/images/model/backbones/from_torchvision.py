@@ -8,7 +8,7 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 
 from onward.engine.errors import require_choice
 from onward.tasks.images.model.backbones import BackboneSpec, fetching, small_cnn
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, Size
 
 
 def look_up(name: str) -> BackboneSpec:
@@ -31,7 +31,7 @@ def look_up(name: str) -> BackboneSpec:
     return BackboneSpec(config, preprocessing, stride=32, fixed_size=True)
 
 
-def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+def build(name: str, config: dict[str, Any], size: Size, pretrained: bool) -> nn.Module:
     architecture = config["model"]
     if pretrained:
         weights = models.get_model_weights(architecture)[config["weights"]]
@@ -39,7 +39,11 @@ def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.
             model = models.get_model(architecture, weights=weights)
     else:
         model = models.get_model(architecture)
-    if isinstance(model, models.VisionTransformer) and model.image_size != size:
+    if (
+        isinstance(model, models.VisionTransformer)
+        and isinstance(size, int)
+        and model.image_size != size
+    ):
         state = interpolate_embeddings(size, model.patch_size, model.state_dict())
         model = models.get_model(architecture, image_size=size)
         model.load_state_dict(state)

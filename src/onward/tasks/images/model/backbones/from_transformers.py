@@ -16,6 +16,7 @@ from onward.engine import console
 from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import SIZE_ERRORS, BackboneSpec, fetching, hub
 from onward.tasks.images.model.backbones.processor import imitate, to_patches
+from onward.tasks.images.preprocessing import Size
 
 log = logging.getLogger(__name__)
 # Stored settings that change nothing here, or that would make the library fetch code.
@@ -46,7 +47,7 @@ def look_up(name: str, revision: str | None = None) -> BackboneSpec:
 
 
 def build(
-    name: str, config: dict[str, Any], size: int, pretrained: bool, revision: str | None = None
+    name: str, config: dict[str, Any], size: Size, pretrained: bool, revision: str | None = None
 ) -> nn.Module:
     _silence()
     settings = _settings(name, config)

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward.tasks.images.model.backbones import BackboneSpec, small_cnn
+from onward.tasks.images.preprocessing import Size
+from onward.tasks.images.standalone import sides
 
 STAGES = [[32], [32, 64], [64, 96]]
 HIDDEN = 192
@@ -15,7 +17,7 @@ HIDDEN = 192
 class LeanCNN(nn.Module):
     """Ends in a linear layer over all places: on centred images, a mean learns more slowly."""
 
-    def __init__(self, stages: list[list[int]], hidden: int, size: int) -> None:
+    def __init__(self, stages: list[list[int]], hidden: int, size: Size) -> None:
         super().__init__()
         self.layers = nn.Sequential()
         narrow = 3
@@ -23,8 +25,8 @@ class LeanCNN(nn.Module):
             for place, wide in enumerate(widths, start=1):
                 self.layers.append(_layer(narrow, wide, halve=place == len(widths)))
                 narrow = wide
-            size = math.ceil(size / 2)
-        self.linear = nn.Linear(narrow * size**2, hidden, bias=False)
+        places = math.prod(math.ceil(side / 2 ** len(stages)) for side in sides(size))
+        self.linear = nn.Linear(narrow * places, hidden, bias=False)
         self.norm = nn.LayerNorm(hidden)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -45,7 +47,7 @@ def look_up(name: str) -> BackboneSpec:
     return replace(small_cnn.look_up(name), config={"stages": STAGES, "hidden": HIDDEN})
 
 
-def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+def build(name: str, config: dict[str, Any], size: Size, pretrained: bool) -> nn.Module:
     small_cnn.refuse_pretrained(name, pretrained)
     return LeanCNN(config["stages"], config["hidden"], size)
 

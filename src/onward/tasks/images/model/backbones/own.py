@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from onward.config import build as components
 from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import BackboneSpec
-from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from onward.tasks.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, Size
 
 
 def look_up(name: str) -> BackboneSpec:
@@ -16,7 +16,7 @@ def look_up(name: str) -> BackboneSpec:
     )
 
 
-def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+def build(name: str, config: dict[str, Any], size: Size, pretrained: bool) -> nn.Module:
     """With `pretrained`, its constructor is taken to load trained weights."""
     backbone = components.build(config, "model.backbone", {"image_size": size})
     if not isinstance(backbone, nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from onward.engine.errors import UserError
 from onward.tasks.images.model.backbones import BackboneSpec
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.tasks.images.preprocessing import Preprocessing, Size
 
 WIDTHS = (32, 64, 128)
 
@@ -45,7 +45,7 @@ def look_up(name: str) -> BackboneSpec:
     return BackboneSpec({"widths": list(WIDTHS)}, preprocessing, stride=4)
 
 
-def build(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+def build(name: str, config: dict[str, Any], size: Size, pretrained: bool) -> nn.Module:
     refuse_pretrained(name, pretrained)
     return SmallCNN(config["widths"])
 

@@ -1,0 +1,130 @@
+"""Finding the id that related images share, such as a patient's, so that no split parts them."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from onward.engine.errors import UserError
+from onward.tasks.images.data.listing import Files, ImageRecord, LabelRules, Listing, words_in
+
+SUBJECTS = "patient|subject|person|case|study|lesion|slide|specimen|video|vid|clip|track|scene|seq"
+TAGGED = re.compile(rf"(?<![a-z])({SUBJECTS})[-_ ]?\d+", re.IGNORECASE)
+ID_WORDS = {"id", "uid", "uuid", "no", "nr", "number", "serial", "code", "key"}
+PIECE = re.compile(r"[^-_ .()]+")
+FEWEST = 4  # groups in a class. Fewer are more likely to be kinds, such as indoor and outdoor
+
+
+class Ids(NamedTuple):
+    source: str
+    """As it reads after "grouped by"."""
+    values: list[str | None]
+    """One for each image."""
+    is_sure: bool = False
+    """A word says that these are subjects."""
+
+
+def grouped(listing: Listing, rules: LabelRules) -> Listing:
+    """By what the user named, or else by the ids that are found."""
+    images, ids = listing.images, None
+    if rules.groups is False:
+        return replace(listing, images=[p._replace(group=None) for p in images])
+    if rules.group_pattern:
+        ids = Ids("data.group_pattern", [_found(rules.group_pattern, p.name) for p in images])
+        if images and not any(ids.values):
+            raise UserError(
+                f"data.group_pattern matches no path, such as {images[0].name}.",
+                "Correct it, or set data.group_pattern=null.",
+            )
+    elif any((column := listing.columns.get("group", {})).values()):
+        ids = Ids("the group column", [column.get(image.name) or None for image in images])
+    elif rules.groups is True:
+        ids = _best(listing)
+    if ids is None:
+        return listing
+    images = [image._replace(group=value) for image, value in zip(images, ids.values, strict=True)]
+    return replace(listing, images=images, grouped_by=ids.source)
+
+
+def is_subject(header: str) -> bool:
+    """As `Patient ID` is, and `Patient Age` is not."""
+    words = [word for word in words_in(header) if word not in {*ID_WORDS, "name"}]
+    return bool(words) and bool(re.fullmatch(f"{SUBJECTS}|series|session", words[-1]))
+
+
+def effective_count(images: list[ImageRecord]) -> int:
+    """The independent samples: the groups, or fewer if those differ in size (Kish's formula)."""
+    sizes = Counter(image.group or (image.name,) for image in images).values()
+    return round(sum(sizes) ** 2 / max(sum(size**2 for size in sizes), 1))
+
+
+def _found(pattern: str | re.Pattern[str], path: str, whole: bool = False) -> str | None:
+    found = re.search(pattern, path)
+    return found and found[0 if whole else min(found.re.groups, 1)]
+
+
+def _best(listing: Listing) -> Ids | None:
+    """The finest ids, or coarser ones that hold those: a lesion's patient."""
+    is_by_class = listing.problem == "multiclass"
+    classes = [(image.label if is_by_class else "", image.split) for image in listing.images]
+    usable = [ids for found in _candidates(listing) if (ids := _usable(found, classes))]
+    usable = [ids for ids in usable if ids.is_sure] or usable
+    best = None
+    for ids in sorted(usable, key=lambda ids: -_count(ids.values)):
+        pairs = best and {pair for pair in zip(best.values, ids.values, strict=True) if pair[0]}
+        if not best or (
+            len(pairs or ()) == len(set(best.values) - {None})
+            and _count(ids.values) < _count(best.values)
+        ):
+            best = ids
+    return best
+
+
+def _candidates(listing: Listing) -> Iterator[Ids]:
+    names = [image.name for image in listing.images]
+    for header, cells in listing.columns.items():
+        values = [cells.get(name) or None for name in names]
+        sample = list(filter(None, values))[:100]
+        are_codes = all(re.fullmatch(r"[A-Za-z]+[-_ ]?\d\w*", value) for value in sample)
+        if is_subject(header) or ID_WORDS.intersection(words_in(header)[-1:]) or are_codes:
+            yield Ids(f"the column {header}", values, is_subject(header))
+    if not isinstance(listing.store, Files):
+        return
+    yield Ids("the id in their paths", [_found(TAGGED, name, whole=True) for name in names], True)
+    folders = [name.split("/")[:-1] for name in names]
+    for depth in range(max(map(len, folders), default=0)):
+        yield Ids("their folders", ["".join(own[depth : depth + 1]) or None for own in folders])
+    stems = [posixpath.splitext(posixpath.basename(name))[0] for name in names]
+    # The last piece of a name tells the images of a group apart.
+    starts = [[stem[: piece.end()] for piece in PIECE.finditer(stem)][:-1] for stem in stems]
+    for count in range(max(map(len, starts), default=0)):
+        yield Ids(
+            "the start of their names", ["".join(own[count : count + 1]) or None for own in starts]
+        )
+
+
+def _usable(ids: Ids, classes: list[tuple[str, str | None]]) -> Ids | None:
+    """Ids repeat within a class, and most classes have several. `classes` are by split."""
+    totals, sizes = Counter(classes), Counter(zip(classes, ids.values, strict=True))
+    if not ids.is_sure:  # a name that most of a class has is only that of the class or its split
+        common = {value for (kind, value), size in sizes.items() if 2 * size > totals[kind] > 1}
+        ids = ids._replace(values=[None if value in common else value for value in ids.values])
+    members = Counter(pair for pair in zip(classes, ids.values, strict=True) if pair[1])
+    groups = Counter(label for label, _ in {(kind[0], value) for kind, value in members})
+    repeated = sum(size for size in members.values() if size > 1)
+    if ids.is_sure:
+        has_repeats, fewest = _count(ids.values) < len(classes), 2
+    else:
+        has_repeats, fewest = 10 * repeated > len(classes), FEWEST
+    return (
+        ids
+        if has_repeats and 2 * sum(groups[label] >= fewest for label, _ in classes) >= len(classes)
+        else None
+    )
+
+
+def _count(values: list[str | None]) -> int:
+    """An image with no id is a group by itself."""
+    return len(set(values) - {None}) + values.count(None)
