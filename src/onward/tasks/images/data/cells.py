@@ -9,12 +9,13 @@ from typing import Any
 from onward.engine.text import FORMULA_STARTS
 
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # in a table that was saved from a terminal
 FLAGS = dict.fromkeys(["1", "true", "yes", "y"], "yes")
 FLAGS |= dict.fromkeys(["0", "-1", "false", "no", "n"], "no")
 
 
 def tidy(cell: str) -> str:
-    cell = cell.translate(INVISIBLE).strip()
+    cell = COLOUR_CODE.sub("", cell).translate(INVISIBLE).strip()
     if cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
         return cell[2:-1]
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell

@@ -16,7 +16,8 @@ from onward.tasks.images.data.datasets import ImageDataset
 MOST_IMAGES = 1500
 SIDE, DIRECTIONS = 32, 8
 SURE = 3.5  # standard deviations above chance
-NOTABLE = 0.4  # as a correlation. Less is only a habit of the photographer
+# Correlations. Less is only a habit of the photographer, which shows most in single classes.
+NOTABLE_IN_ALL, NOTABLE_IN_ONE = 0.2, 0.4
 
 
 def survives_mirroring(images: ImageDataset) -> bool:
@@ -26,20 +27,23 @@ def survives_mirroring(images: ImageDataset) -> bool:
     changes /= changes.square().mean(0).sqrt() + 1e-3
     labels = torch.as_tensor(images.labels)[list(places)]
     targets = (functional.one_hot(labels) if labels.ndim == 1 else labels).double()
-    targets -= targets.mean(0)
     predicted, first = torch.zeros_like(targets), _first_half(labels)
+    for part in (first, ~first):
+        changes[part] -= changes[part].mean(0)
+        targets[part] -= targets[part].mean(0)
     for part in (first, ~first):  # ridge regression, fitted on the other half
         known = changes[~part]
         gram = known.T @ known + known.shape[1] * torch.eye(known.shape[1])
         predicted[part] = changes[part] @ torch.linalg.solve(gram, known.T @ targets[~part])
-    # Each label is judged alone, and then all together, as a rare one proves little.
-    pairs = [*zip(predicted.T, targets.T, strict=True), (predicted, targets)]
-    return not any(_is_telling(guess, truth) for guess, truth in pairs)
+    alone = (
+        _is_telling(*pair, NOTABLE_IN_ONE) for pair in zip(predicted.T, targets.T, strict=True)
+    )
+    return not (any(alone) or _is_telling(predicted, targets, NOTABLE_IN_ALL))
 
 
-def _is_telling(guess: Tensor, truth: Tensor) -> bool:
+def _is_telling(guess: Tensor, truth: Tensor, notable: float) -> bool:
     hits = (guess * truth).reshape(len(guess), -1).sum(1)
-    return bool(hits.sum() > max(SURE * hits.norm(), NOTABLE * guess.norm() * truth.norm()))
+    return bool(hits.sum() > max(SURE * hits.norm(), notable * guess.norm() * truth.norm()))
 
 
 def _first_half(labels: Tensor) -> Tensor:
