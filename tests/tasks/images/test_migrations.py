@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import onward as package
 from onward.tasks.images.data.sources import digits_folder
@@ -16,6 +17,7 @@ from tests.stored_runs import (
     close,
     unpack,
 )
+from tests.tasks.images.data.building import write_classes
 
 SAMPLES = Path(__file__).parent / "samples/format-1"
 PHOTOS = f"data.root={SAMPLES / 'photos'}"
@@ -65,3 +67,19 @@ def test_a_run_on_the_digits_goes_on_and_its_export_names_them(onward):
     files = sorted(digits_folder().glob("*/*.png"))[::20]
     answers = package.load(SAMPLES / "export", "cpu").predict(files)
     assert sum(a.label == f.parent.name for a, f in zip(answers, files, strict=True)) > 0.9 * 90
+
+
+def test_a_run_keeps_the_labels_that_todays_rules_would_not_give(onward):
+    """Numbered parts were classes. These settings are those that such a run stored."""
+    write_classes(onward.cwd / "photos/zip", part1=6, part2=6)
+    words = ("data.root=photos", "model=small_cnn", "data.image_size=8", "run_dir=run")
+    onward("train", *words, "data.labels_from=folders", "trainer.max_epochs=1")
+    config, split = onward.cwd / "run/config.yaml", (onward.cwd / "run/split.jsonl").read_text()
+    stored = yaml.safe_load(config.read_text())
+    del stored["data"]["groups"], stored["data"]["stored_labels"]
+    stored["data"]["labels_from"] = None
+    config.write_text(yaml.safe_dump(stored))
+    again = ("train", "ckpt_path=last", "run_dir=run", "trainer.max_epochs=2")
+    assert "numbered parts" in onward(*again, "data.stored_labels=false", status=2).output
+    assert "keeps the labels and splits" in onward(*again).output
+    assert (onward.cwd / "run/split.jsonl").read_text() == split

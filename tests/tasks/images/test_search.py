@@ -14,6 +14,7 @@ from onward.tasks.images import defaults
 from onward.tasks.images.defaults import BACKBONE, STRONGER_BACKBONE, Candidate, Situation
 from onward.tasks.images.search.probe import Result
 from tests.runs import assert_same_runs, load, summary
+from tests.tasks.images.data.building import photo
 from tests.tasks.images.image_folders import write_images
 from tests.tasks.images.model.hugging_face import DINOV2, new_task, save_model
 
@@ -79,6 +80,20 @@ def test_the_default_stays_quick_where_that_is_enough_or_asked_for(onward, words
     assert len(summary(run).get("search", {}).get("trials", [])) == trials
     assert settings_of(run)["data"]["image_size"] < 160
     assert ("With more time, budget=" in output) == (summary(run)["metrics"]["val/acc"] < 1)
+
+
+@pytest.mark.slow
+def test_photos_are_kept_whole_if_a_crop_clearly_loses_what_counts(onward):
+    for n in range(120):
+        image = photo(n, (150 + 20 * (n % 3), 120))
+        image.paste(("black", "white")[n % 2], (0, 0, 14, 120))
+        (onward.cwd / f"edges/{n % 2}").mkdir(parents=True, exist_ok=True)
+        image.save(onward.cwd / f"edges/{n % 2}/{n}.png")
+    words = (*TRAIN, "data.root=edges", "data.image_size=56")
+    assert "Images: whole" in onward(*words, "run_dir=whole").output
+    assert summary(onward.cwd / "whole")["metrics"]["val/acc"] > 0.9
+    onward(*words, "data.fit=squash", "run_dir=squashed")
+    assert_same_runs(onward.cwd / "whole", onward.cwd / "squashed")
 
 
 def test_a_large_class_does_not_make_a_score_good_enough():

@@ -13,6 +13,7 @@ PATHS = {
     "a folder": "{label}/deep/S-{id}/{zoom}X/{n}.png",
     "the start of a name": "{label}/00{id}_{n}.png",
     "after the class": "{label}/{label}_{id}_{n}.png",
+    "a folder, with tiles that are named alike": "{label}/k{id}/tile_{zoom}{tile}_{n}.png",
     "a word": "{label}/{n}_Patient{id}.png",
 }
 
@@ -21,7 +22,9 @@ def write_groups(root, pattern):
     """Returns each image's group."""
     groups = {}
     for n in range(64):
-        name = pattern.format(label="ab"[n // 4 % 2], id=n // 4, zoom=40 + 60 * (n % 2), n=n)
+        name = pattern.format(
+            label="ab"[n // 4 % 2], id=n // 4, zoom=40 + 60 * (n % 2), n=n, tile=n % 11
+        )
         groups[name] = n // 4
     write(root, *groups)
     return groups

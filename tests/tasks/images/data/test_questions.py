@@ -10,7 +10,8 @@ from collections import Counter
 import pytest
 
 from onward.engine.errors import UserError
-from tests.tasks.images.data.building import write, write_classes
+from onward.tasks.images.data import overview
+from tests.tasks.images.data.building import DEFAULTS, write, write_classes
 from tests.tasks.images.data.test_layouts import flat, found, splits, table, write_mask
 from tests.tasks.images.data.test_packed_sources import write_shard
 
@@ -222,3 +223,19 @@ def test_a_row_for_each_label(root):
     )
     labels = [label for label, _ in found(root, problem="multilabel").values()]
     assert labels == ["red car;red hat", "red car"]
+
+
+def test_boxes_inside_each_class_do_not_replace_the_folders(root):
+    before = found(write_classes(root, ["train"], cat=6, dog=6))
+    for pet in ("cat", "dog"):
+        table(root / f"train/{pet}/boxes.txt", *(f"{n}.png\t{n % 2}\t{n % 3}" for n in range(6)))
+    assert found(root).items() >= before.items()
+
+
+def test_a_large_set_is_counted_without_being_opened(root, monkeypatch):
+    write_classes(root, cat=10, dog=10).joinpath("cat/0.png").write_text("damaged")
+    config = DEFAULTS.updated({"data.root": str(root)})
+    assert "1 skipped" in overview.overview(config, None).summary
+    monkeypatch.setattr(overview, "MOST_READ", 19)
+    assert len(overview.overview(config, None).tables["data"]) == 1 + 20
+    assert len(overview.overview(config, "data.csv").tables["data"]) == 1 + 19

@@ -11,7 +11,7 @@ from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.engine.walk import JUNK
 from onward.tasks.images.data.decode import is_image
-from onward.tasks.images.data.groups import SUBJECTS
+from onward.tasks.images.data.groups import PARTS, TAGGED
 from onward.tasks.images.data.listing import (
     SPLIT_WORDS,
     ImageRecord,
@@ -23,8 +23,6 @@ from onward.tasks.images.data.listing import (
 
 log = logging.getLogger(__name__)
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic")
-PARTS = "part|images?|imgs?|photos?|batch|chunk|shard|set|fold(er)?|archive|disk|vol|data|upload"
-NUMBERED = re.compile(rf"(?<![a-z])({PARTS}|{SUBJECTS})[\W_]*\d+\W*$", re.IGNORECASE)
 LAYOUT = "Use one folder a class (photos/cat, photos/dog), or name a table with data.labels=FILE."
 BY_FOLDERS, BY_SUBFOLDERS = {"data.labels_from": "folders"}, {"data.labels_from": "subfolders"}
 
@@ -134,13 +132,13 @@ def _add_classes(
     inner = [one.unwrapped().subfolders for one in outer.values()]
     is_grid = len(inner) > 1 and len(inner[0]) > 1 and len(set(map(frozenset, inner))) == 1
     has_splits = is_grid and not split and all(map(split_named, inner[0]))  # as cat/train is
-    are_parts = not source and len(outer) > 1 and all(map(NUMBERED.search, outer))
+    are_parts = not source and len(outer) > 1 and all(map(_is_numbered, outer))
     classes = list(outer.items())
     if source == "subfolders" or are_parts:
         classes = [pair for one in inner for pair in one.items()]
     names, shown = {composed(name) for name, _ in classes}, f"{folder.path} ({some(outer, 3)})"
     doubt: UserError | None = None
-    if are_parts and not (all(inner) and len(names) > 1 and not all(map(NUMBERED.search, names))):
+    if are_parts and not (all(inner) and len(names) > 1 and not all(map(_is_numbered, names))):
         cause = f"The folders in {shown} look like numbered parts, not classes."
         doubt, classes, names = Question(cause, LAYOUT, [BY_FOLDERS]), [], set()
     elif not classes:
@@ -170,6 +168,10 @@ def _add_classes(
 def _folders_of(file: str) -> list[str]:
     parts = file.split("/")
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def _is_numbered(name: str) -> bool:
+    return bool(PARTS.search(name) or TAGGED.fullmatch(name))
 
 
 def _are_ids(folders: dict[str, Folder]) -> bool:

@@ -97,6 +97,9 @@ def copies(root: Path, images: list[str]) -> list[str]:
     return sorted(found)
 
 
+UNWANTED = {"they are copies of other folders": copies, "they are segmentation masks": masks}
+
+
 def advice(root: Path, files: list[str], images: list[str]) -> str:
     """Lines to end a refusal with: what was found, and what to do with it."""
     lines = []

@@ -64,7 +64,7 @@ def _relabelled(listing: Listing, labels: dict[str, list[str]], dropped: set[str
             raise UserError(cause, "Rename it.")
         if is_hidden and image.split == "test":
             unused[UNLABELLED_TEST] += 1
-        elif names or is_multilabel:
+        elif names or (is_multilabel and not (image.label and NO_LABEL.fullmatch(image.label))):
             images.append(image._replace(label=JOINER.join(names)))
         elif image.label in dropped:
             unused["data.label_map leaves them out"] += 1

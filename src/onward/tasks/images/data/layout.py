@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
+from onward.engine.outputs import is_scored_table
 from onward.engine.text import some
 from onward.tasks.images.data import columns, tables
 from onward.tasks.images.data.cells import loosely
@@ -37,18 +38,19 @@ from onward.tasks.images.data.listing import (
     split_in,
     words_in,
 )
-from onward.tasks.images.data.sheet import NamesNoImage
+from onward.tasks.images.data.sheet import NamesNoImage, NotATable
 
 log = logging.getLogger(__name__)
 NamedTables = dict[Path, str | None]
 """Each table in data.labels, with the split that it was given for."""
 NOT_LABELS = re.compile(
     r"submission|predict|licen[sc]e|readme|credits|attribution"
-    r"|^(suspects|outliers|duplicates)\.csv$",  # from `onward review`
+    r"|^(suspects|outliers|duplicates)\.csv$|^split\.jsonl$",  # from a review or a run
     re.IGNORECASE,
 )
 MOST_AT_ONE_DEPTH = 40
 """More files of one kind than this are notes on single images or classes."""
+LARGEST_JSON = 50_000_000
 SPLIT_WORD = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 Claims = dict[str, tuple[str, LabelTable]]
 """By file: a label or a split, and the table that said so."""
@@ -79,14 +81,14 @@ class Layout:
         files = [f for f in _candidates(files, images) if os.path.realpath(root / f) not in paths]
         found, errors = self._found(files)
         self._take_found(own, found)
-        for error in errors:
+        for error in errors if not (named and self.labels) else ():
             has_folders = bool(self.folders.classes)
-            if not self.labels and not (has_folders and isinstance(error, tables.NotATable)):
+            if not self.labels and not (has_folders and isinstance(error, NotATable)):
                 answers = getattr(error, "answers", []) + [BY_FOLDERS] * has_folders
                 raise Question(error.cause, error.fix, answers)
             log.warning("A table is not used: %s", error.cause)
         self._finish(any(named.values()), images)
-        if not named and len({image.split for image in self.listing.images}) == 1:
+        if len({image.split for image in self.listing.images}) == 1:
             self._refuse_unused_splits({root / f for f in files} - {table.path for table in found})
         return self.listing
 
@@ -104,9 +106,9 @@ class Layout:
         """The tables that name these images, and what is wrong with those that cannot be read."""
         found, errors = [], []
         has_train = any(image.split == "train" for image in self.folders.images.values())
-        for file in files:
+        for path in filter(_may_hold_labels, (self.index.root / file for file in files)):
             try:
-                table = self._open(self.index.root / file)
+                table = self._open(path)
                 cells = table.cells[table.file_column]
                 # Any table of numbers names a few of 1.jpg, 2.jpg... by chance.
                 is_chance = 2 * len(table.named) <= len(cells) and any(map(str.isdecimal, cells))
@@ -156,6 +158,12 @@ class Layout:
         is_asked = self.given.get("label") or self.rules.asked in ("multilabel", "regression")
         if len(folders & self.folders.classes) > 1 and not (is_asked or is_named):
             return self._against_folders(table)
+        if (
+            len(folders) == 1
+            and folders < self.folders.classes
+            and split_of(self._name(table.path))
+        ):
+            return None  # notes inside one class of a split, such as its boxes
         alike = [choice for choice in choices if self._is_alike(table, choice)]
         if not alike and (is_named or (table.split == "test" and self._known())):
             return None  # such as the ids and sizes of a hidden test set
@@ -269,6 +277,7 @@ class Layout:
         return [image._replace(split=split) for image, split in placed if split]
 
     def _refuse_unused_splits(self, unread: set[Path]) -> None:
+        paths = self.listing.tables
         for path in sorted(unread):
             is_list = re.fullmatch(
                 r"(val|test)[a-z]*(_list|_images)?\.txt", path.name, re.IGNORECASE
@@ -277,7 +286,7 @@ class Layout:
                 raise Question(
                     f"{path} looks like a list of splits, but its rows do not name these images.",
                     "Write a table of path, label and split, or do without that list.",
-                    [naming(self.listing.tables) if self.listing.tables else BY_FOLDERS],
+                    [naming(paths) | {"data.labels_from": "literal"} if paths else BY_FOLDERS],
                 )
 
 
@@ -290,6 +299,12 @@ def _candidates(files: list[str], images: list[str]) -> list[str]:
     counts = Counter(kinds.values())
     found = [file for file in found if counts[kinds[file]] <= MOST_AT_ONE_DEPTH]
     return [file for file in found if not NOT_LABELS.search(posixpath.basename(file))]
+
+
+def _may_hold_labels(path: Path) -> bool:
+    """Boxes and outlines, as in COCO's files, would take minutes to read."""
+    is_outlines = path.suffix == ".json" and path.is_file() and path.stat().st_size > LARGEST_JSON
+    return not (is_outlines or is_scored_table(path))
 
 
 def _mostly(files: list[str], among: Claims) -> bool:

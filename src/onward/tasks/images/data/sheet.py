@@ -19,6 +19,10 @@ class NamesNoImage(UserError):
     """The file is not a table of these images."""
 
 
+class NotATable(UserError):
+    """The file cannot be read as a table of any kind."""
+
+
 def read_sheet(
     path: Path, index: FileIndex, given: Columns
 ) -> tuple[list[str], list[list[str]], list[int]]:
@@ -47,7 +51,10 @@ def read_sheet(
 
 def _image_sheet(path: Path, index: FileIndex) -> list[Row]:
     """The one sheet that names images."""
-    stored = read_sheets(path)
+    try:
+        stored = read_sheets(path)
+    except UserError as error:
+        raise NotATable(error.cause, error.fix) from error
     sheets = {t: rows for t, rows in stored.items() if _first_image_row(rows, index) is not None}
     if not sheets and all(len(rows) < 2 for rows in stored.values()):
         raise NamesNoImage(

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from onward.tasks.images.data.levels import spread
 from onward.tasks.images.data.listing import Listing, Question
 from onward.tasks.images.data.rasters import Raster, opened_raster
 from onward.tasks.images.data.sensor import BANDS_KEY, opacity
-from onward.tasks.images.data.sources import asked
+from onward.tasks.images.data.sources import Answer, asked
 from onward.tasks.images.preprocessing import PADDING
 
 log = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ def usual_bands(listing: Listing) -> list[int] | None:
         f"Band {colours + 1} of {listing.store.describe(faint[0])} is nowhere opaque, so it may be "
         "a measurement, such as infrared. In other images it looks like opacity."
     )
-    answers: list[tuple[str, dict[str, Any]]] = [
+    answers: list[Answer] = [
         ("For the colours alone", {BANDS_KEY: bands}),
         ("For opacity", {BANDS_KEY: None}),
     ]

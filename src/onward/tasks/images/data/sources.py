@@ -12,14 +12,14 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 
+from onward.config.interpolation import inert
 from onward.engine.cache import create_entry
 from onward.engine.console import silenced, track
 from onward.engine.errors import UserError, command_with, suggest
 from onward.engine.files import cache_home, clear_temporaries, replacing, writing
-from onward.engine.outputs import is_scored_table
 from onward.engine.walk import walk_names
 from onward.tasks.images.config import ImageDataSettings
-from onward.tasks.images.data import inventory, tables
+from onward.tasks.images.data import inventory
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.corrections import corrected
 from onward.tasks.images.data.file_index import FileIndex
@@ -33,6 +33,11 @@ from onward.tasks.images.objectives import OBJECTIVES
 
 BRIGHTEST = 16
 MOST_ANSWERS, MOST_TRIED = 3, 12
+PATHS = ("data.root", "data.labels")
+WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z]\w*", re.ASCII | re.IGNORECASE)
+BY_NAMES = {"data.labels_from": "names"}
+Answer = tuple[str, dict[str, Any]]
+"""What some settings give, and those settings."""
 Labels = str | Path | list[str] | dict[Any, Any]
 """A table, several, or one for each split."""
 
@@ -69,28 +74,26 @@ def listing_for(data: ImageDataSettings, resolved: Collection[str] = ()) -> List
     return list_images(root, data.labels, data.dataset, data.columns.to_dict(), rules)
 
 
-def asked(question: Question, answers: list[tuple[str, dict[str, Any]]]) -> UserError:
+def asked(question: Question, answers: list[Answer]) -> Question:
     """With a whole command for each answer, under a line that says what it gives."""
     lines = [f"\n{gives}:\n  {command_with(*as_words(settings))}" for gives, settings in answers]
-    return UserError(question.cause, question.fix + "".join(lines))
+    return Question(question.cause, question.fix + "".join(lines), dict(answers).values())
 
 
 def as_words(settings: dict[str, Any]) -> Iterator[str]:
     """In Hydra's grammar, which paths do not pass through."""
     for key, value in settings.items():
-        is_word = isinstance(value, str) and re.fullmatch(
-            r"(?!true$|false$|null$|inf$|nan$)[a-z]\w*", value, re.A | re.I
-        )
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-        if is_word or (isinstance(value, str) and key in ("data.root", "data.labels")):
+        bare = text.replace('"', "")
+        if isinstance(value, str) and (key in PATHS or WORD.fullmatch(value)):
             text = value
-        elif isinstance(value, dict):  # Hydra takes no quoted keys
-            pairs = ",".join(
-                f"{old}:{'null' if new is None else new}" for old, new in value.items()
-            )
-            is_plain = re.fullmatch(r"([-\w]+:[-\w]+,?)+", pairs, re.ASCII)
-            text = f"{{{pairs}}}" if is_plain else "'" + text.replace("'", "\\'") + "'"
-        yield f"{key}={text}".replace("${", "\\${") if text != value else f"{key}={text}"
+        elif isinstance(value, dict) and re.fullmatch(r"\{([-\w]+:[-\w]+,?)+\}", bare, re.ASCII):
+            text = bare
+        else:
+            if isinstance(value, dict):  # Hydra takes no quoted keys
+                text = "'{}'".format(text.replace("'", r"\'"))
+            text = inert(text)
+        yield f"{key}={text}"
 
 
 @dataclass(frozen=True)
@@ -106,9 +109,8 @@ class Source:
         if self.dataset:
             from onward.tasks.images.data.named import list_named
 
-            listing = self._relabelled(
-                replace(list_named(self.dataset, root), origin=self.dataset), named
-            )
+            packed = replace(list_named(self.dataset, root), origin=self.dataset)
+            listing = self._relabelled(packed, named)
         else:
             beside = [table.parent for table in named]
             if len(set(beside)) > 1:
@@ -119,13 +121,13 @@ class Source:
             listing.images = [image for image in listing.images if image.label]
         else:
             listing = settle(listing, rules)
-        return grouped(
-            corrected(listing, rules.corrections) if rules.corrections else listing, rules
-        )
+        if rules.corrections:
+            listing = corrected(listing, rules.corrections)
+        return grouped(listing, rules)
 
-    def answers(self, question: Question) -> list[tuple[str, dict[str, Any]]]:
+    def answers(self, question: Question) -> list[Answer]:
         """Those that work, with what they give. One that meets a further question is extended."""
-        waiting, working = list(question.answers), list[tuple[str, dict[str, Any]]]()
+        waiting, working = list(question.answers), list[Answer]()
         for _ in range(MOST_TRIED):
             if not waiting or len(working) == MOST_ANSWERS:
                 break
@@ -137,9 +139,7 @@ class Source:
                 labels = [image.label for image in listing.images if image.split in (None, "train")]
                 summary = OBJECTIVES[listing.problem].for_training_on(labels).summary()
             except Question as further:
-                waiting[:0] = [
-                    settings | more for more in further.answers[:2] if settings | more != settings
-                ]
+                waiting[:0] = [settings | more for more in further.answers[:2]]
             except UserError:
                 continue
             else:
@@ -166,39 +166,30 @@ class Source:
             _require_folder(root)
             files = list(track(walk_names(root), "Listing files"))
         apart = {os.path.relpath(path.resolve(), root.resolve()) for path in self.rules.corrections}
-        files = [
-            f
-            for f in files
-            if f not in apart and not (f.endswith(".csv") and is_scored_table(root / f))
-        ]
+        files = [file for file in files if file not in apart]
         if shards := _image_shards(root, files):
             from onward.tasks.images.data.parquet import list_parquet, of_known_splits
 
             if not named and self.rules.labels_from != "literal":
                 shards = of_known_splits(root, shards)
-            return self._relabelled(
-                list_parquet(root, shards, None if named else self.columns, self.rules), named
-            )
+            packed = list_parquet(root, shards, None if named else self.columns, self.rules)
+            return self._relabelled(packed, named)
         images = inventory.images_among(root, files)
         try:
             listing = self._list_images(root, files, images, named)
         except UserError as error:
             if named and images:  # the message is about a table that the user chose
                 raise
-            by_names = [{"data.labels_from": "names"}] * has_likely_classes(images)
-            fix = error.fix + inventory.advice(root, files, images) * (
-                not isinstance(error, Question)
-            )
-            raise Question(error.cause, fix, [*by_names, *getattr(error, "answers", ())]) from None
+            answers = getattr(error, "answers", [])
+            fix = error.fix + ("" if answers else inventory.advice(root, files, images))
+            raise Question(
+                error.cause, fix, [BY_NAMES] * has_likely_classes(images) + answers
+            ) from None
         if len({image.label for image in listing.images}) < 2:
             listing.advice = inventory.advice(root, files, images)
             if not named and not self.rules.labels_from and has_likely_classes(images):
                 cause = f"The images under {root} are in one folder, with no table of labels."
-                raise Question(
-                    cause,
-                    f"Their names may hold the labels.{listing.advice}",
-                    [{"data.labels_from": "names"}],
-                )
+                raise Question(cause, f"Their names may be labels.{listing.advice}", [BY_NAMES])
         return listing
 
     def _list_images(
@@ -212,21 +203,12 @@ class Source:
             )
         listing = Listing(Files(root), [])
         if source not in ("literal", "folders"):
-            listing.left_out = dict.fromkeys(
-                inventory.copies(root, images), "they are copies of other folders"
-            )
-            listing.left_out |= dict.fromkeys(
-                inventory.masks(root, images), "they are segmentation masks"
-            )
+            for reason, find in inventory.UNWANTED.items():
+                listing.left_out |= dict.fromkeys(find(root, images), reason)
         photos = [file for file in images if file not in listing.left_out]
-        kept = [
-            f
-            for f in files
-            if f not in listing.left_out and not f.lower().endswith(tables.SUFFIXES[:2])
-        ]
-        folders = class_folders(
-            root, [] if source == "names" or (named and source) else kept, source
-        )
+        kept = [file for file in files if file not in listing.left_out and file[-4:] != ".csv"]
+        may_use_folders = source != "names" and not (named and source)
+        folders = class_folders(root, kept if may_use_folders else [], source)
         if source == "names":
             list_file_names(listing, photos, self.rules.name_pattern)
         else:

@@ -32,10 +32,6 @@ class SpacedRows(list[Row]):
     """Rows whose cells were parted by spaces, so that one value may lie in several cells."""
 
 
-class NotATable(UserError):
-    """The file cannot be read as a table of any kind."""
-
-
 def read_sheets(path: Path) -> dict[str, list[Row]]:
     """The rows that are not blank, as text, of each sheet. A text file is one sheet."""
     try:
@@ -52,7 +48,7 @@ def read_sheets(path: Path) -> dict[str, list[Row]]:
         parse = _json if re.match(r'\s*(\[\s*)?(\{\s*"|\[\s*"|\])', text) else _delimited
         return {path.name: parse(text, path)}
     except OSError as error:
-        raise NotATable(
+        raise UserError(
             f"The table {path} cannot be read: {error.strerror}.",
             "Set data.labels to a CSV, TSV, xlsx, JSON or Parquet file.",
         ) from error
@@ -62,7 +58,7 @@ def read_sheets(path: Path) -> dict[str, list[Row]]:
 
 def _require_at_most(limit: int, count: int, unit: str, path: Path) -> None:
     if count > limit:
-        raise NotATable(f"{path} is over the limit for a table: {limit:,} {unit}.", SMALLER)
+        raise UserError(f"{path} is over the limit for a table: {limit:,} {unit}.", SMALLER)
 
 
 def _text(content: bytes, path: Path) -> str:
@@ -75,7 +71,7 @@ def _text(content: bytes, path: Path) -> str:
         readings, key=lambda r: [e not in r.could_be_from_charset for e in ENCODINGS[:2]]
     )
     if (text := next((str(one) for one in ranked if "\0" not in str(one)), None)) is None:
-        raise NotATable(
+        raise UserError(
             f"{path} is neither an xlsx workbook nor text in UTF-8, UTF-16 or Windows-1252.",
             "Save it as xlsx or as CSV UTF-8.",
         )
@@ -97,7 +93,7 @@ def _json(text: str, path: Path) -> list[Row]:
             if line.translate(INVISIBLE).strip():
                 records.append((number, {**json.loads(line)}))
         except (ValueError, TypeError, RecursionError) as error:
-            raise NotATable(
+            raise UserError(
                 f"Line {number} of {path} is not a JSON object.",
                 'Write one object a line, such as {"file_name": "1.jpg", "label": "cat"}.',
             ) from error
@@ -167,7 +163,7 @@ def _workbook(content: bytes, path: Path) -> dict[str, list[Row]]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # zip, XML and openpyxl's own errors share no base
-        raise NotATable(
+        raise UserError(
             f"{path} is not a readable xlsx workbook ({error}).",
             "Save it again as xlsx or as CSV UTF-8.",
         ) from error

@@ -85,6 +85,13 @@ def _better_fit(first: Probe, build: Build, asked: ImageConfig, budget: Budget) 
     """
     config, stats, sample = first.config, first.stats, Sample.part(first.data)
     is_open = asked.data.fit == asked.model.crop == AUTO and config.data.problem == "multiclass"
+    is_open &= asked.data.augment in (
+        AUTO,
+        None,
+        "none",
+        "flip",
+        "turn",
+    )  # the others ask for crops
     is_whole = config.data.fit != "crop" or (config.model.crop == 1 and stats.is_square)
     situation = replace(resolving.situation(config, stats, "cpu"), is_square=False)
     crop = defaults.crop(situation, first.builder.spec, first.candidate.side)
