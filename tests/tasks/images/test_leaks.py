@@ -199,7 +199,7 @@ def test_data_that_cannot_be_read_as_before_names_the_setting(planned, tmp_path)
 
 def test_class_folders_of_other_classes_inherit_nothing(planned, tmp_path):
     data = planned(f"data.root={write_classes(tmp_path / 'pets', cat=3, dog=3)}")
-    assert (data.columns.group, data.fit, data.folds) == (None, "crop", None)
+    assert (data.columns.group, data.fit, data.folds) == (None, "auto", None)
 
 
 def test_the_same_folder_keeps_its_table_and_another_does_not(planned, first, tmp_path):

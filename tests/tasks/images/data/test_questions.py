@@ -160,7 +160,9 @@ def test_numbered_parts_are_looked_into_or_asked_about(root, tmp_path):
     assert {label for label, _ in found(root).values()} == {"cat", "dog"}
     with pytest.raises(UserError, match="numbered parts"):
         found(write_classes(tmp_path / "flat", part1=2, part2=2))
-    assert len(found(write_classes(tmp_path / "grades", grade1=2, grade2=2))) == 4
+    with pytest.raises(UserError, match="numbered parts"):
+        found(write_classes(tmp_path / "plates", **{f"plate{n}": 1 for n in range(4)}))
+    assert len(found(write_classes(tmp_path / "grades", **{f"grade{n}": 1 for n in range(4)}))) == 4
 
 
 @pytest.mark.parametrize("copy", ["copy/Data", "Data/Data"])

@@ -105,7 +105,7 @@ def test_a_mistyped_name_gets_the_nearest(name, nearest):
 
 
 def test_images_too_small_for_the_backbone_are_refused():
-    with pytest.raises(UserError, match=r"(?s)8 pixels.*data\.image_size"):
+    with pytest.raises(UserError, match=r"(?s)8 px.*data\.image_size"):
         make_network("torchvision/squeezenet1_1", size=8)
 
 

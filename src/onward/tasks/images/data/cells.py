@@ -15,7 +15,7 @@ FLAGS |= dict.fromkeys(["0", "-1", "false", "no", "n"], "no")
 
 
 def tidy(cell: str) -> str:
-    cell = COLOUR_CODE.sub("", cell).translate(INVISIBLE).strip()
+    cell = cell.translate(INVISIBLE).strip()
     if cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
         return cell[2:-1]
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell
@@ -50,7 +50,7 @@ def as_flag(cell: str) -> str | None:
 
 def loosely(name: str) -> str:
     """What two spellings of one name share: `Rose.` and `rose`, or `01` and `1.0`."""
-    text = unicodedata.normalize("NFKC", name).casefold()
+    text = unicodedata.normalize("NFKC", COLOUR_CODE.sub("", name)).casefold()
     if (number := as_number(text.replace(",", "."))) is not None and abs(number) < 1e15:
         return text if number % 1 else str(int(number))
     return " ".join(text.replace("_", " ").split()).rstrip(".") or text

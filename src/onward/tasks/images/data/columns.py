@@ -125,7 +125,7 @@ def flagged(
             raise Question(
                 f"The column {name} holds {cell!r}, among columns that say yes or no.",
                 "Say with data.label_map whether that is no, yes, or an image to leave out.",
-                [{"data.label_map": {**label_map, cell: new}} for new in ("0", "1", None)],
+                [{"data.label_map": {**label_map, loosely(cell): new}} for new in ("0", "1", None)],
             )
     says_no, dropped = "no" in flags.values(), {c for c, value in values.items() if value is None}
     return [

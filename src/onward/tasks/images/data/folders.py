@@ -23,6 +23,7 @@ from onward.tasks.images.data.listing import (
 
 log = logging.getLogger(__name__)
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic")
+CLASS_WORD = re.compile(r"^.{0,2}$|class|label|cat|type|kind|grade|level|stage|score|digit|species")
 LAYOUT = "Use one folder a class (photos/cat, photos/dog), or name a table with data.labels=FILE."
 BY_FOLDERS, BY_SUBFOLDERS = {"data.labels_from": "folders"}, {"data.labels_from": "subfolders"}
 
@@ -155,6 +156,9 @@ def _add_classes(
             "Say which with data.labels_from, or set data.root to one of the folders.",
             [BY_FOLDERS, BY_SUBFOLDERS, {"data.root": str(folder.path / min(outer))}],
         )
+    elif not (source or are_parts) and _are_counted(outer):
+        cause = f"The folders in {shown} could be classes, or numbered parts."
+        doubt = Question(cause, LAYOUT, [BY_FOLDERS])
     for name, inside in classes:
         for side, part in inside.unwrapped().subfolders.items() if has_splits else [("", inside)]:
             label, own = composed(name), split or split_named(side)
@@ -172,6 +176,12 @@ def _folders_of(file: str) -> list[str]:
 
 def _is_numbered(name: str) -> bool:
     return bool(PARTS.search(name) or TAGGED.fullmatch(name))
+
+
+def _are_counted(folders: dict[str, Folder]) -> bool:
+    """Several share one word and a number, and that word is none for a class: kos01, kos02..."""
+    words = {re.sub(r"[\W_]*\d+$", "", name).casefold() for name in folders}
+    return len(folders) > 3 and len(words) == 1 and not CLASS_WORD.search(words.pop())
 
 
 def _are_ids(folders: dict[str, Folder]) -> bool:

@@ -19,7 +19,7 @@ PART_WORDS = (
 PARTS = re.compile(rf"(?<![a-z])({PART_WORDS})[\W_]*\d+\W*$", re.IGNORECASE)
 """The folders that a download was cut into."""
 CODE = re.compile(r"[A-Za-z]+[-_ ]?\d\w*")
-ID_WORDS = {"id", "uid", "uuid", "no", "nr", "number", "serial", "code", "key"}
+ID_WORDS = {"id", "uid", "uuid", "no", "nr", "number", "serial", "code", "key", "part", "lot"}
 PIECE = re.compile(r"[^-_ .()]+")
 FEWEST = 4  # groups in a class. Fewer are more likely to be kinds, such as indoor and outdoor
 SUBJECT, PLACE, NAME, PART = range(4)
@@ -99,14 +99,14 @@ def _candidates(listing: Listing) -> Iterator[Ids]:
     if not isinstance(listing.store, Files):
         return
     yield Ids("the id in their paths", [_found(TAGGED, name) for name in names], PLACE, True)
-    for values in zip_longest(*(name.split("/")[:-1] for name in names)):
-        are_parts = all(map(PARTS.search, set(values) - {None}))
-        yield Ids("their folders", values, PART if are_parts else PLACE)
+    for folders in zip_longest(*(name.split("/")[:-1] for name in names)):
+        are_parts = all(map(PARTS.search, filter(None, set(folders))))
+        yield Ids("their folders", folders, PART if are_parts else PLACE)
     stems = (posixpath.splitext(posixpath.basename(name))[0] for name in names)
     # The last piece of a name tells the images of a group apart.
     starts = ([stem[: piece.end()] for piece in PIECE.finditer(stem)][:-1] for stem in stems)
-    for values in zip_longest(*starts):
-        yield Ids("the start of their names", values, NAME)
+    for beginnings in zip_longest(*starts):
+        yield Ids("the start of their names", beginnings, NAME)
 
 
 def _usable(ids: Ids, classes: list[tuple[str, str | None]]) -> Ids | None:

@@ -47,7 +47,9 @@ class EarlierRun:
             match find_export(path):
                 case _, ExportManifest() as export:
                     problem = stored_objective(vars(export)).problem
-                    settings = {"data": export.preprocessing | {"problem": problem}}
+                    settings = {
+                        "data": {"fit": "crop"} | export.preprocessing | {"problem": problem}
+                    }
                     return cls(settings, export.source | vars(export))
             if KEY in (entries := read_entries(path)):
                 saved = Checkpoint(path, entries)

@@ -203,7 +203,8 @@ class Layout:
         """Whether these labels are of the kind that the other splits have."""
         if table.header[choice[0]] == self.listing.label_header != "":
             return True
-        known, labels = self._known(), set(filter(None, table.labels(choice)))
+        known = self._known()
+        labels = set(filter(None, table.labels(choice) if known else ()))
         strange = sum(known.isdisjoint(map(loosely, names_in(label))) for label in labels)
         return 2 * strange < len(labels)
 

@@ -21,12 +21,8 @@ from onward.tasks.images.data import columns
 from onward.tasks.images.data.cells import as_cell
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.decode import NamedBytes, Source
-from onward.tasks.images.data.labels import LabelTable
 from onward.tasks.images.data.listing import (
     SPLIT_WORDS,
-    ImageRecord,
-    LabelRules,
-    Listing,
     file_stamp,
     split_named,
 )
@@ -68,21 +64,6 @@ class ParquetRows:
 
     def describe(self, name: str) -> str:
         return str(self.root / name)
-
-
-def list_parquet(root: Path, files: list[str], given: Columns | None, rules: LabelRules) -> Listing:
-    """List the rows of the Parquet `files` under `root`. Without `given`, they get no labels."""
-    store = ParquetRows(root)
-    listing = Listing(store, [], origin="Parquet files", tables=[root / file for file in files])
-    for file in files:
-        with _opened(root / file) as shard:
-            table = _as_table(store, file, shard, given or {}, rules)
-        if given is None:
-            listing.images += [ImageRecord(name, "") for name in table.cells[table.file_column]]
-            continue
-        images = table.read_into(listing, table.only(table.choices))
-        listing.images += [image._replace(split=image.split or table.split) for image in images]
-    return listing
 
 
 def holds_images(path: Path) -> bool:
@@ -131,26 +112,23 @@ def _split_name(file: str) -> str:
     return re.sub(r"[\W_]*\d.*", "", named) or split_named(named) or (hub[1] if hub else "")
 
 
-def _as_table(
-    store: ParquetRows, file: str, shard: pq.ParquetFile, given: Columns, rules: LabelRules
-) -> LabelTable:
-    """With each row's name in the place of its image. Columns of nested records are blank."""
-    schema, path, rows = shard.schema_arrow, store.root / file, range(shard.metadata.num_rows)
-    header = schema.names
-    binary = [at for at, field in enumerate(schema) if _holds_bytes(field.type)]
-    image = binary[0] if len(binary) == 1 else columns.find_column("file", header, given, path)
-    if image is None or image not in binary:
-        raise columns.undecided("file", header, [[column] for column in binary], path)
-    store.add(file, header[image], shard.metadata)
-    cells: list[Sequence[str]] = [
-        [""] * len(rows)
-        if at in binary or pa.types.is_struct(field.type)
-        else list(map(as_cell, _values(shard, field.name)))
-        for at, field in enumerate(schema)
-    ]
-    cells[image] = [f"{file}#{row:06d}" for row in rows]
-    split = next(filter(None, map(split_named, reversed(file.split("/")))), None)
-    return LabelTable(path, header, cells, rows, image, given, rules, split)
+def add_shard(
+    store: ParquetRows, file: str, given: Columns
+) -> tuple[list[str], list[Sequence[str]], int]:
+    """Its header, its columns, and that of the images, which has each row's name in their place."""
+    with _opened(path := store.root / file) as shard:
+        schema, rows = shard.schema_arrow, shard.metadata.num_rows
+        header, binary = schema.names, [at for at, f in enumerate(schema) if _holds_bytes(f.type)]
+        image = binary[0] if len(binary) == 1 else columns.find_column("file", header, given, path)
+        if image is None or image not in binary:
+            raise columns.undecided("file", header, [[column] for column in binary], path)
+        store.add(file, header[image], shard.metadata)
+        cells: list[Sequence[str]] = [[""] * rows for _ in header]
+        for at, field in enumerate(schema):
+            if at not in binary and not pa.types.is_struct(field.type):
+                cells[at] = list(map(as_cell, _values(shard, field.name)))
+    cells[image] = [f"{file}#{row:06d}" for row in range(rows)]
+    return header, cells, image
 
 
 def _values(shard: pq.ParquetFile, column: str) -> list[Any]:

@@ -27,8 +27,16 @@ from onward.tasks.images.data.file_names import has_likely_classes, list_file_na
 from onward.tasks.images.data.folders import BY_FOLDERS, ClassFolders, Folder, class_folders
 from onward.tasks.images.data.groups import grouped
 from onward.tasks.images.data.label_values import settle
+from onward.tasks.images.data.labels import LabelTable
 from onward.tasks.images.data.layout import Layout, NamedTables, naming
-from onward.tasks.images.data.listing import Files, LabelRules, Listing, Question, composed
+from onward.tasks.images.data.listing import (
+    Files,
+    LabelRules,
+    Listing,
+    Question,
+    composed,
+    split_named,
+)
 from onward.tasks.images.objectives import OBJECTIVES
 
 BRIGHTEST = 16
@@ -168,28 +176,39 @@ class Source:
         apart = {os.path.relpath(path.resolve(), root.resolve()) for path in self.rules.corrections}
         files = [file for file in files if file not in apart]
         if shards := _image_shards(root, files):
-            from onward.tasks.images.data.parquet import list_parquet, of_known_splits
-
-            if not named and self.rules.labels_from != "literal":
-                shards = of_known_splits(root, shards)
-            packed = list_parquet(root, shards, None if named else self.columns, self.rules)
-            return self._relabelled(packed, named)
+            return self._relabelled(self._list_shards(root, shards, named), named)
         images = inventory.images_among(root, files)
         try:
             listing = self._list_images(root, files, images, named)
         except UserError as error:
             if named and images:  # the message is about a table that the user chose
                 raise
-            answers = getattr(error, "answers", [])
+            answers, names = getattr(error, "answers", []), [BY_NAMES] * has_likely_classes(images)
             fix = error.fix + ("" if answers else inventory.advice(root, files, images))
-            raise Question(
-                error.cause, fix, [BY_NAMES] * has_likely_classes(images) + answers
-            ) from None
+            answers = answers + names if BY_FOLDERS in answers else names + answers
+            raise Question(error.cause, fix, answers) from None
         if len({image.label for image in listing.images}) < 2:
             listing.advice = inventory.advice(root, files, images)
             if not named and not self.rules.labels_from and has_likely_classes(images):
                 cause = f"The images under {root} are in one folder, with no table of labels."
                 raise Question(cause, f"Their names may be labels.{listing.advice}", [BY_NAMES])
+        return listing
+
+    def _list_shards(self, root: Path, shards: list[str], named: NamedTables) -> Listing:
+        """Their own labels are not read if a table is `named`."""
+        from onward.tasks.images.data.parquet import ParquetRows, add_shard, of_known_splits
+
+        store, given = ParquetRows(root), {} if named else self.columns
+        if not named and self.rules.labels_from != "literal":
+            shards = of_known_splits(root, shards)
+        listing = Listing(store, [], origin="Parquet files", tables=[root / one for one in shards])
+        for file in shards:
+            header, cells, column = add_shard(store, file, given)
+            split = next(filter(None, map(split_named, reversed(file.split("/")))), None)
+            rows = range(len(cells[column]))
+            table = LabelTable(root / file, header, cells, rows, column, given, self.rules, split)
+            images = table.read_into(listing, None if named else table.only(table.choices))
+            listing.images += [image._replace(split=image.split or split) for image in images]
         return listing
 
     def _list_images(
@@ -202,7 +221,7 @@ class Source:
                 "Set data.labels=null, or data.labels_from=null and data.name_pattern=null.",
             )
         listing = Listing(Files(root), [])
-        if source not in ("literal", "folders"):
+        if source != "literal":
             for reason, find in inventory.UNWANTED.items():
                 listing.left_out |= dict.fromkeys(find(root, images), reason)
         photos = [file for file in images if file not in listing.left_out]
