@@ -16,8 +16,9 @@ from onward.tasks.images.data.augment import (
     augment_packed,
     draw_batch,
 )
+from onward.tasks.images.data.mirroring import survives_mirroring
 from onward.tasks.images.preprocessing import Preprocessing
-from tests.tasks.images.data.building import fitting, photo, write, write_classes
+from tests.tasks.images.data.building import build, fitting, photo, write, write_classes
 
 SMALL = ("model=small_cnn", "trainer.max_epochs=1", "run_dir=run")
 
@@ -68,6 +69,16 @@ def test_images_are_mirrored_only_if_their_labels_survive_it(onward, tmp_path, k
     write_strokes(tmp_path / "photos", kind)
     output = onward("train", "data.root=photos", "data.image_size=16", *SMALL).output
     assert settings(onward)["data"]["augment"] == preset and f"Augmentation: {preset}" in output
+
+
+def test_top_against_bottom_survives_a_mirror_but_not_an_upending(tmp_path):
+    for n in range(80):
+        image = photo(n)
+        image.paste("white", (0, 38 * (n % 2), 60, 38 * (n % 2) + 10))
+        (tmp_path / str(n % 2)).mkdir(exist_ok=True)
+        image.save(tmp_path / f"{n % 2}/{n}.png")
+    images = build(tmp_path, augment="none").image_sets["train"]
+    assert survives_mirroring(images) and not survives_mirroring(images, upside_down=True)
 
 
 @pytest.mark.parametrize("fit", ["crop", "pad", "squash"])

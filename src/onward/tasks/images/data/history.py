@@ -120,12 +120,10 @@ def stored_listing(
         image, drawn = now.get(was.name), (None, "train") * (was.split != "test")
         return bool(image and image.label == was.label and image.split in (was.split, *drawn))
 
-    store = (
-        listing.store
-        if listing and not isinstance(listing.store, Files)
-        else _files_of(data, manifest)
-    )
-    if all(map(is_same, manifest.images)) or not store:
+    is_packed = listing and not isinstance(listing.store, Files)
+    if all(map(is_same, manifest.images)):
+        return listing_for(data, resolved)
+    if not (store := listing.store if listing and is_packed else _files_of(data, manifest)):
         return listing_for(data, resolved)
     log.warning(
         "The data now reads otherwise than for this run, which keeps the labels and splits in its "
@@ -140,14 +138,11 @@ def stored_listing(
 def _files_of(data: ImageDataSettings, manifest: SplitManifest) -> Files | None:
     """The folder that its names start from, if a sample of the images is unchanged."""
     root = Path(data.root or (Path(data.labels).parent if isinstance(data.labels, str) else ""))
-    ending, sample = (
-        f"/{manifest.images[0].name}",
-        manifest.images[:: 1 + len(manifest.images) // SAMPLE],
-    )
+    images, ending = manifest.images, f"/{manifest.images[0].name}"
+    sample = images[:: 1 + len(images) // SAMPLE]
     paths = (f"{root}/{name}" for name in walk_names(root)) if data.root or data.labels else ()
-    for store in (
-        Files(Path(path.removesuffix(ending))) for path in paths if path.endswith(ending)
-    ):
+    for path in (path for path in paths if path.endswith(ending)):
+        store = Files(Path(path.removesuffix(ending)))
         with suppress(UnreadableImage):
             if all(digest_of(store.fetch(image.name)) == image.digest for image in sample):
                 return store

@@ -20,10 +20,10 @@ SURE = 3.5  # standard deviations above chance
 NOTABLE_IN_ALL, NOTABLE_IN_ONE = 0.2, 0.4
 
 
-def survives_mirroring(images: ImageDataset) -> bool:
+def survives_mirroring(images: ImageDataset, upside_down: bool = False) -> bool:
     places = range(0, len(images), math.ceil(len(images) / MOST_IMAGES))
     batch = torch.stack([resized(images.plain(place), SIDE) for place in places]).float()
-    changes = (_features(batch) - _features(batch.flip(3))).double()
+    changes = (_features(batch) - _features(batch.flip(2 if upside_down else 3))).double()
     changes /= changes.square().mean(0).sqrt() + 1e-3
     labels = torch.as_tensor(images.labels)[list(places)]
     targets = (functional.one_hot(labels) if labels.ndim == 1 else labels).double()

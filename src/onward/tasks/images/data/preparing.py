@@ -150,20 +150,18 @@ def resolve_data(config: C, stats: DataStats, device: str) -> C:
             "Folds are counted from 0: with data.folds=5, data.fold is 0 to 4.",
         )
     # A square needs no squashing, and a crop leaves training free to vary it.
-    is_cropped = stats.are_photos or (
-        stats.is_square and not isinstance(config.data.image_size, list)
-    )
+    is_whole_square = stats.is_square and not isinstance(config.data.image_size, list)
+    is_cropped = stats.are_photos or is_whole_square
     has_margin = config.to_tree().get("model.crop", AUTO) not in (AUTO, 1)
     config = config.resolve({"data.fit": "crop" if is_cropped or has_margin else "squash"})
     preset = usual_preset(stats.typical.short_side, stats.typical.grey)
+    preset = preset if config.data.fit == "crop" else WITHOUT_CROPS.get(preset, preset)
     config = config.resolve(
         {
             "data.problem": stats.listing.problem,
             "data.split_seed": config.seed,
             "data.val_fraction": usual_val_fraction(stats.train + stats.val),
-            "data.augment": preset
-            if config.data.fit == "crop"
-            else WITHOUT_CROPS.get(preset, preset),
+            "data.augment": preset,
             "data.augment_on": "cpu" if device == "cpu" or config.data.transform else "device",
         }
     )

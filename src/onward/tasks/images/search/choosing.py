@@ -13,6 +13,7 @@ from onward.engine.budget import MARGIN, Budget, Trial, as_span
 from onward.engine.recipe.lr_finder import RATES
 from onward.tasks.images import defaults, resolving
 from onward.tasks.images.config import ImageConfig
+from onward.tasks.images.data.mirroring import survives_mirroring
 from onward.tasks.images.data.preparing import DataStats
 from onward.tasks.images.defaults import Candidate
 from onward.tasks.images.model.building import NetworkBuilder
@@ -70,7 +71,10 @@ def _chosen(
     if left >= FEWEST_EPOCHS * timing.epoch(winner, pace.in_training()):
         tuning = chosen | {"finetune.strategy": "probe_then_full"}
         turns = defaults.with_turns(str(winner.task.config.data.augment))
-        if turns and asked.data.augment == AUTO and search.tolerates_turns(candidate, turns):
+        # A probe that cannot see a direction scores as well, or as badly, on turned images.
+        flips = (survives_mirroring(winner.data.image_sets["train"], way) for way in (False, True))
+        is_open = asked.data.augment == AUTO
+        if turns and is_open and search.tolerates_turns(candidate, turns) and all(flips):
             tuning |= {"data.augment": turns}
             tuning |= {"finetune.views": 1} if asked.finetune.views == AUTO else {}
         return tuning | _length(build(tuning), asked, budget, is_encoded=True)
