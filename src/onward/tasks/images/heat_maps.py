@@ -127,12 +127,12 @@ def _enlarged(grids: Tensor, inputs: Tensor) -> Tensor:
 def _as_grid(hidden: Tensor, inputs: Tensor) -> Tensor | None:
     """(images, rows, columns, channels), without any class and register tokens."""
     count, _, height, width = inputs.shape
-    if hidden.ndim == 3:  # the smallest patches of which there are not too many
+    if hidden.ndim == 3:
         tokens = hidden.shape[1]
-        grids = ((height // patch, width // patch) for patch in range(1, max(height, width) + 2))
-        rows, columns = next(grid for grid in grids if math.prod(grid) <= tokens)
-        if height == width:
-            rows = columns = math.isqrt(tokens)
+        rows = columns = math.isqrt(tokens)
+        if height != width:  # the smallest patches of which there are not too many
+            grids = ((height // side, width // side) for side in range(1, max(height, width) + 2))
+            rows, columns = next(grid for grid in grids if math.prod(grid) <= tokens)
         hidden = hidden[:, tokens - rows * columns :].unflatten(1, (rows, columns))
     else:
         hidden = with_channels_last(hidden, height, width)

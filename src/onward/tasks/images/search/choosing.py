@@ -87,25 +87,19 @@ def _better_fit(first: Probe, build: Build, asked: ImageConfig, budget: Budget) 
     A crop enlarges a subject in the middle, and cuts off what lies at the edge. The headers cannot
     tell which of the two counts.
     """
-    config, stats, sample = first.config, first.stats, Sample.part(first.data)
+    config, stats = first.config, first.stats
     is_open = asked.data.fit == asked.model.crop == AUTO and config.data.problem == "multiclass"
-    is_open &= asked.data.augment in (
-        AUTO,
-        None,
-        "none",
-        "flip",
-        "turn",
-    )  # the others ask for crops
-    is_whole = config.data.fit != "crop" or (config.model.crop == 1 and stats.is_square)
-    situation = replace(resolving.situation(config, stats, "cpu"), is_square=False)
-    crop = defaults.crop(situation, first.builder.spec, first.candidate.side)
-    fit = (
-        {"data.fit": "crop", "model.crop": crop}
-        if is_whole
-        else {"data.fit": "squash", "model.crop": 1.0}
-    )
-    if not is_open or (is_whole and (crop == 1 or stats.is_long)):
+    asks_for_crops = asked.data.augment not in (AUTO, None, "none", "flip", "turn")
+    if not is_open or asks_for_crops:
         return {}
+    fit: dict[str, Any] = {"data.fit": "squash", "model.crop": 1.0}
+    if config.data.fit != "crop" or (config.model.crop == 1 and stats.is_square):  # it is whole now
+        situation = replace(resolving.situation(config, stats, "cpu"), is_square=False)
+        crop = defaults.crop(situation, first.builder.spec, first.candidate.side)
+        if crop == 1 or stats.is_long:
+            return {}
+        fit = {"data.fit": "crop", "model.crop": crop}
+    sample = Sample.part(first.data)
     train, val = sample.counts
     planned = Trial(settings=first.candidate.settings | fit, train=train, val=val, metric="val/acc")
     if not budget.recall(planned):
