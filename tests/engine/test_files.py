@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from onward.engine.errors import UserError
-from onward.engine.files import writing
+from onward.engine.files import clear_abandoned, set_aside, shortened, staging, write_text, writing
+from onward.engine.outputs import write_output
 from onward.engine.run import Run, read_metrics
 from tests.runs import NOISY, saved_steps
 
@@ -17,6 +19,62 @@ def test_a_failed_write_names_the_path_the_reason_and_the_fix(tmp_path):
     assert str(caught.value) == "Cannot write to out: Is a directory.\nFix: Try elsewhere."
     with pytest.raises(UserError, match="out: no errno"), writing("out"):
         raise OSError("no errno")
+
+
+@pytest.mark.parametrize("name", ["a" * 251 + ".csv", "猫" * 85, "a." + "b" * 253])
+def test_the_longest_names_are_written_and_set_aside(tmp_path, name):
+    for text in ("first", "second"):
+        write_text(tmp_path / name, text)
+        assert ".old" in set_aside(tmp_path / name, "old").name
+    (tmp_path / name).write_text("mine")
+    write_output(tmp_path / name, 3)
+    assert {path.read_text() for path in tmp_path.iterdir()} == {"first", "second", "mine", "3\n"}
+
+
+def test_a_name_is_shortened_to_the_limit_of_its_file_system(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "pathconf", lambda *_: 143)
+    names = {shortened(tmp_path / f"{'é' * 60}{n}{'é' * 60}.jpg").name for n in range(2)}
+    assert len(names) == 2
+    assert all(len(name.encode()) <= 143 and name.endswith("é.jpg") for name in names)
+
+
+WRITER = """
+import pathlib, sys
+from onward.engine.files import staging
+with staging(pathlib.Path(sys.argv[1])) as aside:
+    (aside / "half").touch()
+    print(aside, flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_an_output_clears_only_what_killed_writers_left(tmp_path):
+    mine = {tmp_path / name for name in (".a.csv.1.partial", ".onward-mine.partial", "kept")}
+    for folder in mine:
+        folder.mkdir()
+    (link := tmp_path / f".onward-{'0' * 16}.partial").symlink_to(tmp_path / "kept")
+    command, pipes = [sys.executable, "-c", WRITER, tmp_path], {"stdin": -1, "stdout": -1}
+    with subprocess.Popen(command, **pipes) as live, subprocess.Popen(command, **pipes) as killed:
+        used, left = (Path(os.fsdecode(p.stdout.readline().strip())) for p in (live, killed))
+        killed.kill()
+        killed.wait()
+        assert (left / "half").exists()
+        with staging(tmp_path) as own:
+            write_output(tmp_path / "a.json", 1)
+            clear_abandoned(tmp_path)
+            assert set(tmp_path.iterdir()) == {*mine, link, used, own, tmp_path / "a.json"}
+        assert (used / "half").exists()
+    assert set(tmp_path.rglob("*")) == {*mine, link, tmp_path / "a.json"}
+
+
+def test_a_writer_whose_folder_is_cleared_before_its_lock_takes_another(tmp_path, monkeypatch):
+    def cleared_first(*_):
+        monkeypatch.undo()
+        shutil.rmtree(*tmp_path.iterdir())
+
+    monkeypatch.setattr(os, "lockf", cleared_first)
+    with staging(tmp_path) as aside:
+        assert aside.is_dir()
 
 
 def test_runs_of_the_same_second_get_their_own_folders(tmp_path):

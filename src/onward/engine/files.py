@@ -8,7 +8,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,6 +19,11 @@ TEMPORARY_SUFFIX = ".partial"
 CHUNK = 1 << 22
 TEMPORARY_NAME = re.compile(rf"\.(upload|.+\.[0-9a-f]+){re.escape(TEMPORARY_SUFFIX)}")
 CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+LONGEST_NAME = 255  # bytes, on nearly every file system
+KEPT_ENDING = 32  # bytes of a shortened name: its suffixes, and a number before them
+STAGING_NAME = re.compile(rf"\.onward-[0-9a-f]{{16}}{re.escape(TEMPORARY_SUFFIX)}")
+STAGING_LOCK = ".lock"
+_own_stagings: set[str] = set()  # a process cannot see its own POSIX locks
 
 
 def cache_home() -> Path:
@@ -41,12 +46,73 @@ def writing(
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a sibling path to write to. On success it is synced and renamed to `path`."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
+    temporary = shortened(path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}"))
     try:
         yield temporary
         commit(temporary, path)
     finally:
         remove(temporary)
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder in `folder`, and remove it. After a kill, `clear_abandoned` does.
+
+    Its lock shows that the writer lives, also to another container or host, as a pid would not.
+    """
+    with ExitStack() as undo:
+        while True:  # again only if another process clears the folder before it is locked
+            aside = _new_staging_name(folder)
+            _own_stagings.add(aside.name)
+            undo.callback(_own_stagings.remove, aside.name)
+            undo.callback(shutil.rmtree, aside, ignore_errors=True)
+            aside.mkdir()
+            with suppress(FileNotFoundError):
+                lock = undo.enter_context((aside / STAGING_LOCK).open("ab"))
+                with suppress(OSError, AttributeError):  # a mount without locks, or Windows
+                    os.lockf(lock.fileno(), os.F_LOCK, 0)
+            if aside.exists():
+                break
+        yield aside
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Remove the staging folders whose writers are known to have died."""
+    for aside in list(folder.glob(f".onward-*{TEMPORARY_SUFFIX}")):
+        if STAGING_NAME.fullmatch(aside.name) and aside.name not in _own_stagings:
+            with suppress(OSError):  # it is in use, another user's, or on a mount without locks
+                if aside.is_dir() and not aside.is_symlink():
+                    shutil.rmtree(_taken_over(aside))
+
+
+def _taken_over(aside: Path) -> Path:
+    with ExitStack() as held:
+        if hasattr(os, "lockf"):  # Windows refuses the rename while the writer has its file open
+            lock = held.enter_context((aside / STAGING_LOCK).open("ab"))
+            os.lockf(lock.fileno(), os.F_TLOCK, 0)
+        return aside.rename(_new_staging_name(aside.parent))
+
+
+def _new_staging_name(folder: Path) -> Path:
+    return folder / f".onward-{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
+
+
+def shortened(path: Path) -> Path:
+    """`path`, with a hash in place of the middle of a name that is too long for its folder."""
+    name, longest = os.fsencode(path.name), _longest_name(path)
+    if len(name) <= longest:
+        return path
+    mark = f"~{hashlib.sha256(name).hexdigest()[:12]}~"
+    start, end = name[: longest - len(mark) - KEPT_ENDING], name[-KEPT_ENDING:]
+    return path.with_name(start.decode(errors="ignore") + mark + end.decode(errors="ignore"))
+
+
+def _longest_name(path: Path) -> int:
+    for folder in path.parents:
+        with suppress(OSError, AttributeError):  # it is yet to be made, or this is Windows
+            limit = os.pathconf(folder, "PC_NAME_MAX")  # an encrypted folder may have 143
+            return limit if 2 * KEPT_ENDING < limit < LONGEST_NAME else LONGEST_NAME
+    return LONGEST_NAME
 
 
 def commit(written: Path, path: Path) -> None:
@@ -122,7 +188,7 @@ def copy(
 def set_aside(path: Path, suffix: str) -> Path:
     """Rename `path` to `NAME.suffix`, with a number if that is taken."""
     names = (path.with_name(f"{path.name}.{suffix}{number or ''}") for number in count())
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
+    return path.rename(next(name for name in map(shortened, names) if not os.path.lexists(name)))
 
 
 def is_temporary(path: Path) -> bool:
@@ -133,3 +199,4 @@ def clear_temporaries(folder: Path) -> None:
     """Remove what killed writers left. Only for a folder that nobody else is writing to."""
     for leftover in list(filter(is_temporary, folder.glob(".*"))):
         remove(leftover)
+    clear_abandoned(folder)

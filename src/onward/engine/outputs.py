@@ -13,11 +13,22 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
-from onward.engine.files import digest, replacing, set_aside, write_json, write_text, writing
+from onward.engine.files import (
+    TEMPORARY_SUFFIX,
+    clear_abandoned,
+    commit,
+    digest,
+    set_aside,
+    staging,
+    write_json,
+    write_text,
+    writing,
+)
 from onward.engine.run import Run
 from onward.engine.text import as_text, leaves
 
@@ -36,6 +47,7 @@ JSON_KEYS = (
     {"format", "source", "sha256"},  # an export's manifest
 )
 LARGEST_JSON = 10**8
+_clear_once = cache(clear_abandoned)  # a command may write thousands of files into one folder
 
 
 def paths_in(settings: dict[str, Any]) -> Iterator[str]:
@@ -68,7 +80,9 @@ def check_folder(output: str, inputs: Iterable[str | Path | None], key: str = "o
     path = Path(os.path.realpath(output))
     folders = (Path(source) for source in inputs if source and Path(source).is_dir())
     around = [f for f in folders if path.is_relative_to(f.resolve()) and not Run(f).exists()]
-    if around or (path.exists() and not path.is_dir()):
+    with writing(output):
+        is_taken = path.exists() and not path.is_dir()
+    if around or is_taken:
         problem = f"lies inside the input {around[0]}" if around else "is not a folder"
         raise UserError(f"{key}={output} {problem}.", f"Give {key}= a folder of its own.")
     return path
@@ -76,12 +90,14 @@ def check_folder(output: str, inputs: Iterable[str | Path | None], key: str = "o
 
 @contextmanager
 def writing_output(path: Path, key: str = "output") -> Iterator[Path]:
-    """Yield a sibling path to write to, which then takes the place of `path`."""
+    """Yield a temporary path to write to, which then takes the place of `path`."""
     with writing(path, f"Give {key}= a place that you can write to, on a disk with free space."):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
-            yield temporary
+        _clear_once(path.parent.absolute())
+        with staging(path.parent) as aside:
+            yield (temporary := aside / f"output{TEMPORARY_SUFFIX}")
             make_way(path, temporary)
+            commit(temporary, path)
 
 
 def write_output(path: Path, value: Any) -> None:

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +19,7 @@ from onward.engine.checkpoint.renaming import uncompiled
 from onward.engine.checkpoint.snapshot import map_tensors, tensors_in
 from onward.engine.console import quiet_libraries
 from onward.engine.errors import OnwardError, UserError
-from onward.engine.files import TEMPORARY_SUFFIX, commit, digest, sync
+from onward.engine.files import clear_abandoned, commit, digest, staging, sync
 from onward.engine.global_state import global_state_kept
 from onward.engine.outputs import is_output, make_way
 from onward.engine.resume.seeding import seeded
@@ -284,9 +283,12 @@ def _without_paths(value: Any) -> Any:
 @contextmanager
 def staged(folder: Path, format: str) -> Iterator[Path]:
     """Yield a path for the model. It and its neighbours enter `folder` if the block succeeds."""
-    nearest = next(place for place in (folder, *folder.parents) if place.exists())
-    with tempfile.TemporaryDirectory(TEMPORARY_SUFFIX, ".export.", nearest) as staging:
-        yield (model := Path(staging) / FORMATS[format].file_name)
+    places = [place for place in (folder, *folder.absolute().parents) if place.exists()]
+    for place in places:  # any may have been the nearest when an earlier export was killed
+        clear_abandoned(place)
+    with staging(places[0]) as aside:
+        (aside / format).mkdir()
+        yield (model := aside / format / FORMATS[format].file_name)
         folder.mkdir(parents=True, exist_ok=True)
         data, had_data = data_of(folder / model.name), has_own_data(folder / model.name)
         is_split = data_of(model).exists()
@@ -297,7 +299,7 @@ def staged(folder: Path, format: str) -> Iterator[Path]:
             make_way(folder / SCRIPT_NAME, script)
         if not is_output(manifest := manifest_of(folder / model.name)):
             make_way(manifest, manifest_of(model))
-        for file in (files := sorted(Path(staging).iterdir())):
+        for file in (files := sorted(model.parent.iterdir())):
             sync(file)  # which can take long, and must not come between two renames
         for file in files:
             commit(file, folder / file.name)

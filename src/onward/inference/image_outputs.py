@@ -2,6 +2,7 @@
 
 import filecmp
 import logging
+import os
 import re
 import shutil
 from collections import Counter
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from PIL.PngImagePlugin import PngInfo
 
+from onward.engine.files import clear_abandoned, shortened
 from onward.engine.outputs import writing_output
 from onward.inference.answers import Labels, Prediction
 from onward.inference.predictor import Outcome, Predictor
@@ -23,13 +25,20 @@ def with_copies(
     outcomes: Iterable[tuple[str, Outcome]], folder: Path
 ) -> Iterator[tuple[str, Outcome]]:
     """Passes `outcomes` on. Nothing is replaced, and a second sorting adds no second copies."""
+    _clear_abandoned_under(folder)
     if folder.is_dir() and any(folder.iterdir()):
         log.warning("%s is not empty. What it holds stays, also an earlier sorting.", folder)
     taken: Counter[Path] = Counter()
     for file, outcome in outcomes:
         for name in _folders(outcome) if isinstance(outcome, Prediction) else ():
-            _copy(Path(file), folder / name / Path(file).name, taken)
+            _copy(Path(file), shortened(folder / name) / Path(file).name, taken)
         yield file, outcome
+
+
+def _clear_abandoned_under(folder: Path) -> None:
+    """A killed command may have written into folders that this one will not."""
+    for inner, _, _ in os.walk(folder):
+        clear_abandoned(Path(inner))
 
 
 def _folders(answer: Prediction) -> list[str]:
@@ -45,7 +54,7 @@ def _copy(source: Path, wanted: Path, taken: Counter[Path]) -> None:
     while True:
         taken[wanted] += 1
         number = taken[wanted]
-        target = wanted.with_stem(f"{wanted.stem}_{number}") if number > 1 else wanted
+        target = shortened(wanted.with_stem(f"{wanted.stem}_{number}") if number > 1 else wanted)
         if not target.exists():
             with writing_output(target, "sort") as temporary:
                 shutil.copy2(source, temporary)
@@ -60,9 +69,11 @@ def with_overlays(
     """Passes `outcomes` on. A map's name keeps the file's suffix, to tell a.jpg from a.png."""
     mark, base, has_warned = PngInfo(), source if source.is_dir() else source.parent, False
     mark.add_text("Software", "Onward")
+    _clear_abandoned_under(folder)
     for file, outcome in outcomes:
         if not isinstance(outcome, Exception):
-            path, overlay = folder / f"{Path(file).relative_to(base)}.png", predictor.overlay(file)
+            path = shortened(folder / f"{Path(file).relative_to(base)}.png")
+            overlay = predictor.overlay(file)
             if path.exists() and not has_warned:
                 has_warned = True
                 log.warning("Replacing the earlier heat maps in %s.", folder)
