@@ -7,7 +7,7 @@ reject: null # adds the field known; the share of familiar images that may be re
 threads: auto # CPU threads for the model
 
 data:
-  batch_size: 32 # the most images that are scored at once
+  batch_size: auto # the most images that are scored at once; auto is 32, or fewer for ONNX on a CPU
 
 trainer:
   accelerator: auto # auto is cuda, else mps, else cpu
@@ -15,5 +15,6 @@ trainer:
 limits:
   body_mb: 20 # the most megabytes in one request
   megapixels: 50 # the most in one image
-  queue: 128 # the most images that are arriving, waiting or being scored
-  upload_seconds: 30 # the longest that a request's body may take to arrive
+  queue: 128 # the most images that have arrived and are waiting or being scored
+  connections: 512 # the most that are open; one more closes the one that has been silent longest
+  upload_seconds: 30 # the longest that a request's headers, and then its body, may each take to arrive

@@ -1,37 +1,36 @@
 """`onward serve`: answer HTTP requests with a run or an export."""
 
+import gc
 import ipaddress
 import logging
+import math
 import socket
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 from pydantic import Field, PositiveInt
 
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import Auto, Section
 from onward.engine.errors import OnwardError, UserError, import_extra
-from onward.engine.hardware.devices import choose_accelerator
+from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.inference.batcher import Batcher, Limits
-from onward.inference.loading import (
-    as_predictor,
-    name_of,
-    open_model,
-    reads_files,
-    unmasked,
-    use_threads,
-)
+from onward.inference.onnx_program import CUDA
 from onward.inference.predictor import Predictor
+from onward.inference.without_torch import find_onnx, lean_predictor
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
+USUAL_BATCH = 32
+LEAN_BATCH = 3 * 224 * 224  # input numbers. On a CPU, more at once take memory and save no time
 
 
 class Batches(Section):
-    batch_size: PositiveInt
+    batch_size: PositiveInt | Auto
 
 
 class Device(Section):
@@ -54,14 +53,17 @@ class ServeOptions(Section):
 def run(request: Request) -> None:
     options = compose_options(ServeOptions, request)
     uvicorn: Any = import_extra("uvicorn", "serve", "onward serve")
-    for module in ("fastapi", "python_multipart"):
+    for module in ("starlette", "python_multipart"):
         import_extra(module, "serve", "onward serve")
-    from onward.inference.server import application
+    from onward.inference.server import server_config
 
-    predictor, name = _predictor(options, request)
-    app = application(
-        Batcher(predictor, options.data.batch_size), options.limits, options.top_k, name
-    )
+    predictor, name, batch_size = _without_torch(options) or _with_torch(options, request)
+    if options.reject:
+        predictor = predictor.rejecting(options.reject)
+    if isinstance(options.data.batch_size, int):
+        batch_size = options.data.batch_size
+    config = server_config(Batcher(predictor, batch_size), options.limits, options.top_k, name)
+    _allow_more_open_files()
     with _listen(options.host, options.port) as listener, stop_request.deferred():
         host, port, *_ = listener.getsockname()
         if not ipaddress.ip_address(host).is_loopback:
@@ -69,11 +71,39 @@ def run(request: Request) -> None:
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         log.info("Serving %s at %s\nTry it at %s/docs, or with:", name, url, url)
         log.info("  curl --data-binary @FILE %s/predict", url)
-        config = uvicorn.Config(app, log_config=None, access_log=False, ws="none")
         _serve_until_stopped(uvicorn.Server(config), listener)
 
 
-def _predictor(options: ServeOptions, request: Request) -> tuple[Predictor, str]:
+def _without_torch(options: ServeOptions) -> tuple[Predictor, str, int] | None:
+    """The predictor of an ONNX export, its name, and the batch size that suits it."""
+    device, threads = options.trainer.accelerator, options.threads
+    if not (export := find_onnx(Path(options.ckpt_path), device)):
+        return None
+    gc.collect()  # the command line collects rarely, for speed. Here memory counts for more
+    gc.set_threshold(700)
+    if not isinstance(threads, int):
+        threads = threads_from_environment() or available_cores()
+    if not (predictor := lean_predictor(export, device, threads, bool(options.reject))):
+        return None
+    session, size = predictor.forward.session, USUAL_BATCH
+    if CUDA not in session.get_providers():
+        size = min(size, max(1, LEAN_BATCH // math.prod(session.get_inputs()[0].shape[1:])))
+    return predictor, f"{export[0]} (exported at step {export[1].source['step']})", size
+
+
+def _with_torch(options: ServeOptions, request: Request) -> tuple[Predictor, str, int]:
+    import torch
+
+    from onward.engine.hardware.devices import choose_accelerator
+    from onward.inference.loading import (
+        as_predictor,
+        name_of,
+        open_model,
+        reads_files,
+        unmasked,
+        use_threads,
+    )
+
     use_threads(options.threads)
     saved = open_model(options.ckpt_path, options.run_dir)
     if not reads_files(saved, request.trusted):
@@ -85,7 +115,17 @@ def _predictor(options: ServeOptions, request: Request) -> tuple[Predictor, str]
     predictor = as_predictor(unmasked(saved, request), device, request.trusted)
     with torch.inference_mode():  # a model that cannot answer fails now, not at the first request
         predictor.checked_forward(predictor.example(1).to(device))
-    return predictor.rejecting(options.reject) if options.reject else predictor, name_of(saved)
+    return predictor, name_of(saved), USUAL_BATCH
+
+
+def _allow_more_open_files() -> None:
+    """Each connection takes one or two, and the usual soft limit is 1,024, or 256 on macOS."""
+    with suppress(ImportError, ValueError):  # Windows has no such limit
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10240 if hard == resource.RLIM_INFINITY else hard  # macOS allows no more
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

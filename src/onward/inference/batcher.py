@@ -21,6 +21,7 @@ class Limits(Section):
     body_mb: PositiveFloat
     megapixels: PositiveFloat
     queue: PositiveInt
+    connections: PositiveInt
     upload_seconds: PositiveFloat
 
 

@@ -2,7 +2,9 @@
 
 import logging
 import math
+import shutil
 import sys
+import tempfile
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,17 @@ from typing import Any
 import numpy as np
 
 from onward.engine.errors import import_extra
+from onward.engine.files import writing
 from onward.engine.hardware.cores import available_cores
 from onward.inference.manifests import data_of
 
 log = logging.getLogger(__name__)
 FEATURES = "features"
+FEATURES_OUTPUT = b"\x3a\x0c\x62\x0a\x0a\x08features"  # appended to a file, it adds that output
 CUDA = "CUDAExecutionProvider"
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+FREE_AFTER_RUN = "memory.enable_memory_arena_shrinkage"
+FIX_TMPDIR = "Set TMPDIR to a folder that you can write to and that has free space."
 MOST_IN_ONE_FILE = 2 * 10**9  # bytes of weights. Protobuf ends at 2 GiB, and the graph needs room
 LEAST_OUTSIDE = 256  # numbers. Shape inference reads small tensors, and only in the model's file
 PAGE = 4096  # weights that begin at a multiple can be mapped into memory
@@ -52,10 +58,47 @@ class OnnxProgram:
         return self._start(model.SerializeToString())
 
     def _start(self, model: Path | bytes) -> Any:
+        return self.runtime.InferenceSession(model, self._options(), self.providers)
+
+    def _options(self) -> Any:
         options = self.runtime.SessionOptions()
         options.intra_op_num_threads = usual_threads()
         options.add_session_config_entry(DATA_FOLDER, str(self.path.parent))
-        return self.runtime.InferenceSession(model, options, self.providers)
+        return options
+
+
+class LeanProgram(OnnxProgram):
+    """For a server: it holds the weights once, and little beside them."""
+
+    def __init__(self, path: Path, device: str, threads: int, features: bool) -> None:
+        self.threads = threads
+        self.gives_features = features and not data_of(path).exists()  # a copy would lose its data
+        super().__init__(path, device)
+        self.run_options = self.runtime.RunOptions()
+        self.run_options.add_run_config_entry(FREE_AFTER_RUN, "cpu:0")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _run(self.session, args, kwargs, self.run_options)
+
+    def with_features(self, batch: Any) -> Any:
+        return self(batch) if self.gives_features else super().with_features(batch)
+
+    def _start(self, model: Path | bytes) -> Any:
+        if not self.gives_features:
+            return super()._start(model)
+        # From a file, as a session keeps the bytes that it is given.
+        with writing(tempfile.gettempdir(), FIX_TMPDIR), tempfile.TemporaryDirectory() as folder:
+            with (copy := shutil.copyfile(self.path, Path(folder, "model.onnx"))).open(
+                "ab"
+            ) as file:
+                file.write(FEATURES_OUTPUT)
+            return super()._start(copy)
+
+    def _options(self) -> Any:
+        options = super()._options()
+        options.intra_op_num_threads = self.threads
+        options.enable_mem_pattern = options.enable_mem_reuse = False  # both hold spent buffers
+        return options
 
 
 def usual_threads() -> int:
@@ -99,10 +142,10 @@ def name_features(graph: Any) -> None:
         value.name = FEATURES if value.name == old else value.name
 
 
-def _run(session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(session: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Any = None) -> Any:
     names = [one.name for one in session.get_inputs()]
     if all(isinstance(value, np.ndarray) for value in (*args, *kwargs.values())):
-        outputs = session.run(None, dict(zip(names, args, strict=False)) | kwargs)
+        outputs = session.run(None, dict(zip(names, args, strict=False)) | kwargs, options)
     else:
         import torch
 
@@ -111,5 +154,5 @@ def _run(session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict(zip(names, (tensor for _, tensor in tensors_in(args)), strict=False))
         given |= {name.replace(".", "_"): tensor for name, tensor in tensors_in(kwargs)}
         feed = {name: tensor.cpu().contiguous().numpy() for name, tensor in given.items()}
-        outputs = list(map(torch.from_numpy, session.run(None, feed)))
+        outputs = list(map(torch.from_numpy, session.run(None, feed, options)))
     return outputs[0] if len(outputs) == 1 else tuple(outputs)

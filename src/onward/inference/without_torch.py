@@ -1,19 +1,32 @@
 """Opening an ONNX export in a program that does not want to wait for torch."""
 
+import ctypes
+import platform
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onward.config.build import locate
-from onward.inference.manifests import USUAL_PREDICTOR, ModuleManifest, find_export
-from onward.inference.onnx_program import OnnxProgram
+from onward.config.tree import Tree
+from onward.inference.manifests import USUAL_PREDICTOR, Export, ModuleManifest, find_export
+from onward.inference.onnx_program import LeanProgram, OnnxProgram
+from onward.inference.predictor import first_output
 
 STAND_INS = {USUAL_PREDICTOR: "onward.tasks.images.onnx_classifier.OnnxClassifier"}
 """For a Predictor, the class that gives its answers without torch."""
+M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -2, -3, -8  # from malloc.h
+
+
+def find_onnx(path: Path, device: str) -> Export | None:
+    """None for any other model, and for a device that only torch can check."""
+    return find_export(path, only="onnx") if device in ("auto", "cpu") else None
 
 
 def load_onnx(path: Path, device: str) -> Any:
-    """None for any other model, and for a device that only torch can check."""
-    if device not in ("auto", "cpu") or not (export := find_export(path, only="onnx")):
+    """None where torch is needed."""
+    if not (export := find_onnx(path, device)):
         return None
     model, manifest = export
     if isinstance(manifest, ModuleManifest):
@@ -22,3 +35,36 @@ def load_onnx(path: Path, device: str) -> Any:
         return None
     program = OnnxProgram(model, device)
     return locate(STAND_INS[manifest.predictor], "predictor").around(program, vars(manifest))
+
+
+def lean_predictor(export: Export, device: str, threads: int, rejects: bool) -> Any:
+    """For a server, in little memory. None where torch is needed, if only to say what is wrong."""
+    model, manifest = export
+    if isinstance(manifest, ModuleManifest):
+        settings, description = Tree(manifest.settings), manifest.task
+        name = settings.get("data._task_") and (
+            settings.get("model._predictor_") or USUAL_PREDICTOR
+        )
+    else:
+        name, description = manifest.predictor, vars(manifest)
+    if name not in STAND_INS or not {"classes", "preprocessing"} <= description.keys():
+        return None
+    references = description.get("references") if rejects else None
+    _return_freed_memory()
+    program = LeanProgram(model, device, threads, features=bool(references))
+    kind = locate(STAND_INS[name], "predictor")
+    predictor = kind.around(program, description | {"references": references})
+    with suppress(Exception):  # a model that cannot answer fails now, not at the first request
+        blank = np.zeros((1, 3, *predictor.preprocessing.shape), np.float32)
+        if first_output(program(blank)).shape == (1, len(predictor.classes)):
+            return predictor
+    return None
+
+
+def _return_freed_memory() -> None:
+    """Left to itself, glibc keeps most of the copy of the weights that loading makes."""
+    if platform.libc_ver()[0] == "glibc":
+        glibc = ctypes.CDLL(None)
+        glibc.mallopt(M_MMAP_THRESHOLD, 2**15)
+        glibc.mallopt(M_TOP_PAD, 0)
+        glibc.mallopt(M_ARENA_MAX, 1)  # threads share what each has freed

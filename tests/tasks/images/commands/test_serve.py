@@ -7,23 +7,34 @@ import re
 import select
 import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from onward import load
+from onward.inference import without_torch
+from onward.inference.manifests import ModuleManifest, find_export
+from tests.processes import PROJECT, importing
 
 LIMITS = ("limits.body_mb=0.1", "limits.megapixels=1", "limits.queue=16")
 FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
+ONNX = Path(__file__).parents[1] / "samples/format-1/a5c0db3/finished-onnx"
+WITHOUT_TORCH = """
+import sys
+from onward.cli import main
+main()
+print("Imported:", *{"torch", "lightning", "onnx"} & sys.modules.keys())
+"""
 
 
-class Server:
-    def __init__(self, onward, model, *words):
-        self.command = onward.start("serve", f"ckpt_path={model}", "port=0", *words)
-        self.command.wait_until(lambda: "curl" in self.command.output)
-        self.port = int(re.search(r"http://127\.0\.0\.1:(\d+)", self.command.output)[1])
+class Client:
+    def __init__(self, output):
+        self.port = int(re.search(r"http://127\.0\.0\.1:(\d+)", output)[1])
 
     def connect(self):
         return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120))
@@ -34,11 +45,12 @@ class Server:
             response = connection.getresponse()
             return response.status, json.load(response)
 
-    def begin(self, connection, body):
-        """Send all but the last byte."""
-        queued = self.ask(path="/health")[1]["queued"]
-        connection.request("POST", "/predict", body[:-1], {"Content-Length": str(len(body))})
-        self.command.wait_until(lambda: self.ask(path="/health")[1]["queued"] > queued)
+
+class Server(Client):
+    def __init__(self, onward, model, *words):
+        self.command = onward.start("serve", f"ckpt_path={model}", "port=0", *words)
+        self.command.wait_until(lambda: "curl" in self.command.output)
+        super().__init__(self.command.output)
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +88,13 @@ def test_a_body_and_a_form_get_the_models_own_answers(server, trained, files):
     assert (alone["label"], len(alone["top"])) == ("owl", 3)
 
 
+def test_a_forms_text_and_its_empty_file_field_are_ignored(server, files):
+    image, end = files[0].read_bytes(), b"--edge--\r\n"
+    parts = form(b"a note", name=""), form(image), form(b"", name='; filename=""')
+    body = b"".join(part.removesuffix(end) for part in parts) + end
+    assert server.ask(body, headers=FORM) == server.ask(image)
+
+
 def test_bad_requests_get_a_reason_and_harm_no_other(server, trained, files):
     good, labels = [f.read_bytes() for f in files], [p.label for p in load(trained).predict(files)]
     bad = [
@@ -95,7 +114,10 @@ def test_bad_requests_get_a_reason_and_harm_no_other(server, trained, files):
             found, answer = server.ask(body, headers=headers)
             assert found == status and said in answer["detail"], answer
         assert [answer["predictions"][0]["label"] for _, answer in served] == labels * 4
-    assert server.ask(good[0], "/predict?top_k=0")[0] == 422
+    for query in ("top_k=0", "top_k=", "top_k=1.5", "top_k=1&topk=2", "reject"):
+        status, answer = server.ask(good[0], f"/predict?{query}")
+        assert status == 422 and query.split("&")[-1].split("=")[0] in answer["detail"]
+    assert server.ask(path="/health?verbose=1")[0] == 422
     assert server.ask(path="/health")[1]["queued"] == 0
 
 
@@ -116,14 +138,48 @@ def test_it_describes_itself(server):
     assert "multipart/form-data" in api["paths"]["/predict"]["post"]["requestBody"]["content"]
     with server.connect() as connection:
         connection.request("GET", "/docs")
-        assert b"openapi.json" in connection.getresponse().read()
+        page = connection.getresponse().read()
+    assert b"openapi.json" in page and b'type="file"' in page and b"//" not in page
+    assert "confidence" in api["components"]["schemas"]["Answer"]["properties"]
 
 
-def test_a_full_queue_refuses_and_sigterm_finishes_what_is_in_flight(onward, trained, files):
-    server, body = Server(onward, trained, "limits.queue=1", "reject=0.2"), files[0].read_bytes()
+def test_an_onnx_export_is_served_without_torch(files, tmp_path):
+    words = ["serve", f"ckpt_path={ONNX}", "port=0", "reject=0.4", "threads=1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    command = [sys.executable, "-uc", WITHOUT_TORCH, *words]
+    with subprocess.Popen(command, cwd=tmp_path, env=importing(PROJECT), **pipes) as process:
+        try:
+            client = Client(process.stdout.readline())
+            status, whole = client.ask(form(*(f.read_bytes() for f in files)), headers=FORM)
+        finally:
+            process.terminate()
+        assert process.stdout.read().endswith("Imported:\n")
+    assert status == 200
+    expected = load(ONNX).predict(files, reject=0.4)
+    assert [(one["label"], one["known"], one["confidence"]) for one in whole["predictions"]] == [
+        (one.label, one.known, pytest.approx(one.confidence, abs=1e-5)) for one in expected
+    ]
+
+
+def test_an_own_modules_program_needs_no_torch_if_it_gives_logits(files, monkeypatch):
+    monkeypatch.setattr(without_torch, "_return_freed_memory", lambda: None)  # it would outlast us
+    model, manifest = find_export(ONNX)
+
+    def opened(classes, task="onward.tasks.images.task.PictureTask"):
+        about = {"classes": classes, "preprocessing": manifest.preprocessing}
+        own = ModuleManifest("onnx", {"data": {"_task_": task}}, [], about, None, {}, "")
+        return without_torch.lean_predictor((model, own), "cpu", 1, rejects=False)
+
+    assert opened(manifest.classes).predict(files[0]) == load(ONNX).predict(files[0])
+    assert opened(["too", "few"]) is None and opened(manifest.classes, task=None) is None
+
+
+def test_sigterm_finishes_what_is_in_flight(onward, trained, files):
+    server, body = Server(onward, trained, "reject=0.2"), files[0].read_bytes()
     with server.connect() as connection:
-        server.begin(connection, body)
-        assert server.ask(body)[0] == 503
+        headers = {"Content-Length": str(len(body)), "Expect": "100-continue"}
+        connection.request("POST", "/predict", body[:-1], headers)
+        assert select.select([connection.sock], [], [], 120)[0]  # the server has begun to read
         server.command.send(signal.SIGTERM)
         server.command.wait_until(lambda: "Stopping" in server.command.output)
         with pytest.raises(ConnectionError):
@@ -132,14 +188,6 @@ def test_a_full_queue_refuses_and_sigterm_finishes_what_is_in_flight(onward, tra
         (answer,) = json.load(connection.getresponse())["predictions"]
     assert answer["label"] == "cat" and "known" in answer
     server.command.finish(143)
-
-
-def test_a_stalled_upload_gives_its_place_back(onward, trained, files):
-    server = Server(onward, trained, "limits.upload_seconds=0.5")
-    with server.connect() as connection:
-        connection.request("POST", "/predict", b"half", {"Content-Length": "8"})
-        assert connection.getresponse().status == 408
-    assert server.ask(path="/health")[1]["queued"] == 0
 
 
 def test_a_taken_port_is_explained(onward, server, trained):
