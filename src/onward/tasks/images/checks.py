@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from onward.engine.console import track
 from onward.engine.diagnose.doctor import Finding, error, warning
 from onward.tasks.images.data.datasets import ImageSplits
-from onward.tasks.images.data.duplicates import MIN_SIDE, SIDE, look_alike, thumbnail
+from onward.tasks.images.data.duplicates import copies
 from onward.tasks.images.data.listing import listed
 
 IMBALANCE = 10
@@ -91,21 +89,17 @@ def _line(group: list[Sample], field: str) -> str:
 
 
 def _copies(data: ImageSplits) -> tuple[list[list[Sample]], list[list[Sample]]]:
-    """Groups with the same pixels, and groups that only look the same."""
+    """Groups with the same pixels, and groups of one image with other pixels."""
     same: dict[bytes, list[Sample]] = defaultdict(list)
-    keys, thumbnails = [], bytearray()
-    cache = data.image_sets["train"].cache
+    keys, cache = {}, data.image_sets["train"].cache
     for image in track(
         data.selection.images, "Comparing images", unit="images"
     ):  # the unscored too
-        key = hashlib.sha256((pixels := cache[image.slot]).data).digest()
-        if key not in same and min(pixels.shape[:2]) >= MIN_SIDE:
-            keys.append(key)
-            thumbnails += thumbnail(pixels).tobytes()
+        keys[image] = hashlib.sha256(cache[image.slot].data).digest()
         path = cache.reader.store.describe(image.name)
-        same[key].append(Sample(path, str(image.split), image.label))
-    alike = look_alike(np.frombuffer(thumbnails, np.uint8).reshape(-1, SIDE, SIDE))
-    near = [[sample for member in group for sample in same[keys[member]]] for group in alike]
+        same[keys[image]].append(Sample(path, str(image.split), image.label))
+    alike = (dict.fromkeys(map(keys.__getitem__, files)) for files in copies(list(keys), cache))
+    near = [[sample for key in group for sample in same[key]] for group in alike if len(group) > 1]
     return [group for group in same.values() if len(group) > 1], near
 
 

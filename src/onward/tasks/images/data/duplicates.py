@@ -1,17 +1,26 @@
-"""Finding near duplicates without comparing every pair, so that a split keeps them together."""
+"""Finding near duplicates without comparing every pair.
 
-from collections.abc import Callable
+Thumbnails show which images look alike, and a split keeps those together. Two files are called
+the same image only once they also agree at a finer scale.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
 from scipy.fft import dctn
+from scipy.ndimage import gaussian_filter, uniform_filter
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from onward.engine.console import track
 from onward.tasks.images.data.cache import ImageCache
-from onward.tasks.images.data.listing import Listing
+from onward.tasks.images.data.decode import UnreadableImage
+from onward.tasks.images.data.listing import ImageRecord, ImageStore, Listing
 from onward.tasks.images.preprocessing import Preprocessing
 
 SIDE = 32
@@ -28,6 +37,19 @@ MEAN_DIFFERENCE, LARGEST_DIFFERENCE = 4, 48
 """Of 255. Resizing and recompressing stay within these; a second shot of one scene does not."""
 MOST_TWINS = 6
 """A larger set of look-alikes shows a scene, as from a fixed camera, and not one image."""
+FINE_SIDE, WINDOW = 256, 10
+"""In pixels: of the images in the finer comparison, and of the patches that it compares."""
+FAINTEST_GRAIN, FAINTEST_MARK = 0.25, 8
+"""Variances of a patch's fine detail, in grey levels. JPEG may have made anything fainter."""
+MOST_UNRELATED = 0.07
+"""The share of a copy's patches whose grain may be unrelated to the original's."""
+
+
+class Candidate(NamedTuple):
+    store: ImageStore
+    name: str
+    label: str
+    thumbnail: np.ndarray
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:
@@ -46,14 +68,87 @@ def look_alike(thumbnails: np.ndarray) -> list[list[int]]:
     likeness = _likeness(_in_chunks(_details, thumbnails), pairs)
     # Many similar outlines suggest a common pose, as in a catalogue, so the threshold rises.
     rivals = np.bincount(pairs.ravel())[pairs].max(axis=1, initial=0)
-    copies = pairs[likeness > np.interp(rivals, *DETAIL_LIKENESS_BY_RIVALS)]
-    return _groups(copies, len(thumbnails))
+    alike = pairs[likeness > np.interp(rivals, *DETAIL_LIKENESS_BY_RIVALS)]
+    return _groups(alike, len(thumbnails))
+
+
+def copies(images: Sequence[ImageRecord], cache: ImageCache) -> list[list[ImageRecord]]:
+    """The sets of files that hold one image, whatever their labels and however many they are."""
+    joined = DisjointSet(image.digest for image in images)
+    if cache.reader.typical.short_side >= MIN_SIDE:
+        found = _candidates(_distinct(Listing(cache.reader.store, list(images))), cache)
+        digests, is_confirmed = list(found), _confirmer(list(found.values()), cache)
+        thumbnails = np.stack([one.thumbnail for one in found.values()])
+        pairs = [p for group in look_alike(thumbnails) for p in _likeliest_pairs(group, thumbnails)]
+        for i, j in track(pairs, "Comparing look-alikes", unit="pairs"):
+            if not joined.connected(digests[i], digests[j]) and is_confirmed(i, j):
+                joined.merge(digests[i], digests[j])
+    sets: dict[int, list[ImageRecord]] = {}
+    for image in images:
+        sets.setdefault(joined[image.digest], []).append(image)
+    return [files for files in sets.values() if len(files) > 1]
 
 
 def is_same(one: np.ndarray, other: np.ndarray) -> bool:
-    """Whether two thumbnails that look alike are of one image."""
+    """Whether two thumbnails that look alike may be of one image, equally bright."""
     difference = np.abs(one.astype(np.int16) - other)
     return bool(difference.mean() <= MEAN_DIFFERENCE and difference.max() <= LARGEST_DIFFERENCE)
+
+
+def agree_in_detail(one: Image.Image, other: Image.Image) -> bool:
+    """Patch by patch, as the edges that parts of one kind share would drown any overall measure.
+
+    A copy may have lost some of the grain, but it has no grain of its own, and no mark.
+    """
+    size = min(one.width, other.width), min(one.height, other.height)
+    dark, bright = sorted(
+        (np.asarray(i.resize(size), np.float32) for i in (one, other)), key=np.mean
+    )
+    if (unclipped := bright < 250).any():  # brighten the darker one, clipping it in the same way
+        low, high = dark[unclipped], bright[unclipped]
+        dark = ((dark - low.mean()) * (high.std() + 1) / (low.std() + 1) + high.mean()).clip(0, 255)
+    greys = (rgb @ np.array([0.299, 0.587, 0.114], np.float32) for rgb in (dark, bright))
+    a, b = (gaussian_filter(grey, 0.7) - gaussian_filter(grey, 2) for grey in greys)
+    aa, bb, ab = (uniform_filter(product, WINDOW) for product in (a * a, b * b, a * b))
+    shared = np.minimum(aa, bb)
+    unrelated = (shared > FAINTEST_GRAIN) & (ab < 0.3 * np.sqrt(np.abs(aa * bb)))
+    # A mark is detail that only one has. Coarse resizing adds some at edges, and JPEG anywhere.
+    marks = np.minimum(aa + bb - 2 * ab, np.abs(aa - bb)) > FAINTEST_MARK + 2 * shared
+    return bool(unrelated.mean() <= MOST_UNRELATED and not marks.any())
+
+
+def _confirmer(candidates: Sequence[Candidate], cache: ImageCache) -> Callable[[int, int], bool]:
+    """`agree_in_detail` by place. Only the images that it is asked about are decoded."""
+    sensor = cache.reader.preprocessing.sensor
+
+    @lru_cache(256)
+    def fine(place: int) -> Image.Image:
+        store, name, *_ = candidates[place]
+        image = sensor.decode(store.fetch(name), at_least=2 * FINE_SIDE)
+        return image.resize((min(image.width, FINE_SIDE), min(image.height, FINE_SIDE)))
+
+    @lru_cache(256)
+    def is_confirmed(i: int, j: int) -> bool:
+        try:
+            return agree_in_detail(fine(i), fine(j)) if i < j else is_confirmed(j, i)
+        except UnreadableImage:  # it has gone since its thumbnail was made
+            return False
+
+    return is_confirmed
+
+
+def _likeliest_pairs(group: list[int], thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
+    """A few for each member, as a group may be huge: with the first, in case all are one image,
+    and with those that differ from the group's usual look in the same way."""
+    own = thumbnails[group].astype(np.float32)
+    own = _unit((own - np.median(own, axis=0)).clip(-1, 1))
+
+    def nearest(rows: np.ndarray) -> np.ndarray:
+        count = min(NEIGHBOURS, len(group))  # the member itself is one of them
+        return np.argpartition(rows @ own.T, -count)[:, -count:].copy()
+
+    for member, partners in zip(group, _in_chunks(nearest, own).tolist(), strict=True):
+        yield from ((member, group[partner]) for partner in (0, *partners))
 
 
 def _similar_outlines(outlines: np.ndarray) -> np.ndarray:
@@ -116,19 +211,20 @@ def with_originals(listing: Listing, cache: ImageCache, *others: Listing) -> Lis
     """
     if cache.reader.typical.short_side < MIN_SIDE:
         return listing
-    distinct = sorted({p.digest: p for p in listing.images}.values(), key=lambda p: p.digest)
-    found = _thumbnails(replace(listing, images=distinct), cache)
+    found = _candidates(_distinct(listing), cache)
     for other in others:
-        found |= {d: known for d, known in _thumbnails(other, cache).items() if d not in found}
-    digests, (labels, thumbnails) = list(found), zip(*found.values(), strict=True)
-    originals, twins = {}, {}
-    for group in look_alike(np.stack(thumbnails)):
+        found |= {d: known for d, known in _candidates(other, cache).items() if d not in found}
+    digests, (_, _, labels, thumbnails) = list(found), zip(*found.values(), strict=True)
+    originals, twins, is_confirmed = {}, {}, _confirmer(list(found.values()), cache)
+    for group in track(look_alike(np.stack(thumbnails)), "Comparing look-alikes", unit="sets"):
         for i in group:
             originals[digests[i]] = digests[group[0]]
             # With another label, a small difference is what the model is there to see.
             rivals = [j for j in group[:MOST_TWINS] if j != i and labels[j] == labels[i]]
-            same = [digests[j] for j in rivals if is_same(thumbnails[i], thumbnails[j])]
-            twins[digests[i]] = tuple(same) if len(group) <= MOST_TWINS else ()
+            same = (
+                j for j in rivals if is_same(thumbnails[i], thumbnails[j]) and is_confirmed(i, j)
+            )
+            twins[digests[i]] = tuple(digests[j] for j in same) if len(group) <= MOST_TWINS else ()
     images = [
         p._replace(original=originals[p.digest], twins=twins[p.digest]) if p.digest in twins else p
         for p in listing.images
@@ -136,15 +232,20 @@ def with_originals(listing: Listing, cache: ImageCache, *others: Listing) -> Lis
     return replace(listing, images=images)
 
 
-def _thumbnails(listing: Listing, cache: ImageCache) -> dict[int, tuple[str, np.ndarray]]:
-    """Each readable image's label and thumbnail, by its digest."""
+def _distinct(listing: Listing) -> Listing:
+    images = sorted({p.digest: p for p in listing.images}.values(), key=lambda p: p.digest)
+    return replace(listing, images=images)
+
+
+def _candidates(listing: Listing, cache: ImageCache) -> dict[int, Candidate]:
+    """The readable images, by their digests."""
     fit = cache.reader.preprocessing
     tiny = THUMBNAILS.with_options("squash", fit.levels, fit.bands)
     reader = replace(cache.reader, store=listing.store, preprocessing=tiny)
     pixels = ImageCache(listing, reader, cache.limit)
     digests = track(pixels.index["digest"].tolist(), "Looking for duplicates", unit="images")
     return {
-        digest: (listing.images[slot].label, thumbnail(pixels[slot]))
-        for slot, digest in enumerate(digests)
+        digest: Candidate(listing.store, image.name, image.label, thumbnail(pixels[slot]))
+        for slot, (digest, image) in enumerate(zip(digests, listing.images, strict=True))
         if slot not in pixels.problems
     }
