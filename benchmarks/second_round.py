@@ -1,11 +1,12 @@
 """Measures `review`, `reject=` and retraining, with the real commands and default settings.
 
-    python benchmarks/second_round.py review FOLDER [--seeds 0 1 2]
+    python benchmarks/second_round.py review FOLDER [--seeds 0 1 2] [--flipped 0.1]
     python benchmarks/second_round.py reject FOLDER OTHER_DOMAIN [OTHER_DOMAIN ...]
     python benchmarks/second_round.py retrain FOLDER [FOLDER ...]
 
 Each folder holds `train` and `val`, with class folders in them. Nothing in it is changed. With
-cleanlab installed, `review` also scores `find_label_issues` on the same features.
+cleanlab installed, `review` also scores `find_label_issues` on the same features. Onward's F1 is
+that of the suspects that it calls likely.
 """
 
 import argparse
@@ -18,7 +19,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -61,17 +63,22 @@ def f1(found: set[Path], wrong: set[Path]) -> str:
     return f"F1 {2 * right / (len(found) + len(wrong)):.3f} ({right} of {len(found)} flagged)"
 
 
-def review(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
+def review(
+    work: Path, folders: list[Path], seeds: list[int], share: float = FLIPPED
+) -> Iterator[str]:
     truth = images_in(folders[0] / "train", folders[0] / "val")
     for seed in seeds:
-        flips = flipped(truth, FLIPPED, random.Random(seed))
+        flips = flipped(truth, share, random.Random(seed))
         places = lay_out(work / "photos", truth | flips)
         command(work, "train", "data.root=photos", f"run_dir=run{seed}")
         seconds = command(work, "review", f"ckpt_path=run{seed}", f"output=review{seed}")
         with (work / f"review{seed}" / "suspects.csv").open(encoding="utf-8") as table:
-            found = {Path(row["path"]) for row in csv.DictReader(table)}
+            verdicts = {Path(row["path"]): row["verdict"] for row in csv.DictReader(table)}
+        found = {path for path, verdict in verdicts.items() if verdict == "likely"}
+        doubtful = verdicts.keys() - found
         wrong = {places[file] for file in flips}
         yield f"seed {seed}, {len(wrong)} flipped: Onward {f1(found, wrong)} in {seconds:.0f} s"
+        yield f"  doubtful: {len(doubtful & wrong)} more, of {len(doubtful)} flagged"
         if importlib.util.find_spec("cleanlab"):
             yield f"  cleanlab {f1(by_cleanlab(work / f'run{seed}', [*places.values()]), wrong)}"
 
@@ -141,14 +148,20 @@ def retrain(work: Path, folders: list[Path], seeds: list[int]) -> Iterator[str]:
 
 
 def main() -> None:
-    measures = {"review": review, "reject": reject, "retrain": retrain}
+    measures: dict[str, Callable[..., Iterator[str]]] = {
+        "review": review,
+        "reject": reject,
+        "retrain": retrain,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("measure", choices=measures)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--flipped", type=float, default=FLIPPED, help="the share, for review")
     options = parser.parse_args()
+    measures["review"] = partial(review, share=options.flipped)
     folders = [folder.resolve() for folder in options.folders]
     with tempfile.TemporaryDirectory() as work:
         for line in measures[options.measure](Path(work).resolve(), folders, options.seeds):

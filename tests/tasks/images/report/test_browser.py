@@ -1,26 +1,13 @@
 import html
 import json
-import os
 import re
-import shutil
 import subprocess
 
 import pytest
 
 from tests.tasks.images.report.pages import image_report
+from tests.tasks.images.review.browser import CHROMIUM, FLAGS
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--allow-file-access-from-files",
-    *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-]
 # The report allows no scripts, so a page around it measures it in a wide and a narrow frame.
 FRAMES = """
 <iframe src="report.html" width="1300"></iframe><iframe src="report.html" width="360"></iframe>
@@ -41,8 +28,11 @@ onload = () => document.body.innerText = JSON.stringify(Array.from(frames, ({doc
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 def test_200_classes_fit_a_wide_and_a_narrow_window(tmp_path):
     frames = image_report(tmp_path / "run", 200).with_name("frames.html")
+    report = frames.with_name("report.html").read_text()
+    assert "default-src 'none'" in report and "<script" not in report and "script-src" not in report
     frames.write_text(FRAMES)
     command = [CHROMIUM, *FLAGS, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    command.append("--allow-file-access-from-files")
     dom = subprocess.run(
         [*command, frames.as_uri()], capture_output=True, text=True, timeout=120, check=True
     ).stdout

@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 import torch
 
+from onward.engine.errors import UserError
 from onward.tasks.images.model.ridge import Ridge, as_values
 from onward.tasks.images.review.features import Features
-from onward.tasks.images.review.suspects import outliers, suspects
+from onward.tasks.images.review.suspects import outliers, require_judgeable, suspects
 
 COUNT = 1200  # more than a batch
 
@@ -70,7 +71,8 @@ def test_a_value_in_the_wrong_unit_is_found(noise):
     rows = noise(COUNT, 8)
     values = (50 + 5 * rows[:, 0] + 0.3 * noise(COUNT).clamp(-3, 3)).tolist()
     labels = [repr(value / (2.54 if place == 7 else 1)) for place, value in enumerate(values)]
-    [(place, suggested)] = found(rows, labels, "regression").items()
+    listed = suspects(Features(rows, [8]), labels, range(COUNT), "regression")
+    [(place, suggested, _)] = (s for s in listed if s.verdict("regression") == "likely")
     assert (place, float(suggested)) == (7, pytest.approx(values[7], abs=1))
 
 
@@ -80,3 +82,30 @@ def test_copies_of_an_outlier_do_not_vouch_for_each_other(noise):
     places = [place for place, _ in outliers(Features(rows, [32]), originals)]
     assert sorted(places[:10]) == list(range(1100, 1110))
     assert len(places) < 0.04 * COUNT
+
+
+@pytest.mark.parametrize("problem", ["multiclass", "multilabel", "regression"])
+def test_doubtful_labels_follow_the_likely_ones_with_a_suggestion_too(noise, problem):
+    truth = torch.arange(COUNT) % 2
+    rows, labels = 2 * truth[:, None] + noise(COUNT, 4), list(map(str, truth.tolist()))
+    listed = suspects(Features(rows, [4]), labels, range(COUNT), problem)
+    verdicts = [suspect.verdict(problem) for suspect in listed]
+    assert "doubtful" in verdicts and verdicts == sorted(verdicts, reverse=True)
+    assert all(suspect.suggested != labels[suspect.place] for suspect in listed)
+    assert len(listed) < 0.05 * COUNT
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem", "cause"),
+    [
+        (["all"] * 9, "multiclass", "the same one, 'all'"),
+        (["a"] * 9 + ["b"] * 2, "multiclass", "too few classes"),
+        (list("abcdefgh"), "multiclass", "too few classes"),
+        ([""] * 9, "multilabel", "there are none"),
+        (["a", "b", "a;b", "", "", ""], "multilabel", "too few classes"),
+        (["1.0", "2.0", "3.0"], "regression", "only 3 distinct images"),
+    ],
+)
+def test_labels_that_cannot_be_judged_are_refused(labels, problem, cause):
+    with pytest.raises(UserError, match=cause):
+        require_judgeable(labels, problem)

@@ -1,10 +1,7 @@
 """A review from start to end: the images of every split, and the tables and the page."""
 
 import logging
-from collections import defaultdict
 from typing import Any
-
-from PIL import Image
 
 from onward.config.tree import Tree
 from onward.engine.checkpoint.format import Checkpoint
@@ -12,17 +9,23 @@ from onward.engine.text import some
 from onward.task import Context, Findings
 from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.data.corrections import NO_LABEL
-from onward.tasks.images.data.duplicates import with_originals
+from onward.tasks.images.data.duplicates import copies
 from onward.tasks.images.data.listing import ImageRecord
 from onward.tasks.images.data.manifest import SplitManifest
 from onward.tasks.images.data.preparing import DataStats, decoded
 from onward.tasks.images.preprocessing import Preprocessing
-from onward.tasks.images.report.sections import small
 from onward.tasks.images.review.features import fair_network, features_of
-from onward.tasks.images.review.suspects import FEWEST, outliers, suspects, too_rare, twins
+from onward.tasks.images.review.gallery import gallery
+from onward.tasks.images.review.suspects import (
+    FEWEST,
+    outliers,
+    require_judgeable,
+    suspects,
+    too_rare,
+    twins,
+)
 
 log = logging.getLogger(__name__)
-MOST_SUSPECTS, MOST_OUTLIERS, MOST_GROUPS, MOST_COPIES = 300, 60, 40, 6  # on the page
 
 
 def review(
@@ -30,11 +33,17 @@ def review(
 ) -> Findings:
     preprocessing = Preprocessing.from_dict(checkpoint.task["preprocessing"])
     listing, cache = decoded(config.data, stats, preprocessing)
-    images, problem = with_originals(listing, cache).images, listing.problem
-    labels, originals = [p.label for p in images], [p.original or p.digest for p in images]
-    manifest = SplitManifest.read(context.origin)
+    manifest, problem = SplitManifest.read(context.origin), listing.problem
+    splits = {p.digest: p.split for p in manifest.images}
+    images = [p._replace(split=p.split or splits.get(p.digest) or "") for p in listing.images]
+    # Sets whose labels disagree come first.
+    groups = sorted(copies(images, cache), key=lambda group: len({p.label for p in group}) == 1)
+    firsts = {image.digest: group[0].digest for group in groups for image in group}
+    labels, originals = [p.label for p in images], [firsts.get(p.digest, p.digest) for p in images]
+    distinct_labels = [labels[group[0]] for group in twins(labels, originals)]
+    require_judgeable(distinct_labels, problem)
     network, notes = fair_network(config, checkpoint, manifest, images)
-    if rare := too_rare([labels[group[0]] for group in twins(labels, originals)], problem):
+    if rare := too_rare(distinct_labels, problem):
         notes.append(
             f"Classes of under {FEWEST} distinct images are not judged: {some(sorted(rare))}."
         )
@@ -45,14 +54,9 @@ def review(
         notes.append("The run's data.corrections are left out. Type them again beside data.root.")
     for note in notes:
         log.warning("%s", note)
-    splits = {p.digest: p.split for p in manifest.images}
-
-    def split(image: ImageRecord) -> str:
-        return image.split or splits.get(image.digest) or ""
-
-    features = features_of(config, network, cache, [p._replace(split=split(p)) for p in images])
-    wrong, far = suspects(features, labels, originals, problem), outliers(features, originals)
-    groups = _duplicates(images, originals)
+    features = features_of(config, network, cache, images)
+    wrong = [(images[s.place], s) for s in suspects(features, labels, originals, problem)]
+    far = [(images[place], distance) for place, distance in outliers(features, originals)]
 
     def cell(label: str) -> str | float:
         return float(label) if problem == "regression" else label or NO_LABEL
@@ -60,43 +64,20 @@ def review(
     def row(image: ImageRecord) -> list[Any]:
         return [listing.store.describe(image.name), cell(image.label)]
 
-    def card(image: ImageRecord, **more: Any) -> dict[str, Any]:
-        about = {"path": row(image)[0], "label": image.label, "split": split(image)}
-        return about | more | {"image": small(Image.fromarray(cache[image.slot]))}
-
     tables = {
-        "suspects": [["path", "label", "suggested", "score"]]
-        + [[*row(images[s.place]), cell(s.suggested), round(s.score, 2)] for s in wrong],
+        "suspects": [["path", "label", "suggested", "score", "verdict"]]
+        + [[*row(p), cell(s.suggested), round(s.score, 2), s.verdict(problem)] for p, s in wrong],
         "outliers": [["path", "label", "distance"]]
-        + [[*row(images[place]), round(distance, 4)] for place, distance in far],
+        + [[*row(p), round(distance, 4)] for p, distance in far],
         "duplicates": [["path", "label", "split", "copy_set"]]
-        + [[*row(p), split(p), number] for number, group in enumerate(groups, 1) for p in group],
+        + [[*row(p), p.split, number] for number, group in enumerate(groups, 1) for p in group],
     }
-    counts = {"suspects": len(wrong), "outliers": len(far), "duplicates": len(groups)}
-    page = {
-        "template": "tasks/images/review/review.html",
-        "name": f"Review of {config.data.root or 'the data'}",
-        "total": len(images),
-        "counts": counts,
-        "notes": notes,
-        "suspects": [card(images[s.place], **s._asdict()) for s in wrong[:MOST_SUSPECTS]],
-        "outliers": [card(images[place], distance=d) for place, d in far[:MOST_OUTLIERS]],
-        "duplicates": [
-            (len(group), list(map(card, group[:MOST_COPIES]))) for group in groups[:MOST_GROUPS]
-        ],
-    }
+    page = gallery(listing, cache.reader, wrong, far, groups)
+    page |= {"name": f"Review of {config.data.root or 'the data'}", "notes": notes}
     summary = (
-        f"Reviewed {len(images)} images. Suspect labels: {len(wrong)}. Outliers: {len(far)}. "
-        f"Sets of duplicates: {len(groups)}.\nTo correct a label, edit `label` "
-        "in suspects.csv; a blank drops the image. Then train with that file as data.corrections."
+        "Reviewed {total} images. Suspect labels: {likely} likely, {doubtful} doubtful. "
+        "Outliers: {outliers}. Sets of duplicates: {duplicates}.\n"
+        "A suspect may be the model's mistake, so look at each. Decide on the page, download its "
+        "table, and train with that file as data.corrections."
     )
-    return Findings(page, tables, summary)
-
-
-def _duplicates(images: list[ImageRecord], originals: list[int]) -> list[list[ImageRecord]]:
-    """Those whose labels disagree come first."""
-    copies = defaultdict(list)
-    for image, original in zip(images, originals, strict=True):
-        copies[original].append(image)
-    groups = [group for group in copies.values() if len(group) > 1]
-    return sorted(groups, key=lambda group: len({image.label for image in group}) == 1)
+    return Findings(page, tables, summary.format(total=len(images), **page["counts"]))

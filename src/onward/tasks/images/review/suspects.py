@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from onward.engine.errors import UserError
 from onward.tasks.images.data.listing import JOINER
 from onward.tasks.images.model.ridge import (
     DENSE_PENALTIES,
@@ -26,8 +27,9 @@ from onward.tasks.images.review.features import BATCH, Features
 
 FEWEST = 3  # images of a class; with fewer, leaving one out leaves nothing to learn it from
 CLEAR_MARGIN = 0.1  # in the regression's own unit, in which a class is 1 and the others 0
-CUT_OFFS = {"multiclass": math.log(100), "multilabel": math.log(19), "regression": 4.0}
+LIKELY = {"multiclass": math.log(100), "multilabel": math.log(19), "regression": 4.0}
 """Log odds against the label; for a regression, its error in robust standard deviations."""
+DOUBTFUL = {"multiclass": 0.0, "multilabel": math.log(3), "regression": 3.0}
 NEIGHBOURS = 5
 MOST_COMPARED = 8192
 FENCE = 1.5  # interquartile ranges above the third quartile, as in a box plot
@@ -38,11 +40,33 @@ class Suspect(NamedTuple):
     suggested: str
     score: float
 
+    def verdict(self, problem: str) -> str:
+        return "likely" if self.score > LIKELY[problem] else "doubtful"
+
 
 def too_rare(labels: list[str], problem: str) -> set[str]:
     """The classes that are not judged."""
     counts = Counter(name for label in labels for name in OBJECTIVES[problem].classes_in(label))
     return {name for name, count in counts.items() if count < FEWEST}
+
+
+def require_judgeable(labels: list[str], problem: str) -> None:
+    """Otherwise "no suspects" would pass for a clean bill. Copies have one label between them."""
+    names = {name for label in labels for name in OBJECTIVES[problem].classes_in(label)}
+    fewest_classes = {"multiclass": 2, "multilabel": 1, "regression": 0}[problem]
+    if len(set(labels)) < 2:
+        cause = f"every image has the same one, {labels[0]!r}" if labels[0] else "there are none"
+    elif len(labels) < 2 * FEWEST:
+        cause = f"there are only {len(labels)} distinct images"
+    elif len(names - too_rare(labels, problem)) < fewest_classes:
+        cause = f"too few classes have {FEWEST} distinct images or more"
+    else:
+        return
+    raise UserError(
+        f"No label can be checked: {cause}.",
+        f"Give data.root or data.labels at least two labels, with {FEWEST} images of each. "
+        "For images without labels, use `onward predict input=FOLDER`.",
+    )
 
 
 def twins(labels: list[str], originals: Sequence[int]) -> list[list[int]]:
@@ -56,12 +80,12 @@ def twins(labels: list[str], originals: Sequence[int]) -> list[list[int]]:
 def suspects(
     features: Features, labels: list[str], originals: Sequence[int], problem: str
 ) -> list[Suspect]:
-    """Those past the cut-off, the likeliest first. Twins are judged as one, or each would vouch."""
+    """Likely ones, then doubtful ones. Twins are judged as one, or each would vouch."""
     judge = {"multiclass": _of_classes, "multilabel": _of_labels, "regression": _of_values}[problem]
     groups = twins(labels, originals)
     firsts = [group[0] for group in groups]
     verdicts = judge(replace(features, chosen=torch.tensor(firsts)), [labels[p] for p in firsts])
-    found = [verdict for verdict in verdicts if verdict.score > CUT_OFFS[problem]]
+    found = [verdict for verdict in verdicts if verdict.score > DOUBTFUL[problem]]
     found.sort(key=lambda verdict: -verdict.score)
     return [verdict._replace(place=place) for verdict in found for place in groups[verdict.place]]
 
@@ -101,8 +125,9 @@ def _of_labels(features: Features, labels: list[str]) -> Iterator[Suspect]:
     places = torch.arange(len(labels))
     outputs = torch.cat([*_out_of_sample(features, places, targets, len(classes), as_labels)[1]])
     against = (outputs * (1 - 2 * targets)).where(targets.sum(0) >= FEWEST, -math.inf)
-    mended = targets.bool() ^ (against > CUT_OFFS["multilabel"])
-    for place, score in enumerate(against.amax(1).tolist()):
+    scores = against.amax(1)
+    mended = targets.bool() ^ ((against > LIKELY["multilabel"]) | (against == scores[:, None]))
+    for place, score in enumerate(scores.tolist()):
         names = (name for name, has in zip(classes, mended[place].tolist(), strict=True) if has)
         yield Suspect(place, JOINER.join(names), score)
 
