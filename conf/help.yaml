@@ -41,9 +41,15 @@ eval:
   examples:
     - ckpt_path=best
     - ckpt_path=runs/mine output=scores.json
+    - by=camera report=cameras.html
   guesses: &opening
     (?:model|weights|checkpoint)=(.*): Write ckpt_path={}.
     ([^=]+): To name the model, write ckpt_path={}. {usual}
+compare:
+  purpose: Score two models on the same unseen images, and show what changed.
+  examples:
+    - runs/old runs/new
+    - runs/old exports/onnx data.root=field output=change.json
 review:
   purpose: Find wrong labels, outliers and duplicates in a run's data.
   examples:

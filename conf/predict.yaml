@@ -2,6 +2,7 @@
 # keeps the run's data.* and trainer.accelerator unless you type others, as eval does.
 ckpt_path: best # best, last, a checkpoint, a run folder or an export
 run_dir: null # where best and last are looked for; null is the newest run
+recall: null # as in defect:0.95, in the place of the model's own; false sets no such threshold
 input: null # the file or the folder to predict
 output: null # a CSV file, or for your own task also .pt or .jsonl; null prints the rows
 top_k: 1 # how many classes to give for each file

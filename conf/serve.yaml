@@ -4,6 +4,7 @@ host: 127.0.0.1 # only this machine reaches it; 0.0.0.0 lets every other in, wit
 port: 8000 # the TCP port; 0 takes a free one
 top_k: 5 # how many classes `top` has, unless a request says
 reject: null # adds the field known; the share of familiar images that may be rejected, say 0.05
+recall: null # as in defect:0.95, in the place of the model's own; false sets no such threshold
 threads: auto # CPU threads for the model
 
 data:

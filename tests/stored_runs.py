@@ -30,7 +30,9 @@ def close(value):
 def assert_scores_as_it_did(onward, name, then, *words):
     onward("eval", OWN, f"ckpt_path={name}", "output=scores.json", *words)
     now = json.loads((onward.cwd / "scores.json").read_text())
-    assert now["metrics"] == close(then["scores"]["metrics"])
+    added = tuple(f"{split}/{name}" for split in ("val", "test") for name in ("ap", "auroc"))
+    old = {name: value for name, value in now["metrics"].items() if not name.startswith(added)}
+    assert old == close(then["scores"]["metrics"])
     assert now["global_step"] == then["scores"]["global_step"]
 
 

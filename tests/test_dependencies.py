@@ -80,7 +80,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_the_commands_import_no_extra():
     script = """
 import pkgutil, sys
-sys.modules.update(dict.fromkeys(["onnx", "onnxruntime", "fastapi", "starlette", "uvicorn"]))
+sys.modules.update(dict.fromkeys(["onnx", "onnxruntime", "starlette", "uvicorn"]))
 import onward.commands, onward.tasks
 for package in (onward.commands, onward.tasks):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):

@@ -9,7 +9,17 @@ from onward.engine import secrets
 from onward.engine.report import page
 from onward.tasks.images.config import ImageConfig, Settings
 
-for _name in ("train", "eval", "export", "predict", "drill", "sweep", "doctor", "inspect"):
+for _name in (
+    "train",
+    "eval",
+    "export",
+    "predict",
+    "drill",
+    "sweep",
+    "doctor",
+    "inspect",
+    "compare",
+):
     import_module(f"onward.commands.{_name}")
 for _name in ("onward.tasks.images.task", "onward.tasks.tabular.model", "timm"):
     import_module(_name)

@@ -93,6 +93,7 @@ class ModelAndData:
         if self.model.strict_loading:
             checkpoint.require_fit(self.model.state_dict())
         self.model.load_state_dict(checkpoint.contents["state_dict"], self.model.strict_loading)
+        self.task.restore(self.model, checkpoint.learnt)
 
     def trainer_at(
         self, world: World, checkpoint: Checkpoint, callbacks: Sequence[Callback] = ()

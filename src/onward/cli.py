@@ -10,11 +10,12 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
 from onward.commands import usage
-from onward.config.request import CONF, PROGRAMS, Program, Request
+from onward.config.request import CONF, FLAG_VALUES, PROGRAMS, SHORT_FLAGS, Program, Request
 from onward.engine import errors
 from onward.engine.console import aside, show, start_console
 from onward.engine.drill.course import Order
@@ -27,6 +28,8 @@ from onward.engine.resume.signals import Stopped, die_with_parent, stop_request
 from onward.engine.secrets import masked_word
 
 log = logging.getLogger(__name__)
+WITHOUT_KEYS = {"new": ["output"], "compare": ["a", "b"]}
+"""What a verb's bare words stand for, in their order."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,8 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     program = None
     if words[:1] == ["drill"] and "--" in words:  # all that follows is the drilled program's own
         words, program = words[: (end := words.index("--"))], words[end + 1 :]
-    if words[:1] == ["new"]:  # its folder needs no key
-        words[1:] = [w if re.match(r"-|\w+=", w) else f"output={w}" for w in words[1:]]
+    if words and words[0] in WITHOUT_KEYS:
+        words[1:] = _with_keys(words[1:], WITHOUT_KEYS[words[0]])
     try:
         if "--version" in words:
             show(usage.versions())
@@ -87,6 +90,16 @@ def as_program(
     name = ["--config-name", config_name] if config_name != "train" else []
     folder = ["--config-dir", str(configs)] if configs else []
     return lambda: sys.exit(main(["train", "--program", str(file), *name, *sys.argv[1:], *folder]))
+
+
+def _with_keys(words: list[str], keys: list[str]) -> list[str]:
+    free, named = [key for key in keys if not any(w.startswith(f"{key}=") for w in words)], []
+    for before, word in pairwise(["", *words]):
+        is_bare = not (
+            re.match(r"-|[+~]*[\w.]+=", word) or SHORT_FLAGS.get(before, before) in FLAG_VALUES
+        )
+        named.append(f"{free.pop(0)}={word}" if is_bare and free else word)
+    return named
 
 
 def _prepare_process() -> None:

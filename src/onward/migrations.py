@@ -66,6 +66,8 @@ def settings(stored: Stored) -> Stored:
     if "root" in data and not data.keys() & {"_target_", "_task_"}:
         _add_image_settings(new)
     _keep_batches(new)
+    if "split_by" in data:  # there was always one fold to validate on, and by default the first
+        data["fold"] = (data.get("fold") or 0) if data.get("folds") else None
     if data.get("labels_from") == "format1":  # also once a5c0db3 had continued such a run
         data["labels_from"] = "literal"
         _group(new, "model")["keep_strategy"] = True

@@ -51,6 +51,7 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
     run.update(
         standard_errors={},
         advice="",
+        verdict=[],
         classes=description.get("classes", []),
         counts=description.get("counts", {}),
         effective_counts=description.get("effective_counts", {}),
@@ -62,16 +63,20 @@ def announce_start(plan: RunPlan, description: dict[str, Any], changes: list[str
 def announce_finish(
     plan: RunPlan, parts: ModelAndData, step: int, best: Checkpoint, test_scores: dict[str, float]
 ) -> None:
-    metrics = best.ours["metrics"] | test_scores
-    extras = parts.task.summarize(parts.data, parts.model, best.step, metrics)
+    conclusion = parts.task.conclude(parts.data, parts.model, best.ours["metrics"] | test_scores)
+    metrics, monitor = conclusion.metrics, plan.config.checkpoint.monitor
+    headline = {name: v for name, v in metrics.items() if name.count("/") <= 1 or name == monitor}
+    extras = conclusion.facts | parts.task.summarize(parts.data, parts.model, best.step, metrics)
     plan.run.update(
         status="finished", global_step=step, best_step=best.step, metrics=metrics, **extras
     )
-    advice = extras.get("advice", "")
-    intervals = in_words(intervals_of(plan.run.summary, plan.stored_settings()))
-    report = write_report(plan.run, plan.request, parts)
-    monitor = plan.config.checkpoint.monitor
-    headline = {name: v for name, v in metrics.items() if name.count("/") <= 1 or name == monitor}
+    report = write_report(plan.run, plan.request, parts, whole=not plan.is_fold)
+    if plan.is_fold:
+        log.info("This fold: %s", figures(headline))
+        return
+    lines = [figures(headline) or "(no validation)"]
+    lines += in_words(intervals_of(plan.run.summary, plan.stored_settings()))
+    lines += [*conclusion.lines, *_on_time(plan, extras.get("advice", ""))]
     commands = [plan.command("eval", "ckpt_path=best")]
     if plan.config.model.predictor and "architecture" in parts.description:
         if type(parts.task).review is not Task.review:
@@ -83,7 +88,7 @@ def announce_finish(
         step,
         duration(time.time() - plan.request.started),
         best.step,
-        "\n  ".join([figures(headline) or "(no validation)", *intervals, *_on_time(plan, advice)]),
+        "\n  ".join(lines),
         report,
         "\n  ".join([*commands, shlex.join(["tensorboard", "--logdir", str(plan.run.folder)])]),
     )

@@ -11,7 +11,7 @@ from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 
-from onward import outcome
+from onward import folds, outcome
 from onward.building import ModelAndData, builds_late, model_of, overriding, scoring_parts
 from onward.config.build import build
 from onward.config.hardware import check_batch, environment, resolve_hardware
@@ -291,22 +291,36 @@ def follow() -> None:
 
 
 def _work(world: World, plan: RunPlan | None) -> None:
-    global _current
     if plan is None:
         return
     with outcome.explained(plan, world), advising_on_memory(plan):
         program = _program(plan.request)
-        task = task_after_trials(world, plan)
-        plan.config = task.config
-        if not world.broadcast(plan.is_closed()):  # its length may have been open until now
-            _current = launch = Launch(plan, world, task)
-            try:
-                program.function(plan.config)
-            finally:
-                _current = None
-            launch.finish()
-        elif world.is_rank_zero:
-            outcome.say_nothing_to_do(plan)
+        todo = world.broadcast(folds.folds_of(plan) if world.is_rank_zero else [])
+        for number, settings in enumerate(todo):
+            opening = folds.opened(plan, number, settings) if world.is_rank_zero else nullcontext()
+            with opening as own:
+                fold = world.broadcast(None if own is None or own.is_closed() else own)
+                if fold:
+                    log.info("\nFold %d of %d:", number + 1, len(todo))
+                    _train(world, own or fold, program)
+        if todo:
+            log.info("\nThe final model, on all folds:")
+        _train(world, plan, program)
+
+
+def _train(world: World, plan: RunPlan, program: Program) -> None:
+    global _current
+    task = task_after_trials(world, plan)
+    plan.config = task.config
+    if not world.broadcast(plan.is_closed()):  # its length may have been open until now
+        _current = launch = Launch(plan, world, task)
+        try:
+            program.function(plan.config)
+        finally:
+            _current = None
+        launch.finish()
+    elif world.is_rank_zero:
+        outcome.say_nothing_to_do(plan)
 
 
 def _program(request: Request) -> Program:

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -46,16 +46,49 @@ class Context:
 
 @dataclass(frozen=True)
 class Findings:
-    """What `eval` or `review` has found, sample by sample."""
+    """What `eval`, `review` or `compare` has found, sample by sample."""
 
     page: dict[str, Any]
     """A `template`, and its values."""
     tables: dict[str, list[list[Any]]]
     """By name. The first row is the header."""
     summary: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """For the command's JSON file."""
 
 
-class Recorder(Callback, ABC):
+@dataclass(frozen=True)
+class Conclusion:
+    """What a model's scores come to."""
+
+    metrics: Metrics
+    """Those that were given, and any that the task has from elsewhere."""
+    lines: list[str] = field(default_factory=list)
+    """For the console."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """For the JSON file. The paragraphs in `verdict` open the report."""
+    is_other_data: bool = False
+
+
+@dataclass(frozen=True)
+class Rival:
+    """One of the models that `compare` is given."""
+
+    name: str
+    predictor: Any
+    record: Path
+    """The checkpoint or the export that tells best what the model was trained on."""
+
+
+class Scoring:
+    """What Recorder and Holdout share."""
+
+    def group_by(self, columns: str) -> None:
+        """Take `eval by=`. The findings then have the scores of each value."""
+        raise UserError("by= needs a task that reads a table of labels.", "Leave it out.")
+
+
+class Recorder(Scoring, Callback, ABC):
     """Watches `eval` score the model."""
 
     @abstractmethod
@@ -63,7 +96,7 @@ class Recorder(Callback, ABC):
         """With the table `predictions`."""
 
 
-class Holdout(ABC):
+class Holdout(Scoring, ABC):
     """A run's data, for scoring a Predictor without a Trainer. That is how exports are scored."""
 
     headline: str
@@ -88,6 +121,13 @@ class Holdout(ABC):
     def references(self, predictor: Any, most: int) -> dict[str, Any]:
         """The predictor's, with `reject=` calibrated again on its own features."""
 
+    def recalibrated(self, predictor: Any) -> Any:
+        """The predictor, with its calibration and thresholds set again on its own outputs."""
+        return predictor
+
+    def conclude(self, predictor: Any, metrics: Metrics) -> Conclusion:
+        return Conclusion(metrics)
+
 
 class Task(ABC, Generic[C]):
     """Only `build_data` and `build_model` are required."""
@@ -97,8 +137,14 @@ class Task(ABC, Generic[C]):
     """What `checkpoint.monitor=auto` becomes. If a task keeps this, a trial batch checks it."""
     model_needs_data = True
     """If not, `onward inspect` builds the model alone, with None for the data."""
+    takes_recall = False
 
     def __init__(self, config: C, context: Context) -> None:
+        if config.recall and not self.takes_recall:
+            raise UserError(
+                "recall= sets a threshold of an ImageClassifier, and this run has none.",
+                "Leave it out.",
+            )
         self.config, self.context = config.in_folder(context.origin), context
 
     @classmethod
@@ -118,6 +164,11 @@ class Task(ABC, Generic[C]):
         `typed` are the keys in the command. `unset` are those marked `Inherited` that nobody set.
         """
         return config
+
+    @classmethod
+    def folds(cls, config: C) -> list[dict[str, Any]]:
+        """For a cross-validation: the settings of each run that goes before this one."""
+        return []
 
     def resolve(self) -> C:
         """The settings, with none of the task's own `auto`s left. The first rank goes first."""
@@ -140,6 +191,9 @@ class Task(ABC, Generic[C]):
     def callbacks(self, data: Any, model: Any) -> list[Callback]:
         """For training."""
         return []
+
+    def restore(self, model: Any, learnt: dict[str, Any]) -> None:
+        """Give `model`, which has a checkpoint's weights, what was learnt about them."""
 
     def describe(self, data: Any, model: Any) -> dict[str, Any]:
         """Plain values for every checkpoint. `classes` and `counts` go to summary.json too.
@@ -168,6 +222,10 @@ class Task(ABC, Generic[C]):
         """For a finished run's summary.json: `standard_errors` by score, and a line of `advice`."""
         return {}
 
+    def conclude(self, data: Any, model: Any, metrics: Metrics) -> Conclusion:
+        """At the end of `train` and of `eval`."""
+        return Conclusion(metrics)
+
     def data_changes(self) -> str:
         """How the data now differs from the checkpoint's, as lines to end a message with."""
         return ""
@@ -175,7 +233,7 @@ class Task(ABC, Generic[C]):
     def recorder(self, data: Any) -> Recorder:
         """For `eval report= predictions=`."""
         raise UserError(
-            "report= and predictions= need a task that knows its samples, such as images.",
+            "report=, predictions= and by= need a task that knows its samples, such as images.",
             "Leave them out. `onward predict` writes what your predict_step returns.",
         )
 
@@ -191,6 +249,13 @@ class Task(ABC, Generic[C]):
         raise UserError(
             "`onward review` reads the features of an ImageClassifier, and this run has none.",
             "For images, run `onward train data.root=FOLDER`, and review that run.",
+        )
+
+    def compare(self, first: Rival, second: Rival) -> Findings:
+        """For `onward compare`. `resolve` has not been called."""
+        raise UserError(
+            "`onward compare` needs a task that knows its samples, such as images.",
+            "`onward runs` sets the scores of any runs side by side.",
         )
 
 

@@ -11,7 +11,7 @@ from onward.config.checking import scoring_settings
 from onward.config.compose import split_options
 from onward.config.hardware import claim_device
 from onward.config.request import Request
-from onward.config.settings import CheckpointOptions, Settings
+from onward.config.settings import CheckpointOptions, Recall, Settings
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.diagnose.known_errors import explaining
@@ -25,7 +25,7 @@ from onward.engine.text import table
 from onward.inference.export_origin import find_origin, task_for, with_exported_weights
 from onward.inference.loading import as_predictor, open_model, reads_files, unmasked
 from onward.inference.manifests import Export, files_of, manifest_of
-from onward.task import Findings
+from onward.task import Conclusion, Findings
 
 log = logging.getLogger(__name__)
 EXAMPLES = {"output": "scores.json", "report": "field.html", "predictions": "field.csv"}
@@ -35,6 +35,8 @@ Files = dict[str, Path]
 class EvalOptions(CheckpointOptions):
     report: str | None = None
     predictions: str | None = None
+    by: str | None = None
+    recall: Recall = None
 
 
 def run(request: Request) -> None:
@@ -46,7 +48,9 @@ def run(request: Request) -> None:
             return _evaluate_predictor(export, origin, options, rest)
         saved = with_exported_weights(export, origin)
     config = scoring_settings(saved, rest)
-    job = config, saved.path, export, _files(options, config, saved, export)
+    if options.recall is not None:
+        config = config.updated({"recall": options.recall})
+    job = config, saved.path, export, _files(options, config, saved, export), options.by
     return run_together(_evaluate, job, config.trainer.local_size)
 
 
@@ -66,26 +70,27 @@ def _files(
     return files
 
 
-def _evaluate(world: World, job: tuple[Settings, Path, Export | None, Files]) -> None:
-    config, path, export, files = job
+def _evaluate(world: World, job: tuple[Settings, Path, Export | None, Files, str | None]) -> None:
+    config, path, export, files, by = job
     checkpoint = open_checkpoint(str(path))
     if export:
         checkpoint, path = with_exported_weights(export, checkpoint), export[0]
     claim_device(config, world)
     with explaining():
         parts = scoring_parts(config, checkpoint)
-        recorders = [parts.task.recorder(parts.data)] if files.keys() - {"output"} else []
-        metrics = parts.score(world, checkpoint, ["val", "test"], callbacks=recorders)
-    if not metrics:
-        raise UserError("There is nothing to score.", "Give the task a validation or a test split.")
+        recorder = parts.task.recorder(parts.data) if by or files.keys() - {"output"} else None
+        if recorder and by:
+            recorder.group_by(by)
+        callbacks = [recorder] if recorder else []
+        metrics = parts.score(world, checkpoint, ["val", "test"], callbacks=callbacks)
+    conclusion = _required(parts.task.conclude(parts.data, parts.model, metrics))
     if not world.is_rank_zero:
         return
-    facts = {"metrics": metrics, "checkpoint": str(path), "global_step": checkpoint.step}
+    facts = {"checkpoint": str(path), "global_step": checkpoint.step}
     kept = ("classes", "counts", "effective_counts")
     facts |= {key: value for key, value in parts.description.items() if key in kept}
-    _write(
-        facts, config.to_dict(), files, lambda: recorders[0].findings(parts.model, checkpoint.step)
-    )
+    find = partial(recorder.findings, parts.model, checkpoint.step) if recorder else None
+    _write(conclusion, facts, config.to_dict(), files, find)
 
 
 def _evaluate_predictor(
@@ -96,40 +101,56 @@ def _evaluate_predictor(
     files = _files(options, task.config, origin, export)
     claim_device(task.config.on_one_device(), World())
     device = "cpu" if export[1].format == "onnx" else task.config.trainer.accelerator
-    predictor, holdout = (
-        as_predictor(unmasked(export, rest), device, rest.trusted),
-        task.holdout(),
-    )
+    predictor = as_predictor(unmasked(export, rest), device, rest.trusted)
+    predictor, holdout = predictor.with_recall(options.recall), task.holdout()
+    if options.by:
+        holdout.group_by(options.by)
     metrics: dict[str, float] = {}
     for split in filter(holdout.counts.get, ("val", "test")):
         metrics |= holdout.score(predictor, split)
-    if not metrics:
-        raise UserError(
-            "There is nothing to score.", "Give data with a validation or a test split."
-        )
-    facts: dict[str, Any] = {"metrics": dict(sorted(metrics.items())), "checkpoint": str(export[0])}
-    facts |= {"global_step": step, "classes": predictor.classes, "counts": holdout.counts}
+    conclusion = _required(holdout.conclude(predictor, dict(sorted(metrics.items()))))
+    facts: dict[str, Any] = {"checkpoint": str(export[0]), "global_step": step}
+    facts |= {"classes": predictor.classes, "counts": holdout.counts}
     facts |= {"effective_counts": holdout.effective_counts} if holdout.effective_counts else {}
     settings = {"data": task.config.data.to_dict()}  # no Trainer limits these scores
-    _write(facts, settings, files, partial(holdout.findings, predictor, step))
+    is_wanted = options.by or files.keys() - {"output"}
+    find = partial(holdout.findings, predictor, step) if is_wanted else None
+    _write(conclusion, facts, settings, files, find)
+
+
+def _required(conclusion: Conclusion) -> Conclusion:
+    if not conclusion.metrics:
+        raise UserError(
+            "There is nothing to score.",
+            "Give data with a validation or a test split, or name other data as data.root.",
+        )
+    return conclusion
 
 
 def _write(
-    facts: dict[str, Any], settings: dict[str, Any], files: Files, find: Callable[[], Findings]
+    conclusion: Conclusion,
+    facts: dict[str, Any],
+    settings: dict[str, Any],
+    files: Files,
+    find: Callable[[], Findings] | None,
 ) -> None:
-    metrics, intervals = facts["metrics"], intervals_of(facts, settings)
-    rows = [(name, f"{value:.4f}") for name, value in metrics.items()]
-    lines = [table((), rows), *in_words(intervals)]
+    metrics = conclusion.metrics
+    facts = {"metrics": metrics} | facts | conclusion.facts
+    intervals = intervals_of(facts, settings)
+    prefix = "val/" if conclusion.is_other_data else ""  # these images validated nothing
+    rows = [(name.removeprefix(prefix), f"{value:.4f}") for name, value in metrics.items()]
+    named = {name.removeprefix(prefix): interval for name, interval in intervals.items()}
+    lines = [table((), rows), *in_words(named), *conclusion.lines]
     log.info("%s, step %d:\n%s", facts["checkpoint"], facts["global_step"], "\n".join(lines))
-    if "output" in files:
-        write_output(files["output"], metrics | facts)  # both flat and as summary.json has them
-    if not files.keys() - {"output"}:
-        return
-    findings = find()
+    findings = find() if find else Findings({}, {})
+    if findings.summary:
+        log.info("%s", findings.summary)
+    if "output" in files:  # both flat and as summary.json has them
+        write_output(files["output"], metrics | facts | findings.facts)
     if "predictions" in files:
         write_rows(files["predictions"], findings.tables["predictions"], "predictions")
         log.info("Predictions: %s", files["predictions"])
     if "report" in files:
-        page = findings.page | {"summary": facts, "intervals": intervals}
-        write_findings(files["report"], "report", settings, **page)
+        page = {"summary": facts, "intervals": intervals, "is_other_data": conclusion.is_other_data}
+        write_findings(files["report"], "report", settings, **findings.page | page)
         log.info("Report: %s", files["report"])

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto
-from onward.config.settings import CheckpointOptions
+from onward.config.settings import CheckpointOptions, Recall
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError, require_choice
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class ExportOptions(CheckpointOptions):
     format: str | None
     quantize: Literal["int8", "fp16"] | None = None
+    recall: Recall = None
     score: bool | Auto = AUTO
     threads: PositiveInt | Auto = AUTO
 
@@ -49,7 +50,9 @@ def run(request: Request) -> None:
         real = ExportData(checkpoint, data)
         scores = ExportScores(real, options.quantize, score)
         saved = unmasked(checkpoint, request)
-        model, difference = export(saved, format, folder, request.trusted, real, scores.finish)
+        model, difference = export(
+            saved, format, folder, request.trusted, real, scores.finish, options.recall
+        )
     log.info("Exported %s (step %d) to", checkpoint.path, checkpoint.step)
     for file in files_of(model):
         log.info("  %s (%.1f MB)", file, file.stat().st_size / 1e6)
@@ -69,9 +72,10 @@ def _format(options: ExportOptions, checkpoint: Checkpoint) -> str:
     require_choice("format", format, FORMATS)
     if options.quantize and format != "onnx":
         raise UserError(f"quantize= makes an ONNX file, and format={format}.", "Use format=onnx.")
-    if (options.quantize or options.score is True) and is_own_module(checkpoint):
+    if (options.quantize or options.score is True or options.recall) and is_own_module(checkpoint):
         raise UserError(
-            "quantize= and score= need a task that can score an export, such as ImageClassifier's.",
+            "recall=, quantize= and score= need a task that can score an export, such as "
+            "ImageClassifier's.",
             "Leave them out. onnxruntime.quantization takes the file that format=onnx writes.",
         )
     return format

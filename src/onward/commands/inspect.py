@@ -106,6 +106,7 @@ def describe_export(
         "checkpoint_metrics": _headlines(manifest.source["metrics"]),
         **{key: task.get(key) for key in ("classes", "preprocessing", "objective")},
         "signature": about.get("signature"),
+        **{key: (about.get("decision") or {}).get(key) for key in ("temperature", "recall")},
         "can_reject": bool(about.get("references")),
         "sizes": {"file_bytes": sum(file.stat().st_size for file in files_of(model))},
         "sha256": manifest.sha256,

@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto, Section
-from onward.config.settings import CheckpointOptions
+from onward.config.settings import CheckpointOptions, Recall
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.console import aside, printing, track
 from onward.engine.errors import UserError, missing_path
@@ -41,7 +41,14 @@ from onward.inference.prediction_files import write_csv, writer_for
 from onward.inference.predictor import classify_together, write_table
 
 log = logging.getLogger(__name__)
-FOR_FILES = {"input": None, "top_k": 1, "reject": None, "explain": None, "sort": None}
+FOR_FILES = {
+    "input": None,
+    "top_k": 1,
+    "reject": None,
+    "recall": None,
+    "explain": None,
+    "sort": None,
+}
 
 
 class Batches(Section):
@@ -58,6 +65,7 @@ class PredictOptions(CheckpointOptions):
     input: str | None
     top_k: PositiveInt
     reject: Annotated[float, Field(gt=0, lt=1)] | None = None
+    recall: Recall = None
     explain: str | None = None
     sort: str | None = None
     threads: PositiveInt | Auto = AUTO
@@ -133,6 +141,7 @@ def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
     top_k = min(options.top_k, len(predictor.classes))
     if top_k < options.top_k:
         log.warning("top_k is %d, as there are no more classes.", top_k)
+    predictor = predictor.with_recall(options.recall)
     if options.reject:
         predictor = predictor.rejecting(options.reject)
     output = Path(options.output).resolve() if options.output else None
@@ -141,7 +150,7 @@ def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
     if not world.is_rank_zero:
         deque(outcomes, maxlen=0)
         return
-    aside(f"Model: {name}")
+    aside(" ".join([f"Model: {name}", *predictor.operating_point()]))
     if options.sort:
         outcomes = with_copies(outcomes, Path(options.sort))
     if options.explain:

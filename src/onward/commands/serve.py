@@ -15,6 +15,7 @@ from pydantic import Field, PositiveInt
 from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import Auto, Section
+from onward.config.settings import Recall
 from onward.engine.errors import OnwardError, UserError, import_extra
 from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.resume.signals import Stopped, stop_request
@@ -44,6 +45,7 @@ class ServeOptions(Section):
     port: Annotated[int, Field(ge=0, lt=2**16)]
     top_k: PositiveInt
     reject: Annotated[float, Field(gt=0, lt=1)] | None
+    recall: Recall = None
     threads: PositiveInt | Auto
     data: Batches
     trainer: Device
@@ -58,6 +60,7 @@ def run(request: Request) -> None:
     from onward.inference.server import server_config
 
     predictor, name, batch_size = _without_torch(options) or _with_torch(options, request)
+    predictor = predictor.with_recall(options.recall)
     if options.reject:
         predictor = predictor.rejecting(options.reject)
     if isinstance(options.data.batch_size, int):
@@ -69,7 +72,8 @@ def run(request: Request) -> None:
         if not ipaddress.ip_address(host).is_loopback:
             log.warning("Whoever reaches %s can use the model: there is no password.", host)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        log.info("Serving %s at %s\nTry it at %s/docs, or with:", name, url, url)
+        log.info("%s", "\n".join([f"Serving {name} at {url}", *predictor.operating_point()]))
+        log.info("Try it at %s/docs, or with:", url)
         log.info("  curl --data-binary @FILE %s/predict", url)
         _serve_until_stopped(uvicorn.Server(config), listener)
 

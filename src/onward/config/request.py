@@ -31,7 +31,12 @@ TASK_CONFS = tuple(sorted(CONF.glob("tasks/*/")))
 
 NAMED_CLASS = re.compile(rf"""(?:{"|".join(CLASS_KEYS)})['"]?\s*[:=]\s*['"]?([\w.]+)""")
 SEVERAL = ("data.labels", "data.corrections")  # may also be a list or a mapping of paths
-VERB_PLACES = {"eval": ("report", "predictions"), "predict": ("explain", "sort")}
+VERB_PLACES = {
+    "eval": ("report", "predictions", "by"),
+    "predict": ("explain", "sort"),
+    "compare": ("a", "b", "report"),
+}
+"""A verb's own keys that are taken as typed."""
 HYDRA_WORD = re.compile(r"[+~]*hydra[./]")
 PLAIN_RUN_DIR = re.compile(r"""\+*hydra\.run\.dir=(['"]?)((?!.*\$\{).*)\1""")
 SWEPT_KEY = re.compile(r"""\+*([^=]+)=(\w+\(|[^\[{'"]*,)""")

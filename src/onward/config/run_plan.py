@@ -50,6 +50,8 @@ class RunPlan:
     before: Settings | None = None
     """The checkpoint's settings."""
     has_begun: bool = False
+    is_fold: bool = False
+    """It is a part of a cross-validation."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint is large, so it travels to other ranks as its path."""

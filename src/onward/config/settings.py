@@ -61,6 +61,14 @@ LossScale = Annotated[float, Field(ge=2**-64, le=2**64)]
 Precision = Literal["32-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true", "64-true"]
 ShortPrecision = Literal[32, 16, 64, "bf16", "32", "16", "64"]
 Mode = Literal["min", "max"]
+Recall = (
+    Annotated[str, Field(description="a class and a share such as defect:0.95")]
+    | Annotated[list[str], Field(description="a list of those")]
+    | Annotated[dict[str, float], Field(description="a group such as {defect:0.95}")]
+    | float
+    | Literal[False]
+    | None
+)
 
 
 def _duration(span: str | Mapping[Any, float]) -> timedelta:
@@ -228,6 +236,7 @@ class Settings(Section):
     test: Annotated[bool, HARMLESS] = True
     budget: Annotated[Span | None, HARMLESS] = None  # what it chooses is stored as settings
     end_step: Annotated[PositiveInt | None, HARMLESS] = None
+    recall: Annotated[Recall, FIXED] = None
     seed: NonNegativeInt
     threads: PositiveInt | Auto
     cuda_graph: Annotated[bool, HARMLESS] = False  # a replay is checked to give the same bits

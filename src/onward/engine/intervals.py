@@ -29,15 +29,18 @@ def wilson(share: float, count: int) -> Interval:
     return Interval(max(middle - half, 0), share, min(middle + half, 1))
 
 
+def is_whole(limit_batches: float | None) -> bool:
+    """Whether a score is of its whole split. Under a limit of 0, no Trainer has given it."""
+    return not limit_batches or (isinstance(limit_batches, float) and limit_batches == 1)
+
+
 def intervals_of(summary: dict[str, Any], settings: dict[str, Any]) -> dict[str, Interval]:
     """For the scores in a summary.json whose number of samples, or standard error, is known."""
     metrics, intervals = summary.get("metrics") or {}, {}
     errors, trainer = summary.get("standard_errors") or {}, settings.get("trainer") or {}
     for name, score in metrics.items():
         split, _, kind = name.partition("/")
-        limit = trainer.get(f"limit_{split}_batches")
-        is_whole = limit is None or (isinstance(limit, float) and limit == 1)
-        if not (is_whole and isinstance(score, int | float)):
+        if not (is_whole(trainer.get(f"limit_{split}_batches")) and isinstance(score, int | float)):
             continue
         # Related samples, such as those of one patient, count as one.
         counts = summary.get("effective_counts") or summary.get("counts", {})

@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 RUNS = Path("runs")
 SPLIT_FILE = "split.jsonl"
 """A task may list its samples in it: a header, then [name, label, split, digest] a line."""
-FREE_TEXT = ("command", "typed", "error", "events", "advice", "search")  # in summary.json
+FOLDS = "folds"
+"""The folder in which a cross-validation has a run for each fold."""
+FREE_TEXT = ("command", "typed", "error", "events", "advice", "search", "verdict")
+"""In summary.json."""
 _NOT_IN_NAMES = re.compile(r'[/\\:*?"<>|]')  # of files, on Windows
 _updating = threading.Lock()  # the checkpoint writer's thread updates the summary too
 NATIVE_LOCK = ".lock-held"
@@ -87,6 +90,7 @@ class _Summary(BaseModel, strict=True, defer_build=True):
     events: list[_Event] = []
     search: dict[str, Any] = {}
     advice: str = ""
+    verdict: list[str] = []
 
 
 class Run:

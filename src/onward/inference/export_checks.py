@@ -200,8 +200,11 @@ class ExportScores:
         self.quantize, self.holdout = quantize, _scored_on(data, quantize) if score else None
         self.rows: list[Row] = []
         self.kept: Row | None = None
+        self.model: Predictor | None = None
+        """The one that was exported, or the quantized one that was tried last."""
 
     def finish(self, model: Path, original: Predictor) -> None:
+        self.model = self.original = original
         if not (self.holdout or self.quantize):
             return
         _, manifest = find_export(model) or (None, None)
@@ -219,6 +222,19 @@ class ExportScores:
         replace(manifest, scores=self.kept.scores or None).write_beside(model)
 
     def report(self) -> None:
+        promises = self.model.operating_point() if self.model else []
+        for line in promises:
+            log.info("%s", line)
+        if (
+            promises
+            and self.quantize
+            and self.model
+            and self.model.decision == self.original.decision
+        ):
+            log.warning(
+                "The thresholds were set before quantization, which needs the run's validation "
+                "images to set them again. Check the recall with `onward eval` on this export."
+            )
         if not self.kept:
             return
         log.info("%s", self._table())
@@ -260,7 +276,8 @@ class ExportScores:
             references = self.holdout.references(self._opened(model, manifest), MOST_SCORED)
             manifest = replace(manifest, references=references)
         manifest = replace(manifest, sha256=digest(model), data_sha256=data_digest(model))
-        return replace(manifest, quantization=self.kept.name)
+        assert self.model
+        return replace(manifest, quantization=self.kept.name, decision=self.model.decision)
 
     def _first_within_a_point(
         self, whole: Path, model: Path, manifest: ExportManifest
@@ -275,7 +292,9 @@ class ExportScores:
         layout = onnx.load(whole, load_external_data=False)
         for name, method in methods(layout, str(self.quantize), batches).items():
             save(method(onnx.load(whole)), model)
-            row = self._measure(name, model, self._opened(model, manifest))
+            opened = self._opened(model, manifest)
+            self.model = quantized = self.holdout.recalibrated(opened) if self.holdout else opened
+            row = self._measure(name, model, quantized)
             if row.is_finite and self._loss(row) <= POINT:
                 return row
         return None
@@ -321,6 +340,9 @@ def _scored_on(data: ExportData, quantize: str | None) -> "Holdout | None":
             f"quantize={quantize} can cost accuracy, and the export cannot be scored: {problem}",
             "Name validation data with data.root=FOLDER. score=false writes the file unscored.",
         )
+    if data.holdout:  # as after a cross-validation
+        log.info("The export is not scored, as its run has no validation images.")
+        return None
     log.warning(
         "The export is not scored: %s\nAdd data.root=FOLDER if the data has moved, or score=false.",
         problem,

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.config.settings import Recall
 from onward.config.stored import with_defaults
 from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.checkpoint.renaming import uncompiled
@@ -79,6 +80,7 @@ def export(
     trusted: Collection[str] = (),
     data: ExportData | None = None,
     finish: Callable[[Path, Predictor], None] | None = None,
+    recall: Recall = None,
 ) -> tuple[Path, float]:
     """Returns the model file, and the largest difference from the checkpoint's outputs.
 
@@ -90,7 +92,7 @@ def export(
             difference = _export_module(checkpoint, format, model, trusted, data)
             kind = predictor_for_module(checkpoint.settings, checkpoint.task, trusted) or Predictor
         else:
-            difference, original = _export_network(checkpoint, format, model, trusted, data)
+            difference, original = _export_network(checkpoint, format, model, trusted, data, recall)
             kind = type(original)
             if finish:
                 finish(model, original)
@@ -105,13 +107,15 @@ def _export_network(
     path: Path,
     trusted: Collection[str],
     data: ExportData | None,
+    recall: Recall,
 ) -> tuple[float, Predictor]:
     with _uncompiled():
         network: Any = trained_network(checkpoint, trusted)
     for tensor in (*network.parameters(), *network.buffers()):
         tensor.data = tensor.clone(memory_format=torch.contiguous_format)  # no shared storage
     kind, task = predictor_of(checkpoint)
-    original, references = kind.around(network, task, torch.device("cpu")), task.get("references")
+    original = kind.around(network, task, torch.device("cpu")).with_recall(recall)
+    references = task.get("references")
     examples = [Example.of(original.example(count)) for count in CHECKED_SIZES]
     if FORMATS[format].read_tensors:
         written: nn.Module = Weights(network.state_dict())
@@ -123,7 +127,7 @@ def _export_network(
     write_model(format, written, original.example(2), path)
     described = task["classes"], task["preprocessing"], _portable(network.architecture)
     origin = source_of(checkpoint), digest(path), str(predictor_name(checkpoint))
-    learnt = task.get("objective"), references
+    learnt = task.get("objective"), references, original.decision
     manifest = ExportManifest(format, *described, *origin, *learnt, data_sha256=data_digest(path))
     manifest.write_beside(path)
     reloaded = as_predictor(open_model(str(path)), "cpu", trusted)

@@ -38,6 +38,8 @@ class ExportManifest:
     """How the output is read, where it is not one class's logits against the others'."""
     references: dict[str, Any] | None = None
     """What `reject=` compares an image's features with."""
+    decision: dict[str, Any] | None = None
+    """The calibration, the thresholds of `recall=`, and the curves from which others can be set."""
     quantization: str | None = None
     scores: dict[str, float] | None = None
     """Its own, on the run's validation split."""

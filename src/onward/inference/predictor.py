@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # an ONNX export is opened without torch
     import torch
     from torch import Tensor, nn
 
+    from onward.config.settings import Recall
     from onward.engine.hardware.world import World
 
 Forward = Callable[["Tensor"], "Tensor"]
@@ -57,6 +58,11 @@ class Predictor(ABC):
     @property
     def answer(self) -> type[Answer]:
         return Prediction
+
+    @property
+    def decision(self) -> dict[str, Any] | None:
+        """Its calibration and thresholds, as an export stores them."""
+        return None
 
     @classmethod
     def steps(cls, description: dict[str, Any]) -> tuple[str, ...]:
@@ -125,6 +131,16 @@ class Predictor(ABC):
     def rejecting(self, share: float) -> Self:
         """The same, with answers that say `known`. It rejects about `share` of familiar inputs."""
         raise UserError(f"{type(self).__name__} cannot reject inputs.", "Leave reject= out.")
+
+    def with_recall(self, recall: Recall) -> Self:
+        """The same, with the thresholds for the setting `recall`. None keeps those that it has."""
+        if recall:
+            raise UserError(f"{type(self).__name__} sets no thresholds.", "Leave recall= out.")
+        return self
+
+    def operating_point(self) -> list[str]:
+        """A sentence for each recall that it promises."""
+        return []
 
     def overlay(self, file: str) -> Image:
         """The input under a heat map of what its answer rests on."""

@@ -140,8 +140,8 @@ def describe(entries: Sequence[RunRecord], always: Sequence[str] = ()) -> str:
     if len(sets) > 1 and not (averages and is_one_data):
         parts.append(
             f"These runs have {len(sets)} different validation sets, whose scores cannot be "
-            "compared. Score each run on one folder that none was trained on:\n"
-            "  onward eval ckpt_path=RUN data.root=FOLDER"
+            "compared. To score two on the images that neither was trained on:\n"
+            "  onward compare RUN RUN"
         )
     return "\n\n".join(filter(None, parts))
 

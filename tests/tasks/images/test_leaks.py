@@ -173,7 +173,12 @@ def test_new_images_of_a_trained_group_are_not_validated_on(onward, first, tmp_p
 def test_what_is_typed_or_configured_is_not_inherited(planned, tmp_path):
     labels = table(tmp_path / "more", "more.csv", range(2))
     data = planned(labels, "data.columns.group=null", "data.val_fraction=0.3")
-    assert (data.columns.group, data.columns.label, data.folds, data.fold) == (None, "dx", None, 0)
+    assert (data.columns.group, data.columns.label, data.folds, data.fold) == (
+        None,
+        "dx",
+        None,
+        None,
+    )
     (tmp_path / "conf/experiment").mkdir(parents=True)
     (tmp_path / "conf/experiment/mine.yaml").write_text("# @package _global_\ndata: {fit: crop}")
     data = planned(labels, f"--config-dir={tmp_path / 'conf'}", "experiment=mine")

@@ -90,7 +90,9 @@ def test_every_step_of_the_page_works(onward, tmp_path, backbone):
     assert not re.search("^Best val/acc:", table, re.MULTILINE)
     assert table.count("probe") == 3
 
-    assert all("18 images are scored as val" in onward(*words).output for words in check)
+    compared, scored = (onward(*words).output for words in check)
+    assert "Of 18 images that neither was trained on" in compared
+    assert "18 images are scored" in scored
     assert [row["correct"] for row in rows_of(tmp_path / "field.csv")] == ["true"] * 18
     assert "Confusion matrix" in (tmp_path / "field.html").read_text()
     onward(*use)

@@ -110,6 +110,6 @@ def test_a_model_without_references_says_how_to_get_them(onward, images):
         "model.references=0",
     )
     onward("train", "run_dir=run", "threads=1", "logger=csv", *words)
-    assert "learnt" not in load(onward.cwd / "run")["onward"]
+    assert "references" not in load(onward.cwd / "run")["onward"]["learnt"]
     with pytest.raises(UserError, match=r"model\.references=2048"):
         package.load(onward.cwd / "run").predict(STRIPES, reject=0.1)

@@ -27,7 +27,7 @@ val_fraction: auto # the share of the images that is held out for validation
 split_seed: auto # decides which images those are; auto is the run's seed
 split_by: content # content keeps an image in its split as the data changes; order shuffles the list
 folds: null # the number of folds, for cross-validation
-fold: 0 # the fold to validate on, counted from 0
+fold: null # the one to validate on, counted from 0; null trains each, and then a model on all
 
 batch_size: auto # images in one optimizer step, over all devices; auto is about 48, or more on a GPU
 image_size: auto # the side of the square that the model sees, or [height,width], in pixels

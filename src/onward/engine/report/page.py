@@ -32,6 +32,8 @@ _TITLES = {
     "loss": "Loss",
     "acc": "Accuracy",
     "map": "Mean average precision",
+    "auroc": "Area under the ROC curve",
+    "ap": "Average precision",
     "mae": "Mean absolute error",
     "r2": "R²",
     "lr": "Learning rate",
@@ -153,9 +155,16 @@ def _read_columns(path: Path) -> dict[str, list[Point]]:
 
 
 def write_page(
-    folder: Path, notes: Sequence[str] = (), template: str = PAGE, **values: Any
+    folder: Path,
+    notes: Sequence[str] = (),
+    template: str = PAGE,
+    unused: Sequence[str] = (),
+    **values: Any,
 ) -> Path:
-    """`notes` say what is left out. A task adds sections with a `template` that extends PAGE."""
+    """`notes` say what is left out. A task adds sections with a `template` that extends PAGE.
+
+    `unused` are the beginnings of the settings that had no effect.
+    """
     run = Run(folder)
     summary = run.summary
     curves = read_curves(run.metrics_file, summary.get("global_step") or 0)
@@ -163,6 +172,8 @@ def write_page(
         settings = run.read_settings() or {}
     except UserError as error:
         settings = {"not readable": error.cause}
+    if not str((settings.get("trainer") or {}).get("precision")).startswith("16-mixed"):
+        unused = [*unused, "amp.init_", "amp.growth_", "amp.backoff_", "amp.min_", "amp.max_"]
     page = render(
         template,
         shortener(settings, folder),
@@ -172,8 +183,12 @@ def write_page(
         events=summary.get("events") or [],
         charts=curves.charts,
         notes=[*notes, *curves.notes],
-        settings=shown(settings, folder),
-        **values,
+        settings={
+            key: value
+            for key, value in leaves(shown(settings, folder)).items()
+            if not key.startswith(tuple(unused))
+        },
+        **{"verdict": summary.get("verdict")} | values,
     )
     write_text(run.report_file, page)
     return run.report_file

@@ -151,7 +151,7 @@ class ImageDataSettings(DataSettings):
     split_seed: Annotated[NonNegativeInt | Auto, INHERITED]
     split_by: Annotated[Literal["content", "order"], INHERITED]
     folds: Annotated[Annotated[int, Field(ge=2, le=1000)] | None, FOLDING]
-    fold: Annotated[NonNegativeInt, FOLDING]
+    fold: Annotated[NonNegativeInt | None, FOLDING]
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | Auto
     num_workers: Annotated[NonNegativeInt | Auto, HARMLESS, PER_MACHINE]
     image_size: Side | Shape | Auto
@@ -172,6 +172,11 @@ class ImageDataSettings(DataSettings):
     def extra_arguments(self) -> Collection[str]:
         """Those of the data module, and so any that the user adds to it."""
         return keywords_of(locate(self.target, "data._target_")) - {"splits"}
+
+    @property
+    def is_on_all_folds(self) -> bool:
+        """The final model of a cross-validation, which has no validation split."""
+        return bool(self.folds) and self.fold is None
 
     @property
     def correction_tables(self) -> list[str]:

@@ -9,12 +9,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from onward.config.settings import Recall
 from onward.engine.errors import UserError
 from onward.inference.answers import Answer
 from onward.inference.onnx_program import usual_threads
 from onward.inference.predictor import Item, Outcome, TooLarge, in_batches
 from onward.tasks.images.data.decode import UnreadableImage
 from onward.tasks.images.inputs import as_source, each_image, pixel_count
+from onward.tasks.images.operating_point import Decision, in_words
 from onward.tasks.images.preprocessing import Preprocessing
 from onward.tasks.images.standalone import References
 
@@ -90,6 +92,17 @@ class ImageModel(ABC):
             return replace(self, most_novel=self.references.threshold(share))  # type: ignore[type-var]
         except ValueError as error:
             raise UserError(str(error), "Change it, or validate on more images.") from None
+
+    def operating_point(self) -> list[str]:
+        return in_words(self.decision)
+
+    @property
+    @abstractmethod
+    def decision(self) -> Decision | None: ...
+
+    @abstractmethod
+    def with_recall(self, recall: Recall) -> Self:
+        """The same model, with the thresholds for `recall`. None keeps those that it has."""
 
     @abstractmethod
     def _answers(self, pixels: np.ndarray, top_k: int) -> Iterator[Answer]:

@@ -1,17 +1,18 @@
 """What `onward.load` makes of an ONNX export: a Classifier that predicts without torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
 
+from onward.config.settings import Recall
 from onward.inference.answers import Answer, Labels, Prediction, Value
 from onward.inference.onnx_program import OnnxProgram
 from onward.inference.predictor import first_output
-from onward.tasks.images import standalone
+from onward.tasks.images import operating_point, standalone
 from onward.tasks.images.image_model import ImageModel, no_features
 from onward.tasks.images.preprocessing import Preprocessing
 
@@ -33,6 +34,18 @@ class OnnxClassifier(ImageModel):
         kept = description.get("references")
         references = standalone.References(**kept) if kept else None
         return cls(forward, description["classes"], preprocessing, description, references)
+
+    @property
+    def decision(self) -> operating_point.Decision | None:
+        return self.description.get("decision")
+
+    def with_recall(self, recall: Recall) -> Self:
+        if recall is None:
+            return self
+        problem = (self.description.get("objective") or {}).get("problem", "multiclass")
+        shares = operating_point.wanted(recall, self.classes, problem)
+        decision = operating_point.with_recall(self.decision, shares)
+        return replace(self, description=self.description | {"decision": decision})
 
     def __getattr__(self, name: str) -> Any:
         """The rest of a Classifier, such as `logits` and `explain`, needs torch."""

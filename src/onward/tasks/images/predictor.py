@@ -1,5 +1,6 @@
 """A trained classifier, ready to name images."""
 
+import copy
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from onward.config.settings import Recall
 from onward.inference.answers import Answer
 from onward.inference.predictor import Forward, Predictor
 from onward.tasks.images.data.decode import Source
@@ -20,6 +22,7 @@ from onward.tasks.images.image_model import ImageModel, no_features
 from onward.tasks.images.inputs import as_source
 from onward.tasks.images.model.network import restore_network
 from onward.tasks.images.objectives import Multiclass, Objective, stored_objective
+from onward.tasks.images.operating_point import Decision
 from onward.tasks.images.preprocessing import STEPS as CROP_STEPS
 from onward.tasks.images.preprocessing import Preprocessing, memory_format
 from onward.tasks.images.standalone import References
@@ -27,6 +30,12 @@ from onward.tasks.images.standalone import References
 OVERLAY_SIDE = 640
 LAST_STEP = "Stack as float32 (batch, 3, size, size)."
 STEPS = (*CROP_STEPS, f"{LAST_STEP} {Multiclass.output}")
+DECISION_STEPS = (
+    "For calibrated probabilities, divide the logits by `decision.temperature` before the softmax "
+    "or the sigmoid.",
+    "A class in `decision.thresholds` is given exactly if its calibrated probability is at least "
+    "its entry there.",
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +63,7 @@ class Classifier(ImageModel, Predictor):
     def around(cls, forward: Forward, description: dict[str, Any], device: torch.device) -> Self:
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
         objective = stored_objective(description)
+        objective.decision = description.get("decision")
         classifier = cls(forward, description["classes"], preprocessing, device, objective)
         if references := description.get("references"):
             return replace(classifier, references=References(**references))
@@ -71,12 +81,24 @@ class Classifier(ImageModel, Predictor):
     def answer(self) -> type[Answer]:
         return self.objective.answer
 
+    @property
+    def decision(self) -> Decision | None:
+        return self.objective.decision
+
+    def with_recall(self, recall: Recall) -> Self:
+        if recall is None:
+            return self
+        (objective := copy.deepcopy(self.objective)).aim_at(recall)
+        objective.decide(self.decision)
+        return replace(self, objective=objective)
+
     @classmethod
     def steps(cls, description: dict[str, Any]) -> tuple[str, ...]:
         steps = Preprocessing.from_dict(description["preprocessing"]).steps()
         is_square = isinstance(description["preprocessing"]["size"], int)
         last = LAST_STEP if is_square else LAST_STEP.replace("size, size", "height, width")
-        return (*steps, f"{last} {stored_objective(description).output}")
+        decided = DECISION_STEPS if description.get("decision") else ()
+        return (*steps, f"{last} {stored_objective(description).output}", *decided)
 
     @classmethod
     def as_trained(
@@ -84,7 +106,9 @@ class Classifier(ImageModel, Predictor):
     ) -> dict[str, Any]:
         objective = stored_objective(description)
         objective.load_state_dict({k: state_dict[f"objective.{k}"] for k in objective.state_dict()})
-        return description | objective.description()
+        objective.aim_at(description.get("recall"))
+        objective.decide(description.get("decision"))
+        return description | objective.description() | {"decision": objective.decision}
 
     def example(self, count: int) -> Tensor:
         """Smooth blotches, which tell networks apart better than noise: pooling evens noise out."""

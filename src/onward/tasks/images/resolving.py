@@ -13,9 +13,10 @@ from onward.config.tree import Tree
 from onward.engine.errors import UserError
 from onward.engine.hardware.devices import nearest_batch, total_bytes
 from onward.engine.hardware.precision import WEIGHT_TYPES, is_native
+from onward.engine.intervals import is_whole
 from onward.engine.torch_internals import has_int8_product
 from onward.task import Context
-from onward.tasks.images import defaults
+from onward.tasks.images import cross_validation, defaults
 from onward.tasks.images.config import ImageConfig, ImageDataConfig
 from onward.tasks.images.data.augment import WITHOUT_MIRRORING
 from onward.tasks.images.data.datasets import ImageSplits
@@ -27,6 +28,7 @@ from onward.tasks.images.model.encoding import INT8
 from onward.tasks.images.model.int8_forward import has_int8_kernels
 from onward.tasks.images.model.layers import compile_obstacle
 from onward.tasks.images.model.shortcuts import Obstacles
+from onward.tasks.images.objectives.multiclass import MOST_RANKED
 from onward.tasks.images.preprocessing import Preprocessing, mean_side
 
 log = logging.getLogger(__name__)
@@ -165,6 +167,34 @@ def mirroring(config: C, splits: ImageSplits) -> C:
     """Reading the images has shown whether their labels survive it."""
     plainer = splits.is_mirror_refused and WITHOUT_MIRRORING.get(str(config.data.augment))
     return config.updated({"data.augment": plainer}) if plainer else config
+
+
+def all_folds(config: C, context: Context, splits: ImageSplits) -> C:
+    """The final model of a cross-validation is trained without validation."""
+    if not config.data.is_on_all_folds:
+        return config
+    if context.folder:
+        cross_validation.pool_outputs(context.folder, splits)
+    return config.updated({"trainer.limit_val_batches": 0 if context.training else None})
+
+
+def require_recall(config: ImageConfig, context: Context, splits: ImageSplits) -> None:
+    """Before the training, that it will be possible to promise `recall`."""
+    if not (config.recall and context.training) or config.data.is_on_all_folds:
+        return
+    limit = config.trainer.limit_val_batches
+    if (
+        limit == 0
+        or not is_whole(limit)
+        or config.is_debug_run
+        or len(splits.classes) > MOST_RANKED
+    ):
+        raise UserError(
+            f"recall= needs every validation image, and at most {MOST_RANKED} classes.",
+            "Leave it out, or leave out trainer.limit_val_batches and debug=.",
+        )
+    selection = splits.selection
+    cross_validation.require_recall(config, selection.of("val"), selection.problem, splits.classes)
 
 
 def true_precision(config: ImageConfig, context: Context) -> ImageConfig:

@@ -161,15 +161,28 @@ def answer(output: np.ndarray, about: dict[str, Any], top_k: int) -> dict[str, A
     if objective.get("problem") == "regression":
         return {"value": output.item()}
     thresholds = objective.get("thresholds")  # a multi-label model has one for each label
-    against = np.logaddexp(0, output) if thresholds else np.logaddexp.reduce(output)
-    chances = np.exp(output - against)
-    top = [(classes[i], chances[i].item()) for i in np.argsort(-chances, kind="stable")[:top_k]]
+    decision = about.get("decision") or {"temperature": 1, "thresholds": {}}
+    chances = probabilities(output / decision["temperature"], bool(thresholds))
+    # A class with a promised recall is given from its own threshold on, and not below it.
+    promised = {classes.index(name): least for name, least in decision["thresholds"].items()}
+    is_found = {index: chances[index] >= least for index, least in promised.items()}
+    order = np.argsort(-output, kind="stable").tolist()
+    if not thresholds:
+        first = max(order, key=lambda index: is_found.get(index, 0.5))
+        order.sort(key=first.__ne__)
+    top = [(classes[i], chances[i].item()) for i in order[:top_k]]
     if not thresholds:
         return {"label": top[0][0], "confidence": top[0][1], "top": top}
-    given = chances >= thresholds
+    given = probabilities(output, True) >= thresholds
+    given[list(is_found)] = list(is_found.values())
     labels = [classes[i] for i in np.flatnonzero(given)]
     all_right = np.where(given, chances, 1 - chances).prod().item()
     return {"label": ";".join(labels), "confidence": all_right, "top": top, "labels": labels}
+
+
+def probabilities(logits: np.ndarray, is_multilabel: bool) -> np.ndarray:
+    against = np.logaddexp(0, logits) if is_multilabel else np.logaddexp.reduce(logits)
+    return np.exp(logits - against)
 
 
 class References:

@@ -14,28 +14,36 @@ from onward.config.build import build, keywords_of, locate, model_node, source_d
 from onward.config.settings import Settings
 from onward.engine.budget import Budget
 from onward.engine.checkpoint.format import Checkpoint
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.console import silenced
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
 from onward.engine.hardware.memory import workers_that_fit
+from onward.engine.outputs import write_rows
 from onward.engine.recipe.ends import ValidateFirst
 from onward.engine.recipe.schedule import Schedule
 from onward.engine.resume.seeding import seeded
+from onward.engine.run import FOLDS, Run
 from onward.inference.predictor import NETWORK_ONLY
 from onward.task import (
+    Conclusion,
     Factory,
     Findings,
     Holdout,
     Metrics,
     Recorder,
+    Rival,
     Task,
     Unread,
     factories_not_taken,
     starting_weights,
 )
-from onward.tasks.images import checks, resolving
+from onward.tasks.images import checks, cross_validation, resolving
+from onward.tasks.images.comparison import compare
 from onward.tasks.images.config import ClassifierSettings, ImageConfig, ImageDataConfig
+from onward.tasks.images.data.augment import NONE
 from onward.tasks.images.data.datasets import ImageSplits
+from onward.tasks.images.data.groups import effective_count
 from onward.tasks.images.data.history import RECORD
 from onward.tasks.images.data.inheriting import inherit
 from onward.tasks.images.data.overview import overview
@@ -52,13 +60,16 @@ from onward.tasks.images.model.building import NetworkBuilder, class_weights
 from onward.tasks.images.model.carry_over import CarryOver
 from onward.tasks.images.model.freezing import FreezeSchedule
 from onward.tasks.images.model.head_fit import HeadRefit, HeadStart
+from onward.tasks.images.model.keeping import DecisionKeeper
 from onward.tasks.images.model.network import Network
 from onward.tasks.images.model.own_forward import build_classifier
 from onward.tasks.images.model.reference_keeper import ReferenceKeeper
 from onward.tasks.images.model.shortcuts import Obstacles
 from onward.tasks.images.model.weights import load_other_layers
 from onward.tasks.images.preprocessing import Preprocessing, mean_side, size_in_words
-from onward.tasks.images.report.scoring import ImageRecorder, Reporter
+from onward.tasks.images.report.evaluation import Evaluation
+from onward.tasks.images.report.scoring import ImageRecorder, Reporter, Scorer, objective_of
+from onward.tasks.images.report.sections import TEMPLATE, augmented, standard_error
 from onward.tasks.images.review.findings import review
 from onward.tasks.images.search import choosing
 
@@ -93,6 +104,10 @@ class PictureTask(Task[C]):
             log.warning("This trains on the built-in digits. For your folder: data.root=pictures.")
         return inherit(config, unset) if unset else config
 
+    @classmethod
+    def folds(cls, config: C) -> list[dict[str, Any]]:
+        return cross_validation.fold_settings(config)
+
     @cached_property
     def stats(self) -> DataStats:
         return DataStats.of_run(self.config, self.context)
@@ -105,6 +120,10 @@ class PictureTask(Task[C]):
     def reporter(self) -> Reporter:
         return Reporter(torch.device(self.config.trainer.accelerator))
 
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return Evaluation(self.splits, self.config, self.context.origin)
+
     def preprocessing(self) -> Preprocessing:
         return imagenet_preprocessing(self.config.data.image_size)
 
@@ -114,6 +133,7 @@ class PictureTask(Task[C]):
         situation = resolving.situation(self.config, self.stats, self.context.device)
         self.config = resolving.residence(self.config, situation, self.stats, self.preprocessing())
         self.config = resolving.mirroring(self.config, self.splits)
+        self.config = resolving.all_folds(self.config, self.context, self.splits)
         classes = len(self.splits.classes)
         if self.config.to_tree().get("model.num_classes") == "auto":
             return self.config.resolve({"model.num_classes": classes})
@@ -159,15 +179,48 @@ class PictureTask(Task[C]):
         }
 
     def report(self, data: Any, model: Any, step: int) -> dict[str, Any]:
-        return self.reporter.sections(data, model, step)
+        scorer, evaluation = Scorer(data, model, self.reporter.device), self.evaluation
+        answers = evaluation.out_of_fold or self.reporter.outputs(scorer, step)
+        values = evaluation.sections("val", answers, scorer.objective, scorer.heat, step)
+        metrics = Run(self.context.origin).metrics if self.context.origin else {}
+        values["verdict"] = evaluation.conclusion(scorer.objective, metrics).facts["verdict"]
+        if not self.is_augmented(step):
+            return values | {"template": TEMPLATE, "unused": ["data.augment"]}
+        return values | {
+            "template": TEMPLATE,
+            "augmented": augmented(self.splits.image_sets["train"]),
+        }
+
+    def is_augmented(self, step: int) -> bool:
+        """Whether the model of `step` has been trained on augmented images."""
+        transform = self.splits.train_transform
+        return step > 0 and (transform.augmentation != NONE or bool(transform.transform))
+
+    def conclude(self, data: Any, model: Any, metrics: Metrics) -> Conclusion:
+        return self.evaluation.conclusion(objective_of(model, self.splits), metrics)
+
+    def summarize(self, data: Any, model: Any, step: int, metrics: Metrics) -> dict[str, Any]:
+        """A fold leaves its outputs for the pooling, and the final model their table."""
+        scorer, folder = Scorer(data, model, self.reporter.device), self.context.folder
+        if folder and (pooled := self.evaluation.out_of_fold):
+            rows = self.evaluation.predictions({"val": pooled}, scorer.objective)
+            write_rows(folder / cross_validation.TABLE_FILE, rows)
+        elif folder and folder.parent.name == FOLDS and self.config.data.folds:
+            cross_validation.save_outputs(
+                folder, self.splits, self.reporter.outputs(scorer, step, None)
+            )
+        return {}
 
     def recorder(self, data: Any) -> Recorder:
         if self.config.trainer.is_sharded:
             raise UserError("FSDP cannot give each image's answer.", "Add trainer.strategy=auto.")
-        return ImageRecorder(data, self.config.data.root or "The run's data")
+        return ImageRecorder(data, self.evaluation)
 
     def holdout(self) -> Holdout:
         return ImageHoldout(self.config, self.context)
+
+    def compare(self, first: Rival, second: Rival) -> Findings:
+        return compare(self.config, self.context, first, second)
 
     def data_changes(self) -> str:
         if not (self.config.data.root or self.config.data.labels):
@@ -180,7 +233,7 @@ class ImageTask(PictureTask[ImageConfig]):
 
     Config = ImageConfig
     monitor = "val/acc"
-    model_needs_data = True
+    model_needs_data = takes_recall = True
 
     @classmethod
     def for_model(cls, target: str) -> type[Task[Any]]:
@@ -247,12 +300,15 @@ class ImageTask(PictureTask[ImageConfig]):
             self.config = resolving.batch(self.config, situation)
         self.config = resolving.true_precision(self.config, self.context)
         self.config = resolving.mirroring(self.config, self.splits)
+        self.config = resolving.all_folds(self.config, self.context, self.splits)
+        resolving.require_recall(self.config, self.context, self.splits)
         self.config = resolving.recipe(self.config, situation, self.builder, lambda: self.obstacles)
         if self.context.training:
             self.config = resolving.shortcuts(
                 self.config, situation, self.builder, lambda: self.obstacles
             )
-        self.monitor = f"val/{self.splits.objective.monitor}"
+        counts, has_recall = self.splits.class_counts, bool(self.config.recall)
+        self.monitor = f"val/{self.splits.objective.monitor_for(counts, has_recall)}"
         return self.config
 
     def choose(self, asked: ImageConfig, budget: Budget) -> dict[str, Any]:
@@ -273,7 +329,14 @@ class ImageTask(PictureTask[ImageConfig]):
         self.is_only_network = shortcuts.is_only_network(model, network, layout)
         if settings.weights and not self.context.checkpoint_metadata:
             load_other_layers(model, settings.weights)
+        objective = objective_of(model, self.splits)
+        objective.aim_at(self.config.recall)
+        members = cross_validation.by_class(self.evaluation.images("val"), objective.problem)
+        objective.independent = {name: effective_count(own) for name, own in members.items()}
         return model
+
+    def restore(self, model: Any, learnt: dict[str, Any]) -> None:
+        objective_of(model, self.splits).decide(learnt.get("decision"))
 
     def callbacks(self, data: Any, model: Any) -> list[Callback]:
         config, splits = self.config, data.splits
@@ -287,8 +350,8 @@ class ImageTask(PictureTask[ImageConfig]):
         )
         shortcuts.warn_of_own_preprocessing(data)
         self.builder.prepare_for_training(model)
-        callbacks: list[Callback] = [self.reporter]
-        if config.model.references:
+        callbacks: list[Callback] = [self.reporter, DecisionKeeper(self._from_folds(model))]
+        if config.model.references and not config.data.is_on_all_folds:
             batch_size = config.data.batch_size
             callbacks.append(ReferenceKeeper(splits, config.model.references, batch_size))
         is_fresh = not self.context.checkpoint_metadata
@@ -306,6 +369,7 @@ class ImageTask(PictureTask[ImageConfig]):
         weights = class_weights(self.config.model.class_weights, data.splits)
         return super().describe(data, model) | {
             **({} if weights is None else {"class_weights": weights.tolist()}),
+            **({"recall": self.config.recall} if self.config.recall else {}),
             "architecture": model.network.architecture,
             NETWORK_ONLY: source_digest(self.config.model.target) if self.is_only_network else None,
         }
@@ -313,15 +377,47 @@ class ImageTask(PictureTask[ImageConfig]):
     def report(self, data: Any, model: Any, step: int) -> dict[str, Any]:
         views = self.builder.caches(self.config) and self.config.finetune.views
         is_flat = self.config.finetune.strategy == "probe" and self.config.finetune.fit_head
-        return super().report(data, model, step) | {"cached_views": views, "flat_curves": is_flat}
+        values = super().report(data, model, step)
+        unused = [*values.get("unused", ()), *self.unread(self.config)]
+        return values | {"cached_views": views, "flat_curves": is_flat, "unused": unused}
+
+    def is_augmented(self, step: int) -> bool:
+        is_cached = self.builder.caches(self.config) and not self.builder.schedule.changes()
+        return super().is_augmented(step) and not (is_cached and self.config.finetune.views == 1)
 
     def summarize(self, data: Any, model: Any, step: int, metrics: Metrics) -> dict[str, Any]:
-        errors = self.reporter.standard_errors(data, model, step) if metrics else {}
-        advice = choosing.advice(self.builder, self.stats, metrics)
+        super().summarize(data, model, step, metrics)
+        errors = self._standard_errors(data, model, step) if self.monitor in metrics else {}
+        is_chosen = not self.config.data.is_on_all_folds  # or a budget could not follow the advice
+        advice = choosing.advice(self.builder, self.stats, metrics) if is_chosen else ""
         return {"standard_errors": errors, "advice": advice}
 
     def review(self, checkpoint: Checkpoint) -> Findings:
         return review(self.config, self.context, self.stats, checkpoint)
+
+    def _standard_errors(self, data: Any, model: Any, step: int) -> dict[str, float]:
+        """That of an accuracy follows from the number of images, and needs no pass."""
+        if self.monitor == "val/acc":
+            return {}
+        scorer, name = Scorer(data, model, self.reporter.device), self.monitor.removeprefix("val/")
+        count = effective_count(self.evaluation.images("val"))
+        try:
+            answers = self.evaluation.out_of_fold or self.reporter.outputs(scorer, step)
+            error = standard_error(answers, scorer.objective, name, count)
+        except Exception:  # the user's loader gives something else. The report says so
+            return {}
+        return {self.monitor: error} if error else {}  # a perfect score never varies
+
+    def _from_folds(self, model: Any) -> dict[str, Any]:
+        """What a validation would have taught about the final model of a cross-validation."""
+        if not (pooled := self.evaluation.out_of_fold):
+            return {}
+        (objective := objective_of(model, self.splits)).learn(pooled.outputs, pooled.targets)
+        objective.decide(objective.decision)
+        learnt, fold = {"decision": objective.decision}, Path(str(self.context.origin), FOLDS, "0")
+        if self.config.finetune.strategy == "probe" and fold.is_dir():  # it has the same features
+            learnt["references"] = open_checkpoint("last", str(fold)).learnt.get("references")
+        return learnt
 
     def _classifier(
         self,

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 
@@ -23,7 +24,8 @@ def test_every_image_gets_a_row_that_agrees_with_the_scores(onward, trained, tmp
     for split in ("val", "test"):
         right = [row["label"] == row["predicted"] for row in rows if row["split"] == split]
         assert sum(right) / len(right) == pytest.approx(scores[f"{split}/acc"])
-        assert f"interval of {split}/acc" in output
+    assert "interval of acc" in output and "interval of test/acc" in output
+    assert not re.search(r"(?<!/)val/", output)
     page = (tmp_path / "a, b.html").read_text()
     assert "gets 4 of 4 test images wrong" in page
     assert page.count("Confusion matrix") == 2

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from onward.engine.report.page import write_page
-from onward.tasks.images.report.predictions import Predictions
-from onward.tasks.images.report.sections import TEMPLATE, augmented, class_sections
+from onward.tasks.images.objectives import Multiclass
+from onward.tasks.images.report.predictions import Outputs, Predictions
+from onward.tasks.images.report.sections import TEMPLATE, augmented, sections_of
 from tests.engine.report.pages import write_run
 
 AWKWARD_NAMES = [
@@ -46,15 +47,16 @@ def image_report(folder, class_count):
     classes = [*AWKWARD_NAMES, *(f"class {n}" for n in range(5, class_count))]
     random = np.random.default_rng(0)
     label = np.arange(class_count * 12) % class_count
-    confidence = random.uniform(0.3, 1, len(label))
-    wrong = random.random(len(label)) > confidence
-    predicted = np.where(wrong, (label + random.integers(1, 4, len(label))) % class_count, label)
+    logits = torch.from_numpy(random.normal(0, 1, (len(label), class_count))).float()
+    logits[range(len(label)), label] += 3.5
+    answers = Outputs("val", list(range(len(label))), logits, torch.from_numpy(label))
     images = Swatches(label.tolist(), classes)
-    sections = class_sections(answers_of(label, predicted, confidence), classes, images, None)
-    sections |= {"split": "validation", "augmented": augmented(images)}
+    sections = sections_of(answers, Multiclass(classes), images, None)
+    sections |= {"split": "validation", "total": len(label), "augmented": augmented(images)}
+    sections["verdict"] = AWKWARD_NAMES
     events = [
         {"step": 30, "kind": "unfreeze", "text": AWKWARD_NAMES[0]},
         {"step": 55, "kind": "resume", "text": "from step-00000055.ckpt"},
     ]
     write_run(folder, classes=classes, events=events, metrics={"val/acc": 0.75}, best_step=80)
-    return write_page(folder, template=TEMPLATE, step=80, **sections)
+    return write_page(folder, template=TEMPLATE, subject="The checkpoint", **sections)

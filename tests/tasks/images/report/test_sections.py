@@ -1,5 +1,3 @@
-import pytest
-
 from onward.tasks.images.report import predictions
 from tests.engine.report.pages import Page
 from tests.tasks.images.report.pages import AWKWARD_NAMES, answers_of, image_report
@@ -19,12 +17,6 @@ def test_class_scores_put_the_weakest_first():
         (1, 2 / 3, 1, 0.8),
         (3, None, None, None),
     ]
-
-
-def test_calibration():
-    bins = predictions.calibration(ANSWERS)
-    assert [(b.images, b.accuracy) for b in bins] == [(2, 0.5), (4, 0.75)]
-    assert predictions.calibration_error(bins) == pytest.approx((2 * 0.05 + 4 * 0.2) / 6)
 
 
 def test_the_surest_mistake_comes_first():

@@ -32,7 +32,7 @@ def select_to_train(
     before, marked = splitter.history, [p for p in manifest.images if p.is_unscored]
     kept = _with_unscored(images, before.plus([*images, *marked]).has_trained_on_its_like)
     has_val = any(image.split == "val" for image in images)
-    is_left = any(p.split == "val" and not p.is_unscored for p in kept)
+    is_left = splitter.fold is None or any(p.split == "val" and not p.is_unscored for p in kept)
     if not is_left and fingerprint(images) == begun_on:
         # It could not go on without a validation split.
         log.warning("Every val image is also trained on, so this run's val scores mean nothing.")
@@ -51,7 +51,14 @@ def select_to_train(
     _count_unscored(listing, _dropped(listing, images), kept)
     _warn_of_shared_groups(kept, listing.grouped_by)
     history = replace(before.plus(kept), fold=splitter.fold_name)
-    return replace(for_training(replace(listing, images=kept)), history=history)
+    selection = for_training(replace(listing, images=kept))
+    if not (splitter.fold is None or selection.of("val")):
+        raise UserError(
+            "No image is left for validation.",
+            "Give a class at least two images (or groups), give val the same class names as "
+            "train, lower data.folds, or set data.groups=false.",
+        )
+    return replace(selection, history=history)
 
 
 def select_to_score(
@@ -77,8 +84,9 @@ def select_to_score(
         selection = for_scoring(replace(listing, images=images), classes)
     else:
         selection, dropped, is_seen = for_scoring(listing, classes), [], history.has_trained_on
-        count = sum(not is_seen(image) for image in selection.of("val"))
-        log.info("This is not the run's own data: %d images are scored as val.", count)
+        selection = replace(selection, is_other=True)
+        count = sum(not is_seen(image) for image in selection.images)
+        log.info("This is not the run's own data: %d images are scored.", count)
         if checkpoint_metadata["fingerprint"] and not history.trained:
             log.warning(
                 "The run's folder is not here, so images that it trained on are not noticed. "

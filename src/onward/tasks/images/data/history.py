@@ -79,19 +79,31 @@ class EarlierRun:
                 return replace(listing, images=[p._replace(split="train") for p in kept])
         return None
 
+    def absent_training_images(self, listing: Listing) -> list[Listing]:
+        """What the weights were trained on and `listing` lacks, as it may hold resized copies."""
+        manifest, present = SplitManifest.read(self.folder), {p.digest for p in listing.images}
+        labels = {image.label for image in listing.images}
+        absent = [p for p in manifest.images if p.digest not in present and p.label in labels]
+        images = self.training_images(replace(manifest, images=absent))
+        return [images] if images and images.images else []
+
     def history(self, listing: Listing, ancestors: int = 0) -> History:
         """`listing` is today's. An image saved again under its old name is still the old one."""
         manifest, images = SplitManifest.read(self.folder), listing.images
-        if RECORD in self.description:
-            history = History.unpacked(self.description[RECORD])
-        else:
-            history = self._from_folder(manifest, listing, ancestors)
-        history = history.plus(_saved_again(manifest, images))
+        history = self._recorded(manifest, listing, ancestors).plus(_saved_again(manifest, images))
         if self.knows_a_class(images, listing.problem) or any(map(history.has_trained_on, images)):
             return history
         return replace(history, groups=frozenset())  # other data may number its groups alike
 
-    def _from_folder(self, manifest: SplitManifest, listing: Listing, ancestors: int) -> History:
+    def history_to_score(self, listing: Listing) -> History:
+        """Other data may name its files and number its groups alike, so only content counts."""
+        if (manifest := SplitManifest.read(self.folder)).is_mostly_in(listing.images):
+            return self.history(listing)
+        return replace(self._recorded(manifest, listing, 0), groups=frozenset())
+
+    def _recorded(self, manifest: SplitManifest, listing: Listing, ancestors: int) -> History:
+        if RECORD in self.description:
+            return History.unpacked(self.description[RECORD])
         counts = Run(self.folder).summary.get("counts", {}) if self.folder else {}
         used = sum(not image.is_unscored for image in manifest.images)
         is_cut = used != sum(counts.get(split, 0) for split in SPLITS)

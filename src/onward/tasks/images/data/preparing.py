@@ -119,7 +119,7 @@ def read_splits(
     `preprocessing` is by default ImageNet's normalisation, at `image_size`.
     """
     settings = defaults()
-    for key, value in {"root": root, **options}.items():
+    for key, value in {"root": root, "fold": 0, **options}.items():
         if (key := f"data.{key}") not in settings:
             raise settings.not_a_setting(key)
         settings[key] = fspath(value) if isinstance(value, PathLike) else value
@@ -144,7 +144,7 @@ def imagenet_preprocessing(size: Size) -> Preprocessing:
 def resolve_data(config: C, stats: DataStats, device: str) -> C:
     """The `auto`s that follow from the images alone."""
     folds, fold = config.data.folds, config.data.fold
-    if fold >= (folds or 1):
+    if (fold or 0) >= (folds or 1):
         raise UserError(
             f"data.fold={fold} does not exist with data.folds={folds or 'null'}.",
             "Folds are counted from 0: with data.folds=5, data.fold is 0 to 4.",
@@ -286,7 +286,8 @@ def select(
 
 def splitter_for(data: ImageDataSettings, history: History) -> Splitter:
     kind = StableSplitter if data.split_by == "content" else Splitter
-    return kind(data.split_seed, data.val_fraction, data.folds, data.fold, history)
+    fold = data.fold if data.folds else 0
+    return kind(data.split_seed, data.val_fraction, data.folds, fold, history)
 
 
 def _history(config: ImageDataConfig, manifest: SplitManifest, listing: Listing) -> History:
@@ -312,18 +313,13 @@ def _is_settled(context: Context, manifest: SplitManifest, listing: Listing) -> 
 def _absent_training_images(
     config: ImageDataConfig, context: Context, listing: Listing
 ) -> list[Listing]:
-    """What the weights were trained on and `listing` lacks, as it may hold resized copies."""
     if context.checkpoint_metadata and not context.training:
         run = EarlierRun.in_folder(context.origin)
     elif isinstance(config.model.weights, str) and not context.checkpoint_metadata:
         run = EarlierRun.of(config.model.weights)
     else:
         return []
-    manifest, present = SplitManifest.read(run.folder), {p.digest for p in listing.images}
-    labels = {image.label for image in listing.images}
-    absent = [p for p in manifest.images if p.digest not in present and p.label in labels]
-    images = run.training_images(replace(manifest, images=absent))
-    return [images] if images and images.images else []
+    return run.absent_training_images(listing)
 
 
 def _train_transform(config: ImageDataConfig) -> TrainTransform:

@@ -8,14 +8,12 @@ from typing import Any, BinaryIO
 import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageMode
-from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
 from onward.tasks.images.data import decode, memory
 from onward.tasks.images.data.decode import Source, UnreadableImage
 
 PNG_16_BIT_BANDS = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # by depth and colour type
 GDAL_NODATA = 42113
-ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 
 
 @dataclass(frozen=True)
@@ -117,6 +115,8 @@ def _of_png(stream: BinaryIO, bands: int) -> Raster:
 
 def _of_tiff(stream: BinaryIO) -> Raster | None:
     """None if Pillow does as well, or better: it also converts palettes, CMYK and YCbCr."""
+    from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile  # a server of JPEGs saves its memory
+
     stream.seek(0)
     # OME metadata could have tifffile open other files, which no digest or stamp would cover.
     series = TiffFile(stream, name="image", is_ome=False, is_mmstack=False).series[0]
@@ -126,7 +126,8 @@ def _of_tiff(stream: BinaryIO) -> Raster | None:
         return None
     order = _rows_columns_bands(series.axes, sizes)
     height, width, bands = (*(sizes[axis] for axis in order), 1)[:3]
-    has_alpha = bands in (2, 4) and len(page.extrasamples) == 1 and page.extrasamples[0] in ALPHA
+    alpha = EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA
+    has_alpha = bands in (2, 4) and len(page.extrasamples) == 1 and page.extrasamples[0] in alpha
     is_rgb = page.photometric == PHOTOMETRIC.RGB
     if series.dtype == np.uint8 and bands == (3 if is_rgb else 1) + has_alpha:
         with suppress(UnreadableImage):  # some compressions are new to Pillow

@@ -27,6 +27,15 @@ class Selection:
     history: History = field(default=History(), compare=False)
     """What the model will have met, once it is trained."""
     grouped_by: str = field(default="", compare=False)
+    label_header: str = field(default="", compare=False)
+    columns: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
+    is_other: bool = False
+    """This is not the data that the model was trained on."""
+
+    @classmethod
+    def out_of(cls, listing: Listing, images: list[ImageRecord], classes: list[str]) -> "Selection":
+        shared = ("skipped", "problem", "origin", "grouped_by", "label_header", "columns")
+        return cls(images, classes, **{name: getattr(listing, name) for name in shared})
 
     def of(self, split: str) -> list[ImageRecord]:
         return [p for p in self.images if p.split == split and not p.is_unscored]
@@ -92,23 +101,9 @@ def for_training(listing: Listing) -> Selection:
         raise UserError(error.cause, error.fix + listing.advice) from error
     kept, unknown = by_known(listing.images, classes, listing.problem)
     reasons = {listing.store.describe(p.name): f"{p.label!r} is not trained" for p in unknown}
-    selection = Selection(
-        kept,
-        classes,
-        listing.skipped | reasons,
-        listing.problem,
-        listing.origin,
-        grouped_by=listing.grouped_by,
-    )
     if unknown:
         log.warning("Leaving out classes with no training image:%s", _named(unknown, classes))
-    if not selection.of("val"):
-        raise UserError(
-            "No image is left for validation.",
-            "Give a class at least two images (or groups), give val the same class names as "
-            "train, lower data.folds, or set data.groups=false.",
-        )
-    return selection
+    return Selection.out_of(replace(listing, skipped=listing.skipped | reasons), kept, classes)
 
 
 def for_scoring(listing: Listing, classes: list[str]) -> Selection:
@@ -124,14 +119,7 @@ def for_scoring(listing: Listing, classes: list[str]) -> Selection:
             f"The model does not know these classes:{_named(unknown, classes)}",
             f"Rename or remove them. It knows:{listed(classes, most=20)}",
         )
-    return Selection(
-        images,
-        classes,
-        listing.skipped,
-        listing.problem,
-        listing.origin,
-        grouped_by=listing.grouped_by,
-    )
+    return Selection.out_of(listing, images, classes)
 
 
 def by_known(

@@ -98,7 +98,8 @@ class Splitter:
     seed: int
     val_fraction: float
     folds: int | None = None
-    fold: int = 0
+    fold: int | None = 0
+    """None trains on all of them."""
     history: History = field(default=History(), compare=False)
     """Of the weights that the run starts from."""
 
@@ -112,6 +113,8 @@ class Splitter:
         """Give every image a split. Those that `earlier` has, by name, keep the one they had."""
         if not self.draws(images):
             return [image._replace(split=image.split or "train") for image in images]
+        if self.fold is None:
+            return [p if p.split == "test" else p._replace(split="train") for p in images]
         shared = [image for image in images if image.split != "test"]
         strata = OBJECTIVES[problem].strata([image.label for image in shared])
         shared = [p._replace(label=s) for p, s in zip(shared, strata, strict=True)]
@@ -302,7 +305,7 @@ class StableSplitter(Splitter):
         totals = _counts([image for unit in units for image in unit])
         held = [_counts([image for unit in part for image in unit]) for part in slices]
         is_usable = all(has and all(n < totals[c] for c, n in has.items()) for has in held)
-        return slices[self.fold] if is_usable else []
+        return slices[self.fold or 0] if is_usable else []
 
 
 def stored_splitter(values: dict[str, Any]) -> Splitter:

@@ -93,7 +93,7 @@ class ImageClassifier(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self.objective.tune(self.val_scores)  # multi-label thresholds
+            self.objective.tune(self.val_scores)  # calibration and thresholds
         self._log_scores("val", self.val_scores)
 
     def on_test_epoch_end(self) -> None:

@@ -33,8 +33,10 @@ class Scores(Metric):
             self.add_state(name, torch.zeros(len(classes), dtype=torch.long), "sum")
 
     def update(self, logits: Tensor, labels: Tensor, losses: Tensor) -> None:
-        predicted = logits.argmax(1)
         self.loss += losses.detach().sum(dtype=self.loss.dtype)
+        self.count(logits, logits.argmax(1), labels)
+
+    def count(self, logits: Tensor, predicted: Tensor, labels: Tensor) -> None:
         self.actual.index_add_(0, labels, torch.ones_like(labels))
         self.predicted.index_add_(0, predicted, torch.ones_like(labels))
         self.correct.index_add_(0, labels, (predicted == labels).long())
@@ -42,13 +44,15 @@ class Scores(Metric):
             self.in_top_k += (logits.topk(self.top_k).indices == labels[:, None]).sum()
 
     def compute(self) -> dict[str, Tensor]:
+        return {"loss": self.loss / self.actual.sum()} | self.from_counts()
+
+    def from_counts(self) -> dict[str, Tensor]:
         """Means are over the classes that occur, as scikit-learn takes them."""
         count = self.actual.sum()
         precision = self.correct / self.predicted.clamp(min=1)
         recall = self.correct / self.actual.clamp(min=1)
         occurrences = self.actual + self.predicted
         scores = {
-            "loss": self.loss / count,
             "acc": self.correct.sum() / count,
             "balanced_acc": recall[self.actual > 0].mean(),
             "f1": (2 * self.correct / occurrences)[occurrences > 0].mean(),
@@ -81,14 +85,19 @@ class MeanLoss(Metric):
 
 
 class GatheredScores(MeanLoss):
-    """Keeps every output, for scores such as mAP that no running count can give."""
+    """Keeps every output, for scores such as AUROC that no running count can give."""
 
     outputs: list[Tensor]
     targets: list[Tensor]
 
-    def __init__(self, scores: Callable[[Tensor, Tensor], dict[str, Tensor]], width: int) -> None:
+    def __init__(
+        self,
+        scores: Callable[[Tensor, Tensor], dict[str, Tensor]],
+        width: int,
+        has_class_numbers: bool = False,
+    ) -> None:
         super().__init__()
-        self.scores, self.width = scores, width
+        self.scores, self.width, self.has_class_numbers = scores, width, has_class_numbers
         self.add_state("outputs", [], "cat")
         self.add_state("targets", [], "cat")
 
@@ -98,10 +107,11 @@ class GatheredScores(MeanLoss):
         self.outputs.append(outputs.detach().float().flatten())
         self.targets.append(targets.float().flatten())
 
-    def gathered(self) -> list[Tensor]:
+    def gathered(self) -> tuple[Tensor, Tensor]:
         """The outputs and the targets, on the CPU. Inside `sync_context`, those of all ranks."""
-        states = self.outputs, self.targets
-        return [dim_zero_cat(state).cpu().view(-1, self.width) for state in states]
+        outputs, targets = (dim_zero_cat(state).cpu() for state in (self.outputs, self.targets))
+        targets = targets.long() if self.has_class_numbers else targets.view(-1, self.width)
+        return outputs.view(-1, self.width), targets
 
     def compute(self) -> dict[str, Tensor]:
         scores = self.scores(*self.gathered())

@@ -4,16 +4,16 @@ import base64
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Trainer
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from onward.engine.checkpoint.format import KEY, LEARNT
 from onward.engine.hardware.world import World
 from onward.engine.resume.lightning_internals import scoring_loaders
 from onward.engine.resume.position import batch_shares
 from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.model.feature_cache import FeatureCache, plain_batch
+from onward.tasks.images.model.keeping import Keeper
 from onward.tasks.images.standalone import References
 
 MOST_CALIBRATED = 2000
@@ -21,14 +21,13 @@ FEWEST_ENCODED = 128
 SHARE_ENCODED = 8  # one training image in this many costs about a twentieth of an epoch
 
 
-class ReferenceKeeper(Callback):
+class ReferenceKeeper(Keeper):
     """Listens to what the head reads during validation, and encodes some training images too."""
 
     def __init__(self, splits: ImageSplits, most: int, batch_size: int) -> None:
+        super().__init__()
         self.splits, self.most, self.batch_size = splits, most, batch_size * splits.scoring_batches
         self.stride = -(-len(splits.image_sets["val"]) // MOST_CALIBRATED)
-        self.kept: dict[int, dict[str, Any]] = {}
-        """The last validation's references, by its step."""
         self._heard: list[Tensor] = []
         self._validation: list[Tensor] = []
         self._training: tuple[Tensor, Tensor] | None = None
@@ -64,16 +63,9 @@ class ReferenceKeeper(Callback):
         if parts and self._training:
             validation = torch.cat(parts)
             validation = validation[:: -(-len(validation) // MOST_CALIBRATED)]
-            self.kept = {trainer.global_step: references_of(*self._training, validation)}
+            references = references_of(*self._training, validation)
+            self.kept = {trainer.global_step: {"references": references}}
         self._listener, self._training, self._validation = None, None, []
-
-    def on_save_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        if references := self.kept.get(trainer.global_step):  # those of other weights would mislead
-            checkpoint.setdefault(KEY, {}).setdefault(LEARNT, {})["references"] = references
-
-    def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        if references := checkpoint[KEY].get(LEARNT, {}).get("references"):
-            self.kept = {checkpoint["global_step"]: references}
 
     def _of_training(self, trainer: Trainer, module: Any) -> tuple[Tensor, Tensor] | None:
         """Features and classes. None if the user's `forward` does not use the head."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
-from onward.tasks.images.objectives.multilabel import average_precision
+from onward.tasks.images.objectives.classification import average_precision
 
 PENALTIES = (0.01, 0.03, 0.15, 0.75, 3.0)  # many fine classes want the lowest
 DENSE_PENALTIES = (*PENALTIES[1:], 12.0)  # such targets are often noisier

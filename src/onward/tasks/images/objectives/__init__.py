@@ -2,12 +2,21 @@
 
 from typing import Any
 
+from onward.tasks.images.objectives.classification import Classification
 from onward.tasks.images.objectives.multiclass import Multiclass
 from onward.tasks.images.objectives.multilabel import Multilabel
 from onward.tasks.images.objectives.objective import Objective
 from onward.tasks.images.objectives.regression import Regression
 
-__all__ = ["OBJECTIVES", "Multiclass", "Multilabel", "Objective", "Regression", "stored_objective"]
+__all__ = [
+    "OBJECTIVES",
+    "Classification",
+    "Multiclass",
+    "Multilabel",
+    "Objective",
+    "Regression",
+    "stored_objective",
+]
 
 OBJECTIVES: dict[str, type[Objective]] = {
     kind.problem: kind for kind in (Multiclass, Multilabel, Regression)

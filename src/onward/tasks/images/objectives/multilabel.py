@@ -11,7 +11,7 @@ from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.inference.answers import Labels
 from onward.tasks.images.data.listing import JOINER
-from onward.tasks.images.objectives.objective import Objective
+from onward.tasks.images.objectives.classification import Classification
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 FEWEST_TO_TUNE = 10  # validation images with a label; a threshold from fewer is mostly chance
 
 
-class Multilabel(Objective):
+class Multilabel(Classification):
     problem = "multilabel"
     monitor = "map"
     answer = Labels
@@ -28,7 +28,8 @@ class Multilabel(Objective):
         "sigmoid is at least its entry in `objective.thresholds`."
     )
     percent: Tensor
-    """The thresholds. As whole numbers, they pass through EMA and half precision unchanged."""
+    """The thresholds, before calibration. As whole numbers, they pass through EMA and half
+    precision unchanged."""
 
     def __init__(self, classes: list[str], thresholds: list[float] | None = None) -> None:
         super().__init__(classes)
@@ -79,37 +80,54 @@ class Multilabel(Objective):
         """`map` is over the labels that occur, and `f1` over those that occur or are given."""
         actual, given = targets.bool(), self.given(outputs)
         right, positives, claimed = (actual & given).sum(0), actual.sum(0), given.sum(0)
-        each = {
-            "ap": torch.stack(list(map(average_precision, outputs.T, actual.T))),
-            "precision": right / claimed.clamp(min=1),
-            "recall": right / positives.clamp(min=1),
-        }
+        each = {"precision": right / claimed.clamp(min=1), "recall": right / positives.clamp(min=1)}
+        ranking = self.ranking_scores(outputs, targets)
         return {
-            "map": each["ap"][positives > 0].mean(),
+            "map": ranking["ap"],
             "f1": (2 * right / (positives + claimed)).nanmean(),
             "exact_match": (actual == given).all(1).float().mean(),
+            **ranking,
         } | {
             f"{kind}/{name}": value
             for kind, values in each.items()
             for name, value in zip(self.classes, values, strict=True)
         }
 
-    def tune(self, validation: Any) -> None:
+    def learn(self, outputs: Tensor, targets: Tensor) -> None:
         """For each label, the threshold with the best F1; of equals, the nearest to a half."""
-        with validation.sync_context():
-            outputs, targets = validation.gathered()
         chances, actual = _percent(outputs), targets.bool()
         candidates = torch.tensor(sorted(range(1, 100), key=lambda percent: abs(percent - 50)))
         f1 = torch.stack([_f1(chances >= percent, actual) for percent in candidates])
         best = candidates[f1.argmax(0)]
         self.percent.copy_(best.where(actual.sum(0) >= FEWEST_TO_TUNE, 50))
+        super().learn(outputs, targets)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def ranks(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def actual(self, targets: Tensor) -> Tensor:
+        return targets.bool()
 
     def given(self, outputs: Tensor) -> Tensor:
-        """Whether each image is given each label. On the host, as MPS has no float64."""
-        return (_percent(outputs.cpu()) >= self.percent.cpu()).to(outputs.device)
+        """On the host, as MPS has no float64."""
+        given = _percent(outputs.cpu()) >= self.percent.cpu()
+        for index, threshold in self.thresholds.items():
+            given[:, index] = self.chances(outputs[:, index]) >= threshold
+        return given.to(outputs.device)
+
+    def calibrated_thresholds(self) -> list[float]:
+        """For each label, the probability from which it is given."""
+        usual = self.chances((self.percent.cpu() / 100).logit()).tolist()
+        return [self.thresholds.get(index, threshold) for index, threshold in enumerate(usual)]
+
+    def claims(self, chances: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return chances.flatten(), targets.bool().flatten()
 
     def decode(self, outputs: Tensor, top_k: int = 1) -> list[Labels]:
-        chances, given = outputs.sigmoid(), self.given(outputs)
+        chances, given = self.chances(outputs), self.given(outputs.cpu())
         all_right = chances.where(given, 1 - chances).prod(1).tolist()
         sets = [[self.classes[i] for i in row.nonzero()[:, 0].tolist()] for row in given]
         rows = zip(sets, all_right, self.likeliest(chances, top_k), strict=True)
@@ -125,16 +143,6 @@ class Multilabel(Objective):
     def description(self) -> dict[str, Any]:
         thresholds = [percent / 100 for percent in self.percent.tolist()]
         return {"objective": {"problem": self.problem, "thresholds": thresholds}}
-
-
-def average_precision(outputs: Tensor, actual: Tensor) -> Tensor:
-    """The mean, over the images with the label, of the precision down to each one."""
-    positive = outputs[actual]
-    ranked, ranked_positive = (
-        len(values) - torch.searchsorted(values.sort().values, positive)
-        for values in (outputs.contiguous(), positive)
-    )
-    return (ranked_positive / ranked).sum() / max(len(positive), 1)
 
 
 def _percent(outputs: Tensor) -> Tensor:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor, nn
 
+from onward.config.settings import Recall
 from onward.inference.answers import Answer, Prediction
 from onward.tasks.images.config import Problem
+from onward.tasks.images.operating_point import Decision, wanted, with_recall
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -22,7 +24,7 @@ class Objective(nn.Module, ABC):
 
     problem: ClassVar[Problem]
     monitor: ClassVar[str]
-    """The score that chooses the best checkpoint."""
+    """The main score."""
     answer: ClassVar[type[Answer]] = Prediction
     output: ClassVar[str]
     """How to read the network's output. It is written beside every export."""
@@ -32,6 +34,10 @@ class Objective(nn.Module, ABC):
     def __init__(self, classes: list[str]) -> None:
         super().__init__()
         self.classes = classes
+        self.decision: Decision | None = None
+        self.recall: dict[str, float] = {}
+        self.independent: dict[str, int] = {}
+        """What the held-out images of each class are worth, where they come in groups."""
 
     @staticmethod
     @abstractmethod
@@ -79,12 +85,35 @@ class Objective(nn.Module, ABC):
         metric.update(outputs, targets, self.losses(outputs, targets))
         return {name: float(value) for name, value in metric.compute().items()}
 
-    def tune(self, validation: "Metric") -> None:
-        """Learn from the outputs of one validation how to decode them."""
+    @abstractmethod
+    def quick_score(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+        """A score that `monitor_for` names, without the others, for a bootstrap."""
 
+    def monitor_for(self, class_counts: list[int], has_recall: bool) -> str:
+        """The score that chooses the best checkpoint and the model."""
+        return self.monitor
+
+    def tune(self, validation: Any) -> None:
+        """Learn from a validation's metric, if that keeps the outputs."""
+        if hasattr(validation, "gathered"):
+            with validation.sync_context():
+                outputs, targets = validation.gathered()
+            self.learn(outputs, targets)
+
+    def learn(self, outputs: Tensor, targets: Tensor) -> None:
+        """From the outputs for held-out images, how to decode them."""
+
+    def aim_at(self, recall: Recall) -> None:
+        """Take the setting `recall`, for the decisions from here on."""
+        self.recall = wanted(recall, self.classes, self.problem)
+
+    def decide(self, decision: Decision | None) -> None:
+        """Go by a stored decision, with the thresholds for the recall that is aimed at."""
+        self.decision = with_recall(decision, self.recall)
+
+    @abstractmethod
     def evidence(self, outputs: Tensor) -> Tensor:
         """A weight for each output, such that their sum grows as the answer gets firmer."""
-        return (outputs == outputs.amax(1, keepdim=True)).float() - 1 / outputs.shape[1]
 
     def description(self) -> dict[str, Any]:
         """For checkpoints and exports. `stored_objective` reads it."""
@@ -99,9 +128,3 @@ class Objective(nn.Module, ABC):
         """For each image, odds by which every stratum is drawn equally often."""
         sizes = Counter(strata := self.strata(labels))
         return [1 / sizes[stratum] for stratum in strata]
-
-    def likeliest(self, chances: Tensor, top_k: int) -> list[list[tuple[str, float]]]:
-        """For each image, `top_k` classes with their probabilities."""
-        best = chances.topk(min(top_k, len(self.classes)))
-        rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        return [[(self.classes[i], p) for i, p in zip(*row, strict=True)] for row in rows]

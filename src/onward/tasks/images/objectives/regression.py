@@ -79,6 +79,9 @@ class Regression(Objective):
             scores["r2"] = 1 - errors.square().mean() / variance
         return {name: score.float() for name, score in scores.items()}
 
+    def quick_score(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.scores(outputs, targets)[name]
+
     def decode(self, outputs: Tensor, top_k: int = 1) -> list[Value]:
         return list(map(Value, outputs[:, 0].tolist()))
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,26 +10,19 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
 
+from onward.engine.checkpoint.store import Store
 from onward.engine.console import track
 from onward.engine.errors import UserError
-from onward.inference.answers import Value
+from onward.engine.run import Run
 from onward.inference.predictor import first_output, in_batches
 from onward.task import Findings, Recorder
-from onward.tasks.images.data.datasets import ImageDataset, ImageSplits
-from onward.tasks.images.data.groups import effective_count
+from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.heat_maps import heat_maps
 from onward.tasks.images.objectives import Objective
-from onward.tasks.images.report.predictions import Outputs, Predictions, as_rows, sample
-from onward.tasks.images.report.sections import (
-    TEMPLATE,
-    Heat,
-    augmented,
-    class_sections,
-    dense_sections,
-    standard_error,
-)
+from onward.tasks.images.objectives.multiclass import MOST_RANKED
+from onward.tasks.images.report.evaluation import SCORED, Evaluation
+from onward.tasks.images.report.predictions import MOST_IMAGES, Outputs, sample
 
-SPLIT_NAMES = {"val": "validation", "test": "test"}
 EXPLAINED_AT_ONCE = 4  # gradients take as much memory as training does
 
 
@@ -37,8 +31,7 @@ class Scorer:
 
     def __init__(self, data: Any, model: Any, device: torch.device) -> None:
         self.data, self.splits, self.model, self.device = data, data.splits, model, device
-        own = getattr(model, "objective", None)  # which has the thresholds
-        self.objective: Objective = own if isinstance(own, Objective) else self.splits.objective
+        self.objective = objective_of(model, self.splits)
 
     def loader(self, split: str) -> DataLoader[Any]:
         loader = getattr(self.data, f"{split}_dataloader")()
@@ -63,7 +56,7 @@ class Scorer:
             batch = data.transfer_batch_to_device(batch, self.device, 0)
             images, labels, *_ = data.on_after_batch_transfer(batch, 0)
             batches.append((first_output(self.model(images)), labels))
-        return Outputs.of(batches, places)
+        return Outputs.of(split, batches, places)
 
     def heat(self, images: list[Tensor]) -> Iterator[Tensor]:
         dtype = next(self.model.to(self.device).eval().parameters()).dtype
@@ -73,59 +66,50 @@ class Scorer:
 
 
 class Reporter(Callback):
-    """The task's part of report.html. It remembers each validation, to spare the report a pass."""
+    """Keeps the outputs of each validation that has a checkpoint, to spare the report a pass."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.by_step: dict[int, Predictions] = {}
-        self._batches: list[Tensor] = []
-        self._outputs: dict[int, Outputs] = {}
+        self._validated: dict[int, Outputs] = {}
+        self._batches: list[tuple[Tensor, Tensor]] = []
+        self._scored: dict[int, Outputs] = {}
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        if _are_logits(trainer, outputs, batch) and batch[1].ndim == 1:  # one class an image
-            self._batches.append(as_rows(outputs, batch[1]))
+        if _are_logits(trainer, outputs, batch) and outputs.shape[1] <= MOST_RANKED:
+            self._batches.append((outputs, batch[1]))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._batches:
-            self.by_step[trainer.global_step] = Predictions.of(self._batches)
-            self._batches = []
+            saved = Store(Run(Path(trainer.default_root_dir)).checkpoints).steps()
+            kept = {*saved, max(self._validated, default=0)}  # which may still be being written
+            self._validated = {step: v for step, v in self._validated.items() if step in kept}
+            self._validated[trainer.global_step], self._batches = (
+                Outputs.of("val", self._batches),
+                [],
+            )
 
-    def sections(self, data: Any, model: Any, step: int) -> dict[str, Any]:
-        """`model` has the weights of `step`."""
-        scorer, sets = Scorer(data, model, self.device), data.splits.image_sets
-        answers = (scorer.is_in_order("val") and self.by_step.get(step)) or self._scored(
-            scorer, step
-        )
-        values = _sections(answers, scorer.objective, sets["val"], scorer.heat)
-        about = {"template": TEMPLATE, "split": "validation", "step": step}
-        return values | about | {"augmented": augmented(sets["train"])}
-
-    def standard_errors(self, data: Any, model: Any, step: int) -> dict[str, float]:
-        """That of an accuracy follows from the number of images, and needs no pass."""
-        scorer = Scorer(data, model, self.device)
-        if (objective := scorer.objective).problem == "multiclass":
-            return {}
-        count = effective_count(scorer.splits.selection.of("val"))
-        try:
-            error = standard_error(self._scored(scorer, step), objective, count)
-        except Exception:  # the user's loader gives something else. The report says so
-            return {}
-        return {f"val/{objective.monitor}": error} if error else {}  # a perfect score never varies
-
-    def _scored(self, scorer: Scorer, step: int) -> Outputs:
-        if step not in self._outputs:
-            self._outputs[step] = scorer.outputs("val", sample(scorer.splits.image_sets["val"]))
-        return self._outputs[step]
+    def outputs(self, scorer: Scorer, step: int, most: int | None = MOST_IMAGES) -> Outputs:
+        """For the validation images. The scorer's model has the weights of `step`."""
+        if step in self._validated and scorer.is_in_order("val"):
+            return self._validated[step]
+        places = sample(scorer.splits.image_sets["val"], most)
+        if step not in self._scored or self._scored[step].places != places:
+            self._scored[step] = scorer.outputs("val", places)
+        return self._scored[step]
 
 
 class ImageRecorder(Recorder):
     """Keeps the outputs of the pass that scores, where one process makes them and returns them."""
 
-    def __init__(self, data: Any, title: str) -> None:
-        self.data, self.title = data, title
+    def __init__(self, data: Any, evaluation: Evaluation) -> None:
+        self.data, self.evaluation = data, evaluation
         self.batches: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self.device = torch.device("cpu")
+
+    def group_by(self, columns: str) -> None:
+        self.evaluation.group_by(columns)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.device = trainer.strategy.root_device
@@ -139,12 +123,19 @@ class ImageRecorder(Recorder):
     on_test_batch_end = on_validation_batch_end
 
     def findings(self, model: Any, step: int) -> Findings:
-        scorer, answers = Scorer(self.data, model, self.device), {}
-        for split in filter(scorer.splits.image_sets.get, SPLIT_NAMES):
+        scorer, pooled = Scorer(self.data, model, self.device), self.evaluation.out_of_fold
+        answers = {"val": pooled} if pooled else {}
+        for split in filter(scorer.splits.image_sets.get, SCORED):
             places, kept = list(range(len(scorer.loader(split).dataset))), self.batches[split]  # type: ignore[arg-type]
             is_whole = scorer.is_in_order(split) and sum(len(t) for _, t in kept) == len(places)
-            answers[split] = Outputs.of(kept, places) if is_whole else scorer.outputs(split, places)
-        return findings_of(scorer.splits, self.title, answers, scorer.objective, scorer.heat, step)
+            answers[split] = Outputs.of(split, kept) if is_whole else scorer.outputs(split, places)
+        return self.evaluation.findings(answers, scorer.objective, scorer.heat, step)
+
+
+def objective_of(model: Any, splits: ImageSplits) -> Objective:
+    """The model's own, which has the thresholds, if it has one."""
+    own = getattr(model, "objective", None)
+    return own if isinstance(own, Objective) else splits.objective
 
 
 def _are_logits(trainer: Any, outputs: Any, batch: Any) -> bool:
@@ -154,57 +145,3 @@ def _are_logits(trainer: Any, outputs: Any, batch: Any) -> bool:
     shape = len(batch[1]), len(trainer.datamodule.splits.classes)
     is_whole = trainer.world_size == 1 and not trainer.sanity_checking
     return is_whole and getattr(outputs, "shape", None) == shape
-
-
-def _sections(
-    answers: Outputs | Predictions, objective: Objective, images: ImageDataset, heat: Heat
-) -> dict[str, Any]:
-    if isinstance(answers, Outputs):
-        if objective.problem != "multiclass":
-            return dense_sections(answers, objective, images, heat)
-        answers = answers.as_predictions()
-    return class_sections(answers, objective.classes, images, heat)
-
-
-def findings_of(
-    data: ImageSplits,
-    title: str,
-    by_split: dict[str, Outputs],
-    objective: Objective,
-    heat: Heat,
-    step: int,
-) -> Findings:
-    sections, rows = [], list[list[Any]]()
-    for split, answers in by_split.items():
-        images = data.image_sets[split]
-        values = _sections(answers, objective, images, heat)
-        template = f"tasks/images/report/{objective.problem}.html"
-        sections.append((template, values | {"split": SPLIT_NAMES[split], "step": step}))
-        rows += _rows(answers, objective, images, split)
-    middle = ["difference"] if objective.answer is Value else ["confidence", "correct"]
-    header, skipped = ["path", "label", "predicted", *middle, "split"], data.selection.skipped
-    if skipped:
-        rows = [[*row, ""] for row in rows]
-        rows += [[path, *[""] * len(header[1:]), why] for path, why in skipped.items()]
-        header.append("error")
-    page = {
-        "template": "tasks/images/report/evaluation.html",
-        "name": title,
-        "sections": sections,
-        "notes": [f"{len(skipped)} files cannot be used, and are not scored."] * bool(skipped),
-    }
-    return Findings(page, {"predictions": [header, *rows]})
-
-
-def _rows(
-    answers: Outputs, objective: Objective, images: ImageDataset, split: str
-) -> Iterator[list[Any]]:
-    for place, answer in enumerate(objective.decode(answers.outputs)):
-        label = images.label_texts[place]
-        if isinstance(answer, Value):
-            numbers = float(label), answer.value, answer.value - float(label)
-            cells: list[Any] = [float(f"{number:.7g}") for number in numbers]
-        else:
-            is_right = str(answer.label == label).lower()
-            cells = [label, answer.label, round(answer.confidence, 4), is_right]
-        yield [images.describe(place), *cells, split]

@@ -12,12 +12,24 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torchmetrics.functional.classification import binary_precision_recall_curve, binary_roc
 
 from onward.engine.report.page import Axis, Chart
 from onward.engine.resume.seeding import seeded
 from onward.tasks.images.data.datasets import ImageDataset
 from onward.tasks.images.heat_maps import overlaid
-from onward.tasks.images.objectives import Multilabel, Regression
+from onward.tasks.images.objectives import (
+    Classification,
+    Multiclass,
+    Multilabel,
+    Objective,
+    Regression,
+)
+from onward.tasks.images.objectives.classification import (
+    as_places,
+    average_precision,
+    calibration_error,
+)
 from onward.tasks.images.report import predictions
 from onward.tasks.images.report.predictions import (
     MOST_IMAGES,
@@ -33,6 +45,7 @@ _MATRIX_CLASSES = 20
 MISTAKES = 24
 _AUGMENTED_IMAGES = 6
 _VIEWS = 3
+_CURVES = 4
 _THUMBNAIL = 160
 _LARGEST_MAP = 500
 Heat = Callable[[list[Tensor]], Iterator[Tensor]]
@@ -41,30 +54,77 @@ RESAMPLES = 200
 MOST_RESAMPLED_LABELS = 20_000  # labels times resamples, each of which is a sort
 
 
-def class_sections(
-    answers: Predictions, classes: list[str], images: ImageDataset, heat: Heat | None
+def sections_of(
+    answers: Outputs, objective: Objective, images: ImageDataset, heat: Heat | None
 ) -> dict[str, Any]:
-    """The values that multiclass.html shows."""
-    counts = predictions.confusions(answers)
-    bins = predictions.calibration(answers)
-    reliability = {
+    """The values that the problem's template shows."""
+    if isinstance(objective, Multiclass):
+        values = class_sections(answers.as_predictions(objective), objective.classes, images, heat)
+    else:
+        values = dense_sections(answers, objective, images, heat)
+    if isinstance(objective, Classification):
+        values |= curve_sections(answers, objective) | calibration_sections(answers, objective)
+    return values | {"problem": objective.problem, "scored": len(answers.places)}
+
+
+def curve_sections(answers: Outputs, objective: Classification) -> dict[str, Any]:
+    """ROC and precision-recall curves, for the classes that matter most."""
+    ranks, actual = objective.ranks(answers.outputs).T, objective.actual(answers.targets).T
+    precisions = {
+        index: average_precision(ranks[index], has).item()
+        for index, has in enumerate(actual)
+        if has.any() and not has.all()
+    }
+    shown = sorted(precisions, key=lambda i: (i not in objective.thresholds, precisions[i]))
+    roc, precision_recall = {}, {}
+    for index in shown[:_CURVES]:
+        scores, name = as_places(ranks[index]), objective.classes[index]
+        has = actual[index].long()
+        alarms, recalls, _ = map(Tensor.tolist, binary_roc(scores, has))
+        roc[name] = list(zip(alarms, recalls, strict=True))
+        precise, recalls, _ = map(Tensor.tolist, binary_precision_recall_curve(scores, has))
+        precision_recall[name] = list(zip(recalls, precise, strict=True))[-2::-1]
+    return {
+        "roc": Chart("ROC curve: recall", roc, "share of false alarms", 1.0),
+        "precision_recall": Chart(
+            "Precision-recall curve: precision", precision_recall, "recall", 1.0
+        ),
+        "curve_classes": len(roc),
+        "class_count": len(precisions),
+    }
+
+
+def calibration_sections(answers: Outputs, objective: Classification) -> dict[str, Any]:
+    raw, bins = (
+        objective.bins(answers.outputs, answers.targets, t) for t in (1, objective.temperature)
+    )
+    lines = {
         "ideal": [(0.0, 0.0), (1.0, 1.0)],
         "this model": [(b.confidence, b.accuracy) for b in bins],
     }
+    if objective.decision:
+        lines["before calibration"] = [(b.confidence, b.accuracy) for b in raw]
+    return {
+        "bins": bins,
+        "calibration_error": calibration_error(bins),
+        "raw_calibration_error": calibration_error(raw),
+        "temperature": objective.decision and objective.temperature,
+        "reliability": Chart("Accuracy", lines, "confidence", 1.0),
+    }
+
+
+def class_sections(
+    answers: Predictions, classes: list[str], images: ImageDataset, heat: Heat | None
+) -> dict[str, Any]:
+    counts = predictions.confusions(answers)
     many = len(classes) > _MATRIX_CLASSES
     return {
-        "problem": "multiclass",
         "classes": classes,
-        "scored": len(answers.index),
-        "validation_size": len(images),
         "wrong": int((answers.label != answers.predicted).sum()),
         "confusions": counts,
         "matrix_classes": predictions.most_confused(counts, len(classes), _MATRIX_CLASSES),
         "confusion_map": confusion_map(counts, len(classes)) if many else None,
         "class_scores": predictions.class_scores(answers, len(classes)),
-        "bins": bins,
-        "calibration_error": predictions.calibration_error(bins),
-        "reliability": Chart("Accuracy", reliability, "confidence", 1.0),
         "mistakes": _mistakes(answers, classes, images, heat),
     }
 
@@ -145,7 +205,7 @@ def _data_url(image: Image.Image, kind: str) -> str:
 def dense_sections(
     answers: Outputs, objective: Any, images: ImageDataset, heat: Heat | None
 ) -> dict[str, Any]:
-    places, outputs, targets = answers
+    _, places, outputs, targets = answers
     describe = _labels if isinstance(objective, Multilabel) else _values
     values, errors = describe(objective, outputs, targets.float())
     worst = errors.argsort(descending=True, stable=True)[:MISTAKES]
@@ -153,9 +213,6 @@ def dense_sections(
     index = [places[row] for row in worst.tolist()]
     rows = zip(index, gallery(images, index, heat), objective.decode(outputs[worst]), strict=True)
     return values | {
-        "problem": objective.problem,
-        "scored": len(places),
-        "validation_size": len(images),
         "mistakes": [
             shown | {"label": images.label_texts[place], "answer": answer}
             for place, shown, answer in rows
@@ -163,12 +220,12 @@ def dense_sections(
     }
 
 
-def standard_error(answers: Outputs, objective: Any, images: int) -> float:
-    """Of the monitored score on `images`, by the bootstrap. `answers` may be a sample of them."""
+def standard_error(answers: Outputs, objective: Objective, name: str, images: int) -> float:
+    """Of the score `name` on `images`, by the bootstrap. `answers` may be a sample of them."""
     count, generator = len(answers.places), torch.Generator().manual_seed(0)
     resamples = min(RESAMPLES, max(20, MOST_RESAMPLED_LABELS // len(objective.classes)))
     scores = [
-        objective.scores(answers.outputs[rows], answers.targets[rows].float())[objective.monitor]
+        objective.quick_score(name, answers.outputs[rows], answers.targets[rows])
         for rows in torch.randint(count, (resamples, count), generator=generator)
     ]
     finite = [score.item() for score in scores if score.isfinite()]
@@ -181,12 +238,13 @@ def _labels(
     actual, given = targets.bool(), objective.given(outputs)
     scores, wrong = objective.scores(outputs, targets), (actual != given).any(1)
     counts = torch.stack([actual.sum(0), given.sum(0), (actual & given).sum(0)], dim=1)
+    thresholds = objective.calibrated_thresholds()
     rows: list[dict[str, Any]] = [
         {
             "name": name,
             "score": ClassScore(index, *counts[index].tolist()),
             "ap": scores[f"ap/{name}"].item() if actual[:, index].any() else None,
-            "threshold": objective.percent[index].item() / 100,
+            "threshold": thresholds[index],
         }
         for index, name in enumerate(objective.classes)
     ]

@@ -166,8 +166,8 @@ class ModelSearch:
         return self.budget.attempt(self._planned(candidate.settings, sample), carry_out)
 
     def _planned(self, settings: dict[str, Any], sample: Sample) -> Trial:
-        (train, val), monitor = sample.counts, self.first.data.objective.monitor
-        return Trial(settings=settings, train=train, val=val, metric=f"val/{monitor}")
+        (train, val), monitor = sample.counts, self.first.builder.task.monitor
+        return Trial(settings=settings, train=train, val=val, metric=monitor)
 
     @property
     def _larger(self) -> Candidate | None:

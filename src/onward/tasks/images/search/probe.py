@@ -156,8 +156,12 @@ class Probe:
         scores = objective.score(outputs, targets, self.config.model.top_k)
         named = {f"val/{name}": value for name, value in scores.items()}
         monitor = self.config.checkpoint.monitor
-        is_usable = monitor in named and direction(monitor)
-        return Result(monitor if is_usable else f"val/{objective.monitor}", named, losses)
+        if not (monitor in named and direction(monitor)):
+            monitor = self.builder.task.monitor
+        if monitor != "val/acc" and targets.ndim == 1:  # every class counts alike in the loss too
+            weights = 1 / targets.bincount()[targets]
+            losses = losses * weights / weights.mean()
+        return Result(monitor, named, losses)
 
     def _features(self, images: list[ImageRecord], pixels: Pixels) -> Iterator[Tensor]:
         rows = self.encoder.rows(images, pixels, int(self.config.finetune.cache_gb * 10**9))

@@ -1,0 +1,85 @@
+"""A model's scores in plain sentences, for the closing lines and the top of the report."""
+
+from collections import Counter
+from statistics import fmean
+
+from onward.engine.intervals import wilson
+from onward.engine.text import some
+from onward.tasks.images.data.groups import effective_count
+from onward.tasks.images.data.listing import ImageRecord
+from onward.tasks.images.objectives import Objective
+
+Scores = dict[str, float]
+"""Of one split, without its prefix."""
+SHARE_RIGHT = {"multiclass": "acc", "multilabel": "exact_match"}
+
+
+def purpose(objective: Objective) -> str:
+    if objective.problem == "regression":
+        return "This model estimates a number for each image."
+    count, names = len(objective.classes), some(objective.classes, 6)
+    if objective.problem == "multilabel":
+        return f"This model says which of {count} labels an image has: {names}."
+    return f"This model sorts images into {count} classes: {names}."
+
+
+def how_right(objective: Objective, scores: Scores, images: list[ImageRecord], name: str) -> str:
+    """`name` is what the images are called."""
+    if objective.problem == "regression":
+        return f"On {len(images):,} {name}, it is off by {scores['mae']:.3g} on average."
+    low, share, high = wilson(scores[SHARE_RIGHT[objective.problem]], effective_count(images))
+    right = "is right on" if objective.problem == "multiclass" else "gets every label right on"
+    interval = f"95% interval: {low:.1%} to {high:.1%}"
+    return f"It {right} {share:.1%} of {len(images):,} {name} ({interval})."
+
+
+def baseline(objective: Objective, images: list[ImageRecord]) -> str:
+    """What a model that ignores the image would score."""
+    if objective.scale:
+        error = fmean(abs(float(image.label) - objective.scale[0]) for image in images)
+        return f"Always answering the training mean would be off by {error:.3g}."
+    ((label, count),) = Counter(image.label for image in images).most_common(1)
+    kind = "class" if objective.problem == "multiclass" else "labels"
+    answer = f"the commonest {kind}, {label or 'none'},"
+    return f"Always answering {answer} would be right on {count / len(images):.1%}."
+
+
+def weakest(objective: Objective, scores: Scores, images: list[ImageRecord]) -> str:
+    counts = zip(objective.classes, objective.counts([p.label for p in images]), strict=True)
+    recalls = [(scores[f"recall/{name}"], -count, name) for name, count in counts if count]
+    if not recalls:
+        return ""
+    recall, minus_count, name = min(recalls)
+    kind = "class" if objective.problem == "multiclass" else "label"
+    if recall == 1:
+        return f"Every {kind} has a recall of 1."
+    found = f"it finds {round(-recall * minus_count)} of {-minus_count}"
+    return f"The weakest {kind} is {name}, with a recall of {recall:.2f}: {found}."
+
+
+def promises_kept(objective: Objective, scores: Scores, images: list[ImageRecord]) -> list[str]:
+    """How the thresholds of `recall=` fare on images that did not set them."""
+    counts = dict(zip(objective.classes, objective.counts([p.label for p in images]), strict=True))
+    lines = []
+    for name in (objective.decision or {}).get("recall", ()):
+        found, precision = (
+            round(scores[f"recall/{name}"] * counts[name]),
+            scores[f"precision/{name}"],
+        )
+        if found:
+            alarms = (
+                f"{round(found / precision) - found} of the {len(images) - counts[name]} others"
+            )
+            lines.append(
+                f"It finds {found} of {counts[name]} {name}, with false alarms on {alarms}."
+            )
+    return lines
+
+
+def calibration(objective: Objective) -> list[str]:
+    if not objective.decision:
+        return []
+    before, after = objective.decision["calibration_error"]
+    return [
+        f"The calibration error of its confidences is {after:.1%}, and was {before:.1%} before."
+    ]
