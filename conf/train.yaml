@@ -32,7 +32,7 @@ checkpoint:
   every_n_minutes: 2 # save once this many minutes have passed since the last save
   keep_last: 2 # how many of the newest checkpoints stay; never fewer than 2, and -1 keeps all
   keep_best: 2 # how many of the best checkpoints stay; -1 keeps all
-  monitor: auto # the metric that chooses the best: val/acc, val/map, val/mae, or your validation loss
+  monitor: auto # the metric that chooses the best; auto suits the data, or is your validation loss
   mode: auto # whether its min or its max is best; auto goes by its name
   mirror: null # a folder or an fsspec URL that the run is copied to
   sharded: false # under FSDP, true lets each rank write its own part, and a checkpoint is a folder

@@ -105,8 +105,9 @@ def test_the_manual_goes_from_a_table_to_a_served_recall(onward, tmp_path):
         *train, f"model.name={backbone}", "finetune=probe", "threads=1", "logger=csv"
     ).output
     assert "set to find 95% of rust" in output
-    assert output.count("Caching features") <= 2  # the later folds find them all
-    assert "The weakest miner is" in onward(*by).output
+    assert output.count("output is cached") == 6
+    assert "Caching features" not in output.partition("Fold 2 of")[2]
+    assert "weakest where miner is" in onward(*by).output
     assert "set to find 95% of rust" in onward(*export).output
 
     threshold = summary(tmp_path / "runs/leaves")["operating_point"]["rust"]["threshold"]

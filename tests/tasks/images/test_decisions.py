@@ -104,8 +104,8 @@ def test_each_value_of_a_column_is_scored(module_onward, folder):
         alarms = sum((r["label"], r["predicted"]) == ("ok", "defect") for r in own)
         assert scores["test/false_alarms/defect"] == pytest.approx(alarms / 45)
     assert "test/recall/defect" not in by["label"]["ok"]
-    assert "The weakest kind is cast" in output
-    assert "The weakest kind is cast" in Page(folder / "by.html").text.partition("Scored with")[0]
+    assert "weakest where kind is cast" in output
+    assert "weakest where kind is cast" in Page(folder / "by.html").text.partition("Scored with")[0]
     assert (
         "Did you mean kind?"
         in module_onward("eval", "ckpt_path=plain", "by=kinds", status=2).output

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import expit
-from scipy.stats import norm
+from scipy.stats import binom, norm
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from onward import UserError
@@ -15,6 +15,7 @@ from onward.tasks.images.objectives import Multiclass, Multilabel
 from onward.tasks.images.operating_point import (
     CONFIDENCE,
     Curve,
+    misses_allowed,
     operating_points,
     positives_needed,
     wanted,
@@ -40,6 +41,12 @@ def true_recalls(recall, groups, size=1, counted=None):
 def test_the_recall_holds_as_often_as_claimed_and_little_more_often(recall, count):
     noise = 3 * (CONFIDENCE * (1 - CONFIDENCE) / DRAWS) ** 0.5
     assert CONFIDENCE - noise <= (true_recalls(recall, count) >= recall).mean() <= 0.99
+
+
+@pytest.mark.parametrize("count", [299, 1000, 100_000])
+def test_the_margin_is_scipys(count):
+    for recall in (0.1, 0.8, 0.95, 0.99):
+        assert misses_allowed(count, recall) == binom.ppf(1 - CONFIDENCE, count, 1 - recall) - 1
 
 
 def test_images_of_one_group_count_as_one():

@@ -55,11 +55,19 @@ class Curve(NamedTuple):
 
     def corner(self, recall: float) -> int:
         """The one with the fewest false alarms that still promises `recall`."""
-        from scipy.special import bdtr
-
-        risks = bdtr(np.arange(self.independent), self.independent, 1 - recall)
-        allowed = max(0, int((risks <= 1 - CONFIDENCE).sum()) - 1)
+        allowed = misses_allowed(self.independent, recall)
         return bisect_right(self.missed, allowed * self.positives // self.independent) - 1
+
+
+def misses_allowed(count: int, recall: float) -> int:
+    """The most misses in `count` that a model with just this recall would rarely get down to.
+
+    It is a quantile of the binomial distribution. Importing SciPy's would cost a server 16 MB.
+    """
+    misses = np.arange(count)
+    steps = np.log((count - misses) / (misses + 1) * (1 - recall) / recall)
+    chances = np.exp(count * math.log(recall) + np.append(0, steps.cumsum()))
+    return max(0, int((chances.cumsum() <= 1 - CONFIDENCE).sum()) - 1)
 
 
 def positives_needed(recall: float) -> int:

@@ -68,7 +68,9 @@ def test_the_score_is_that_of_the_model_that_predicts_and_a_review_reuses_the_ro
         onward(*words, f"run_dir={name}", env=cache)
     assert_same_runs(tmp_path / "cold", tmp_path / "warm")
     files = sorted((images / "val").rglob("*.png"))
-    answers = package.load(tmp_path / "cold").predict(files, top_k=3)
+    loaded = package.load(tmp_path / "cold")
+    loaded.objective.decision = None  # val/loss is that before calibration
+    answers = loaded.predict(files, top_k=3)
     chances = [dict(a.top)[file.parent.name] for a, file in zip(answers, files, strict=True)]
     loss = -torch.tensor(chances).log().mean().item()
     assert summary(tmp_path / "cold")["metrics"]["val/loss"] == pytest.approx(loss, abs=1e-5)

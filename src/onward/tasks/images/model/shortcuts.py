@@ -61,7 +61,8 @@ def warn_of_own_preprocessing(data: Any) -> None:
 
 
 def _changes_batches(data: Any, loader: Any, split: str) -> bool:
-    images = data.splits.image_sets[split]
+    if not (images := data.splits.image_sets[split]):
+        return False
     items = [(images.plain(index), images.labels[index]) for index in _spread(len(images))]
     plain, labels = collate(items)
     expected = data.splits.normalize(plain)

@@ -106,9 +106,9 @@ class Breakdown:
             return f"No value of {self.column} is weaker than another."
         is_noise = weakest.intervals[name].is_within_noise_of(best.intervals[name])
         return (
-            f"The weakest {self.column} is {weakest.value}, with {name} {weakest.scores[name]:.3g} "
-            f"against {best.scores[name]:.3g} for {best.value}. That gap is "
-            f"{'within' if is_noise else 'more than'} noise."
+            f"It is weakest where {self.column} is {weakest.value}: {name} is "
+            f"{weakest.scores[name]:.3g}, against {best.scores[name]:.3g} for {best.value}. "
+            f"That gap is {'within' if is_noise else 'more than'} noise."
         )
 
     def cells(self, part: Part) -> list[str]:

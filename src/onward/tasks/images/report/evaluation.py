@@ -175,10 +175,13 @@ class Evaluation:
 
     def _source(self) -> str:
         data, selection = self.config.data, self.selection
-        name = Path(data.root).name if data.root else data.dataset or self.config.run_name
+        folder = data.root or self.splits.image_sets["train"].cache.reader.store.describe("")
+        name = data.dataset or (
+            Path(folder).resolve().name if data.root or data.labels else "digits"
+        )
         if selection.is_other:
-            return f"The new images are those of {name} that it was not trained on."
-        learnt = f"It learnt from {self.splits.train_count:,} images of {name}."
+            return f"The new images are those of the data set {name} that it was not trained on."
+        learnt = f"It learnt from {self.splits.train_count:,} images of the data set {name}."
         if self.out_of_fold:
             held = f"Each out-of-fold answer is from one of {data.folds} models like it, "
             held += "which was trained without that image."
