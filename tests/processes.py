@@ -28,10 +28,10 @@ class Result:
 
     @property
     def rows(self):
-        """What `predict` printed, below the line that names the model."""
+        """What `predict` printed, below the lines about the model."""
         model, *lines = self.output.splitlines()
         assert model.startswith("Model: ")
-        return list(csv.DictReader(lines))
+        return list(csv.DictReader(line for line in lines if not line.startswith("It is set to")))
 
 
 class Command:

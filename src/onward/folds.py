@@ -40,6 +40,8 @@ def folds_of(plan: RunPlan) -> list[dict[str, Any]]:
         )
     if plan.config.budget:
         raise UserError("budget= plans one training, and a cross-validation has several.", ONE_FOLD)
+    if plan.config.trainer.fast_dev_run or plan.config.trainer.overfit_batches:
+        raise UserError("A debugging run scores too little for a cross-validation.", ONE_FOLD)
     if plan.checkpoint or _run_of(plan, 0).exists():
         _refuse_changes(plan)
     return [] if plan.checkpoint else folds
@@ -99,7 +101,8 @@ def _with_choices(config: Settings, other: Tree) -> Settings:
 def _refuse_changes(plan: RunPlan) -> None:
     """The folds' scores are about a model with the settings that they had."""
     schema, now = type(plan.config), plan.config.to_tree()
-    stored = with_defaults(plan.run.read_settings() or {}, schema)
+    before = plan.before.to_dict() if plan.before else plan.run.read_settings()
+    stored = with_defaults(before or {}, schema)
     changes = course_changes(stored, with_defaults(now.values, schema), schema)
     for key, change in changes.items():
         if not is_under(key, *OF_THE_MACHINE) and now.get(key) != AUTO:

@@ -301,7 +301,7 @@ def _work(world: World, plan: RunPlan | None) -> None:
             with opening as own:
                 fold = world.broadcast(None if own is None or own.is_closed() else own)
                 if fold:
-                    log.info("\nFold %d of %d:", number + 1, len(todo))
+                    log.info("\nFold %d, of 0 to %d:", number, len(todo) - 1)
                     _train(world, own or fold, program)
         if todo:
             log.info("\nThe final model, on all folds:")

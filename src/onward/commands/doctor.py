@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from onward import doctor_checks
-from onward.config.checking import checked, for_new_run, restored
+from onward.config.checking import checked, for_new_run, restored, task_class
 from onward.config.compose import compose, split_options
 from onward.config.request import Request
 from onward.config.schema import Section
@@ -67,9 +67,13 @@ def run(request: Request) -> None:
 
 
 def _settings(start: dict[str, Any], request: Request) -> Settings:
+    """A cross-validation is examined as its first fold, which has validation images."""
     if start:
-        return restored(start["settings"], request, for_scoring=False)
-    return for_new_run(checked(compose(request), request), request)
+        config = restored(start["settings"], request, for_scoring=False)
+    else:
+        config = for_new_run(checked(compose(request), request), request)
+    folds = task_class(config.to_tree()).folds(config)
+    return config.updated(folds[0]) if folds else config
 
 
 def _examine(

@@ -150,7 +150,7 @@ def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
     if not world.is_rank_zero:
         deque(outcomes, maxlen=0)
         return
-    aside(" ".join([f"Model: {name}", *predictor.operating_point()]))
+    aside("\n".join([f"Model: {name}", *predictor.operating_point()]))
     if options.sort:
         outcomes = with_copies(outcomes, Path(options.sort))
     if options.explain:

@@ -27,7 +27,7 @@ from onward.engine.checkpoint.store import (
     open_checkpoint,
 )
 from onward.engine.files import replacing, set_aside
-from onward.engine.run import RUNS, MadeByScript, NotSettings, Run, dump_settings
+from onward.engine.run import FOLDS, RUNS, MadeByScript, NotSettings, Run, dump_settings
 from onward.engine.secrets import is_masked, masked, masked_description, redact
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,10 @@ def _newest_of(held: ExitStack, request: Request, run: Run, url: str | None = No
         return ResumePoint(settings, checkpoint, run)
     if run.summary.get("saved_step") or settings is None:
         raise CheckpointsGone(run)
-    log.info("%s has no checkpoint yet, so it starts from its config.yaml.", run.folder)
+    if (run.folder / FOLDS).is_dir():
+        log.info("Continuing the cross-validation in %s.", run.folder)
+    else:
+        log.info("%s has no checkpoint yet, so it starts from its config.yaml.", run.folder)
     return ResumePoint(settings, None, run)
 
 

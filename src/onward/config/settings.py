@@ -64,8 +64,8 @@ Mode = Literal["min", "max"]
 Recall = (
     Annotated[str, Field(description="a class and a share such as defect:0.95")]
     | Annotated[list[str], Field(description="a list of those")]
-    | Annotated[dict[str, float], Field(description="a group such as {defect:0.95}")]
-    | float
+    | Annotated[dict[str | int, float], Field(description="a group such as {defect:0.95}")]
+    | Annotated[float, Field(gt=0, lt=1)]
     | Literal[False]
     | None
 )

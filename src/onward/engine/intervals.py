@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 Z = 1.96
+SHARES = ("acc", "balanced_acc", "ap", "map")
 
 
 class Interval(NamedTuple):
@@ -45,7 +46,8 @@ def intervals_of(summary: dict[str, Any], settings: dict[str, Any]) -> dict[str,
         # Related samples, such as those of one patient, count as one.
         counts = summary.get("effective_counts") or summary.get("counts", {})
         if name in errors:
-            intervals[name] = Interval(score - Z * errors[name], score, score + Z * errors[name])
+            low, high = score - Z * errors[name], score + Z * errors[name]
+            intervals[name] = Interval(low, score, min(high, 1) if kind in SHARES else high)
         elif kind == "acc" and 0 <= score <= 1 and (count := counts.get(split)):
             intervals[name] = wilson(score, count)
     return intervals

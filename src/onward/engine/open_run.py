@@ -25,7 +25,7 @@ from onward.engine.errors import OnwardError, UserError, argument
 from onward.engine.files import digest, replacing, set_aside
 from onward.engine.hardware.devices import versions
 from onward.engine.resume.signals import Stopped
-from onward.engine.run import NotARunsFile, Run
+from onward.engine.run import FOLDS, NotARunsFile, Run
 from onward.engine.secrets import masked
 
 log = logging.getLogger(__name__)
@@ -144,9 +144,9 @@ def record_early_end(run: Run, error: BaseException, resume_hint: str) -> None:
     has_failed = isinstance(error, Exception)
     reason = str(error) if has_failed else getattr(error, "reason", type(error).__name__)
     if isinstance(error, Stopped):
-        log.info(
-            "Stopped by %s, saved up to step %d. To continue:\n  %s", reason, step, resume_hint
-        )
+        in_folds = not step and (run.folder / FOLDS).is_dir()
+        saved = "with the folds' work saved" if in_folds else f"saved up to step {step}"
+        log.info("Stopped by %s, %s. To continue:\n  %s", reason, saved, resume_hint)
     elif isinstance(error, OnwardError) and step and argument("ckpt_path", "last") not in error.fix:
         # A resume is exact, so it would meet the same non-finite value.
         verb = "With the cause removed, continue" if isinstance(error, NonFinite) else "To continue"

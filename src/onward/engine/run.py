@@ -32,6 +32,7 @@ SPLIT_FILE = "split.jsonl"
 """A task may list its samples in it: a header, then [name, label, split, digest] a line."""
 FOLDS = "folds"
 """The folder in which a cross-validation has a run for each fold."""
+OUT_OF_FOLD = "out_of_fold.npz", "out_of_fold.csv"
 FREE_TEXT = ("command", "typed", "error", "events", "advice", "search", "verdict")
 """In summary.json."""
 _NOT_IN_NAMES = re.compile(r'[/\\:*?"<>|]')  # of files, on Windows
@@ -100,7 +101,7 @@ class Run:
     """Files that a fork does not copy."""
     REWRITTEN = ("config.yaml", "summary.json", "report.html", "metrics.csv", SPLIT_FILE)
     """Files that a run writes over."""
-    NAMES = OWN_FILES - {NATIVE_LOCK} | {*REWRITTEN, "tensorboard"}
+    NAMES = OWN_FILES - {NATIVE_LOCK} | {*REWRITTEN, *OUT_OF_FOLD, "tensorboard"}
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -53,9 +53,11 @@ class ValidationSet:
         with suppress(OSError, ValueError, TypeError), (run.folder / SPLIT_FILE).open("rb") as file:
             history = dict(json.loads(file.readline())).get("history", {})
             rows = sorted((digest, label, s) for _, label, s, digest in map(json.loads, file))
-            samples = [(digest, label) for digest, label, split in rows if split == "val"]
-            identity, whole = _digest(samples) + part, _digest([row[:2] for row in rows])
             trained = set(history.get("trained", ()))
+            samples = [(digest, label) for digest, label, split in rows if split == "val"]
+            # A cross-validation has none, and scores all that its starting weights have not seen.
+            samples = samples or [(d, y) for d, y, s in rows if s == "train" and d not in trained]
+            identity, whole = _digest(samples) + part, _digest([row[:2] for row in rows])
             is_clean = history.get("is_whole") and trained.isdisjoint(d for d, _ in samples)
             return cls(identity, len(samples), bool(has_weights and not is_clean), whole)
         return cls(f"{settings.get('data._target_')} {settings.get('data.root')}{part}")

@@ -51,6 +51,7 @@ def test_all_folds_and_a_final_model_also_after_kills(onward, tmp_path):
     assert facts["metrics"]["val/loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
     assert "of 120 out-of-fold images wrong" in Page(whole / "report.html").text
 
+    labels = (table := tmp_path / "parts/labels.csv").read_text()
     broken, again = tmp_path / "broken", ("train", "run_dir=broken", "ckpt_path=last")
     for words, file in (
         ((*FOLDED, "run_dir=broken"), "folds/1/checkpoints/last.ckpt"),
@@ -61,10 +62,29 @@ def test_all_folds_and_a_final_model_also_after_kills(onward, tmp_path):
         command.send(signal.SIGKILL)
         command.finish(None)
         assert "cannot continue with this change" in onward(*again, "seed=5", status=2).output
-    assert "Fold 1 of" not in onward(*again).output
+        if not (broken / "checkpoints/last.ckpt").exists():
+            table.write_text(labels.replace("4.png,defect", "4.png,ok"))
+            assert "changed since" in onward(*again, status=2).output
+            table.write_text(labels)
+    assert "Fold 0" not in onward(*again).output
     assert_same_runs(whole, broken)
     assert (broken / "out_of_fold.csv").read_text() == (whole / "out_of_fold.csv").read_text()
     assert "nothing to do" in onward(*again).output
+
+    fork = ("train", "ckpt_path=whole", "run_dir=fork", "trainer.max_epochs=3")
+    assert "cannot continue with this change" in onward(*fork, status=2).output
+    assert not (tmp_path / "fork").exists()
+    (tmp_path / "fewer.csv").write_text("path,label\n0.png,\n")
+    assert (
+        "out-of-fold"
+        in onward("eval", "ckpt_path=whole", "data.corrections=fewer.csv", "output=e.json").output
+    )
+    assert json.loads((tmp_path / "e.json").read_text())["effective_counts"]["val"] == 119
+    rows = (tmp_path / "broken/split.jsonl").read_text().splitlines()
+    (tmp_path / "broken/split.jsonl").write_text(
+        "\n".join(row for row in rows if '"0.png' not in row)
+    )
+    assert "2 different validation sets" in onward("runs", "input=.").output
 
 
 @pytest.mark.parametrize(
@@ -72,6 +92,7 @@ def test_all_folds_and_a_final_model_also_after_kills(onward, tmp_path):
     [
         ("recall=defect:0.95", "needs 59 held-out images of that class, and there are 10"),
         ("callbacks=early_stopping", "callbacks.early_stopping watches a score"),
+        ("debug=overfit", "scores too little"),
         ("budget=10m", "plans one training"),
         ("data.augment=unheard_of", "is not a valid choice"),
     ],
@@ -80,6 +101,12 @@ def test_what_cannot_work_is_refused_before_the_first_fold(onward, tmp_path, wor
     write_parts(tmp_path / "parts", 40)
     assert message in onward(*FOLDED, "recall=null", word, "run_dir=run", status=2).output
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_the_doctor_examines_a_fold(onward, tmp_path):
+    write_parts(tmp_path / "parts", 80)
+    assert "No check fails" in onward("doctor", *FOLDED[1:]).output
 
 
 def write_leaves(root, count=160):
@@ -106,7 +133,7 @@ def test_the_manual_goes_from_a_table_to_a_served_recall(onward, tmp_path):
     ).output
     assert "set to find 95% of rust" in output
     assert output.count("output is cached") == 6
-    assert "Caching features" not in output.partition("Fold 2 of")[2]
+    assert "Caching features" not in output.partition("Fold 1,")[2]
     assert "weakest where miner is" in onward(*by).output
     assert "set to find 95% of rust" in onward(*export).output
 

@@ -89,6 +89,15 @@ def test_too_few_positives_are_refused_and_nothing_is_left(module_onward, folder
     assert not (folder / "refused").exists()
 
 
+def test_a_promise_that_other_data_breaks_is_named(module_onward, folder):
+    table = (folder / "field/labels.csv").read_text()
+    (folder / "unseen.csv").write_text(table.replace("ok,milled", "defect,milled"))
+    words = ("eval", "ckpt_path=careful", "data.root=field")
+    assert "recall of defect is met" in module_onward(*words).output
+    assert "recall of defect is NOT met" in module_onward(*words, "data.labels=unseen.csv").output
+    assert "recall=95 is not possible" in module_onward(*words, "recall=95", status=2).output
+
+
 def test_each_value_of_a_column_is_scored(module_onward, folder):
     files = ("output=by.json", "predictions=by.csv", "report=by.html")
     output = module_onward("eval", "ckpt_path=careful", "by=kind,label", *files).output

@@ -98,8 +98,17 @@ def test_calibration_finds_the_temperature_and_holds_on_new_outputs(kind):
 
 def test_a_few_right_answers_do_not_make_it_certain():
     objective, targets = Multiclass(CLASSES), torch.arange(12) % 3
-    objective.learn(outputs := 50 * torch.eye(3)[targets], targets)
+    objective.learn(outputs := torch.eye(3)[targets], targets)
     assert 0.85 < objective.decode(outputs)[0].confidence < 0.95
+
+
+def test_calibration_never_raises_the_error():
+    random = torch.Generator().manual_seed(0)
+    for _ in range(30):
+        objective, targets = Multiclass(CLASSES), torch.arange(30) % 3
+        objective.learn(torch.randn(30, 3, generator=random) + torch.eye(3)[targets], targets)
+        before, after = objective.decision["calibration_error"]
+        assert after <= before
 
 
 @both

@@ -155,7 +155,7 @@ def _unseen(
         history = run.history_to_score(listing)
         images = [image for image in images if not history.has_trained_on_its_like(image)]
         if not history.is_whole:
-            notes.append(f"It is not known which images {rival.name} was trained on.")
+            notes.append(f"But {rival.name} has no full record of that, and may have seen some.")
     if not images:
         raise UserError(
             "There is nothing to compare on: one model or the other was trained on every image.",

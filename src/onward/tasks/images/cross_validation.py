@@ -1,6 +1,5 @@
 """`data.folds` with no `data.fold`: the folds' settings, and their answers pooled."""
 
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,15 @@ import torch
 
 from onward.engine.errors import UserError
 from onward.engine.files import replacing
-from onward.engine.run import FOLDS
+from onward.engine.run import FOLDS, OUT_OF_FOLD
 from onward.tasks.images.config import ImageConfig, ImageDataConfig
 from onward.tasks.images.data.datasets import ImageSplits
-from onward.tasks.images.data.groups import effective_count
-from onward.tasks.images.data.listing import ImageRecord
+from onward.tasks.images.data.manifest import fingerprint
+from onward.tasks.images.data.selection import require_held_out
 from onward.tasks.images.data.sources import listing_for
-from onward.tasks.images.objectives import OBJECTIVES
-from onward.tasks.images.operating_point import require_positives, wanted
 from onward.tasks.images.report.predictions import Outputs
 
-OUTPUTS_FILE, TABLE_FILE = "out_of_fold.npz", "out_of_fold.csv"
+OUTPUTS_FILE, TABLE_FILE = OUT_OF_FOLD
 NEVER = 10**6  # epochs
 
 
@@ -29,7 +26,8 @@ def fold_settings(config: ImageDataConfig) -> list[dict[str, Any]]:
         return []
     if config.recall:  # to refuse it now, and not after the last fold
         listing = listing_for(config.data, config.resolved)
-        require_recall(config, [p for p in listing.images if p.split != "test"], listing.problem)
+        held_out = [image for image in listing.images if image.split != "test"]
+        require_held_out(config.recall, held_out, listing.problem)
     unset = "recall", "trainer.limit_val_batches", "trainer.val_check_interval"
     shared: dict[str, Any] = dict.fromkeys(unset)
     shared |= {"trainer.check_val_every_n_epoch": NEVER}
@@ -37,47 +35,33 @@ def fold_settings(config: ImageDataConfig) -> list[dict[str, Any]]:
     return [shared | {"data.fold": fold} for fold in range(config.data.folds or 0)]
 
 
-def by_class(images: list[ImageRecord], problem: str) -> dict[str, list[ImageRecord]]:
-    members = defaultdict(list)
-    for image in images:
-        for name in OBJECTIVES[problem].classes_in(image.label):
-            members[name].append(image)
-    return members
-
-
-def require_recall(
-    config: ImageDataConfig,
-    held_out: list[ImageRecord],
-    problem: str,
-    classes: list[str] | None = None,
-) -> None:
-    """That the held-out images are enough to promise it."""
-    members = by_class(held_out, problem)
-    for name, share in wanted(config.recall, classes or sorted(members), problem).items():
-        require_positives(name, share, len(members[name]), effective_count(members[name]))
+def pooling_run(folder: Path | None, config: ImageDataConfig) -> Path | None:
+    """The folder of the cross-validation that the run in `folder` is a part or the end of."""
+    if folder and config.data.folds and folder.parent.name == FOLDS:
+        return folder.parent.parent
+    return folder if config.data.is_on_all_folds else None
 
 
 def save_outputs(folder: Path, splits: ImageSplits, answers: Outputs) -> None:
     """A fold's, for all its validation images."""
     digests = np.array([image.digest for image in splits.selection.of("val")], np.uint64)
-    _save(
-        folder, digests=digests, outputs=answers.outputs.numpy(), classes=np.array(splits.classes)
-    )
+    _save(folder, digests=digests, outputs=answers.outputs.numpy(), data=_identity(splits))
 
 
-def pool_outputs(folder: Path, splits: ImageSplits) -> None:
-    """Into the run's own folder, from which a mirror or a fork takes them along."""
-    if not (files := sorted(folder.glob(f"{FOLDS}/*/{OUTPUTS_FILE}"))):
-        return
-    parts = [dict(np.load(file)) for file in files]
-    if any(part["classes"].tolist() != splits.classes for part in parts):
+def finished_folds(run: Path, splits: ImageSplits) -> list[dict[str, np.ndarray]]:
+    """Their saved outputs, which must be about the data as it is now."""
+    parts = [dict(np.load(file)) for file in sorted(run.glob(f"{FOLDS}/*/{OUTPUTS_FILE}"))]
+    if any(part["data"] != _identity(splits) for part in parts):
         raise UserError(
-            "A fold was trained on other classes than the whole data has.",
-            "Start a new run. If a class has only a few images or groups, add more or drop it.",
+            "The images, their labels or the classes have changed since the first fold.",
+            "Put the data back as it was, or start a new run.",
         )
-    _save(
-        folder, **{key: np.concatenate([p[key] for p in parts]) for key in ("digests", "outputs")}
-    )
+    return parts
+
+
+def pool_outputs(run: Path, parts: list[dict[str, np.ndarray]]) -> None:
+    """Into the run's own folder, from which a mirror or a fork takes them along."""
+    _save(run, **{key: np.concatenate([p[key] for p in parts]) for key in ("digests", "outputs")})
 
 
 def pooled_outputs(folder: Path, splits: ImageSplits) -> Outputs | None:
@@ -94,6 +78,12 @@ def pooled_outputs(folder: Path, splits: ImageSplits) -> Outputs | None:
     outputs = torch.from_numpy(outputs[[rows[images[place].digest] for place in places]])
     targets = torch.as_tensor(splits.image_sets["train"].labels)[places]
     return Outputs("train", places, outputs, targets) if places else None
+
+
+def _identity(splits: ImageSplits) -> str:
+    """The same in every fold."""
+    images = [p._replace(split=None) for p in splits.selection.images if p.split != "test"]
+    return f"{fingerprint(images)} {splits.classes}"
 
 
 def _save(folder: Path, **arrays: Any) -> None:

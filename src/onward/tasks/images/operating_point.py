@@ -22,6 +22,7 @@ Decision = dict[str, Any]
 
 `temperature` divides the logits, and `calibration_error` is that of the confidences without and
 with it. `curves` has a Curve for each class. `recall` and `thresholds` are those in force.
+`is_pooled` says that the curves are from the folds of a cross-validation.
 """
 
 
@@ -88,7 +89,7 @@ def wanted(recall: Recall, classes: list[str], problem: str) -> dict[str, float]
     if isinstance(recall, float):
         pairs: list[tuple[str, Any]] = [(name, recall) for name in classes]
     elif isinstance(recall, dict):
-        pairs = list(recall.items())
+        pairs = [(str(name), share) for name, share in recall.items()]
     else:
         words = [recall] if isinstance(recall, str) else recall
         pairs = [(name, share) for name, _, share in (word.rpartition(":") for word in words)]
@@ -110,16 +111,19 @@ def wanted(recall: Recall, classes: list[str], problem: str) -> dict[str, float]
     return shares
 
 
-def require_positives(name: str, recall: float, count: int, independent: int) -> None:
+def require_positives(
+    name: str, recall: float, count: int, independent: int, is_pooled: bool
+) -> None:
     if independent >= (needed := positives_needed(recall)):
         return
     groups = f", which count as {independent} as they come in groups" * (independent < count)
     reach = math.floor(100 * (1 - CONFIDENCE) ** (1 / independent)) / 100 if independent else 0
+    folds = " Training with data.folds=5, and no data.fold, holds out every image in turn."
     raise UserError(
         f"A recall of {recall:g} for {name!r} needs {needed} held-out images of that class, and "
         f"there are {count}{groups}.",
-        f"Add images{f', or ask for a recall of {reach:g} at most' * bool(reach)}. Training with "
-        "data.folds=5, and no data.fold, holds out every training image in turn.",
+        f"Add images{f', or ask for a recall of {reach:g} at most' * bool(reach)}."
+        + folds * (not is_pooled),
     )
 
 
@@ -129,14 +133,15 @@ def with_recall(decision: Decision | None, recall: dict[str, float]) -> Decision
         if not recall:
             return None
         raise UserError(
-            "recall= needs the scores of held-out images, and this model has none. They are in "
-            "each validated checkpoint of an ImageClassifier with up to 1,000 classes.",
+            "A recall, typed now or for the run, needs the scores of held-out images, and this "
+            "model has none. They are in each validated checkpoint of an ImageClassifier with up "
+            "to 1,000 classes.",
             "Use ckpt_path=best. If that has none, train again with model.weights=RUN.",
         )
     thresholds = {}
     for name, share in recall.items():
         curve = Curve(**decision["curves"][name])
-        require_positives(name, share, curve.positives, curve.independent)
+        require_positives(name, share, curve.positives, curve.independent, "is_pooled" in decision)
         thresholds[name] = curve.thresholds[curve.corner(share)]
     return decision | {"recall": recall, "thresholds": thresholds}
 
@@ -162,11 +167,14 @@ def operating_points(decision: Decision | None) -> dict[str, dict[str, Any]]:
 
 
 def in_words(decision: Decision | None) -> list[str]:
+    sure = f"with {CONFIDENCE:.0%} confidence"
+    if decision and decision.get("is_pooled"):
+        sure = "going by the folds' models, so only approximately"
     return [
-        f"It is set to find {100 * p['recall']:g}% of {name} in new images, with "
-        f"{CONFIDENCE:.0%} confidence: it says {name} from a probability of {p['threshold']:.3g}. "
-        f"On held-out images that misses {p['missed']} of {p['positives']}, and costs false "
-        f"alarms on {p['false_alarms']} of the {p['negatives']} others "
-        f"({p['false_alarms'] / max(p['negatives'], 1):.1%})."
+        f"It is set to find {100 * p['recall']:g}% of {name} in new images, {sure}: it says {name} "
+        f"from a probability of {p['threshold']:.3g}. On the images that set this threshold, it "
+        f"misses {p['missed']} of {p['positives']}, and raises false alarms on "
+        f"{p['false_alarms']} of {p['negatives']} others"
+        + (f" ({p['false_alarms'] / p['negatives']:.1%})." if p["negatives"] else ".")
         for name, p in operating_points(decision).items()
     ]

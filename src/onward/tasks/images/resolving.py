@@ -21,6 +21,7 @@ from onward.tasks.images.config import ImageConfig, ImageDataConfig
 from onward.tasks.images.data.augment import WITHOUT_MIRRORING
 from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.data.preparing import DataStats
+from onward.tasks.images.data.selection import require_held_out
 from onward.tasks.images.defaults import Situation
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
 from onward.tasks.images.model.building import NetworkBuilder
@@ -171,10 +172,13 @@ def mirroring(config: C, splits: ImageSplits) -> C:
 
 def all_folds(config: C, context: Context, splits: ImageSplits) -> C:
     """The final model of a cross-validation is trained without validation."""
+    run = cross_validation.pooling_run(context.folder, config)
+    if run and not context.checkpoint_metadata:  # a resume compares the data itself
+        parts = cross_validation.finished_folds(run, splits)
+        if parts and config.data.is_on_all_folds:
+            cross_validation.pool_outputs(run, parts)
     if not config.data.is_on_all_folds:
         return config
-    if context.folder:
-        cross_validation.pool_outputs(context.folder, splits)
     return config.updated({"trainer.limit_val_batches": 0 if context.training else None})
 
 
@@ -194,7 +198,7 @@ def require_recall(config: ImageConfig, context: Context, splits: ImageSplits) -
             "Leave it out, or leave out trainer.limit_val_batches and debug=.",
         )
     selection = splits.selection
-    cross_validation.require_recall(config, selection.of("val"), selection.problem, splits.classes)
+    require_held_out(config.recall, selection.of("val"), selection.problem, splits.classes)
 
 
 def true_precision(config: ImageConfig, context: Context) -> ImageConfig:

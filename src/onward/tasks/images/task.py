@@ -54,6 +54,7 @@ from onward.tasks.images.data.preparing import (
     prepare_splits,
     resolve_data,
 )
+from onward.tasks.images.data.selection import by_class
 from onward.tasks.images.holdout import ImageHoldout
 from onward.tasks.images.model import shortcuts
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
@@ -205,7 +206,7 @@ class PictureTask(Task[C]):
         if folder and (pooled := self.evaluation.out_of_fold):
             rows = self.evaluation.predictions({"val": pooled}, scorer.objective)
             write_rows(folder / cross_validation.TABLE_FILE, rows)
-        elif folder and folder.parent.name == FOLDS and self.config.data.folds:
+        elif folder and cross_validation.pooling_run(folder, self.config) not in (None, folder):
             cross_validation.save_outputs(
                 folder, self.splits, self.reporter.outputs(scorer, step, None)
             )
@@ -331,7 +332,7 @@ class ImageTask(PictureTask[ImageConfig]):
             load_other_layers(model, settings.weights)
         objective = objective_of(model, self.splits)
         objective.aim_at(self.config.recall)
-        members = cross_validation.by_class(self.evaluation.images("val"), objective.problem)
+        members = by_class(self.evaluation.images("val"), objective.problem)
         objective.independent = {name: effective_count(own) for name, own in members.items()}
         return model
 
@@ -413,7 +414,7 @@ class ImageTask(PictureTask[ImageConfig]):
         if not (pooled := self.evaluation.out_of_fold):
             return {}
         (objective := objective_of(model, self.splits)).learn(pooled.outputs, pooled.targets)
-        objective.decide(objective.decision)
+        objective.decide(objective.decision and objective.decision | {"is_pooled": True})
         learnt, fold = {"decision": objective.decision}, Path(str(self.context.origin), FOLDS, "0")
         if self.config.finetune.strategy == "probe" and fold.is_dir():  # it has the same features
             learnt["references"] = open_checkpoint("last", str(fold)).learnt.get("references")

@@ -41,7 +41,7 @@ def select_to_train(
         raise UserError(
             "No image is left for validation: model.weights was trained on all that could be, or "
             "on their groups.",
-            "Add the earlier run's validation images or new ones, or leave model.weights out.",
+            "Add images that it has not trained on, or leave model.weights out.",
         )
     elif has_val and not is_left:
         raise UserError(
@@ -81,7 +81,10 @@ def select_to_score(
         changes = manifest.changes(images)
         advice = RELABELLED if " relabelled:" in changes else ""
         log.warning("The data has changed since training:%s%s", changes, advice)
-        selection = for_scoring(replace(listing, images=images), classes)
+        if splitter.fold is None and all(is_seen(p) for p in images if p.split == "train"):
+            selection = Selection.out_of(listing, usable, classes)  # the folds have scored these
+        else:
+            selection = for_scoring(replace(listing, images=images), classes)
     else:
         selection, dropped, is_seen = for_scoring(listing, classes), [], history.has_trained_on
         selection = replace(selection, is_other=True)

@@ -2,9 +2,10 @@
 
 import difflib
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
+from onward.config.settings import Recall
 from onward.engine.errors import UserError
 from onward.engine.text import counted
 from onward.tasks.images.data.cache import ImageCache
@@ -12,6 +13,7 @@ from onward.tasks.images.data.groups import effective_count
 from onward.tasks.images.data.listing import SPLITS, ImageRecord, Listing, listed
 from onward.tasks.images.data.split import History
 from onward.tasks.images.objectives import OBJECTIVES, Objective
+from onward.tasks.images.operating_point import require_positives, wanted
 
 log = logging.getLogger(__name__)
 SHOWN = 30
@@ -57,7 +59,8 @@ class Selection:
         example = next((image.group for image in self.images if image.group), "")
         groups = len({image.group or (image.name,) for image in self.of("val")})
         grouping = f"Grouped by {self.grouped_by}, such as {example!r}"
-        return f"{text}.\n{grouping}: validation has {counted(groups, 'group')}"
+        held = f": validation has {counted(groups, 'group')}" * bool(groups)
+        return f"{text}.\n{grouping}{held}"
 
 
 def readable(listing: Listing, cache: ImageCache, max_skipped: float) -> Listing:
@@ -130,6 +133,24 @@ def by_known(
     kept = [image for image in images if known.issuperset(classes_in(image.label))]
     unknown = [p._replace(label=c) for p in images for c in classes_in(p.label) if c not in known]
     return kept, unknown
+
+
+def by_class(images: list[ImageRecord], problem: str) -> dict[str, list[ImageRecord]]:
+    members = defaultdict(list)
+    for image in images:
+        for name in OBJECTIVES[problem].classes_in(image.label):
+            members[name].append(image)
+    return members
+
+
+def require_held_out(
+    recall: Recall, images: list[ImageRecord], problem: str, classes: list[str] | None = None
+) -> None:
+    """That `images` are enough to promise `recall`. Without `classes`, they are all the data."""
+    members = by_class(images, problem)
+    for name, share in wanted(recall, classes or sorted(members), problem).items():
+        counts = len(members[name]), effective_count(members[name])
+        require_positives(name, share, *counts, is_pooled=not classes)
 
 
 def _named(unknown: list[ImageRecord], classes: list[str]) -> str:

@@ -64,13 +64,14 @@ class Classification(Objective):
     def calibrate(self, outputs: Tensor, targets: Tensor) -> None:
         """A temperature, and then each class's curve on the calibrated probabilities."""
         outputs = outputs.nan_to_num()
-        temperature = self._best_temperature(outputs, targets)
+        fitted = self._best_temperature(outputs, targets)
+        errors = {t: calibration_error(self.bins(outputs, targets, t)) for t in (1.0, fitted)}
+        temperature = min(errors, key=errors.__getitem__)  # the lowest loss may not be the truest
         chances, actual = self.chances(outputs, temperature).numpy(), self.actual(targets).numpy()
         columns = zip(self.classes, chances.T, actual.T, strict=True)
-        errors = [calibration_error(self.bins(outputs, targets, t)) for t in (1, temperature)]
         self.decision = {
             "temperature": temperature,
-            "calibration_error": [round(error, 6) for error in errors],
+            "calibration_error": [round(errors[t], 6) for t in (1, temperature)],
             "recall": {},
             "thresholds": {},
             "curves": {

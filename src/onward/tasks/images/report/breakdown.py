@@ -96,14 +96,15 @@ class Breakdown:
         return list(dict.fromkeys(name for part in self.parts for name in part.intervals))
 
     @property
-    def weakest(self) -> Part:
-        return next((part for part in self.parts if part.images >= FEWEST_JUDGED), self.parts[0])
+    def judged(self) -> list[Part]:
+        """Empty unless two values with enough images differ."""
+        parts = [part for part in self.parts if part.images >= FEWEST_JUDGED]
+        return parts if len({part.scores[self.headline] for part in parts}) > 1 else []
 
     def verdict(self) -> str:
-        weakest, name = self.weakest, self.headline
-        best = next((p for p in reversed(self.parts) if p.images >= FEWEST_JUDGED), self.parts[-1])
-        if weakest.scores[name] == best.scores[name]:
-            return f"No value of {self.column} is weaker than another."
+        if not self.judged:
+            return f"No two values of {self.column} with {FEWEST_JUDGED} images or more differ."
+        (weakest, *_, best), name = self.judged, self.headline
         is_noise = weakest.intervals[name].is_within_noise_of(best.intervals[name])
         return (
             f"It is weakest where {self.column} is {weakest.value}: {name} is "

@@ -74,7 +74,8 @@ class Evaluation:
         lines, paragraphs = [], [verdict.purpose(objective)]
         for split in SCORED:
             if sentences := self._sentences(objective, metrics, split):
-                lines.append(" ".join([f"{self.name(split).capitalize()} images:", *sentences[1:]]))
+                rest = " ".join(sentences[1:])  # the console has the score already
+                lines.append(f"On the {self.name(split)} images, {rest[0].lower()}{rest[1:]}")
                 paragraphs.append(" ".join(sentences))
         promises = operating_point.in_words(objective.decision)
         facts["verdict"] = [*paragraphs, *promises, self._source()]
@@ -84,7 +85,7 @@ class Evaluation:
             temperature = objective.decision["temperature"]
             facts["calibration"] = {"temperature": temperature, "before": before, "after": after}
         if self.out_of_fold:
-            lines.insert(0, "The val/ scores pool the folds. The model is trained on all of them.")
+            lines.insert(0, "The val/ scores pool what the folds answered in training.")
         is_own = not self.selection.is_other
         lines += [*promises, *(verdict.calibration(objective) if is_own else ())]
         return Conclusion(metrics, lines, facts, is_other_data=not is_own)
@@ -169,7 +170,7 @@ class Evaluation:
             verdict.how_right(objective, scores, images, f"{self.name(split)} images"),
             verdict.baseline(objective, images),
             verdict.weakest(objective, scores, images),
-            *(verdict.promises_kept(objective, scores, images) if is_new else ()),
+            *(verdict.promises_checked(objective, scores, images) if is_new else ()),
         ]
         return list(filter(None, sentences))
 

@@ -7,6 +7,7 @@ from onward.engine.intervals import wilson
 from onward.engine.text import some
 from onward.tasks.images.data.groups import effective_count
 from onward.tasks.images.data.listing import ImageRecord
+from onward.tasks.images.data.selection import by_class
 from onward.tasks.images.objectives import Objective
 
 Scores = dict[str, float]
@@ -52,27 +53,30 @@ def weakest(objective: Objective, scores: Scores, images: list[ImageRecord]) -> 
     recall, minus_count, name = min(recalls)
     kind = "class" if objective.problem == "multiclass" else "label"
     if recall == 1:
-        return f"Every {kind} has a recall of 1."
+        absent = len(objective.classes) - len(recalls)
+        return (
+            f"Every {kind} has a recall of 1{f', but for {absent} with no image' * bool(absent)}."
+        )
     found = f"it finds {round(-recall * minus_count)} of {-minus_count}"
     return f"The weakest {kind} is {name}, with a recall of {recall:.2f}: {found}."
 
 
-def promises_kept(objective: Objective, scores: Scores, images: list[ImageRecord]) -> list[str]:
+def promises_checked(objective: Objective, scores: Scores, images: list[ImageRecord]) -> list[str]:
     """How the thresholds of `recall=` fare on images that did not set them."""
-    counts = dict(zip(objective.classes, objective.counts([p.label for p in images]), strict=True))
-    lines = []
-    for name in (objective.decision or {}).get("recall", ()):
-        found, precision = (
-            round(scores[f"recall/{name}"] * counts[name]),
-            scores[f"precision/{name}"],
-        )
-        if found:
-            alarms = (
-                f"{round(found / precision) - found} of the {len(images) - counts[name]} others"
-            )
-            lines.append(
-                f"It finds {found} of {counts[name]} {name}, with false alarms on {alarms}."
-            )
+    members, lines = by_class(images, objective.problem), []
+    for name, promised in (objective.decision or {}).get("recall", {}).items():
+        if not (count := len(members[name])):
+            continue
+        low, recall, high = wilson(scores[f"recall/{name}"], effective_count(members[name]))
+        found, precision = round(recall * count), scores[f"precision/{name}"]
+        outcome = "is met"
+        if found < promised * count:
+            outcome = "is NOT met" if high < promised else "is missed, but within noise"
+        line = f"The promised recall of {name} {outcome}: {recall:.1%} ({low:.1%} to {high:.1%})"
+        if found:  # or the precision does not tell the false alarms
+            alarms = round(found / precision) - found
+            line += f", with false alarms on {alarms} of {len(images) - count} others"
+        lines.append(f"{line}.")
     return lines
 
 
@@ -80,6 +84,5 @@ def calibration(objective: Objective) -> list[str]:
     if not objective.decision:
         return []
     before, after = objective.decision["calibration_error"]
-    return [
-        f"The calibration error of its confidences is {after:.1%}, and was {before:.1%} before."
-    ]
+    change = ", before and after" if after == before else f", and was {before:.1%} before"
+    return [f"The calibration error of its confidences is {after:.1%}{change}."]
