@@ -189,7 +189,8 @@ def differing_settings(entries: Sequence[RunRecord]) -> list[str]:
 
 def metric_names(entries: Iterable[RunRecord]) -> list[str]:
     names = {name for entry in entries for name in entry.metrics}
-    return sorted(names, key=lambda name: (not name.startswith("val"), name))
+    later = ("/ap", "/auroc")  # a narrow table loses its last columns
+    return sorted(names, key=lambda name: (not name.startswith("val"), name.endswith(later), name))
 
 
 def _most_telling(entries: Sequence[RunRecord], keys: list[str]) -> list[str]:

@@ -43,7 +43,7 @@ def test_the_closing_lines_and_the_verdict_say_where_it_fails(folder):
     verdict = page.partition(" at step ")[0]
     assert "sorts images into 2 classes" in verdict and weakest in verdict
     assert f"right on {metrics['test/acc']:.1%} of 120 test images" in verdict
-    assert all(title in page for title in ("ROC curve", "Precision-recall", "Before calibration"))
+    assert all(title in page for title in ("ROC curve", "Precision-recall", "calibration error"))
     assert "Augmentation" not in page and "lora_rank" not in page
     assert "Augmentation" in Page(folder / "careful/report.html").text
 

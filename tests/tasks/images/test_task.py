@@ -72,8 +72,9 @@ def test_a_refused_cache_is_off_in_the_settings_and_the_report(onward, tune, kil
     assert settings(run)["finetune"]["cache"] is False
     assert "Changed" not in onward(*RESUME, "finetune.cache_gb=10").output
     assert_same_runs(tmp_path / "whole", run)
-    assert "training saw only" in (tmp_path / "cached/report.html").read_text()
-    assert "training saw only" not in (run / "report.html").read_text()
+    assert "<h2>Augmentation" not in (tmp_path / "cached/report.html").read_text()
+    assert "<h2>Augmentation" in (page := (run / "report.html").read_text())
+    assert "training saw only" not in page
 
 
 @pytest.mark.slow

@@ -49,7 +49,8 @@ def test_an_export_embeds_rejects_and_explains_as_its_checkpoint_does(
     model, exported = package.load(trained), package.load(onward.cwd / "out")
     features, head = model.embed(files), model.forward.head
     np.testing.assert_allclose(exported.embed(files, batch_size=5), features, atol=1e-4)
-    chances = head(torch.from_numpy(features)).softmax(1).amax(1).tolist()
+    logits = head(torch.from_numpy(features))
+    chances = (logits / model.objective.temperature).softmax(1).amax(1).tolist()
     assert [answer.confidence for answer in model.predict(files)] == pytest.approx(chances)
     assert exported.references.familiar == model.references.familiar
     for one in (model, exported):

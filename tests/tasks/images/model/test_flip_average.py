@@ -17,6 +17,7 @@ def test_an_image_and_its_mirror_image_get_the_answer_that_was_scored(onward, im
     onward("train", *words, *recipe, "logger=csv", "data.num_workers=0", "run_dir=run")
     onward("export", "ckpt_path=run", "format=safetensors", "output=export")
     model, files = package.load(onward.cwd / "export"), sorted((images / "val").rglob("*.png"))
+    model.objective.decision = None  # val/loss is that before calibration
     answers = model.predict(files, top_k=3)
     chances = [dict(a.top)[file.parent.name] for a, file in zip(answers, files, strict=True)]
     loss = -torch.tensor(chances).log().mean().item()

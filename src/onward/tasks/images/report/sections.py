@@ -102,13 +102,13 @@ def calibration_sections(answers: Outputs, objective: Classification) -> dict[st
         "ideal": [(0.0, 0.0), (1.0, 1.0)],
         "this model": [(b.confidence, b.accuracy) for b in bins],
     }
-    if objective.decision:
+    if objective.temperature != 1:
         lines["before calibration"] = [(b.confidence, b.accuracy) for b in raw]
     return {
         "bins": bins,
         "calibration_error": calibration_error(bins),
         "raw_calibration_error": calibration_error(raw),
-        "temperature": objective.decision and objective.temperature,
+        "temperature": objective.temperature,
         "reliability": Chart("Accuracy", lines, "confidence", 1.0),
     }
 
