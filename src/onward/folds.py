@@ -1,6 +1,5 @@
 """Cross-validation: a run first trains its task's folds, each as a run of its own under folds/."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -17,7 +16,6 @@ from onward.engine.errors import UserError
 from onward.engine.files import remove
 from onward.engine.run import FOLDS, Run
 
-log = logging.getLogger(__name__)
 OF_THE_MACHINE = (
     *Settings.marked(PER_MACHINE),
     *("threads", "data.batch_size", "trainer.accumulate_grad_batches", "trainer.strategy"),

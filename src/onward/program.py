@@ -295,17 +295,20 @@ def _work(world: World, plan: RunPlan | None) -> None:
         return
     with outcome.explained(plan, world), advising_on_memory(plan):
         program = _program(plan.request)
-        todo = world.broadcast(folds.folds_of(plan) if world.is_rank_zero else [])
-        for number, settings in enumerate(todo):
-            opening = folds.opened(plan, number, settings) if world.is_rank_zero else nullcontext()
-            with opening as own:
-                fold = world.broadcast(None if own is None or own.is_closed() else own)
-                if fold:
-                    log.info("\nFold %d, of 0 to %d:", number, len(todo) - 1)
-                    _train(world, own or fold, program)
-        if todo:
-            log.info("\nThe final model, on all folds:")
+        _train_folds(world, plan, program)
         _train(world, plan, program)
+
+
+def _train_folds(world: World, plan: RunPlan, program: Program) -> None:
+    """Only a cross-validation has any. The first rank opens each, and passes over finished ones."""
+    each = world.broadcast(folds.folds_of(plan) if world.is_rank_zero else [])
+    for number, settings in enumerate(each):
+        with folds.opened(plan, number, settings) if world.is_rank_zero else nullcontext() as own:
+            if fold := world.broadcast(own if own and not own.is_closed() else None):
+                log.info("\nFold %d, of 0 to %d:", number, len(each) - 1)
+                _train(world, own or fold, program)  # a broadcast may give the first rank a copy
+    if each:
+        log.info("\nThe final model, on all folds:")
 
 
 def _train(world: World, plan: RunPlan, program: Program) -> None:

@@ -204,7 +204,7 @@ class ExportScores:
         """The one that was exported, or the quantized one that was tried last."""
 
     def finish(self, model: Path, original: Predictor) -> None:
-        self.model = self.original = original
+        self.model = original
         if not (self.holdout or self.quantize):
             return
         _, manifest = find_export(model) or (None, None)
@@ -222,19 +222,8 @@ class ExportScores:
         replace(manifest, scores=self.kept.scores or None).write_beside(model)
 
     def report(self) -> None:
-        promises = self.model.operating_point() if self.model else []
-        for line in promises:
+        for line in self.model.operating_point() if self.model else ():
             log.info("%s", line)
-        if (
-            promises
-            and self.quantize
-            and self.model
-            and self.model.decision == self.original.decision
-        ):
-            log.warning(
-                "The thresholds were set before quantization, which needs the run's validation "
-                "images to set them again. Check the recall with `onward eval` on this export."
-            )
         if not self.kept:
             return
         log.info("%s", self._table())
@@ -277,6 +266,11 @@ class ExportScores:
             manifest = replace(manifest, references=references)
         manifest = replace(manifest, sha256=digest(model), data_sha256=data_digest(model))
         assert self.model
+        if self.model.operating_point() and self.model.decision == manifest.decision:
+            log.warning(
+                "Without the run's validation images, the thresholds stay as they were before "
+                "quantization. Check the recall with `onward eval` on this export."
+            )
         return replace(manifest, quantization=self.kept.name, decision=self.model.decision)
 
     def _first_within_a_point(

@@ -21,22 +21,32 @@ from onward.tasks.images.data.listing import ImageRecord, Listing
 from onward.tasks.images.data.preparing import DataStats, decoded
 from onward.tasks.images.data.selection import by_known
 from onward.tasks.images.holdout import BATCH_SIZE
-from onward.tasks.images.report.sections import thumbnail
+from onward.tasks.images.report.sections import gallery
 
 NOISE = 0.05  # the p-value from which a difference may be chance
 MOST_SHOWN = 60  # of the fixed images, and of the broken ones
+
+
+@dataclass(frozen=True)
+class Answers:
+    model: str
+    pixels: ImageDataset
+    said: list[str]
+    errors: list[float]
+    """1 for a wrong answer. For a number, how far it is off."""
+    scores: dict[str, float]
 
 
 class Reader:
     """The data as one of the models sees it."""
 
     def __init__(self, config: ImageDataConfig, stats: DataStats, rival: Rival) -> None:
-        self.predictor, fit = rival.predictor, rival.predictor.preprocessing
+        self.name, self.predictor, fit = rival.name, rival.predictor, rival.predictor.preprocessing
         stats = replace(stats, levels=fit.levels, bands=fit.bands)
         data = config.updated({"data.fit": fit.fit_mode}).data
         self.listing, self.cache = decoded(data, stats, fit)
 
-    def answers(self, names: list[str]) -> "Answers":
+    def answers(self, names: list[str]) -> Answers:
         objective, by_name = self.predictor.objective, {p.name: p for p in self.listing.images}
         images = [by_name[name] for name in names]
         pixels = ImageDataset(images, objective.classes, self.cache, TrainTransform(), objective)
@@ -52,16 +62,8 @@ class Reader:
                 said.append(answer.label or "no label")
                 errors.append(float(answer.label != image.label))
         scores = objective.score(outputs, torch.as_tensor(pixels.labels), None)
-        return Answers(pixels, said, errors, {k: v for k, v in scores.items() if "/" not in k})
-
-
-@dataclass(frozen=True)
-class Answers:
-    pixels: ImageDataset
-    said: list[str]
-    errors: list[float]
-    """1 for a wrong answer. For a number, how far it is off."""
-    scores: dict[str, float]
+        overall = {name: score for name, score in scores.items() if "/" not in name}
+        return Answers(self.name, pixels, said, errors, overall)
 
 
 def compare(config: ImageDataConfig, context: Context, *rivals: Rival) -> Findings:
@@ -79,48 +81,44 @@ def compare(config: ImageDataConfig, context: Context, *rivals: Rival) -> Findin
     order = sorted(range(len(images)), key=lambda place: -abs(gains[place]))
     fixed, broken = ([place for place in order if sign * gains[place] > 0] for sign in (1, -1))
     p_value, lead = p_value_of(images, gains, problem == "regression")
-    words = ("nearer on", "farther on") if problem == "regression" else ("fixes", "breaks")
-    count = (
-        f"B {'is ' * (problem == 'regression')}{words[0]} {len(fixed)} and {words[1]} {len(broken)}"
-    )
-    noise = f"That is within noise (p = {p_value:.2g})."
+    count = f"B fixes {len(fixed)} and breaks {len(broken)}"
+    if problem == "regression":
+        count = f"B is nearer on {len(fixed)} and farther on {len(broken)}"
+    noise = "That is within noise"
     if p_value < NOISE:
-        noise = f"{'B' if lead > 0 else 'A'} is better, by more than noise (p = {p_value:.2g})."
-    verdict = [f"Of {len(images)} images that neither was trained on, {count}. {noise}", *notes]
+        noise = f"{'B' if lead > 0 else 'A'} is better, by more than noise"
+    verdict = f"Of {len(images)} images that neither was trained on, {count}."
+    lines = [f"{verdict} {noise} (p = {p_value:.2g}).", *notes]
     for key, rival in zip("AB", rivals, strict=True):
         if recall := (rival.predictor.decision or {}).get("recall"):
-            verdict.append(f"{key} answers by the threshold for its recall of {some(recall)}.")
+            lines.append(f"{key} answers by the threshold for its recall of {some(recall)}.")
+    facts = {"fixed": len(fixed), "broken": len(broken), "p_value": p_value, "images": len(images)}
+    return _findings(a, b, {"fixed": fixed, "broken": broken}, lines, facts)
+
+
+def _findings(
+    a: Answers, b: Answers, changed: dict[str, list[int]], lines: list[str], facts: dict[str, Any]
+) -> Findings:
     shown = [name for name in a.scores if name in b.scores and name != "loss"]
-    rows = [
-        [key, rival.name, *(f"{answers.scores[name]:.4f}" for name in shown)]
-        for key, rival, answers in zip("AB", rivals, (a, b), strict=True)
-    ]
-
-    def card(place: int) -> dict[str, Any]:
-        about = {"path": b.pixels.describe(place), "label": images[place].label}
-        return about | {
-            "image": thumbnail(b.pixels.plain(place)),
-            "a": a.said[place],
-            "b": b.said[place],
-        }
-
-    changed = {"fixed": fixed, "broken": broken}
-    facts: dict[str, Any] = {name: len(places) for name, places in changed.items()}
-    facts |= {"p_value": p_value, "images": len(images)}
-    facts |= {
-        "a": {"model": rivals[0].name, **a.scores},
-        "b": {"model": rivals[1].name, **b.scores},
-    }
-    facts |= {f"{k}_images": list(map(b.pixels.describe, places)) for k, places in changed.items()}
+    header, rows, galleries = ["", "model", *shown], [], {}
+    for key, answers in {"A": a, "B": b}.items():
+        rows.append([key, answers.model, *(f"{answers.scores[name]:.4f}" for name in shown)])
+        facts[key.lower()] = {"model": answers.model, **answers.scores}
+    for name, places in changed.items():
+        facts[f"{name}_images"] = list(map(b.pixels.describe, places))
+        cards = gallery(b.pixels, places[:MOST_SHOWN], heat=None)
+        for card, place in zip(cards, places, strict=False):
+            card |= {"label": b.pixels.label_texts[place], "a": a.said[place], "b": b.said[place]}
+        galleries[name] = len(places), cards
     page = {
         "template": "tasks/images/report/comparison.html",
         "name": "Two models on the same images",
-        "verdict": verdict,
-        "header": ["", "model", *shown],
+        "verdict": lines,
+        "header": header,
         "rows": rows,
-        "galleries": {k: (len(v), list(map(card, v[:MOST_SHOWN]))) for k, v in changed.items()},
+        "galleries": galleries,
     }
-    return Findings(page, {}, "\n".join([table(["", "model", *shown], rows), *verdict]), facts)
+    return Findings(page, {}, "\n".join([table(header, rows), *lines]), facts)
 
 
 def p_value_of(

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.errors import UserError
 from onward.engine.files import replacing
-from onward.engine.run import FOLDS, OUT_OF_FOLD
+from onward.engine.run import FOLDS, OUT_OF_FOLD, Run
 from onward.tasks.images.config import ImageConfig, ImageDataConfig
 from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.data.manifest import fingerprint
 from onward.tasks.images.data.selection import require_held_out
 from onward.tasks.images.data.sources import listing_for
+from onward.tasks.images.objectives import Objective
 from onward.tasks.images.report.predictions import Outputs
 
 OUTPUTS_FILE, TABLE_FILE = OUT_OF_FOLD
@@ -35,11 +37,10 @@ def fold_settings(config: ImageDataConfig) -> list[dict[str, Any]]:
     return [shared | {"data.fold": fold} for fold in range(config.data.folds or 0)]
 
 
-def pooling_run(folder: Path | None, config: ImageDataConfig) -> Path | None:
-    """The folder of the cross-validation that the run in `folder` is a part or the end of."""
-    if folder and config.data.folds and folder.parent.name == FOLDS:
-        return folder.parent.parent
-    return folder if config.data.is_on_all_folds else None
+def is_fold(folder: Path, config: ImageDataConfig) -> bool:
+    """Whether the run in `folder` is a part of a cross-validation, and not of a sweep."""
+    parent = folder.parent.name == FOLDS and Run(folder.parent.parent).saved_id()
+    return bool(parent) and config.id == f"{parent}-{folder.name}"
 
 
 def save_outputs(folder: Path, splits: ImageSplits, answers: Outputs) -> None:
@@ -59,9 +60,12 @@ def finished_folds(run: Path, splits: ImageSplits) -> list[dict[str, np.ndarray]
     return parts
 
 
-def pool_outputs(run: Path, parts: list[dict[str, np.ndarray]]) -> None:
+def pool_outputs(run: Path, splits: ImageSplits) -> None:
     """Into the run's own folder, from which a mirror or a fork takes them along."""
-    _save(run, **{key: np.concatenate([p[key] for p in parts]) for key in ("digests", "outputs")})
+    if parts := finished_folds(run, splits):
+        _save(
+            run, **{k: np.concatenate([part[k] for part in parts]) for k in ("digests", "outputs")}
+        )
 
 
 def pooled_outputs(folder: Path, splits: ImageSplits) -> Outputs | None:
@@ -69,15 +73,24 @@ def pooled_outputs(folder: Path, splits: ImageSplits) -> Outputs | None:
     images, file = splits.selection.of("train"), folder / OUTPUTS_FILE
     if splits.selection.of("val") or not (images and file.is_file()):
         return None
-    with np.load(file) as stored:
-        rows, outputs = (
-            {d: row for row, d in enumerate(stored["digests"].tolist())},
-            stored["outputs"],
-        )
+    stored = dict(np.load(file))
+    rows = {digest: row for row, digest in enumerate(stored["digests"].tolist())}
     places = [place for place, image in enumerate(images) if image.digest in rows]
-    outputs = torch.from_numpy(outputs[[rows[images[place].digest] for place in places]])
+    outputs = torch.from_numpy(stored["outputs"][[rows[images[place].digest] for place in places]])
     targets = torch.as_tensor(splits.image_sets["train"].labels)[places]
     return Outputs("train", places, outputs, targets) if places else None
+
+
+def learnt_from_folds(
+    run: Path, pooled: Outputs, objective: Objective, has_same_features: bool
+) -> dict[str, Any]:
+    """What a validation would have taught about the final model."""
+    objective.learn(pooled.outputs, pooled.targets)
+    objective.decide(objective.decision and objective.decision | {"is_pooled": True})
+    learnt = {"decision": objective.decision}
+    if has_same_features and (first := run / FOLDS / "0").is_dir():
+        learnt["references"] = open_checkpoint("last", str(first)).learnt.get("references")
+    return learnt
 
 
 def _identity(splits: ImageSplits) -> str:

@@ -171,12 +171,12 @@ def mirroring(config: C, splits: ImageSplits) -> C:
 
 
 def all_folds(config: C, context: Context, splits: ImageSplits) -> C:
-    """The final model of a cross-validation is trained without validation."""
-    run = cross_validation.pooling_run(context.folder, config)
-    if run and not context.checkpoint_metadata:  # a resume compares the data itself
-        parts = cross_validation.finished_folds(run, splits)
-        if parts and config.data.is_on_all_folds:
-            cross_validation.pool_outputs(run, parts)
+    """A cross-validation keeps to one data set, and its final model is not validated."""
+    if (folder := context.folder) and not context.checkpoint_metadata:  # a resume has checked
+        if config.data.is_on_all_folds:
+            cross_validation.pool_outputs(folder, splits)
+        elif cross_validation.is_fold(folder, config):
+            cross_validation.finished_folds(folder.parent.parent, splits)
     if not config.data.is_on_all_folds:
         return config
     return config.updated({"trainer.limit_val_batches": 0 if context.training else None})

@@ -14,7 +14,6 @@ from onward.config.build import build, keywords_of, locate, model_node, source_d
 from onward.config.settings import Settings
 from onward.engine.budget import Budget
 from onward.engine.checkpoint.format import Checkpoint
-from onward.engine.checkpoint.store import open_checkpoint
 from onward.engine.console import silenced
 from onward.engine.diagnose.doctor import Checks
 from onward.engine.errors import UserError
@@ -23,7 +22,7 @@ from onward.engine.outputs import write_rows
 from onward.engine.recipe.ends import ValidateFirst
 from onward.engine.recipe.schedule import Schedule
 from onward.engine.resume.seeding import seeded
-from onward.engine.run import FOLDS, Run
+from onward.engine.run import Run
 from onward.inference.predictor import NETWORK_ONLY
 from onward.task import (
     Conclusion,
@@ -185,12 +184,11 @@ class PictureTask(Task[C]):
         values = evaluation.sections("val", answers, scorer.objective, scorer.heat, step)
         metrics = Run(self.context.origin).metrics if self.context.origin else {}
         values["verdict"] = evaluation.conclusion(scorer.objective, metrics).facts["verdict"]
-        if not self.is_augmented(step):
-            return values | {"template": TEMPLATE, "unused": ["data.augment"]}
-        return values | {
-            "template": TEMPLATE,
-            "augmented": augmented(self.splits.image_sets["train"]),
-        }
+        if self.is_augmented(step):
+            values["augmented"] = augmented(self.splits.image_sets["train"])
+        else:
+            values["unused"] = ["data.augment"]
+        return values | {"template": TEMPLATE}
 
     def is_augmented(self, step: int) -> bool:
         """Whether the model of `step` has been trained on augmented images."""
@@ -206,10 +204,9 @@ class PictureTask(Task[C]):
         if folder and (pooled := self.evaluation.out_of_fold):
             rows = self.evaluation.predictions({"val": pooled}, scorer.objective)
             write_rows(folder / cross_validation.TABLE_FILE, rows)
-        elif folder and cross_validation.pooling_run(folder, self.config) not in (None, folder):
-            cross_validation.save_outputs(
-                folder, self.splits, self.reporter.outputs(scorer, step, None)
-            )
+        elif folder and cross_validation.is_fold(folder, self.config):
+            outputs = self.reporter.outputs(scorer, step, most=None)
+            cross_validation.save_outputs(folder, self.splits, outputs)
         return {}
 
     def recorder(self, data: Any) -> Recorder:
@@ -351,7 +348,11 @@ class ImageTask(PictureTask[ImageConfig]):
         )
         shortcuts.warn_of_own_preprocessing(data)
         self.builder.prepare_for_training(model)
-        callbacks: list[Callback] = [self.reporter, DecisionKeeper(self._from_folds(model))]
+        keeper = DecisionKeeper(objective := objective_of(model, splits))
+        if (pooled := self.evaluation.out_of_fold) and (run := self.context.origin):
+            is_frozen = config.finetune.strategy == "probe"
+            keeper.at_end = cross_validation.learnt_from_folds(run, pooled, objective, is_frozen)
+        callbacks: list[Callback] = [self.reporter, keeper]
         if config.model.references and not config.data.is_on_all_folds:
             batch_size = config.data.batch_size
             callbacks.append(ReferenceKeeper(splits, config.model.references, batch_size))
@@ -408,17 +409,6 @@ class ImageTask(PictureTask[ImageConfig]):
         except Exception:  # the user's loader gives something else. The report says so
             return {}
         return {self.monitor: error} if error else {}  # a perfect score never varies
-
-    def _from_folds(self, model: Any) -> dict[str, Any]:
-        """What a validation would have taught about the final model of a cross-validation."""
-        if not (pooled := self.evaluation.out_of_fold):
-            return {}
-        (objective := objective_of(model, self.splits)).learn(pooled.outputs, pooled.targets)
-        objective.decide(objective.decision and objective.decision | {"is_pooled": True})
-        learnt, fold = {"decision": objective.decision}, Path(str(self.context.origin), FOLDS, "0")
-        if self.config.finetune.strategy == "probe" and fold.is_dir():  # it has the same features
-            learnt["references"] = open_checkpoint("last", str(fold)).learnt.get("references")
-        return learnt
 
     def _classifier(
         self,

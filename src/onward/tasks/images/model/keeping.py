@@ -7,6 +7,7 @@ import torch
 from lightning import Callback, Trainer
 
 from onward.engine.checkpoint.format import KEY, LEARNT
+from onward.tasks.images.objectives import Objective
 
 
 class Keeper(Callback):
@@ -27,15 +28,16 @@ class Keeper(Callback):
 class DecisionKeeper(Keeper):
     """Keeps each validation's calibration and thresholds. A run on all folds has them `at_end`."""
 
-    def __init__(self, at_end: dict[str, Any]) -> None:
+    def __init__(self, objective: Objective) -> None:
         super().__init__()
-        self.at_end = at_end
+        self.objective = objective
+        self.at_end: dict[str, Any] = {}
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:  # its one batch may hold one class, which gives no AUROC
             if "val/ap" in trainer.callback_metrics:
                 trainer.callback_metrics.setdefault("val/auroc", torch.tensor(math.nan))
-        elif decision := pl_module.objective.decision:
+        elif decision := self.objective.decision:
             self.kept = {trainer.global_step: {"decision": decision}}
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:

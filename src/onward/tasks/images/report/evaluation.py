@@ -56,13 +56,9 @@ class Evaluation:
         """As it reads before "images"."""
         if split == "test":
             return "test"
-        return (
-            "new"
-            if self.selection.is_other
-            else "out-of-fold"
-            if self.out_of_fold
-            else "validation"
-        )
+        if self.selection.is_other:
+            return "new"
+        return "out-of-fold" if self.out_of_fold else "validation"
 
     def conclusion(self, objective: Objective, metrics: Metrics) -> Conclusion:
         facts: dict[str, Any] = {}
@@ -122,11 +118,8 @@ class Evaluation:
         is_pooled, images = answers is self.out_of_fold, self.splits.image_sets[answers.split]
         values = sections_of(answers, objective, images, None if is_pooled else heat)
         subject = "Cross-validation" if is_pooled else f"The checkpoint of step {step:,}"
-        return values | {
-            "subject": subject,
-            "split": self.name(split),
-            "total": len(self.images(split)),
-        }
+        total = len(self.images(split))
+        return values | {"subject": subject, "split": self.name(split), "total": total}
 
     def predictions(self, by_split: dict[str, Outputs], objective: Objective) -> list[list[Any]]:
         middle = ["difference"] if objective.answer is Value else ["confidence", "correct"]
@@ -139,13 +132,9 @@ class Evaluation:
         return [[*header, "error"], *([*row, ""] for row in rows), *unread]
 
     def _rows(self, split: str, answers: Outputs, objective: Objective) -> Iterator[list[Any]]:
-        describe, decoded = (
-            self.splits.image_sets[answers.split].describe,
-            objective.decode(answers.outputs),
-        )
-        for place, image, answer in zip(
-            answers.places, self.images_of(answers), decoded, strict=True
-        ):
+        describe, images = self.splits.image_sets[answers.split].describe, self.images_of(answers)
+        decoded = objective.decode(answers.outputs)
+        for place, image, answer in zip(answers.places, images, decoded, strict=True):
             if isinstance(answer, Value):
                 numbers = float(image.label), answer.value, answer.value - float(image.label)
                 cells: list[Any] = [float(f"{number:.7g}") for number in numbers]
@@ -157,11 +146,10 @@ class Evaluation:
 
     def _sentences(self, objective: Objective, metrics: Metrics, split: str) -> list[str]:
         """None if the scores are of only a part of the split, or a module has other ones."""
-        scores = {
-            k.removeprefix(f"{split}/"): v for k, v in metrics.items() if k.startswith(f"{split}/")
-        }
+        prefix = f"{split}/"
+        scores = {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
         limit, images = getattr(self.config.trainer, f"limit_{split}_batches"), self.images(split)
-        needed = [f"recall/{name}" for name in objective.classes[:1] if not objective.scale]
+        needed = [f"recall/{name}" for name in objective.classes if not objective.scale]
         needed.append(verdict.SHARE_RIGHT.get(objective.problem, "mae"))
         if not (images and is_whole(limit) and scores.keys() >= set(needed)):
             return []
@@ -177,9 +165,8 @@ class Evaluation:
     def _source(self) -> str:
         data, selection = self.config.data, self.selection
         folder = data.root or self.splits.image_sets["train"].cache.reader.store.describe("")
-        name = data.dataset or (
-            Path(folder).resolve().name if data.root or data.labels else "digits"
-        )
+        is_built_in = not (data.root or data.labels)
+        name = data.dataset or ("digits" if is_built_in else Path(folder).resolve().name)
         if selection.is_other:
             return f"The new images are those of the data set {name} that it was not trained on."
         learnt = f"It learnt from {self.splits.train_count:,} images of the data set {name}."
