@@ -27,7 +27,9 @@ from onward.inference.without_torch import find_onnx, lean_predictor
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
 USUAL_BATCH = 32
-LEAN_BATCH = 3 * 224 * 224  # input numbers. On a CPU, more at once take memory and save no time
+# On a CPU, a batch of an ONNX export gets the memory that its weights leave of ROOM.
+ROOM, BYTES_A_NUMBER = 70e6, 60
+LEAST_NUMBERS = 3 * 224 * 224
 
 
 class Batches(Section):
@@ -91,7 +93,8 @@ def _without_torch(options: ServeOptions) -> tuple[Predictor, str, int] | None:
         return None
     session, size = predictor.forward.session, USUAL_BATCH
     if CUDA not in session.get_providers():
-        size = min(size, max(1, LEAN_BATCH // math.prod(session.get_inputs()[0].shape[1:])))
+        numbers = max(LEAST_NUMBERS, (ROOM - export[0].stat().st_size) / BYTES_A_NUMBER)
+        size = min(size, max(1, int(numbers / math.prod(session.get_inputs()[0].shape[1:]))))
     return predictor, f"{export[0]} (exported at step {export[1].source['step']})", size
 
 

@@ -1,6 +1,7 @@
 """Every error here is really caused; none is fed in as text."""
 
 import io
+import multiprocessing
 import pickle
 import sys
 import types
@@ -35,7 +36,7 @@ from tests.engine.diagnose.faulty import task
         (task(model="keys"), 2, "begin with `module.`", "Missing key(s)"),
         (task(model="lost_class"), 2, "`OldNet`", "AttributeError"),
         (task(model="wrapper"), 1, "hides its attribute `in_features`", "AttributeError"),
-        ([*task(data="killed"), "data.num_workers=1"], 1, "data.num_workers=0", "RuntimeError"),
+        ([*task(data="killed"), "data.num_workers=1"], 1, "data.num_workers=0", "dataloader.py"),
         (task(model="memory"), 1, "accumulate_grad_batches", "RuntimeError"),
         (task(model="in_place"), 1, "changed in place", "inplace operation"),
         (task(model="frozen"), 2, "No optimizer holds a trainable parameter", "preflight"),
@@ -53,6 +54,15 @@ def test_training_explains_and_keeps_the_traceback(onward, words, status, told, 
 
 def test_an_explanation_points_at_the_users_own_line(onward):
     assert "faulty.py:" in onward("train", *task(data="grey"), status=2).output
+
+
+def test_a_worker_that_dies_while_it_hands_a_batch_over_is_named():
+    context = multiprocessing.get_context("fork")
+    batches = context.SimpleQueue()
+    (worker := context.Process(target=lambda: batches.put(torch.ones(1)))).start()
+    worker.join()
+    with pytest.raises(OnwardError, match="loader worker was killed"), explaining():
+        batches.get()
 
 
 def test_an_unknown_error_keeps_its_traceback(onward):

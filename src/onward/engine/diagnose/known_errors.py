@@ -41,6 +41,10 @@ _SIZE_FIX = (
     "End data.transform, or the data set's own, with a resize or a crop to one size; or give "
     "the DataLoader a collate_fn that pads."
 )
+_DEAD_WORKER = (
+    "A loader worker was killed: by the system, for lack of memory, or by a crash in its code.",
+    "Lower data.num_workers. With data.num_workers=0 a crash shows its own error.",
+)
 
 KNOWN_ERRORS = [
     KnownError(
@@ -183,11 +187,9 @@ KNOWN_ERRORS = [
         "A loader worker ran out of shared memory.",
         "Enlarge /dev/shm (for Docker, --shm-size=8g), or lower data.num_workers.",
     ),
-    _failure(
-        r"DataLoader worker \(pid.*(is killed by signal|exited unexpectedly)",
-        "A loader worker was killed: by the system, for lack of memory, or by a crash in its code.",
-        "Lower data.num_workers. With data.num_workers=0 a crash shows its own error.",
-    ),
+    _failure(r"DataLoader worker \(pid.*(is killed by signal|exited unexpectedly)", *_DEAD_WORKER),
+    # It died while it handed a batch over, before torch noticed.
+    _failure(r"^(Connection\w+|EOF|FileNotFound)Error", *_DEAD_WORKER, during="rebuild_storage_fd"),
     _failure(
         r"modified by an inplace operation|leaf Variable that requires grad is being used in an in"
         r"|is a view and is being modified inplace",

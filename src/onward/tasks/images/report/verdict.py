@@ -46,18 +46,17 @@ def baseline(objective: Objective, images: list[ImageRecord]) -> str:
 
 
 def weakest(objective: Objective, scores: Scores, images: list[ImageRecord]) -> str:
-    counts = zip(objective.classes, objective.counts([p.label for p in images]), strict=True)
-    recalls = [(scores[f"recall/{name}"], -count, name) for name, count in counts if count]
-    if not recalls:
+    """By recall, and of equals by precision."""
+    if not (members := by_class(images, objective.problem)):
         return ""
-    recall, minus_count, name = min(recalls)
+    name = min(members, key=lambda c: (scores[f"recall/{c}"], scores.get(f"precision/{c}", 0)))
+    recall, count = scores[f"recall/{name}"], len(members[name])
     kind = "class" if objective.problem == "multiclass" else "label"
     if recall == 1:
-        absent = len(objective.classes) - len(recalls)
-        return (
-            f"Every {kind} has a recall of 1{f', but for {absent} with no image' * bool(absent)}."
-        )
-    found = f"it finds {round(-recall * minus_count)} of {-minus_count}"
+        absent = len(objective.classes) - len(members)
+        others = f", but for {absent} with no image" if absent else ""
+        return f"Every {kind} has a recall of 1{others}."
+    found = f"it finds {round(recall * count)} of {count}"
     return f"The weakest {kind} is {name}, with a recall of {recall:.2f}: {found}."
 
 
