@@ -48,6 +48,7 @@ def private_uses(code):
     return private - PUBLIC | {name for name in names if name.endswith("_loop")} - {
         "take_over_loop",
         "give_back_loop",
+        "get_running_loop",  # asyncio's, and public
     }
 
 
