@@ -10,9 +10,9 @@ from onward.config.schema import AUTO
 from onward.config.settings import LARGEST_BATCH, USUAL_BATCH, Settings
 from onward.engine.errors import UserError
 from onward.engine.hardware import devices, slurm
+from onward.engine.hardware.allocator import reuse_freed_memory
 from onward.engine.hardware.cores import cores_per_rank, threads_from_environment
 from onward.engine.hardware.determinism import prefer_deterministic_kernels
-from onward.engine.hardware.memory import reuse_freed_memory
 from onward.engine.hardware.precision import Scaling, allow_tf32, best_precision, is_native
 from onward.engine.hardware.world import World, nodes_are_unnamed
 from onward.engine.resume.position import micro_batch_size

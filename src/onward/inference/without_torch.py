@@ -1,7 +1,5 @@
 """Opening an ONNX export in a program that does not want to wait for torch."""
 
-import ctypes
-import platform
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,13 +8,13 @@ import numpy as np
 
 from onward.config.build import locate
 from onward.config.tree import Tree
+from onward.engine.hardware.allocator import return_freed_memory
 from onward.inference.manifests import USUAL_PREDICTOR, Export, ModuleManifest, find_export
 from onward.inference.onnx_program import LeanProgram, OnnxProgram
 from onward.inference.predictor import first_output
 
 STAND_INS = {USUAL_PREDICTOR: "onward.tasks.images.onnx_classifier.OnnxClassifier"}
 """For a Predictor, the class that gives its answers without torch."""
-M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -2, -3, -8  # from malloc.h
 
 
 def find_onnx(path: Path, device: str) -> Export | None:
@@ -50,7 +48,7 @@ def lean_predictor(export: Export, device: str, threads: int, rejects: bool) -> 
     if name not in STAND_INS or not {"classes", "preprocessing"} <= description.keys():
         return None
     references = description.get("references") if rejects else None
-    _return_freed_memory()
+    return_freed_memory()
     program = LeanProgram(model, device, threads, features=bool(references))
     kind = locate(STAND_INS[name], "predictor")
     predictor = kind.around(program, description | {"references": references})
@@ -59,12 +57,3 @@ def lean_predictor(export: Export, device: str, threads: int, rejects: bool) -> 
         if first_output(program(blank)).shape == (1, len(predictor.classes)):
             return predictor
     return None
-
-
-def _return_freed_memory() -> None:
-    """Left to itself, glibc keeps most of the copy of the weights that loading makes."""
-    if platform.libc_ver()[0] == "glibc":
-        glibc = ctypes.CDLL(None)
-        glibc.mallopt(M_MMAP_THRESHOLD, 2**15)
-        glibc.mallopt(M_TOP_PAD, 0)
-        glibc.mallopt(M_ARENA_MAX, 1)  # threads share what each has freed

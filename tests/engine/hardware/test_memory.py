@@ -7,7 +7,8 @@ import pytest
 import torch
 import yaml
 
-from onward.engine.hardware.memory import GLIBC, is_out_of_memory, short_of_memory
+from onward.engine.hardware.allocator import GLIBC
+from onward.engine.hardware.memory import is_out_of_memory, short_of_memory
 from tests.engine.hardware.tasks import NOISY, model, resume, strike
 from tests.runs import assert_same_runs, summary
 
@@ -60,7 +61,8 @@ def test_freed_memory_is_kept_for_the_next_layer_until_it_is_released():
     script = """
 import psutil
 from onward.engine import console
-from onward.engine.hardware.memory import release_memory, reuse_freed_memory
+from onward.engine.hardware.allocator import reuse_freed_memory
+from onward.engine.hardware.memory import release_memory
 def megabytes():
     return psutil.Process().memory_info().rss / 2**20
 console.owns_process = True

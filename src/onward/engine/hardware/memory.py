@@ -1,9 +1,7 @@
 """How much memory a device has left, and knowing when it has run out."""
 
-import ctypes
 import gc
 import logging
-import platform
 import shutil
 import socket
 import sys
@@ -16,7 +14,7 @@ import psutil
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from onward.engine import console
+from onward.engine.hardware.allocator import GLIBC
 from onward.engine.hardware.cores import cgroup_memory
 from onward.engine.hardware.devices import describe_device
 from onward.engine.hardware.world import World
@@ -28,8 +26,6 @@ OUT_OF_MEMORY = (
     *("CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED"),
     "could not create a primitive\n",  # oneDNN; other faults go on with "descriptor"
 )
-GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 SHARED_MEMORY = Path("/dev/shm")
 BATCHES_A_WORKER = 6
 """Two prefetched and one being built, for the training loader and for the validation loader."""
@@ -40,13 +36,6 @@ def is_out_of_memory(error: BaseException) -> bool:
         isinstance(error, RuntimeError | OSError)
         and any(words in f"{error}\n" for words in OUT_OF_MEMORY)
     )
-
-
-def reuse_freed_memory() -> None:
-    """Make glibc keep freed memory: otherwise each layer pays for new page faults."""
-    if GLIBC and console.owns_process:
-        GLIBC.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # as high as it goes when left to itself
-        GLIBC.mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def release_memory() -> None:

@@ -162,7 +162,7 @@ def test_an_onnx_export_is_served_without_torch(files, tmp_path):
 
 
 def test_an_own_modules_program_needs_no_torch_if_it_gives_logits(files, monkeypatch):
-    monkeypatch.setattr(without_torch, "_return_freed_memory", lambda: None)  # it would outlast us
+    monkeypatch.setattr(without_torch, "return_freed_memory", lambda: None)  # it would outlast us
     model, manifest = find_export(ONNX)
 
     def opened(classes, task="onward.tasks.images.task.PictureTask"):

@@ -15,7 +15,7 @@ from onward.tasks.images.data.listing import ImageRecord
 from onward.tasks.images.data.selection import Selection
 from onward.tasks.images.objectives import OBJECTIVES, Classification, Objective
 from onward.tasks.images.report.predictions import Outputs
-from onward.tasks.images.report.verdict import SHARE_RIGHT
+from onward.tasks.images.report.verdict import HEADLINE
 
 MOST_VALUES = 1000
 MOST_PRINTED = 20
@@ -86,7 +86,7 @@ class Breakdown:
             }
             intervals = _intervals(objective, outputs, targets, members, watched)
             parts.append(Part(value, len(own), scores, intervals))
-        headline = SHARE_RIGHT.get(objective.problem, "mae")
+        headline = HEADLINE[objective.problem]
         sign = -1 if headline == "mae" else 1
         parts.sort(key=lambda part: sign * part.scores[headline])
         return cls(name, headline, parts)
@@ -153,7 +153,7 @@ def _intervals(
         return {"mae": Interval(max(mean - half, 0), mean, mean + half)}
     actual, given = objective.actual(targets), objective.given(outputs)
     is_right = (actual == given).all(1)
-    shares = {SHARE_RIGHT[objective.problem]: (is_right, is_right | ~is_right)}
+    shares = {HEADLINE[objective.problem]: (is_right, is_right | ~is_right)}
     for name in watched:
         has, gets = (flags[:, objective.classes.index(name)] for flags in (actual, given))
         shares |= {f"recall/{name}": (gets, has), f"false_alarms/{name}": (gets, ~has)}

@@ -150,7 +150,7 @@ class Evaluation:
         scores = {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
         limit, images = getattr(self.config.trainer, f"limit_{split}_batches"), self.images(split)
         needed = [f"recall/{name}" for name in objective.classes if not objective.scale]
-        needed.append(verdict.SHARE_RIGHT.get(objective.problem, "mae"))
+        needed.append(verdict.HEADLINE[objective.problem])
         if not (images and is_whole(limit) and scores.keys() >= set(needed)):
             return []
         is_new = split == "test" or self.selection.is_other

@@ -85,10 +85,8 @@ class Reporter(Callback):
             saved = Store(Run(Path(trainer.default_root_dir)).checkpoints).steps()
             kept = {*saved, max(self._validated, default=0)}  # which may still be being written
             self._validated = {step: v for step, v in self._validated.items() if step in kept}
-            self._validated[trainer.global_step], self._batches = (
-                Outputs.of("val", self._batches),
-                [],
-            )
+            self._validated[trainer.global_step] = Outputs.of("val", self._batches)
+            self._batches = []
 
     def outputs(self, scorer: Scorer, step: int, most: int | None = MOST_IMAGES) -> Outputs:
         """For the validation images. The scorer's model has the weights of `step`."""

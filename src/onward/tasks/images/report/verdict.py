@@ -12,7 +12,7 @@ from onward.tasks.images.objectives import Objective
 
 Scores = dict[str, float]
 """Of one split, without its prefix."""
-SHARE_RIGHT = {"multiclass": "acc", "multilabel": "exact_match"}
+HEADLINE = {"multiclass": "acc", "multilabel": "exact_match", "regression": "mae"}
 
 
 def purpose(objective: Objective) -> str:
@@ -28,7 +28,7 @@ def how_right(objective: Objective, scores: Scores, images: list[ImageRecord], n
     """`name` is what the images are called."""
     if objective.problem == "regression":
         return f"On {len(images):,} {name}, it is off by {scores['mae']:.3g} on average."
-    low, share, high = wilson(scores[SHARE_RIGHT[objective.problem]], effective_count(images))
+    low, share, high = wilson(scores[HEADLINE[objective.problem]], effective_count(images))
     right = "is right on" if objective.problem == "multiclass" else "gets every label right on"
     interval = f"95% interval: {low:.1%} to {high:.1%}"
     return f"It {right} {share:.1%} of {len(images):,} {name} ({interval})."
