@@ -70,28 +70,26 @@ def announce_finish(
     plan.run.update(
         status="finished", global_step=step, best_step=best.step, metrics=metrics, **extras
     )
-    report = write_report(plan.run, plan.request, parts, whole=not plan.is_fold)
     if plan.is_fold:
         log.info("This fold: %s", figures(headline))
+        write_report(plan.run, plan.request, parts, whole=False)
         return
     lines = [figures(headline) or "(no validation)"]
     lines += in_words(intervals_of(plan.run.summary, plan.stored_settings()))
     lines += [*conclusion.lines, *_on_time(plan, extras.get("advice", ""))]
+    log.info(
+        "\nFinished at step %d, after %s. Best checkpoint: step %d.\n  %s",
+        *(step, duration(time.time() - plan.request.started), best.step, "\n  ".join(lines)),
+    )
+    report = write_report(plan.run, plan.request, parts)  # its heat maps take a while
     commands = [plan.command("eval", "ckpt_path=best")]
     if plan.config.model.predictor and "architecture" in parts.description:
         if type(parts.task).review is not Task.review:
             commands.append(plan.command("review"))
         commands.append(plan.command("predict", "ckpt_path=best", "input=FILES"))
         commands.append(plan.command("export", "ckpt_path=best", "format=safetensors"))
-    log.info(
-        "\nFinished at step %d, after %s. Best checkpoint: step %d.\n  %s\nReport: %s\nNext:\n  %s",
-        step,
-        duration(time.time() - plan.request.started),
-        best.step,
-        "\n  ".join(lines),
-        report,
-        "\n  ".join([*commands, shlex.join(["tensorboard", "--logdir", str(plan.run.folder)])]),
-    )
+    commands.append(shlex.join(["tensorboard", "--logdir", str(plan.run.folder)]))
+    log.info("Report: %s\nNext:\n  %s", report, "\n  ".join(commands))
 
 
 def _on_time(plan: RunPlan, advice: str) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 from pydantic import Field, PositiveInt
 
@@ -14,31 +14,21 @@ from onward.config.compose import compose_options
 from onward.config.request import Request
 from onward.config.schema import AUTO, Auto, Section
 from onward.config.settings import CheckpointOptions, Recall
-from onward.engine.checkpoint.format import Checkpoint
 from onward.engine.console import aside, printing, track
 from onward.engine.errors import UserError, missing_path
-from onward.engine.hardware.devices import (
-    choose_accelerator,
-    device_count,
-    rank_device,
-    require_devices,
-)
+from onward.engine.hardware.cores import threads_from_environment
 from onward.engine.hardware.world import World
 from onward.engine.outputs import check_folder, check_output, paths_in, writing_output
 from onward.engine.walk import walk_files
 from onward.inference.answers import Value
 from onward.inference.image_outputs import with_copies, with_overlays
-from onward.inference.loading import (
-    as_predictor,
-    name_of,
-    open_model,
-    reads_files,
-    unmasked,
-    use_threads,
-)
-from onward.inference.manifests import Export, files_of, manifest_of
-from onward.inference.prediction_files import write_csv, writer_for
-from onward.inference.predictor import classify_together, write_table
+from onward.inference.manifests import Export, files_of, manifest_of, name_of
+from onward.inference.onnx_program import CUDA
+from onward.inference.predictor import Predictor, classify_together, write_table
+from onward.inference.without_torch import find_onnx, has_stand_in, onnx_predictor
+
+if TYPE_CHECKING:  # an ONNX export answers in less time than torch takes to import
+    from onward.engine.checkpoint.format import Checkpoint
 
 log = logging.getLogger(__name__)
 FOR_FILES = {
@@ -76,28 +66,64 @@ class PredictOptions(CheckpointOptions):
 def run(request: Request) -> None:
     ours, rest = request.split(["ckpt_path", "run_dir", "output", *FOR_FILES])
     options = compose_options(PredictOptions, ours)
+    if (export := find_onnx(Path(options.ckpt_path), "auto")) and _without_torch(export, request):
+        return None
+    from onward.engine.hardware import devices
+    from onward.inference.loading import open_model, reads_files
+
     saved = open_model(options.ckpt_path, options.run_dir)
     if not reads_files(saved, request.trusted):
         return _predict_own_data(saved, options, replace(rest, verb="train"))
     options = compose_options(PredictOptions, request)
     _check_paths(options, saved)
     del saved  # each rank opens it for itself
-    accelerator, size = choose_accelerator(options.trainer.accelerator), options.trainer.devices
-    size = device_count(accelerator) if size == AUTO else size
-    require_devices(accelerator, size)
+    accelerator = devices.choose_accelerator(options.trainer.accelerator)
+    size = options.trainer.devices
+    size = devices.device_count(accelerator) if size == AUTO else size
+    devices.require_devices(accelerator, size)
     job = options, accelerator, request
     if size == 1 and not World.from_launcher():
-        return _name_files(World(), job)
+        return _with_torch(World(), job)
     from onward.engine.hardware.launch import run_together  # it takes seconds to import Lightning
 
-    return run_together(_name_files, job, size)
+    return run_together(_with_torch, job, size)
 
 
-def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest: Request) -> None:
+def _without_torch(export: Export, request: Request) -> bool:
+    """False where torch is needed: for several processes, another device, or the user's code."""
+    if World.from_launcher() or not has_stand_in(export):
+        return False
+    options = compose_options(PredictOptions, request)
+    device, threads = options.trainer.accelerator, options.threads
+    if options.trainer.devices != 1 or device not in (AUTO, "cpu"):
+        return False
+    _check_paths(options, export)
+    threads = threads if isinstance(threads, int) else threads_from_environment()
+    predictor = onnx_predictor(export, device, threads)
+    device = "cuda" if CUDA in predictor.forward.session.get_providers() else "cpu"
+    _name_files(World(), options, predictor, name_of(export), device)
+    return True
+
+
+def _with_torch(world: World, job: tuple[PredictOptions, str, Request]) -> None:
+    from onward.engine.hardware.devices import rank_device
+    from onward.inference.loading import as_predictor, open_model, unmasked, use_threads
+
+    options, accelerator, request = job
+    use_threads(options.threads, world.local_size)
+    device = str(rank_device(accelerator, world.local_rank))
+    saved = unmasked(open_model(options.ckpt_path, options.run_dir), request)
+    predictor, name = as_predictor(saved, device, request.trusted), name_of(saved)
+    del saved  # with its optimizer's state
+    _name_files(world, options, predictor, name, device)
+
+
+def _predict_own_data(saved: "Export | Checkpoint", options: PredictOptions, rest: Request) -> None:
     from onward.config.checking import scoring_settings
     from onward.inference.predict_step import predict  # both import Lightning
+    from onward.inference.prediction_files import write_csv, writer_for
 
-    if not isinstance(saved, Checkpoint):
+    if isinstance(saved, tuple):
         raise UserError(
             f"{saved[0]} is an export, and predict_step needs the run's data module too.",
             "Give the run or its checkpoint as ckpt_path. In Python, onward.load opens the export.",
@@ -129,13 +155,9 @@ def _predict_own_data(saved: Export | Checkpoint, options: PredictOptions, rest:
         log.info("Predicted %d samples with %s: %s", count, path, options.output)
 
 
-def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
-    options, accelerator, request = job
-    use_threads(options.threads, world.local_size)
-    device = str(rank_device(accelerator, world.local_rank))
-    saved = unmasked(open_model(options.ckpt_path, options.run_dir), request)
-    predictor, name = as_predictor(saved, device, request.trusted), name_of(saved)
-    del saved  # with its optimizer's state
+def _name_files(
+    world: World, options: PredictOptions, predictor: Predictor, name: str, device: str
+) -> None:
     if options.sort and predictor.answer is Value:
         raise UserError("sort= needs labels, and this model gives a number.", "Leave it out.")
     top_k = min(options.top_k, len(predictor.classes))
@@ -174,7 +196,7 @@ def _name_files(world: World, job: tuple[PredictOptions, str, Request]) -> None:
         log.warning("%d of the files cannot be read; the error column says why.", tally.unreadable)
 
 
-def _check_paths(options: PredictOptions, saved: Export | Checkpoint) -> None:
+def _check_paths(options: PredictOptions, saved: "Export | Checkpoint") -> None:
     if options.input is None:
         raise UserError("There is nothing to predict.", "Add input=FILE or input=FOLDER.")
     source = Path(options.input)
@@ -195,9 +217,9 @@ def _check_paths(options: PredictOptions, saved: Export | Checkpoint) -> None:
         raise UserError(f"sort={options.sort} holds the input.", "Give sort= a folder of its own.")
 
 
-def _inputs(options: PredictOptions, saved: Export | Checkpoint) -> Iterator[str | Path | None]:
+def _inputs(options: PredictOptions, saved: "Export | Checkpoint") -> Iterator[str | Path | None]:
     yield from (options.input, options.ckpt_path)
-    if isinstance(saved, Checkpoint):
+    if not isinstance(saved, tuple):
         yield from paths_in(saved.settings)
     else:
         yield from (*files_of(saved[0]), manifest_of(saved[0]))

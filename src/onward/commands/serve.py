@@ -20,6 +20,7 @@ from onward.engine.errors import OnwardError, UserError, import_extra
 from onward.engine.hardware.cores import available_cores, threads_from_environment
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.inference.batcher import Batcher, Limits
+from onward.inference.manifests import name_of
 from onward.inference.onnx_program import CUDA
 from onward.inference.predictor import Predictor
 from onward.inference.without_torch import find_onnx, lean_predictor
@@ -95,7 +96,7 @@ def _without_torch(options: ServeOptions) -> tuple[Predictor, str, int] | None:
     if CUDA not in session.get_providers():
         numbers = max(LEAST_NUMBERS, (ROOM - export[0].stat().st_size) / BYTES_A_NUMBER)
         size = min(size, max(1, int(numbers / math.prod(session.get_inputs()[0].shape[1:]))))
-    return predictor, f"{export[0]} (exported at step {export[1].source['step']})", size
+    return predictor, name_of(export), size
 
 
 def _with_torch(options: ServeOptions, request: Request) -> tuple[Predictor, str, int]:
@@ -104,7 +105,6 @@ def _with_torch(options: ServeOptions, request: Request) -> tuple[Predictor, str
     from onward.engine.hardware.devices import choose_accelerator
     from onward.inference.loading import (
         as_predictor,
-        name_of,
         open_model,
         reads_files,
         unmasked,

@@ -134,13 +134,6 @@ def unmasked(saved: Saved, request: Request) -> Saved:
     return saved[0], manifest
 
 
-def name_of(saved: Export | Checkpoint) -> str:
-    """Which model it is, for the user."""
-    if isinstance(saved, Checkpoint):
-        return f"{saved.path} (step {saved.step})"
-    return f"{saved[0]} (exported at step {saved[1].source['step']})"
-
-
 def is_own_module(saved: Export | Checkpoint) -> bool:
     """Whether it holds a whole LightningModule, as opposed to a Predictor's network."""
     if isinstance(saved, Checkpoint):

@@ -4,12 +4,15 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onward import migrations
 from onward.config.build import locate
 from onward.engine.errors import UserError, require_choice
 from onward.engine.files import digest, write_json
+
+if TYPE_CHECKING:
+    from onward.engine.checkpoint.format import Checkpoint
 
 FORMAT_VERSION = 1
 USUAL_PREDICTOR = "onward.tasks.images.predictor.Classifier"
@@ -75,6 +78,13 @@ class ModuleManifest:
 
 
 Export = tuple[Path, ExportManifest | ModuleManifest]
+
+
+def name_of(saved: "Export | Checkpoint") -> str:
+    """Which model it is, for the user."""
+    if isinstance(saved, tuple):
+        return f"{saved[0]} (exported at step {saved[1].source['step']})"
+    return f"{saved.path} (step {saved.step})"
 
 
 def manifest_of(model: Path) -> Path:

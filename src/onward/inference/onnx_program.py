@@ -31,8 +31,8 @@ PAGE = 4096  # weights that begin at a multiple can be mapped into memory
 class OnnxProgram:
     """Stands for `forward`. ONNX knows no nesting, so several outputs come as a flat tuple."""
 
-    def __init__(self, path: Path, device: str = "auto") -> None:
-        self.path = path.absolute()
+    def __init__(self, path: Path, device: str = "auto", threads: int | None = None) -> None:
+        self.path, self.threads = path.absolute(), threads
         self.runtime: Any = import_extra("onnxruntime", "onnx", "An ONNX export")
         kind, _, index = device.partition(":")
         self.providers: list[Any] = ["CPUExecutionProvider"]
@@ -62,7 +62,7 @@ class OnnxProgram:
 
     def _options(self) -> Any:
         options = self.runtime.SessionOptions()
-        options.intra_op_num_threads = usual_threads()
+        options.intra_op_num_threads = self.threads or usual_threads()
         options.add_session_config_entry(DATA_FOLDER, str(self.path.parent))
         return options
 
@@ -71,9 +71,8 @@ class LeanProgram(OnnxProgram):
     """For a server: it holds the weights once, and little beside them."""
 
     def __init__(self, path: Path, device: str, threads: int, features: bool) -> None:
-        self.threads = threads
         self.gives_features = features and not data_of(path).exists()  # a copy would lose its data
-        super().__init__(path, device)
+        super().__init__(path, device, threads)
         self.run_options = self.runtime.RunOptions()
         self.run_options.add_run_config_entry(FREE_AFTER_RUN, "cpu:0")
 
@@ -96,7 +95,6 @@ class LeanProgram(OnnxProgram):
 
     def _options(self) -> Any:
         options = super()._options()
-        options.intra_op_num_threads = self.threads
         options.enable_mem_pattern = options.enable_mem_reuse = False  # both hold spent buffers
         return options
 

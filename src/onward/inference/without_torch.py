@@ -9,7 +9,13 @@ import numpy as np
 from onward.config.build import locate
 from onward.config.tree import Tree
 from onward.engine.hardware.allocator import return_freed_memory
-from onward.inference.manifests import USUAL_PREDICTOR, Export, ModuleManifest, find_export
+from onward.inference.manifests import (
+    USUAL_PREDICTOR,
+    Export,
+    ExportManifest,
+    ModuleManifest,
+    find_export,
+)
 from onward.inference.onnx_program import LeanProgram, OnnxProgram
 from onward.inference.predictor import first_output
 
@@ -29,10 +35,17 @@ def load_onnx(path: Path, device: str) -> Any:
     model, manifest = export
     if isinstance(manifest, ModuleManifest):
         return OnnxProgram(model, device)
-    if manifest.predictor not in STAND_INS:
-        return None
-    program = OnnxProgram(model, device)
-    return locate(STAND_INS[manifest.predictor], "predictor").around(program, vars(manifest))
+    return onnx_predictor(export, device) if has_stand_in(export) else None
+
+
+def has_stand_in(export: Export) -> bool:
+    return isinstance(manifest := export[1], ExportManifest) and manifest.predictor in STAND_INS
+
+
+def onnx_predictor(export: Export, device: str, threads: int | None = None) -> Any:
+    """For an export that `has_stand_in`."""
+    program, description = OnnxProgram(export[0], device, threads), vars(export[1])
+    return locate(STAND_INS[description["predictor"]], "predictor").around(program, description)
 
 
 def lean_predictor(export: Export, device: str, threads: int, rejects: bool) -> Any:

@@ -16,6 +16,12 @@ from onward.tasks.images import operating_point, standalone
 from onward.tasks.images.image_model import ImageModel, no_features
 from onward.tasks.images.preprocessing import Preprocessing
 
+ANSWERS: dict[str, type[Answer]] = {
+    "multiclass": Prediction,
+    "multilabel": Labels,
+    "regression": Value,
+}
+
 
 @dataclass(frozen=True, repr=False)
 class OnnxClassifier(ImageModel):
@@ -39,11 +45,18 @@ class OnnxClassifier(ImageModel):
     def decision(self) -> operating_point.Decision | None:
         return self.description.get("decision")
 
+    @property
+    def problem(self) -> str:
+        return (self.description.get("objective") or {}).get("problem", "multiclass")
+
+    @property
+    def answer(self) -> type[Answer]:
+        return ANSWERS[self.problem]
+
     def with_recall(self, recall: Recall) -> Self:
         if recall is None:
             return self
-        problem = (self.description.get("objective") or {}).get("problem", "multiclass")
-        shares = operating_point.wanted(recall, self.classes, problem)
+        shares = operating_point.wanted(recall, self.classes, self.problem)
         decision = operating_point.with_recall(self.decision, shares)
         return replace(self, description=self.description | {"decision": decision})
 
@@ -71,9 +84,7 @@ class OnnxClassifier(ImageModel):
             outputs, features = self.forward.with_features(self._as_input(pixels))
             known = (self.references.novelty(features) <= self.most_novel).tolist()
         for output, is_known in zip(outputs, known, strict=True):
-            fields = standalone.answer(output, self.description, top_k)
-            kind = Value if "value" in fields else Labels if "labels" in fields else Prediction
-            yield kind(**fields, known=is_known)
+            yield self.answer(**standalone.answer(output, self.description, top_k), known=is_known)
 
     def _as_input(self, pixels: np.ndarray) -> np.ndarray:
         return standalone.normalized(pixels, self.description["preprocessing"])

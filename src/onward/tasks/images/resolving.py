@@ -25,8 +25,8 @@ from onward.tasks.images.data.selection import require_held_out
 from onward.tasks.images.defaults import Situation
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
 from onward.tasks.images.model.building import NetworkBuilder
+from onward.tasks.images.model.cpu_kernels import has_int8_kernels
 from onward.tasks.images.model.encoding import INT8
-from onward.tasks.images.model.int8_forward import has_int8_kernels
 from onward.tasks.images.model.layers import compile_obstacle
 from onward.tasks.images.model.shortcuts import Obstacles
 from onward.tasks.images.objectives.multiclass import MOST_RANKED

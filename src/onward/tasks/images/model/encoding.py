@@ -22,7 +22,7 @@ from onward.engine.console import Tally
 from onward.engine.errors import UserError
 from onward.engine.resume.seeding import derive_seed
 from onward.tasks.images.data.listing import ImageRecord
-from onward.tasks.images.model import int8_forward
+from onward.tasks.images.model import cpu_kernels
 from onward.tasks.images.model.feature_store import BYTES_A_VALUE, KeyedRows, KeyedStore
 from onward.tasks.images.model.layers import divide
 from onward.tasks.images.model.network import FrozenPrefix, Network
@@ -111,8 +111,8 @@ class Encoder:
         with self.network.evaluating(), ExitStack() as modes:
             modes.enter_context(torch.autocast(device.type, half, enabled=bool(half)))
             if self.precision == INT8:
-                modes.enter_context(int8_forward.class_token_only(self.network))
-                modes.enter_context(int8_forward.with_forwards(self._int8 if training else {}))
+                modes.enter_context(cpu_kernels.class_token_only(self.network))
+                modes.enter_context(cpu_kernels.with_forwards(self._int8 if training else {}))
             rows = self.prefix.start(self.network, batch).float().cpu()
         if half and not rows.isfinite().all():
             raise UserError(
@@ -139,8 +139,8 @@ class Encoder:
         return digest.hexdigest()
 
     @cached_property
-    def _int8(self) -> dict[nn.Module, int8_forward.Int8Linear]:
-        return int8_forward.int8_forwards(self.network.blocks().values())
+    def _int8(self) -> dict[nn.Module, cpu_kernels.Int8Linear]:
+        return cpu_kernels.int8_forwards(self.network.blocks().values())
 
     @cached_property
     def _store_key(self) -> str:

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from onward.engine.errors import import_extra
 from onward.engine.torch_internals import allow_recompilations
+from onward.tasks.images.model.cpu_kernels import PLAIN_LINEARS
 
 STEM = "stem"
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -126,7 +127,7 @@ def add_adapters(backbone: nn.Module, rank: int, alpha: float) -> None:
         for prefix, block in find_blocks(backbone).items()
         for name, layer in block.named_modules(prefix=prefix)
         # Subclasses pad in their own way, or have their weight read past their forward.
-        if type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
+        if type(layer) in PLAIN_LINEARS or (type(layer) is nn.Conv2d and layer.groups == 1)
     ]
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
     peft.inject_adapter_in_model(config, backbone)

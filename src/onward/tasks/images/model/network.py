@@ -15,6 +15,7 @@ from onward.engine.checkpoint.snapshot import map_tensors
 from onward.engine.errors import UserError
 from onward.engine.torch_internals import forward_hooks
 from onward.tasks.images.model.backbones import OWN, SIZE_ERRORS, HubLibrary, library
+from onward.tasks.images.model.cpu_kernels import use_onednn
 from onward.tasks.images.model.layers import (
     add_adapters,
     find_blocks,
@@ -55,6 +56,7 @@ class Network(nn.Module):
         self.backbone = build(name, architecture["config"], size, pretrained)
         if architecture["library"] != OWN:  # a user's `.view` would fail on channels-last
             self.backbone.to(memory_format=memory_format())
+            use_onednn(self.backbone)
         self.dropout = dropout
         self.tapped: dict[str, Tensor] = {}
         self.taps = self._tap(architecture.get("taps", 0))

@@ -14,9 +14,9 @@ from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.listing import ImageRecord
 from onward.tasks.images.data.manifest import SplitManifest
 from onward.tasks.images.model.backbones import BUILT_IN, OWN
+from onward.tasks.images.model.cpu_kernels import has_int8_kernels
 from onward.tasks.images.model.encoding import INT8, Encoder
 from onward.tasks.images.model.feature_store import KeyedRows
-from onward.tasks.images.model.int8_forward import has_int8_kernels
 from onward.tasks.images.model.network import FrozenPrefix, Network, restore_network
 
 log = logging.getLogger(__name__)

@@ -1,18 +1,60 @@
-"""Two ways to make a frozen transformer's pass cheaper. Both last for one `with` block."""
+"""Quicker ways through a transformer on a CPU: other kernels, 8 bits, and fewer tokens."""
 
 import platform
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from onward.engine.hardware.devices import device_name
 from onward.engine.torch_internals import int8_product, packed_int8
-from onward.tasks.images.model.network import Network
+
+if TYPE_CHECKING:
+    from onward.tasks.images.model.network import Network
 
 LARGEST_WEIGHT = 63  # AVX2 adds two products in 16 bits, so a weight may use only 7
 LARGEST_INPUT = 255
+FEWEST_TOKENS = 128  # with fewer, rearranging the weight costs more than the kernel saves
+
+
+class OneDnnLinear(nn.Linear):
+    """A linear layer that runs as a 1x1 convolution, which torch hands to oneDNN and not to MKL.
+
+    The weights are the same, and the output is up to rounding. An export has a plain linear layer.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_tracing() or torch.compiler.is_compiling() or not _suits_onednn(input):
+            return super().forward(input)
+        grid = input.reshape(len(input), 1, -1, self.in_features).movedim(-1, 1)
+        output = nn.functional.conv2d(grid, self.weight[..., None, None], self.bias)
+        return output.movedim(1, -1).reshape(*input.shape[:-1], -1)
+
+
+PLAIN_LINEARS = (nn.Linear, OneDnnLinear)
+"""Other subclasses may have their weight read past their `forward`."""
+
+
+def use_onednn(backbone: nn.Module) -> None:
+    for layer in backbone.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = OneDnnLinear
+
+
+@cache
+def onednn_is_quicker() -> bool:
+    """MKL leaves AVX-512 unused on AMD processors. A timed choice would make runs differ."""
+    is_wide = has_int8_kernels("cpu") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and "AMD" in device_name("cpu")
+
+
+def _suits_onednn(tokens: Tensor) -> bool:
+    is_float = tokens.is_cpu and tokens.dtype == torch.float32 and tokens.ndim > 2
+    is_large = is_float and tokens.shape[:-1].numel() >= FEWEST_TOKENS
+    return is_large and onednn_is_quicker() and not torch.is_autocast_enabled("cpu")
 
 
 def has_int8_kernels(device: str) -> bool:
@@ -45,9 +87,8 @@ class Int8Linear:
 
 
 def int8_forwards(blocks: Iterable[nn.Module]) -> dict[nn.Module, Int8Linear]:
-    """Not for subclasses of Linear, whose weight may be read past their `forward`."""
-    layers = (layer for block in blocks for layer in block.modules())
-    return {layer: Int8Linear(layer) for layer in layers if type(layer) is nn.Linear}
+    layers: Iterable[Any] = (layer for block in blocks for layer in block.modules())
+    return {layer: Int8Linear(layer) for layer in layers if type(layer) in PLAIN_LINEARS}
 
 
 @contextmanager
@@ -60,7 +101,7 @@ def with_forwards(forwards: dict[nn.Module, Int8Linear]) -> Iterator[None]:
 
 
 @contextmanager
-def class_token_only(network: Network) -> Iterator[None]:
+def class_token_only(network: "Network") -> Iterator[None]:
     """DINOv2's output is its class token, so its last block can leave out the other tokens.
 
     What is added to the class token is then added to all of them, and those are never read.

@@ -3,12 +3,12 @@ import torch
 from torch import nn
 
 import onward as package
-from onward.tasks.images.model import int8_forward
+from onward.tasks.images.model import cpu_kernels
 from onward.tasks.images.model.encoding import Encoder
 from tests.runs import assert_same_runs, summary
 from tests.tasks.images.model.hugging_face import DINOV2, new_task, save_model
 
-pytestmark = pytest.mark.skipif(not int8_forward.has_int8_kernels("cpu"), reason="needs x86")
+pytestmark = pytest.mark.skipif(not cpu_kernels.has_int8_kernels("cpu"), reason="needs x86")
 INT8 = "finetune.cache_precision=int8"
 
 
@@ -25,7 +25,7 @@ def test_an_8_bit_layer_is_close_to_the_float_one_for_tokens_of_any_scale(bias):
     layer = nn.Linear(96, 40, bias)
     tokens = torch.randn(3, 5, 96) * torch.logspace(-2, 3, 5)[:, None] + 0.5
     tokens[0, 0] = 7  # a token with no range at all
-    exact, rounded = layer(tokens), int8_forward.Int8Linear(layer)(tokens)
+    exact, rounded = layer(tokens), cpu_kernels.Int8Linear(layer)(tokens)
     assert 0 < ((rounded - exact).norm(dim=2) / exact.norm(dim=2)).max() < 0.03
 
 
@@ -33,7 +33,7 @@ def test_the_largest_products_do_not_saturate():
     layer, tokens = nn.Linear(64, 16, bias=False), torch.ones(32, 64)
     nn.init.ones_(layer.weight)
     tokens[:, 0] = 0
-    torch.testing.assert_close(int8_forward.Int8Linear(layer)(tokens), layer(tokens))
+    torch.testing.assert_close(cpu_kernels.Int8Linear(layer)(tokens), layer(tokens))
 
 
 @pytest.mark.parametrize("spread", ["false", "true"])
