@@ -34,7 +34,7 @@ class Result:
     last_accuracy: float
 
 
-def train(settings: list[str]) -> Result:
+def train(settings: list[str], metric: str = "val/acc") -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch) / "run"
         command = [sys.executable, "-m", "onward", "train", *settings, f"run_dir={run}"]
@@ -44,9 +44,9 @@ def train(settings: list[str]) -> Result:
         seconds = time.monotonic() - started
         if done.returncode:
             raise SystemExit(f"{' '.join(settings)} failed:\n{done.stderr}")
-        accuracy = json.loads((run / "summary.json").read_text())["metrics"]["val/acc"]
+        accuracy = json.loads((run / "summary.json").read_text())["metrics"][metric]
         stored = yaml.safe_load((run / "config.yaml").read_text())
-    last_accuracy = float(re.findall(r"step \d+ .*val/acc ([\d.]+)", done.stdout)[-1])
+    last_accuracy = float(re.findall(rf"step \d+ .*{metric} ([\d.]+)", done.stdout)[-1])
     last_table = done.stdout.rpartition("peak rate")[2]
     trainable = sum(int(count.replace(",", "")) for count in GROUP_ROW.findall(last_table))
     return Result(accuracy, seconds, trainable, stored, last_accuracy)

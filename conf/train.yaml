@@ -21,6 +21,7 @@ test: true # score the test split at the end, with the best checkpoint
 budget: null # wall time for the whole command, such as 90s, 10m or 2h
 end_step: null # stop for good at this step, keeping the whole run's schedule; a budget may set it
 recall: null # as in defect:0.95: sets the threshold that finds this share of a class in new images
+teacher: null # a run or a checkpoint that this model learns from, on that run's split
 seed: 0 # decides every random number
 threads: auto # torch's CPU threads in each process
 cuda_graph: false # true replays the network's forward and backward pass as CUDA graphs

@@ -137,9 +137,13 @@ class Task(ABC, Generic[C]):
     """What `checkpoint.monitor=auto` becomes. If a task keeps this, a trial batch checks it."""
     model_needs_data = True
     """If not, `onward inspect` builds the model alone, with None for the data."""
-    takes_recall = False
+    takes_recall = takes_teacher = False
 
     def __init__(self, config: C, context: Context) -> None:
+        if config.teacher and not self.takes_teacher:
+            raise UserError(
+                "teacher= teaches an ImageClassifier, and this run has none.", "Leave it out."
+            )
         if config.recall and not self.takes_recall:
             raise UserError(
                 "recall= sets a threshold of an ImageClassifier, and this run has none.",

@@ -126,8 +126,9 @@ def _chosen_settings(plan: RunPlan, task: Task[Any]) -> dict[str, Any]:
     plan.run.write_settings(replace(plan, config=plan.config.resolve(chosen)).stored_settings())
     budget.record.chosen = as_words(chosen)
     budget.save()
-    if chosen:
-        log.info("Chose %s.", shlex.join(budget.record.chosen))
+    if chosen or budget.record.reason:
+        what = shlex.join(budget.record.chosen) or "the first"
+        log.info("Chose %s.", ": ".join(filter(None, (what, budget.record.reason))))
     return chosen
 
 

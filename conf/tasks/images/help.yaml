@@ -3,6 +3,7 @@ train:
   examples:
     - data.root=photos
     - data.root=photos budget=10m
+    - data.root=photos model=mobilenet teacher=runs/large
     - data.root=photos model=resnet50 finetune=full trainer.max_epochs=20
   main keys: [data.root, data.image_size, model.name, finetune.strategy]
   guesses: &training

@@ -1,4 +1,4 @@
-"""Which settings a new run may take from the run that its `model.weights` come from."""
+"""Which settings a new run may take from the run of its `model.weights` or its `teacher`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,7 +36,8 @@ def defaults() -> Tree:
 
 def unset_keys(tree: Tree, schema: type[Section], *requests: Request) -> list[str]:
     """The Inherited keys that neither a command nor a config of the user's sets."""
-    if not (isinstance(tree.get("model.weights"), str) and (keys := marks(schema))):
+    has_earlier_run = tree.get("teacher") or isinstance(tree.get("model.weights"), str)
+    if not (has_earlier_run and (keys := marks(schema))):
         return []
     usual, given = defaults(), [key for request in requests for key in _given(request)]
     return [

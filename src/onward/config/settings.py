@@ -237,6 +237,7 @@ class Settings(Section):
     budget: Annotated[Span | None, HARMLESS] = None  # what it chooses is stored as settings
     end_step: Annotated[PositiveInt | None, HARMLESS] = None
     recall: Annotated[Recall, FIXED] = None
+    teacher: Annotated[str | None, PATH, HARMLESS] = None  # a resume checks its weights
     seed: NonNegativeInt
     threads: PositiveInt | Auto
     cuda_graph: Annotated[bool, HARMLESS] = False  # a replay is checked to give the same bits
@@ -265,6 +266,11 @@ class Settings(Section):
     @property
     def budget_seconds(self) -> float:
         return math.inf if self.budget is None else _duration(self.budget).total_seconds()
+
+    @property
+    def earlier_runs(self) -> list[str]:
+        """Those whose training images this model learns from, though it may never read them."""
+        return [path for path in (self.teacher, self.model.weights) if isinstance(path, str)]
 
     @property
     def divides_batch(self) -> bool:

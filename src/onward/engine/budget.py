@@ -28,13 +28,11 @@ class Trial(BaseModel, defer_build=True):
     metric: str
     score: float | None = None
     """None if it ran out of time."""
+    is_forecast: bool = False
+    """Whether it was given up early, so that `score` is only what it was heading for."""
     is_better: bool = False
-    """Whether it beat the leader before it, on the same samples."""
-    is_clear: bool = False
-    """Whether the result is reason enough to take these settings."""
+    """Whether it took the lead."""
     seconds: float = 0
-    pace: list[float] = []
-    """The seconds that a training sample and a validation sample took."""
 
 
 class Record(BaseModel, defer_build=True):
@@ -45,6 +43,8 @@ class Record(BaseModel, defer_build=True):
     trials: list[Trial] = []
     spent: float = 0
     chosen: list[str] | None = None
+    reason: str = ""
+    """Why, as the end of a sentence."""
     closing: float = 0
     """The seconds to keep for the test and the report."""
 
@@ -92,27 +92,23 @@ class Budget:
         if basis != self.record.basis:
             self.record = Record(basis=basis)
 
-    def recall(self, planned: Trial) -> Trial | None:
-        same = {"settings", "train", "val"}
-        wanted = planned.model_dump(include=same)
-        return next((t for t in self.record.trials if t.model_dump(include=same) == wanted), None)
-
-    def attempt(self, planned: Trial, carry_out: Callable[[Trial], None]) -> Trial:
+    def attempt(self, trial: Trial, carry_out: Callable[[Trial], None]) -> None:
         """`carry_out` fills in the result, unless an earlier launch has it."""
-        if done := self.recall(planned):
-            return done
+        if any(done.settings == trial.settings for done in self.record.trials):
+            return
         started = time.monotonic()
         try:
-            carry_out(planned)
-            result = f"{planned.metric} {planned.score:.4f}"
+            carry_out(trial)
+            result = f"{trial.metric} {trial.score:.4f}"
+            if trial.is_forecast:
+                result = f"given up, as it was heading for a {trial.metric} of {trial.score:.3g}"
         except OutOfTime:
             result = "given up, as it would not end in time"
-        planned.seconds = round(time.monotonic() - started, 1)
-        self.record.trials.append(planned)
+        trial.seconds = round(time.monotonic() - started, 1)
+        self.record.trials.append(trial)
         self.save()
-        about = " ".join(as_words(planned.settings)), planned.train, planned.val, result
+        about = " ".join(as_words(trial.settings)), trial.train, trial.val, result
         log.info("Tried %s on %d + %d samples: %s.", *about)
-        return planned
 
     def save(self) -> None:
         self.record.spent = round(time.time() - self.started, 1)

@@ -267,9 +267,10 @@ class ExportScores:
         manifest = replace(manifest, sha256=digest(model), data_sha256=data_digest(model))
         assert self.model
         if self.model.operating_point() and self.model.decision == manifest.decision:
-            log.warning(
-                "Without the run's validation images, the thresholds stay as they were before "
-                "quantization. Check the recall with `onward eval` on this export."
+            raise UserError(
+                "Quantizing moves the scores, and without the run's own validation images the "
+                "thresholds for its recall cannot be set again.",
+                "Leave quantize= out, or add recall=false to export it with no promise.",
             )
         return replace(manifest, quantization=self.kept.name, decision=self.model.decision)
 

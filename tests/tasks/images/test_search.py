@@ -1,7 +1,8 @@
 """What a run chooses by trying. The two backbones are tiny folders under their hub names."""
 
-import json
 import signal
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,13 @@ import transformers
 import yaml
 from PIL import Image
 
+from onward.engine.budget import Budget
+from onward.engine.run import Run
 from onward.tasks.images import defaults
 from onward.tasks.images.defaults import BACKBONE, STRONGER_BACKBONE, Candidate, Situation
+from onward.tasks.images.search import timing
 from onward.tasks.images.search.probe import Result
+from onward.tasks.images.search.timing import Pace
 from tests.runs import assert_same_runs, load, summary
 from tests.tasks.images.data.building import photo
 from tests.tasks.images.image_folders import write_images
@@ -42,6 +47,8 @@ def onward(module_onward):
         save_model(module_onward.cwd / name, config, processor)
     for split, count in (("train", 250), ("val", 30), ("test", 5)):
         write_stripes(module_onward.cwd / "stripes" / split, count)
+    val = module_onward.cwd / "stripes/val"
+    (val / "down/0.png").rename(val / "across/mislabelled.png")  # so that no score is perfect
     return module_onward
 
 
@@ -59,8 +66,10 @@ def test_the_default_goes_on_to_larger_images_where_they_clearly_help(onward):
     output = onward(*STRIPES, "run_dir=default").output
     run = onward.cwd / "default"
     small, large = trials_of(run)
-    assert small[:4] == (BACKBONE, 112, 480, 60) and large[:4] == (BACKBONE, SIDE, 480, 60)
-    assert small[4] < 0.8 and summary(run)["metrics"]["val/acc"] > 0.95
+    assert small[:4] == (BACKBONE, 112, 500, 60) and large[:4] == (BACKBONE, SIDE, 500, 60)
+    assert small[4] < 0.8 and 0.95 < large[4] == summary(run)["metrics"]["val/acc"]
+    assert f"image_size={SIDE}: its val/acc of {large[4]:.4f} is the best of 2 trials." in output
+    assert output.index("Finished at step") < output.index("Report:")
     assert settings_of(run)["data"]["image_size"] == SIDE
     assert "ore time" in output and "What was tried" in (run / "report.html").read_text()
     onward(*STRIPES, "run_dir=typed", f"data.image_size={SIDE}")
@@ -135,7 +144,7 @@ def test_the_chosen_settings_give_the_same_bits_when_typed(onward, ample, tmp_pa
 def test_a_kill_loses_no_finished_trial(onward, ample, moment, tmp_path):
     run, cold = onward.cwd / f"killed-{moment.lower()}", {"ONWARD_CACHE": str(tmp_path)}
     command = onward.start(*STRIPES, *AMPLE, f"run_dir={run}", env=cold)
-    command.wait_until(lambda: command.output.count(moment) >= (3 if moment == "Tried" else 1))
+    command.wait_until(lambda: command.output.count(moment) >= (2 if moment == "Tried" else 1))
     command.send(signal.SIGKILL)
     command.finish(-signal.SIGKILL)
     before = len(trials_of(run))
@@ -146,25 +155,49 @@ def test_a_kill_loses_no_finished_trial(onward, ample, moment, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("seconds", "is_clear", "first"),
-    [(10, True, STRONGER_BACKBONE), (10, False, BACKBONE), (2, True, BACKBONE)],
-)
-def test_a_clear_winner_takes_the_defaults_place_if_only_one_fits(
-    onward, ample, tmp_path, seconds, is_clear, first
+def test_a_hopeless_trial_is_given_up_after_a_few_images(onward, tmp_path):
+    """The labels are random, so more pixels cannot help."""
+    for n in range(700):
+        (onward.cwd / f"chance/{n % 2}").mkdir(parents=True, exist_ok=True)
+        photo(n, (SIDE, SIDE)).save(onward.cwd / f"chance/{n % 2}/{n}.jpg")
+    words = (*TRAIN, "data.root=chance", "data.fit=crop", "run_dir=hopeless")
+    output = onward(*words, env={"ONWARD_CACHE": str(tmp_path)}).output
+    small, large = trials_of(onward.cwd / "hopeless")
+    assert large[1:4] == (SIDE, 96, 64) and large[4] == pytest.approx(small[4], abs=0.05)
+    assert "given up, as it was heading for" in output and "Chose the first: its val/acc" in output
+    assert sum(keys.stat().st_size // 8 for keys in tmp_path.rglob("*.keys")) == 700 + 96 + 64
+
+
+@pytest.mark.slow
+def test_a_budget_stops_at_a_perfect_score(onward):
+    write_images(onward.cwd / "easy", per_class=40, size=160)
+    output = onward(*TRAIN, "data.root=easy", "budget=2h", "run_dir=perfect").output
+    assert len(trials_of(onward.cwd / "perfect")) == 1 and "leaves nothing to gain" in output
+    assert settings_of(onward.cwd / "perfect")["finetune"]["strategy"] == "probe"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("slowdown", "size"), [(1, SIDE), (3, 154)])
+def test_a_backbone_that_is_slower_than_guessed_is_tried_at_a_size_that_fits(
+    onward, tmp_path, monkeypatch, slowdown, size
 ):
-    """The record is made to say that an image takes `seconds`, so 500 take most of two hours."""
-    run, words = tmp_path / "run", (*STRIPES, *AMPLE, "finetune=probe")
-    command = onward.start(*words, f"run_dir={run}", env={"ONWARD_CACHE": str(tmp_path / "a")})
-    command.wait_until(lambda: "Tried" in command.output)
-    command.send(signal.SIGKILL)
-    command.finish(-signal.SIGKILL)
-    stored, trials = summary(run), summary(ample[0])["search"]["trials"][:3]
-    trials[-1] |= {"is_better": True, "is_clear": is_clear}
-    stored["search"]["trials"] = [trial | {"pace": [seconds, 0]} for trial in trials]
-    (run / "summary.json").write_text(json.dumps(stored))
-    onward("train", "ckpt_path=last", f"run_dir={run}", env={"ONWARD_CACHE": str(tmp_path / "b")})
-    assert trials_of(run)[3][:4] == (first, SIDE, 500, 60)
+    """An image is made to take hours, next to which the real work counts for nothing."""
+
+    def pace(builder):
+        candidate = Candidate.of_run(builder.task.config)
+        factor = slowdown if candidate.name == STRONGER_BACKBONE else 1
+        return Pace(factor * candidate.work, 0)
+
+    monkeypatch.chdir(onward.cwd)
+    monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(timing, "frozen_pace", pace)
+    task = new_task(onward.cwd / "stripes", "model.name=auto", "finetune=probe")
+    asked = task.config.reopen("model.name").reopen("model.revision").reopen("data.image_size")
+    seconds = 500 * Candidate(STRONGER_BACKBONE, SIDE).work * 1.9
+    budget = Budget(Run(tmp_path), seconds, time.time())
+    task.choose(asked, budget)
+    assert budget.record.trials[2].settings == Candidate(STRONGER_BACKBONE, size).settings
+    assert budget.record.trials[2].score is not None
 
 
 @pytest.mark.slow
@@ -203,7 +236,7 @@ def test_a_budget_chooses_for_a_regression(onward):
     data = "data.root=stripes/val", "data.labels=values.csv", "data.problem=regression"
     onward(*TRAIN, *data, *AMPLE, "run_dir=values")
     run = onward.cwd / "values"
-    best = min(score for *_, score in trials_of(run))
+    best = min(t["score"] for t in summary(run)["search"]["trials"] if not t["is_forecast"])
     assert load(run)["onward"]["validations"][0]["val/mae"] == pytest.approx(best, rel=1e-3)
 
 
@@ -219,13 +252,11 @@ def test_too_small_a_budget_says_what_the_least_would_be(onward, model):
 @pytest.mark.parametrize(("folder", "preset"), [("stripes", "shift"), ("plain", "turn")])
 def test_turns_are_chosen_only_if_they_leave_the_class_as_it_is(onward, folder, preset):
     if folder == "plain":
-        write_images(onward.cwd / folder, per_class=60, size=56)
+        one, other, *_ = sorted((write_images(onward.cwd / folder, 60, size=56) / "val").iterdir())
+        min(one.iterdir()).rename(other / "mislabelled.png")
     words = f"data.root={folder}", "data.augment=auto", f"model.name={BACKBONE}", "end_step=1"
     onward(*TRAIN, *words, *AMPLE, f"run_dir=turns-{folder}")
-    assert (
-        "data.augment"
-        in summary(onward.cwd / f"turns-{folder}")["search"]["trials"][-1]["settings"]
-    )
+    assert "time to fine-tune" in summary(onward.cwd / f"turns-{folder}")["search"]["reason"]
     assert settings_of(onward.cwd / f"turns-{folder}")["data"]["augment"] == preset
 
 
@@ -240,8 +271,9 @@ def test_from_scratch_a_budget_chooses_the_length(onward, images):
     [(500, 112, "cpu", 224), (150, 112, "cpu", 140), (64, 84, "cpu", 0), (500, 112, "cuda", 0)],
 )
 def test_larger_images_are_tried_only_where_they_hold_more(side, size, device, expected):
-    larger = defaults.larger(Situation(1000, side, device), Candidate(BACKBONE, size))
-    assert (larger.size if larger else 0) == expected
+    situation, first = Situation(1000, side, device), Candidate(BACKBONE, size)
+    sizes = defaults.larger_sizes(situation, first, BACKBONE, SimpleNamespace(fixed_size=False))
+    assert (sizes[0] if defaults.has_more_to_show(situation, first) else 0) == expected
 
 
 @pytest.mark.parametrize(

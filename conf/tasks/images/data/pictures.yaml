@@ -6,6 +6,7 @@ _name_: digits # the name of a run that has no name and no root
 root: null # a folder that holds class folders, tables of labels or Parquet files
 labels: null # a table of files and labels, or one for each split: {train: FILE, val: FILE}
 corrections: null # tables of path,label that go on top of the labels; a blank label drops an image
+unlabeled: null # a folder of more images to train on, which teacher= labels
 dataset: null # the name of a torchvision data set, such as FashionMNIST
 labels_from: null # folders, subfolders, names (as in beagle_12.jpg) or literal; null finds them
 name_pattern: null # a regular expression on the file name, whose one group is the label

@@ -135,6 +135,7 @@ class ImageDataSettings(DataSettings):
     target: Annotated[str, FIXED] = Field(IMAGE_DATA, alias="_target_")
     root: Annotated[str | None, PATH, HARMLESS]
     labels: Annotated[Tables | dict[Split, str | None], PATH, HARMLESS, SOURCE, LABEL_SOURCE]
+    unlabeled: Annotated[str | None, PATH, HARMLESS] = None  # a resume checks its images
     corrections: Annotated[Tables, PATH, HARMLESS, SOURCE, INHERITED] = None
     labels_from: Annotated[LabelsFrom | None, SOURCE, LABEL_SOURCE]
     name_pattern: Annotated[NamePattern | None, SOURCE, LABEL_SOURCE] = None
@@ -197,8 +198,8 @@ class ClassifierSettings(ModelSettings):
     tap_spread: bool | Auto
     flip_average: Annotated[bool, FIXED] = False
     dropout: Rate
-    label_smoothing: Rate
-    mixup: Alpha
+    label_smoothing: Rate | Auto
+    mixup: Alpha | Auto
     cutmix: Alpha
     class_weights: Literal["balanced"] | list[Any] | None
     top_k: PositiveInt | None

@@ -5,16 +5,23 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onward.config.settings import USUAL_BATCH
+from onward.engine.budget import Trial
+from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.model.backbones import BUILT_IN, SMALL_CNN, BackboneSpec
-from onward.tasks.images.preprocessing import Size, each_side, mean_side
+from onward.tasks.images.preprocessing import Size, each_side, mean_side, size_in_words
 
 BACKBONE = "facebook/dinov2-small"
 STRONGER_BACKBONE = "facebook/dinov2-base"
 DINOV2 = (BACKBONE, STRONGER_BACKBONE)
+MOBILENET = "timm/mobilenetv3_large_100.ra_in1k"
 SMALL = (BACKBONE, SMALL_CNN)
 TAPS = 3
+TUNING_RATE, TUNING_DECAY, TUNING_SMOOTHING = 3e-3, 0.9, 0.1
+STUDENT_IMAGES = 18_000  # in all its epochs
 LEAST_STEPS_AN_EPOCH = 200
 LARGER_SIZE = 224
+SIZE_STEP = 1.25  # the least that is worth a trial
+CANDIDATE_KEYS = ("model.name", "data.image_size", "data.fit", "model.crop")
 GOOD_ENOUGH = 0.94
 """Above this accuracy, a few hundred images could not show a gain worth the time."""
 USUAL_GAIN = 0.2
@@ -47,19 +54,30 @@ class Situation:
 
 
 class Candidate(NamedTuple):
-    """A backbone at an image size."""
+    """A backbone at an image size, and perhaps with another `data.fit` than the usual one."""
 
     name: str
     size: Size
+    fit: str | None = None
+    crop: float | None = None
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Candidate":
-        size = settings["data.image_size"]
-        return cls(settings["model.name"], size if isinstance(size, int) else tuple(size))
+        name, size, fit, crop = map(settings.get, CANDIDATE_KEYS)
+        return cls(name, size if isinstance(size, int) else tuple(size), fit, crop)  # type: ignore[arg-type]
+
+    @classmethod
+    def of_run(cls, config: ImageConfig) -> "Candidate":
+        return cls.of({"model.name": config.model.name, "data.image_size": config.data.image_size})
+
+    def __str__(self) -> str:
+        fit = f" with data.fit={self.fit}" if self.fit else ""
+        return f"{self.name} at {size_in_words(self.size)}{fit}"
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"model.name": self.name, "data.image_size": each_side(self.size, int)}
+        values = zip(CANDIDATE_KEYS, self._replace(size=each_side(self.size, int)), strict=True)
+        return {key: value for key, value in values if value}
 
     @property
     def side(self) -> int:
@@ -68,45 +86,63 @@ class Candidate(NamedTuple):
     @property
     def work(self) -> float:
         """For comparing two candidates' times. Attention grows faster than the pixels do."""
-        return self.side**2.2 * (3.7 if self.name == STRONGER_BACKBONE else 1)
+        return self.side**2.2 * (3.4 if self.name == STRONGER_BACKBONE else 1)
 
-    def is_much_like(self, other: "Candidate") -> bool:
-        return self.name == other.name and self.side < 1.25 * other.side
+    def repeats(self, trial: Trial) -> bool:
+        """Whether that trial has settled this candidate. After a late one, a smaller may fit."""
+        tried = Candidate.of(trial.settings)
+        if trial.score is None:
+            return self.name == tried.name and self.side >= tried.side
+        return self.name == tried.name and self.side < SIZE_STEP * tried.side
 
 
-def larger(situation: Situation, candidate: Candidate) -> Candidate | None:
-    """What a run with no budget tries, if its images have that much more to show."""
+def has_more_to_show(situation: Situation, candidate: Candidate) -> bool:
+    """Whether a run with no budget tries larger images."""
     size = 14 * math.floor(min(situation.side, LARGER_SIZE) / 14)
     is_quick = candidate.name == BACKBONE and situation.on_cpu and not situation.details_count
-    return Candidate(BACKBONE, size) if is_quick and size >= 1.25 * candidate.side else None
+    return is_quick and size >= SIZE_STEP * candidate.side
 
 
 def backbones_from(name: str, is_open: bool) -> list[str]:
     return [name, STRONGER_BACKBONE] if is_open and name == BACKBONE else [name]
 
 
-def larger_candidates(
+def larger_sizes(
     situation: Situation, candidate: Candidate, name: str, card: BackboneSpec
-) -> list[Candidate]:
+) -> list[Size]:
     """Largest first. More pixels beat a larger backbone, so that may give up only a few."""
     if card.fixed_size:
         return []
     native = LARGER_SIZE if name in DINOV2 else mean_side(card.preprocessing.size)
     most = min(native, situation.side)  # enlarging an image buys nothing
-    least = 1.25 * candidate.side if name == candidate.name else 0.75 * candidate.side
+    least = SIZE_STEP * candidate.side if name == candidate.name else 0.75 * candidate.side
     stride = 14 if name in DINOV2 else card.stride
-    sizes = range(max(most, candidate.side) // stride * stride, math.ceil(least) - 1, -stride)
-    return [Candidate(name, size) for size in sizes]
+    return list(range(max(most, candidate.side) // stride * stride, math.ceil(least) - 1, -stride))
 
 
 def model_name(own_images: bool) -> str:
     return BACKBONE if own_images else SMALL_CNN
 
 
-def strategy(situation: Situation, hub_weights: bool) -> str:
+def is_student(config: ImageConfig) -> bool:
+    """A phone-sized network is quick to train, and its frozen features are weak."""
+    is_small = bool(config.teacher) or (config.model.name == MOBILENET and config.model.pretrained)
+    return is_small and config.finetune.strategy != "probe"
+
+
+def teaching_size(name: str, own: Size, students: Size) -> Size:
+    """The student's images have no more pixels to show, so DINOv2 takes no more than they have."""
+    if name not in DINOV2 or mean_side(own) <= mean_side(students):
+        return own
+    return each_side(students, lambda side: 14 * max(side // 14, 1))
+
+
+def strategy(situation: Situation, hub_weights: bool, is_student: bool) -> str:
     """A frozen backbone sees each image once; training it costs three times that an epoch."""
     if not hub_weights:
         return "full"
+    if is_student:
+        return "partial"
     return "probe" if situation.on_cpu or situation.count < 1000 else "probe_then_full"
 
 
@@ -174,7 +210,9 @@ def with_turns(preset: str) -> str | None:
     )
 
 
-def blocks(strategy: str, block_count: int) -> int:
+def blocks(strategy: str, block_count: int, is_student: bool) -> int:
+    if is_student and strategy == "partial":  # the first blocks cost the most, and gain the least
+        return math.ceil(0.6 * block_count)
     if strategy == "gradual":
         return math.ceil((block_count + 1) / 3)  # three unfreezes, the stem included
     return max(1, round(block_count / 5))
@@ -188,9 +226,13 @@ def epochs(
             return round(_within(9000 / situation.count, 6, 30))
         return 10 if situation.count > 20_000 else 30
     if strategy == "probe":
-        return 3 if head_fitted else 20
+        return 1 if head_fitted else 20  # gradient descent adds next to nothing to the fit
     wanted = 5 if situation.on_cpu or situation.count > 50_000 else 15
     return max(wanted, last_unfreeze + wanted // 2 + 1)
+
+
+def student_epochs(count: int) -> int:
+    return round(_within(STUDENT_IMAGES / count, 5, 40))
 
 
 def views(situation: Situation, strategy: str, augmentation_asked: bool) -> int:
@@ -205,6 +247,11 @@ def batch_multiple(situation: Situation, size: int) -> int:
     room = situation.memory / 16e9 * min(1, (224 / size) ** 2)
     affordable = min(situation.count / (USUAL_BATCH * LEAST_STEPS_AN_EPOCH), room)
     return max(multiple for multiple in (1, 2, 4) if multiple <= max(affordable, 1))
+
+
+def halves_batch(situation: Situation) -> bool:
+    """In fine-tuning. Few images give few steps, and a CPU is no quicker on a large batch."""
+    return situation.on_cpu and situation.count < USUAL_BATCH * LEAST_STEPS_AN_EPOCH // 2
 
 
 def fits_on_device(situation: Situation, decoded_bytes: int) -> bool:
@@ -229,6 +276,14 @@ def learning_rate(trained: bool, head_fitted: bool, adaptive: bool) -> float:
     if head_fitted:
         return 1e-4
     return 1e-3 if adaptive else 3e-3
+
+
+def scaled_backbone_rate(weight_size: float, live_batchnorm: bool) -> float:
+    """`backbone_lr` under Adam, whose steps are as long whatever the size of the weights.
+
+    Those of published backbones differ fifteenfold, so no one rate suits them all.
+    """
+    return float(f"{weight_size * (5 if live_batchnorm else 2):.2g}")
 
 
 def backbone_rates(

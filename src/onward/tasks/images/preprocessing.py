@@ -138,6 +138,11 @@ class Preprocessing:
         mean, std = _along_a_row(tuple(self.mean), tuple(self.std), batch.shape[-1], batch.device)
         return batch.to(mean.dtype, copy=True).sub_(mean).div_(std)
 
+    def as_pixels(self, batch: torch.Tensor) -> torch.Tensor:
+        """The reverse of `normalize`, as uint8."""
+        mean, std = _along_a_row(tuple(self.mean), tuple(self.std), batch.shape[-1], batch.device)
+        return (batch * std + mean).round().clamp(0, 255).byte()
+
     def steps(self) -> tuple[str, ...]:
         """What `load` and `normalize` do, for those who have an export and no Onward."""
         sensor = BANDS_STEPS * bool(self.bands) + LEVELS_STEPS * bool(self.levels)

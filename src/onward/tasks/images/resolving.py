@@ -27,7 +27,7 @@ from onward.tasks.images.model.backbones import BUILT_IN, OWN
 from onward.tasks.images.model.building import NetworkBuilder
 from onward.tasks.images.model.cpu_kernels import has_int8_kernels
 from onward.tasks.images.model.encoding import INT8
-from onward.tasks.images.model.layers import compile_obstacle
+from onward.tasks.images.model.layers import compile_obstacle, weight_size
 from onward.tasks.images.model.shortcuts import Obstacles
 from onward.tasks.images.objectives.multiclass import MOST_RANKED
 from onward.tasks.images.preprocessing import Preprocessing, mean_side
@@ -52,15 +52,22 @@ def residence(config: C, situation: Situation, stats: DataStats, fit: Preprocess
 
 
 def batch(config: ImageConfig, situation: Situation) -> ImageConfig:
-    """For a new run. Only the usual backbone and the built-in one are known to have the room."""
-    if "data.batch_size" not in config.resolved or config.model.name not in defaults.SMALL:
+    """For a new run. Only the usual backbone and the built-in one are known to fit a larger one."""
+    size = USUAL_BATCH
+    if "data.batch_size" not in config.resolved:
         return config
-    is_frozen = config.finetune.strategy == "probe"
-    multiple = (
-        1 if is_frozen else defaults.batch_multiple(situation, mean_side(config.data.image_size))
-    )
+    if _tunes_hub_weights(config) and defaults.halves_batch(situation):
+        size //= 2
+    elif config.model.name in defaults.SMALL and config.finetune.strategy != "probe":
+        size *= defaults.batch_multiple(situation, mean_side(config.data.image_size))
     shares = config.trainer.world_size * config.trainer.micro_batches
-    return config.updated({"data.batch_size": nearest_batch(USUAL_BATCH * multiple, shares)})
+    return config.updated({"data.batch_size": nearest_batch(size, shares)})
+
+
+def _tunes_hub_weights(config: ImageConfig) -> bool:
+    """All or most of them, for a new task. The other strategies change a model gently."""
+    is_whole = config.finetune.strategy in ("full", "probe_then_full")
+    return config.model.pretrained and (is_whole or defaults.is_student(config))
 
 
 def backbone(
@@ -84,8 +91,15 @@ def backbone(
     config = config.resolve({"model.name": name, "model.pretrained": has_hub_weights})
     if model.keep_strategy and stored.get("name") == name and not builder.checkpoint_metadata:
         config = _as_earlier_run(config, Tree(builder.stored["settings"]))
-    strategy = defaults.strategy(situation, config.model.pretrained)
-    return config.resolve({"finetune.strategy": strategy})
+    strategy = defaults.strategy(situation, config.model.pretrained, defaults.is_student(config))
+    config = config.resolve({"finetune.strategy": strategy})
+    smooths = _tunes_hub_weights(config) and config.data.problem != "regression"
+    config = config.resolve({"model.label_smoothing": defaults.TUNING_SMOOTHING * smooths})
+    if defaults.is_student(config):  # it sees fresh crops, and has a loss of its own
+        config = config.resolve({"finetune.cache": False, "finetune.fit_head": False})
+    if config.data.unlabeled:
+        config = config.resolve({"data.resident": False})
+    return config.resolve({"model.mixup": 1.0 if config.teacher else 0.0})
 
 
 def _as_earlier_run(config: ImageConfig, earlier: Tree) -> ImageConfig:
@@ -112,10 +126,18 @@ def _as_earlier_run(config: ImageConfig, earlier: Tree) -> ImageConfig:
 
 
 def _require_suitable_settings(config: ImageConfig) -> None:
+    if config.teacher and (config.finetune.strategy == "probe" or config.finetune.cache is True):
+        raise UserError(
+            "A teacher changes what the student's backbone sees in each batch, so that backbone "
+            "can be neither frozen nor cached.",
+            "Leave finetune=probe and finetune.cache out.",
+        )
+    if config.data.unlabeled and config.data.resident is True:
+        raise UserError("data.unlabeled is read batch by batch.", "Leave data.resident out.")
     if config.data.problem != "regression":
         return
     for key in ("label_smoothing", "class_weights"):
-        if getattr(config.model, key):
+        if getattr(config.model, key) not in (AUTO, None, 0):
             raise UserError(
                 f"model.{key} is for classes, and a regression has none.", "Leave it out."
             )
@@ -230,13 +252,20 @@ def recipe(
     if worth_fitting and config.finetune.fit_head == AUTO and (obstacle := edits().head_fit):
         log.info("The head is trained step by step, and not fitted in closed form: %s.", obstacle)
         worth_fitting = False
-    blocks = defaults.blocks(strategy, len(network.blocks()))
+    is_student = defaults.is_student(config)
+    blocks = defaults.blocks(strategy, len(network.blocks()), is_student)
     config = config.resolve({"finetune.blocks": blocks, "finetune.fit_head": worth_fitting})
     # A head that reads taps was fitted by the run that it comes from.
     fitted = config.finetune.fit_head or (bool(network.taps) and not builder.has_new_head)
     last_unfreeze = max(builder.first_epochs(config).values(), default=0)
     epochs = defaults.epochs(situation, strategy, trained, fitted, last_unfreeze)
-    frozen = batchnorm and defaults.freeze_batchnorm(trained, fitted)
+    if strategy == "probe":  # each cached view is seen once
+        epochs = max(epochs, _views(config, situation))
+    elif is_student and trained:
+        epochs = max(last_unfreeze + 1, defaults.student_epochs(len(builder.data["train"])))
+    # Under live BatchNorm the fitted head is only scored, so that no run ends below the probe.
+    is_bold = _tunes_hub_weights(config) and not (batchnorm and last_unfreeze)
+    frozen = batchnorm and not is_bold and defaults.freeze_batchnorm(trained, fitted)
     has_head = config.finetune.fit_head or (trained and not builder.has_new_head)
     monitors = [str(v) for k, v in config.to_tree().flat().items() if k.endswith(".monitor") and v]
     is_scored = all(name == AUTO or name.startswith("val") for name in monitors)  # before a step
@@ -248,14 +277,27 @@ def recipe(
             "finetune.validate_first": is_tuned and is_scored,
         }
     )
+    return _rates(config, builder, batchnorm, fitted, is_bold)
+
+
+def _rates(
+    config: ImageConfig, builder: NetworkBuilder, batchnorm: bool, fitted: bool, is_bold: bool
+) -> ImageConfig:
+    live, trained = batchnorm and not config.finetune.freeze_batchnorm, config.starts_trained
+    fitted, adaptive = fitted and not live, not config.optimizer.target.endswith("SGD")
+    share, decay = defaults.backbone_rates(config.finetune.strategy, trained, fitted, live)
+    rate = defaults.learning_rate(trained, fitted, adaptive)
+    if builder.checkpoint_metadata:  # another strategy must not inherit a bold one's rate
+        if "optimizer.lr" in config.resolved and config.optimizer.lr > 2 * rate:
+            share *= rate / config.optimizer.lr
+    elif is_bold and adaptive and live == batchnorm:
+        rate = defaults.TUNING_RATE
+        share = defaults.scaled_backbone_rate(weight_size(builder.network.backbone), live)
+        decay = 1.0 if defaults.is_student(config) else defaults.TUNING_DECAY
     if config.optimizer.lr is None:  # `auto` is the rate finder's
-        adaptive = not config.optimizer.target.endswith("SGD")
-        rate = defaults.learning_rate(trained, fitted, adaptive)
         if "data.batch_size" in config.resolved:  # Adam's follows the root of the batch size
             rate *= (config.data.batch_size / USUAL_BATCH) ** (0.5 if adaptive else 1)
         config = config.resolve({"optimizer.lr": rate})
-    live = batchnorm and not config.finetune.freeze_batchnorm
-    share, decay = defaults.backbone_rates(strategy, trained, fitted, live)
     return config.resolve({"finetune.backbone_lr": share, "finetune.layer_decay": decay})
 
 
@@ -264,9 +306,6 @@ def shortcuts(
 ) -> ImageConfig:
     """The feature cache and compilation."""
     strategy, epochs = config.finetune.strategy, config.trainer.max_epochs or 0
-    typed, transform = "data.augment" not in config.resolved, config.data.transform is not None
-    augments = transform or (typed and config.data.augment != "none")
-    views = 1 if typed and not augments else defaults.views(situation, strategy, augments)
     compiles = config.model.compile == AUTO and defaults.worth_compiling(
         situation, strategy, epochs
     )
@@ -276,7 +315,7 @@ def shortcuts(
     is_open = config.finetune.cache == AUTO
     config = config.resolve(
         {
-            "finetune.views": views,
+            "finetune.views": _views(config, situation),
             "finetune.cache": builder.has_frozen_start() and not config.is_debug_run,
             "model.compile": compiles,
             "finetune.cache_batch_size": defaults.cache_batch_size(
@@ -292,6 +331,15 @@ def shortcuts(
         log.info("Features are not cached: %s.", obstacle)
         return config.updated({"finetune.cache": False})
     return config
+
+
+def _views(config: ImageConfig, situation: Situation) -> int:
+    if config.finetune.views != AUTO:
+        return config.finetune.views
+    typed, transform = "data.augment" not in config.resolved, config.data.transform is not None
+    augments = transform or (typed and config.data.augment != "none")
+    strategy = config.finetune.strategy
+    return 1 if typed and not augments else defaults.views(situation, strategy, augments)
 
 
 def _with_cache_precision(config: ImageConfig, situation: Situation) -> ImageConfig:

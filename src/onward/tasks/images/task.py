@@ -58,10 +58,11 @@ from onward.tasks.images.holdout import ImageHoldout
 from onward.tasks.images.model import shortcuts
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
 from onward.tasks.images.model.carry_over import CarryOver
+from onward.tasks.images.model.distillation import Projection, Teacher, require_same_teacher
 from onward.tasks.images.model.freezing import FreezeSchedule
-from onward.tasks.images.model.head_fit import HeadRefit, HeadStart
+from onward.tasks.images.model.head_fit import HeadRefit, HeadReset, HeadStart
 from onward.tasks.images.model.keeping import DecisionKeeper
-from onward.tasks.images.model.network import Network
+from onward.tasks.images.model.network import PROJECTION, Network
 from onward.tasks.images.model.own_forward import build_classifier
 from onward.tasks.images.model.reference_keeper import ReferenceKeeper
 from onward.tasks.images.model.shortcuts import Obstacles
@@ -75,6 +76,9 @@ from onward.tasks.images.search import choosing
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=ImageDataConfig)
+NO_TEACHER = {
+    "data.unlabeled": Unread("there is no teacher to label them", "Add teacher=RUN.", "teacher")
+}
 
 
 class PictureTask(Task[C]):
@@ -88,7 +92,7 @@ class PictureTask(Task[C]):
 
     @classmethod
     def unread(cls, config: C) -> dict[str, Unread]:
-        return factories_not_taken(config)
+        return factories_not_taken(config) | NO_TEACHER
 
     @classmethod
     def for_new_run(cls, config: C, typed: Collection[str], unset: Collection[str]) -> C:
@@ -231,7 +235,7 @@ class ImageTask(PictureTask[ImageConfig]):
 
     Config = ImageConfig
     monitor = "val/acc"
-    model_needs_data = takes_recall = True
+    model_needs_data = takes_recall = takes_teacher = True
 
     @classmethod
     def for_model(cls, target: str) -> type[Task[Any]]:
@@ -251,6 +255,8 @@ class ImageTask(PictureTask[ImageConfig]):
         for key in {"label_smoothing", "mixup", "cutmix", "class_weights", "top_k"} - set(taken):
             reason = f"{config.model.target} has no such argument"
             unread[f"model.{key}"] = Unread(reason, "Leave it out.", "model._target_")
+        if not config.teacher:
+            unread |= NO_TEACHER
         if config.finetune.strategy != "lora":
             fix = "Add finetune=lora, or leave it out."
             why = Unread("there are no adapters", fix, "finetune.strategy")
@@ -282,6 +288,19 @@ class ImageTask(PictureTask[ImageConfig]):
     def builder(self) -> NetworkBuilder:
         return NetworkBuilder(self)
 
+    @cached_property
+    def teacher(self) -> Teacher | None:
+        """Only training needs it."""
+        if not (self.config.teacher and self.context.training):
+            return None
+        return Teacher(self.config, self.splits, self.stats.listing)
+
+    @property
+    def teaching(self) -> dict[str, Any] | None:
+        """What checkpoints say of the teacher."""
+        stored = (self.context.checkpoint_metadata or {}).get("teacher")
+        return self.teacher.description if self.teacher else stored
+
     def preprocessing(self) -> Preprocessing:
         return self.builder.preprocessing()
 
@@ -300,6 +319,8 @@ class ImageTask(PictureTask[ImageConfig]):
         self.config = resolving.mirroring(self.config, self.splits)
         self.config = resolving.all_folds(self.config, self.context, self.splits)
         resolving.require_recall(self.config, self.context, self.splits)
+        if self.context.training:
+            require_same_teacher(self.config, self.context.checkpoint_metadata, self.teacher)
         self.config = resolving.recipe(self.config, situation, self.builder, lambda: self.obstacles)
         if self.context.training:
             self.config = resolving.shortcuts(
@@ -327,6 +348,10 @@ class ImageTask(PictureTask[ImageConfig]):
         self.is_only_network = shortcuts.is_only_network(model, network, layout)
         if settings.weights and not self.context.checkpoint_metadata:
             load_other_layers(model, settings.weights)
+        if self.teaching:
+            model.add_module(PROJECTION, Projection(network.num_features, self.teaching["width"]))
+        if self.teacher:
+            self.teacher.teach(model, is_new=not self.context.checkpoint_metadata)
         objective = objective_of(model, self.splits)
         objective.aim_at(self.config.recall)
         members = by_class(self.evaluation.images("val"), objective.problem)
@@ -360,7 +385,10 @@ class ImageTask(PictureTask[ImageConfig]):
         fits_head = config.finetune.fit_head and not self.context.is_memory_probe
         if fits_head and (is_fresh or not config.trainer.is_sharded):
             weights = class_weights(config.model.class_weights, splits)
-            callbacks.append((HeadStart if is_fresh else HeadRefit)(splits, weights))
+            kind = HeadStart if is_fresh else HeadRefit
+            callbacks.append(kind(splits, weights, self.builder.head_fit))
+        if config.finetune.fit_head and self.builder.has_live_batchnorm():
+            callbacks.append(HeadReset())
         if is_fresh and config.model.carry_over:
             callbacks.append(CarryOver(str(config.model.weights)))
         if is_fresh and config.finetune.validate_first and not self.context.is_memory_probe:
@@ -372,6 +400,7 @@ class ImageTask(PictureTask[ImageConfig]):
         return super().describe(data, model) | {
             **({} if weights is None else {"class_weights": weights.tolist()}),
             **({"recall": self.config.recall} if self.config.recall else {}),
+            **(self.teacher.record() if self.teacher else {}),
             "architecture": model.network.architecture,
             NETWORK_ONLY: source_digest(self.config.model.target) if self.is_only_network else None,
         }

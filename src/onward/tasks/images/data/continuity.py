@@ -39,9 +39,9 @@ def select_to_train(
         kept = [p._replace(is_unscored=False) if p.split == "val" else p for p in kept]
     elif not is_left and any(map(before.has_trained_on_its_like, listing.images)):
         raise UserError(
-            "No image is left for validation: model.weights was trained on all that could be, or "
-            "on their groups.",
-            "Add images that it has not trained on, or leave model.weights out.",
+            "No image is left for validation: model.weights or the teacher was trained on all "
+            "that could be, or on their groups.",
+            "Add images that it has not trained on, or leave that setting out.",
         )
     elif has_val and not is_left:
         raise UserError(

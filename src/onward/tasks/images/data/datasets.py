@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, default_collate
 
 from onward.engine.console import track
 from onward.engine.errors import UserError
@@ -136,6 +136,24 @@ class DeviceAugmentedSet(Dataset[tuple[WholeImage, int]]):
         return WholeImage(pixels, params, size), self.images.labels[index]
 
 
+class JoinedSet(ConcatDataset[Any]):
+    seed_each_sample = True
+
+    def __init__(self, first: ImageDataset, second: ImageDataset, augment_on_device: bool) -> None:
+        self.plain_sets = first, second
+        super().__init__(
+            map(DeviceAugmentedSet, self.plain_sets) if augment_on_device else self.plain_sets
+        )
+
+    def describe(self, index: int) -> str:
+        first, second = self.plain_sets
+        return first.describe(index) if index < len(first) else second.describe(index - len(first))
+
+    def set_epoch(self, epoch: int) -> None:
+        for images in self.plain_sets:
+            images.set_epoch(epoch)
+
+
 class ResidentSet(BatchSource):
     """Holds whole images if they are augmented, and else the pixels that prediction sees."""
 
@@ -252,7 +270,14 @@ class ImageSplits:
 
     def sample_weights(self) -> list[float]:
         """For each training image, a weight by which every class is drawn equally often."""
-        return self.objective.balancing_odds(self.image_sets["train"].label_texts)
+        parts = getattr(self["train"], "plain_sets", [self.image_sets["train"]])
+        return self.objective.balancing_odds([text for one in parts for text in one.label_texts])
+
+    def train_also_on(self, images: list[ImageRecord], cache: ImageCache) -> None:
+        """Images from another source. No score, count or fit but the training loss has them."""
+        added = ImageDataset(images, self.classes, cache, self.train_transform, self.objective)
+        on_device = isinstance(self["train"], DeviceAugmentedSet)
+        self.datasets["train"] = JoinedSet(self.image_sets["train"], added, on_device)
 
     def loader_options(self, num_workers: int) -> dict[str, Any]:
         """Images on the device and cached features are read quicker without workers."""

@@ -232,6 +232,17 @@ def with_originals(listing: Listing, cache: ImageCache, *others: Listing) -> Lis
     return replace(listing, images=images)
 
 
+def look_alikes_of(known: Listing, others: Listing, cache: ImageCache) -> set[int]:
+    """The digests of those `others` that may be copies of a `known` image."""
+    if not known.images or cache.reader.typical.short_side < MIN_SIDE:
+        return set()
+    ours, theirs = (_candidates(_distinct(listing), cache) for listing in (known, others))
+    digests, candidates = zip(*(ours | theirs).items(), strict=True)
+    groups = look_alike(np.stack([one.thumbnail for one in candidates]))
+    sets = ({digests[place] for place in group} for group in groups)
+    return {digest for alike in sets if not alike.isdisjoint(ours) for digest in alike}
+
+
 def _distinct(listing: Listing) -> Listing:
     images = sorted({p.digest: p for p in listing.images}.values(), key=lambda p: p.digest)
     return replace(listing, images=images)

@@ -1,4 +1,4 @@
-"""A new run from `model.weights` reads and splits its data as the run of those weights did."""
+"""A new run reads and splits its data as the run of its `model.weights` or its `teacher` did."""
 
 import json
 import logging
@@ -39,7 +39,7 @@ NO_CHOICE |= {"data.levels": None, "data.bands": None}
 
 def inherit(config: C, keys: Collection[str]) -> C:
     """`keys` are those that the user has left unset."""
-    earlier, usual = EarlierRun.of(weights := str(config.model.weights)), defaults()
+    earlier, usual = EarlierRun.of(weights := config.earlier_runs[0]), defaults()
     if not (offered := _offered(config, earlier, keys, usual)):
         return config
     if hidden := [key for key, value in offered.items() if is_masked(value)]:

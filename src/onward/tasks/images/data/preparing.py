@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import reduce
 from os import PathLike, fspath
 from typing import Any, TypeVar
 
@@ -277,7 +278,7 @@ def select(
         log.warning(
             "Onward cannot know which images %s was trained on. If any of them is among these "
             "val or test images, the scores are too high. A checkpoint has that record.",
-            config.model.weights,
+            " and ".join(config.earlier_runs),
         )
     if context.folder:
         SplitManifest(splitter, selection.images).write(context.folder)
@@ -292,9 +293,11 @@ def splitter_for(data: ImageDataSettings, history: History) -> Splitter:
 
 def _history(config: ImageDataConfig, manifest: SplitManifest, listing: Listing) -> History:
     """A run keeps its own copy, so that it does not depend on the runs before it."""
-    history, weights = manifest.splitter and manifest.splitter.history, config.model.weights
-    if isinstance(weights, str) and history in (None, History()):
-        history = EarlierRun.of(weights).history(listing)
+    history = manifest.splitter and manifest.splitter.history
+    if config.earlier_runs and history in (None, History()):
+        history = reduce(
+            History.joined, (EarlierRun.of(r).history(listing) for r in config.earlier_runs)
+        )
     return with_departed(history or History(), manifest, listing.images)
 
 
@@ -314,12 +317,9 @@ def _absent_training_images(
     config: ImageDataConfig, context: Context, listing: Listing
 ) -> list[Listing]:
     if context.checkpoint_metadata and not context.training:
-        run = EarlierRun.in_folder(context.origin)
-    elif isinstance(config.model.weights, str) and not context.checkpoint_metadata:
-        run = EarlierRun.of(config.model.weights)
-    else:
-        return []
-    return run.absent_training_images(listing)
+        return EarlierRun.in_folder(context.origin).absent_training_images(listing)
+    runs = map(EarlierRun.of, () if context.checkpoint_metadata else config.earlier_runs)
+    return [absent for run in runs for absent in run.absent_training_images(listing)]
 
 
 def _train_transform(config: ImageDataConfig) -> TrainTransform:

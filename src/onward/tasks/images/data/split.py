@@ -56,6 +56,12 @@ class History:
         groups = self.groups | set(map(_group_digest, names))
         return replace(self, trained=trained, validated=validated - trained, groups=groups)
 
+    def joined(self, other: "History") -> "History":
+        """For a model that learns from two others."""
+        trained, is_whole = self.trained | other.trained, self.is_whole and other.is_whole
+        validated = (self.validated | other.validated) - trained
+        return History(trained, validated, is_whole, self.groups | other.groups, self.fold)
+
     def has_trained_on(self, image: ImageRecord) -> bool:
         return not self.trained.isdisjoint((image.digest, *image.twins))
 

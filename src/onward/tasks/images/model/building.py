@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from onward.config.schema import AUTO
 from onward.config.stored import cannot_continue
@@ -35,6 +36,7 @@ from onward.tasks.images.model.layers import (
     divide,
 )
 from onward.tasks.images.model.network import FrozenPrefix, Network, cut_before
+from onward.tasks.images.model.ridge import HeadFit
 from onward.tasks.images.model.weights import load_weights, read_weights
 from onward.tasks.images.preprocessing import Preprocessing, Size, mean_side
 
@@ -70,6 +72,8 @@ class NetworkBuilder:
         """`task` is an ImageTask."""
         self.task, self.checkpoint_metadata = task, task.context.checkpoint_metadata
         self.has_new_head = not (self.checkpoint_metadata and task.config.model.weights)
+        self.head_fit: HeadFit | None = None
+        """Set by a trial of this network on all the data."""
 
     @property
     def data(self) -> ImageSplits:
@@ -194,6 +198,13 @@ class NetworkBuilder:
 
     def has_frozen_start(self) -> bool:
         return self._first_training in (None, *list(self.network.blocks())[1:])
+
+    def has_live_batchnorm(self) -> bool:
+        """In a layer that trains from the first step."""
+        training = self.schedule.layers_training(0)
+        layers = (layer for layer in divide(self.network.backbone) if layer.name in training)
+        has_any = any(isinstance(m, nn.BatchNorm2d) for layer in layers for m in layer.modules)
+        return has_any and not self.task.config.finetune.freeze_batchnorm
 
     def caches(self, config: ImageConfig) -> bool:
         return config.finetune.cache is True and self.cache_obstacle(config) is None

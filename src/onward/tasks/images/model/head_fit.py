@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward.engine.checkpoint.format import KEY
 from onward.engine.console import track
@@ -18,13 +18,17 @@ from onward.tasks.images.model.ridge import HeadFit, as_labels, as_values, fit_d
 
 log = logging.getLogger(__name__)
 MOST_IMAGES = 4096  # the limit when each image needs a forward pass
+SCORES = {"multiclass": "accuracy", "multilabel": "mAP", "regression": "R²"}
 
 
 class HeadStart(Callback):
     """Fits the head first, which saves epochs and spares the backbone large early gradients."""
 
-    def __init__(self, splits: ImageSplits, class_weights: Tensor | None) -> None:
-        self.splits, self.class_weights = splits, class_weights
+    def __init__(
+        self, splits: ImageSplits, class_weights: Tensor | None, known: HeadFit | None = None
+    ) -> None:
+        """`known` is the same fit, if a trial has made it already."""
+        self.splits, self.class_weights, self.known = splits, class_weights, known
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """This hook comes before the model is wrapped, sharded or averaged."""
@@ -39,9 +43,11 @@ class HeadStart(Callback):
         free = cache and cache.prefix and cache.prefix.block is None
         chosen = torch.arange(len(labels)) if free else _evenly(labels, MOST_IMAGES)
         features, weights = self._features(network, cache, chosen), self.class_weights
-        name, fit = fitted_head(self.splits, features, labels[chosen], network.widths, weights)
+        fit = self.known or fitted_head(
+            self.splits, features, labels[chosen], network.widths, weights
+        )
         network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
-        score = f"leave-one-out {name} {fit.accuracy:.3f}"
+        score = f"leave-one-out {SCORES[self.splits.objective.problem]} {fit.accuracy:.3f}"
         log.info("Fitted the head to %d images: %s.", len(chosen), score)
 
     def _features(
@@ -53,6 +59,17 @@ class HeadStart(Callback):
                 batches = (plain_batch(self.splits, cache, part, network) for part in parts)
                 features = torch.cat(list(map(network.features, batches)))
             yield features
+
+
+class HeadReset(Callback):
+    """Live BatchNorm moves the features that a head was fitted to. A blank head learns faster."""
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Any, _: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step == batch_idx == 0:  # by now the fitted head has been validated
+            for parameter in pl_module.network.head.parameters():
+                nn.init.zeros_(parameter)
 
 
 class HeadRefit(HeadStart):
@@ -81,15 +98,14 @@ def fitted_head(
     labels: Tensor,
     widths: list[int],
     class_weights: Tensor | None,
-) -> tuple[str, HeadFit]:
-    """With the name of its leave-one-out score."""
+) -> HeadFit:
     if labels.ndim == 1:
         prior = _log_prior(data, class_weights)
-        return "accuracy", fit_head(features, labels, prior, widths)
+        return fit_head(features, labels, prior, widths)
     if scale := data.objective.scale:
-        return "R²", fit_dense_head(features, (labels - scale[0]) / scale[1], widths, as_values)
+        return fit_dense_head(features, (labels - scale[0]) / scale[1], widths, as_values)
     calibrate = partial(as_labels, weights=class_weights)
-    return "mAP", fit_dense_head(features, labels, widths, calibrate)
+    return fit_dense_head(features, labels, widths, calibrate)
 
 
 def _log_prior(data: ImageSplits, class_weights: Tensor | None) -> Tensor:

@@ -80,6 +80,12 @@ def _is_composite(module: nn.Module) -> bool:
     return any(p.ndim > 1 for child in module.children() for p in child.parameters())
 
 
+def weight_size(backbone: nn.Module) -> float:
+    """The root mean square of a typical layer's weights."""
+    sizes = [p.detach().float().square().mean().sqrt() for p in backbone.parameters() if p.ndim > 1]
+    return float(torch.stack(sizes).median())
+
+
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     """Blocks of one shape share their code, so this starts sooner than compiling the whole."""
     # Static shapes: kernels for dynamic ones depend on which sizes came first, which a resume

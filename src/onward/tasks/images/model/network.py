@@ -25,6 +25,8 @@ from onward.tasks.images.model.layers import (
 from onward.tasks.images.preprocessing import Size, memory_format, size_in_words
 from onward.tasks.images.standalone import sides
 
+PROJECTION = "teacher_projection"
+"""The layer that a student has beside its network, only to be trained."""
 OTHERS = "module."
 """In an export's tensors, the prefix of those that are not the network's."""
 

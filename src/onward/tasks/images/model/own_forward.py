@@ -10,7 +10,13 @@ from onward.config.build import build, keywords_of, locate
 from onward.engine.global_state import global_state_kept
 from onward.engine.recipe.schedule import Schedule
 from onward.tasks.images.model.freezing import FreezeSchedule
-from onward.tasks.images.model.network import OTHERS, Network, load_stored, network_state
+from onward.tasks.images.model.network import (
+    OTHERS,
+    PROJECTION,
+    Network,
+    load_stored,
+    network_state,
+)
 from onward.tasks.images.model.shortcuts import is_only_network, layout_of
 from onward.tasks.images.objectives import Objective, stored_objective
 
@@ -68,6 +74,10 @@ def restore_module(description: dict[str, Any], state_dict: dict[str, Tensor]) -
     if is_only_network(module, network, layout):
         load_stored(network, state, architecture["name"])
         return network.eval().requires_grad_(False)
-    others |= {key: value for key, value in state_dict.items() if not key.startswith("network.")}
+    others |= {
+        key: value
+        for key, value in state_dict.items()
+        if not key.startswith(("network.", PROJECTION))
+    }
     load_stored(module, {f"network.{k}": v for k, v in state.items()} | others, node["_target_"])
     return OwnForward(module, network.architecture | {"module": node}).eval().requires_grad_(False)

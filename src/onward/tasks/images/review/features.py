@@ -18,6 +18,7 @@ from onward.tasks.images.model.cpu_kernels import has_int8_kernels
 from onward.tasks.images.model.encoding import INT8, Encoder
 from onward.tasks.images.model.feature_store import KeyedRows
 from onward.tasks.images.model.network import FrozenPrefix, Network, restore_network
+from onward.tasks.images.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 BATCH = 1024
@@ -60,22 +61,23 @@ def fair_network(
     return own, [] if is_fair else [MEMORISED]
 
 
+def encoder_for(config: ImageConfig, network: Network, preprocessing: Preprocessing) -> Encoder:
+    """As the run of these settings had it, as far as this machine allows."""
+    device, precision = torch.device(config.trainer.accelerator), config.finetune.cache_precision
+    if not (has_int8_kernels(device.type) if precision == INT8 else device.type == "cuda"):
+        precision = "32-true"
+    prefix, chunk = FrozenPrefix(network.num_features), config.finetune.cache_batch_size
+    return Encoder(network.to(device), prefix, preprocessing, chunk, precision)
+
+
 def features_of(
     config: ImageConfig, network: Network, cache: ImageCache, images: list[ImageRecord]
 ) -> Features:
     """A probe has left most of them in the cache."""
-    finetune, preprocessing = config.finetune, cache.reader.preprocessing
-    device = torch.device(config.trainer.accelerator)
-    precision = finetune.cache_precision
-    if not (has_int8_kernels(device.type) if precision == INT8 else device.type == "cuda"):
-        precision = "32-true"
-    prefix = FrozenPrefix(network.num_features)
-    encoder = Encoder(
-        network.to(device), prefix, preprocessing, finetune.cache_batch_size, precision
-    )
+    encoder = encoder_for(config, network, cache.reader.preprocessing)
 
     def plain(image: ImageRecord) -> Tensor:
-        return preprocessing.fit_pixels(cache[image.slot])
+        return encoder.preprocessing.fit_pixels(cache[image.slot])
 
-    rows = encoder.rows(images, plain, int(finetune.cache_gb * 10**9))
+    rows = encoder.rows(images, plain, int(config.finetune.cache_gb * 10**9))
     return Features(rows, network.widths)

@@ -4,8 +4,6 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from onward.config.schema import AUTO
@@ -49,75 +47,45 @@ def _chosen(
         return _length(builder, asked, budget, is_encoded=False) if is_timed else {}
     budget.base_on(_basis(builder))
     first = Probe(builder, stats)
-    if fit := _better_fit(first, build, asked, budget):
-        build, asked = partial(_with, build, fit), asked.resolve(fit)
-        first = Probe(build({}), stats)
-    search = ModelSearch(first, lambda r: Probe(build(r.settings), stats), asked, situation, budget)
+    search = ModelSearch(first, lambda c: Probe(build(c.settings), stats), asked, situation, budget)
     candidate = search.run()
-    chosen = fit | {
+    chosen = {
         key: value for key, value in candidate.settings.items() if asked.to_tree()[key] == AUTO
     }
+    budget.record.reason = search.reason() if budget.record.trials else ""
     if not budget.is_set:
-        return fit if candidate == first.candidate else chosen
+        return {} if candidate == first.candidate else chosen
     if asked.finetune.validate_first == AUTO and config.finetune.validate_first:
         chosen["finetune.validate_first"] = True  # so the run never ends below its best trial
-    winner, pace = search.probe(candidate).builder, search.pace(candidate)
+    winner, pace = (
+        search.probe(candidate).builder,
+        timing.frozen_pace(search.probe(candidate).builder),
+    )
     budget.record.closing = timing.closing(winner, pace)
     if asked.finetune.strategy == "probe":
         return chosen
     if asked.finetune.strategy != AUTO:
         return chosen | _length(winner, asked, budget, is_encoded=True)
-    left = budget.left - timing.probe_run(winner, pace)
-    if left >= FEWEST_EPOCHS * timing.epoch(winner, pace.in_training()):
-        tuning = chosen | {"finetune.strategy": "probe_then_full"}
-        turns = defaults.with_turns(str(winner.task.config.data.augment))
-        # A probe that cannot see a direction scores as well, or as badly, on turned images.
-        flips = (survives_mirroring(winner.data.image_sets["train"], way) for way in (False, True))
-        is_open = asked.data.augment == AUTO
-        if turns and is_open and search.tolerates_turns(candidate, turns) and all(flips):
-            tuning |= {"data.augment": turns}
-            tuning |= {"finetune.views": 1} if asked.finetune.views == AUTO else {}
-        return tuning | _length(build(tuning), asked, budget, is_encoded=True)
-    return chosen | ({} if config.finetune.strategy == "probe" else {"finetune.strategy": "probe"})
-
-
-def _better_fit(first: Probe, build: Build, asked: ImageConfig, budget: Budget) -> dict[str, Any]:
-    """The whole image in the place of a crop, or the reverse, if a sample shows that it is better.
-
-    A crop enlarges a subject in the middle, and cuts off what lies at the edge. The headers cannot
-    tell which of the two counts.
-    """
-    config, stats = first.config, first.stats
-    is_open = asked.data.fit == asked.model.crop == AUTO and config.data.problem == "multiclass"
-    asks_for_crops = asked.data.augment not in (AUTO, None, "none", "flip", "turn")
-    if not is_open or asks_for_crops:
-        return {}
-    fit: dict[str, Any] = {"data.fit": "squash", "model.crop": 1.0}
-    if config.data.fit != "crop" or (config.model.crop == 1 and stats.is_square):  # it is whole now
-        situation = replace(resolving.situation(config, stats, "cpu"), is_square=False)
-        crop = defaults.crop(situation, first.builder.spec, first.candidate.side)
-        if crop == 1 or stats.is_long:
-            return {}
-        fit = {"data.fit": "crop", "model.crop": crop}
-    sample = Sample.part(first.data)
-    train, val = sample.counts
-    planned = Trial(settings=first.candidate.settings | fit, train=train, val=val, metric="val/acc")
-    if not budget.recall(planned):
-        whole = Sample.whole(first.data).counts
-        is_late = budget.is_set and timing.frozen_pace(first.builder).of(*whole) > budget.left / 3
-        if is_late or first.result(sample).is_good_enough:
-            return {}
-
-    def carry_out(trial: Trial) -> None:
-        other = Probe(build(first.candidate.settings | fit), stats).result(sample)
-        trial.metric, trial.score = other.metric, other.score
-        trial.is_clear = other.clearly_beats(first.result(sample))
-
-    return fit if budget.attempt(planned, carry_out).is_clear else {}
-
-
-def _with(build: Build, fit: dict[str, Any], settings: dict[str, Any]) -> NetworkBuilder:
-    return build(fit | settings)
+    as_probe = chosen | (
+        {} if config.finetune.strategy == "probe" else {"finetune.strategy": "probe"}
+    )
+    if search.best.is_perfect:
+        return as_probe
+    needed = timing.probe_run(winner, pace) + FEWEST_EPOCHS * timing.epoch(
+        winner, pace.in_training()
+    )
+    if needed > budget.left:
+        budget.record.reason += f"; fine-tuning it needs budget={budget.enough_for(needed)}"
+        return as_probe
+    budget.record.reason += ", and there is time to fine-tune it"
+    tuning = chosen | {"finetune.strategy": "probe_then_full"}
+    turns = asked.data.augment == AUTO and defaults.with_turns(str(winner.task.config.data.augment))
+    # A probe that cannot see a direction scores as well, or as badly, on turned images.
+    flips = (survives_mirroring(winner.data.image_sets["train"], way) for way in (False, True))
+    if turns and all(flips) and search.probe(candidate).tolerates_turns():
+        tuning |= {"data.augment": turns}
+        tuning |= {"finetune.views": 1} if asked.finetune.views == AUTO else {}
+    return tuning | _length(build(tuning), asked, budget, is_encoded=True)
 
 
 def advice(builder: NetworkBuilder, stats: DataStats, metrics: dict[str, float]) -> str:
@@ -128,18 +96,13 @@ def advice(builder: NetworkBuilder, stats: DataStats, metrics: dict[str, float])
         return ""
     if not metrics or (accuracy := metrics.get("val/acc")) == 1:
         return "More time would buy nothing that this validation split could show."
-    now, pace = Candidate.of(config.to_tree().flat()), timing.frozen_pace(builder)
+    now, pace = Candidate.of_run(config), timing.frozen_pace(builder)
     situation = resolving.situation(config, stats, builder.task.context.device)
     stronger = Candidate(defaults.STRONGER_BACKBONE, now.size)
-    whole, part = Sample.whole(builder.data), Sample.part(builder.data)
-    passes = [(now, whole), (stronger, whole)]
-    passes += [
-        (candidate, part)
-        for candidate in defaults.larger_candidates(situation, now, now.name, builder.spec)[:1]
-    ]
-    seconds = sum(
-        pace.times(candidate.work / now.work).of(*sample.counts) for candidate, sample in passes
-    )
+    work = now.work + stronger.work
+    for size in defaults.larger_sizes(situation, now, now.name, builder.spec)[:1]:
+        work += now._replace(size=size).work  # which a budget tries first
+    seconds = pace.times(work / now.work).of(*Sample.whole(builder.data).counts)
     seconds += timing.probe_run(builder, pace.times(stronger.work / now.work))
     line = f"With more time, budget={as_span(MARGIN * seconds)} has room for {stronger.name}."
     if accuracy is None:
@@ -161,7 +124,12 @@ def _starts_as_a_probe(builder: NetworkBuilder) -> bool:
 def _basis(builder: NetworkBuilder) -> str:
     """Of all that a trial's score depends on."""
     config = builder.task.config
-    facts = [builder.data.fingerprint, config.model.to_dict(), config.data.balanced]
+    facts = [
+        builder.data.fingerprint,
+        sorted(Trial.model_fields),
+        config.model.to_dict(),
+        config.data.balanced,
+    ]
     facts += [config.finetune.cache_precision, config.checkpoint.monitor]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 

@@ -77,6 +77,8 @@ def _timed_step(builder: NetworkBuilder, count: int) -> Pace:
         total = network(images.contiguous(memory_format=memory_format())).sum()
     total.item()  # waits for a GPU
     forward = time.monotonic() - started
+    if teacher := builder.task.teacher:
+        teacher.features(images.to(torch.uint8))
     torch.autograd.grad(total, trained, materialize_grads=True)[0].sum().item()
     return Pace((time.monotonic() - started) / count, forward / count)
 
@@ -90,7 +92,7 @@ def closing(builder: NetworkBuilder, pace: Pace) -> float:
 def probe_run(builder: NetworkBuilder, pace: Pace) -> float:
     """All of a probe's run but its pass over the images."""
     views, count = builder.task.config.finetune.views, builder.data.train_count
-    epochs = (views - 1) * count * pace.train + 3 * epoch(builder, Pace(0, 0))
+    epochs = (views - 1) * count * pace.train + epoch(builder, Pace(0, 0))
     return restart(builder, pace) + epochs + closing(builder, pace)
 
 
@@ -103,7 +105,7 @@ def restart(builder: NetworkBuilder, pace: Pace) -> float:
 def epoch(builder: NetworkBuilder, pace: Pace) -> float:
     config, counts = builder.task.config, builder.data.selection.counts()
     trainer, batch = config.trainer, config.data.batch_size
-    train = _limited(counts["train"], trainer.limit_train_batches, batch)
+    train = _limited(len(builder.data["train"]), trainer.limit_train_batches, batch)
     train = _limited(train, trainer.max_steps if trainer.max_steps > 0 else None, batch)
     val = _limited(counts["val"], trainer.limit_val_batches, batch)
     scored = val and val + max(FEWEST_ENCODED, counts["train"] // SHARE_ENCODED)
