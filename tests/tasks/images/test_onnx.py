@@ -204,3 +204,22 @@ def test_the_manuals_python_runs(exported, bare_python, images, tmp_path, monkey
     exec(with_onward, {})
     assert capsys.readouterr().out.startswith("owl ")
     assert bare_python("-c", alone, cwd=tmp_path).stdout.startswith("owl ")
+
+
+def test_predict_answers_from_an_onnx_export_without_torch(onward, exported, trained, images):
+    words = ["predict", f"input={images / 'val'}", "top_k=2"]
+    script = "import sys, onward.cli; onward.cli.main(); assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", script, *words, f"ckpt_path={exported[0]}"]
+    rows = list(csv.DictReader(subprocess.check_output(command, text=True).splitlines()))
+    expected = onward(*words, f"ckpt_path={trained}").rows
+    assert [(row["path"], row["label"], list(row)) for row in rows] == [
+        (row["path"], row["label"], list(row)) for row in expected
+    ]
+
+
+def test_a_recall_is_not_promised_of_a_quantized_model_that_is_not_scored(
+    onward, trained, tmp_path
+):
+    words = "export", f"ckpt_path={trained}", "quantize=int8", "score=false", "recall=cat:0.5"
+    assert "cannot be set again" in onward(*words, status=2).output
+    assert not (tmp_path / "exports/onnx-int8/model.onnx").exists()

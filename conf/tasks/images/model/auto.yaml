@@ -15,7 +15,7 @@ flip_average: false # true averages an image with its mirror image when scoring,
 
 dropout: 0.0 # the share of the features that training drops before the head
 label_smoothing: auto # the share of each target that is spread over all classes; 0.1 in fine-tuning
-mixup: auto # the alpha of the beta distribution by which two images are blended; 1 with a teacher
+mixup: 0.0 # the alpha of the beta distribution by which two images are blended; 0 is off
 cutmix: 0.0 # the same, for pasting in a part of another image; with both, a batch gets one of them
 class_weights: null # weights of the classes in the loss: balanced, or a list with one for each
 top_k: 5 # the k of top-k accuracy, which is reported if there are more classes than that

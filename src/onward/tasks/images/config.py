@@ -199,7 +199,7 @@ class ClassifierSettings(ModelSettings):
     flip_average: Annotated[bool, FIXED] = False
     dropout: Rate
     label_smoothing: Rate | Auto
-    mixup: Alpha | Auto
+    mixup: Alpha
     cutmix: Alpha
     class_weights: Literal["balanced"] | list[Any] | None
     top_k: PositiveInt | None

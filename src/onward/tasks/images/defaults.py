@@ -16,8 +16,8 @@ DINOV2 = (BACKBONE, STRONGER_BACKBONE)
 MOBILENET = "timm/mobilenetv3_large_100.ra_in1k"
 SMALL = (BACKBONE, SMALL_CNN)
 TAPS = 3
-TUNING_RATE, TUNING_DECAY, TUNING_SMOOTHING = 3e-3, 0.9, 0.1
-STUDENT_IMAGES = 18_000  # in all its epochs
+TUNING_SMOOTHING = 0.1
+STUDENT_IMAGES = 7000  # in all its epochs
 LEAST_STEPS_AN_EPOCH = 200
 LARGER_SIZE = 224
 SIZE_STEP = 1.25  # the least that is worth a trial
@@ -131,10 +131,9 @@ def is_student(config: ImageConfig) -> bool:
 
 
 def teaching_size(name: str, own: Size, students: Size) -> Size:
-    """The student's images have no more pixels to show, so DINOv2 takes no more than they have."""
-    if name not in DINOV2 or mean_side(own) <= mean_side(students):
-        return own
-    return each_side(students, lambda side: 14 * max(side // 14, 1))
+    """DINOv2 holds up on half of the student's pixels, where it costs about as much as that."""
+    half = each_side(students, lambda side: 14 * max(round(0.7 * side / 14), 1))
+    return min(own, half, key=mean_side) if name in DINOV2 else own
 
 
 def strategy(situation: Situation, hub_weights: bool, is_student: bool) -> str:
@@ -161,7 +160,9 @@ def freeze_batchnorm(trained: bool, head_fitted: bool) -> bool:
     return trained and head_fitted
 
 
-def image_size(situation: Situation, name: str, card: BackboneSpec, trained: bool) -> int:
+def image_size(
+    situation: Situation, name: str, card: BackboneSpec, trained: bool, is_student: bool = False
+) -> int:
     native = mean_side(card.preprocessing.size)
     if card.fixed_size:
         return native
@@ -174,7 +175,7 @@ def image_size(situation: Situation, name: str, card: BackboneSpec, trained: boo
         at_native = 2000 if situation.details_count else 100
         affordable = _within(native * math.sqrt(at_native / situation.count), 112, native)
         wanted = _within(1.25 * situation.side, 84, affordable)
-    elif situation.on_cpu:
+    elif situation.on_cpu and not is_student:
         wanted = _within(2 * situation.side, 64, native * 5 // 7)  # half the pixels
     else:
         wanted = _within(2 * situation.side, 128, native)
@@ -232,7 +233,7 @@ def epochs(
 
 
 def student_epochs(count: int) -> int:
-    return round(_within(STUDENT_IMAGES / count, 5, 40))
+    return round(_within(STUDENT_IMAGES / count, 6, 30))
 
 
 def views(situation: Situation, strategy: str, augmentation_asked: bool) -> int:
@@ -278,12 +279,17 @@ def learning_rate(trained: bool, head_fitted: bool, adaptive: bool) -> float:
     return 1e-3 if adaptive else 3e-3
 
 
-def scaled_backbone_rate(weight_size: float, live_batchnorm: bool) -> float:
-    """`backbone_lr` under Adam, whose steps are as long whatever the size of the weights.
+def tuning_rates(
+    weight_size: float, live_batchnorm: bool, is_student: bool
+) -> tuple[float, float, float]:
+    """The head's rate, `backbone_lr` and `layer_decay`, for fine-tuning hub weights with Adam.
 
-    Those of published backbones differ fifteenfold, so no one rate suits them all.
+    Its steps are as long whatever the size of the weights, and that differs fifteenfold between
+    published backbones. So the backbone's rate is a share of that size.
     """
-    return float(f"{weight_size * (5 if live_batchnorm else 2):.2g}")
+    head, decay = (1.5e-3, 1.0) if is_student else (3e-3, 0.9)
+    backbone = weight_size * (0.015 if live_batchnorm else 0.006)
+    return head, float(f"{backbone / head:.2g}"), decay
 
 
 def backbone_rates(

@@ -97,9 +97,7 @@ def backbone(
     config = config.resolve({"model.label_smoothing": defaults.TUNING_SMOOTHING * smooths})
     if defaults.is_student(config):  # it sees fresh crops, and has a loss of its own
         config = config.resolve({"finetune.cache": False, "finetune.fit_head": False})
-    if config.data.unlabeled:
-        config = config.resolve({"data.resident": False})
-    return config.resolve({"model.mixup": 1.0 if config.teacher else 0.0})
+    return config.resolve({"data.resident": False} if config.data.unlabeled else {})
 
 
 def _as_earlier_run(config: ImageConfig, earlier: Tree) -> ImageConfig:
@@ -155,7 +153,8 @@ def size(config: ImageConfig, situation: Situation, builder: NetworkBuilder) -> 
     stored = stored if stored.get("name") == name else {}
     if config.model.revision == AUTO:
         config = config.resolve({"model.revision": builder.commit})
-    usual = defaults.image_size(situation, name, spec, config.starts_trained)
+    is_student = defaults.is_student(config)
+    usual = defaults.image_size(situation, name, spec, config.starts_trained, is_student)
     spread = stored.get("tap_spread", False) if stored else defaults.tap_spread(situation, name)
     config = config.resolve(
         {
@@ -291,9 +290,8 @@ def _rates(
         if "optimizer.lr" in config.resolved and config.optimizer.lr > 2 * rate:
             share *= rate / config.optimizer.lr
     elif is_bold and adaptive and live == batchnorm:
-        rate = defaults.TUNING_RATE
-        share = defaults.scaled_backbone_rate(weight_size(builder.network.backbone), live)
-        decay = 1.0 if defaults.is_student(config) else defaults.TUNING_DECAY
+        size = weight_size(builder.network.backbone)
+        rate, share, decay = defaults.tuning_rates(size, live, defaults.is_student(config))
     if config.optimizer.lr is None:  # `auto` is the rate finder's
         if "data.batch_size" in config.resolved:  # Adam's follows the root of the batch size
             rate *= (config.data.batch_size / USUAL_BATCH) ** (0.5 if adaptive else 1)

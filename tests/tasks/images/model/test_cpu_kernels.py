@@ -83,3 +83,22 @@ def test_a_machine_without_the_kernels_says_so(images, model, monkeypatch, caplo
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     assert new_task(images, model, INT8).config.finetune.cache_precision == "32-true"
     assert "needs an x86 CPU" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(16, 17, 24), (2, 8, 9, 24), (1, 3, 24), (200, 24)])
+def test_a_linear_layer_is_the_same_as_a_convolution_and_is_exported_plain(monkeypatch, shape):
+    monkeypatch.setattr(cpu_kernels, "onednn_is_quicker", lambda: True)
+    layer, tokens = nn.Linear(24, 40), torch.randn(shape, requires_grad=True)
+
+    def outputs_and_slopes():
+        outputs = layer(tokens)
+        return outputs, torch.autograd.grad(outputs.square().sum(), [tokens, *layer.parameters()])
+
+    plain = outputs_and_slopes()
+    cpu_kernels.use_onednn(layer)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(outputs_and_slopes(), plain, rtol=1e-4, atol=1e-3)
+    convolves = any("conv" in event.key for event in profile.key_averages())
+    assert convolves == (shape in [(16, 17, 24), (2, 8, 9, 24)])
+    assert "conv" not in str(torch.export.export(layer, (tokens,)).graph)
+    assert "conv" not in str(torch.jit.trace(layer, tokens).inlined_graph)

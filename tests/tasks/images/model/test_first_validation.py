@@ -3,7 +3,7 @@
 import pytest
 
 from tests.runs import assert_same_runs, load, saved_steps, summary
-from tests.tasks.images.model.hugging_face import save_model
+from tests.tasks.images.model.hugging_face import new_task, save_model
 
 
 @pytest.fixture(scope="module")
@@ -40,3 +40,35 @@ def test_a_resume_from_step_0_reaches_the_same_bits(onward, ruinous, more):
 def test_a_run_that_watches_a_training_metric_is_not_scored_before_it_has_one(onward, ruinous):
     onward(*ruinous, "checkpoint.monitor=train/loss", "trainer.max_epochs=1", "run_dir=run")
     assert list(load(onward.cwd / "run")["onward"]["validations"]) == [3]
+
+
+def test_the_backbones_rate_follows_the_size_of_its_weights(images, tmp_path):
+    model = save_model(tmp_path / "small")
+    save_model(tmp_path / "large")
+    for parameter in model.parameters():
+        parameter.data *= 10
+    model.save_pretrained(tmp_path / "large")
+    small, large = (
+        new_task(images, f"model.name={tmp_path / name}", "finetune=full").config
+        for name in ("small", "large")
+    )
+    assert large.finetune.backbone_lr == pytest.approx(10 * small.finetune.backbone_lr, rel=0.01)
+    assert (small.data.batch_size, small.model.label_smoothing) == (24, 0.1)
+
+
+@pytest.mark.slow
+def test_under_live_batchnorm_the_fitted_head_is_scored_and_then_reset(onward, images, tmp_path):
+    save_model(
+        tmp_path / "convnet", {"model_type": "resnet", "hidden_sizes": [8, 16], "depths": [1, 1]}
+    )
+    words = "train", f"data.root={images}", "model.name=convnet", "finetune=full", "threads=1"
+    words += ("logger=csv", "optimizer.lr=1e-6", "trainer.max_epochs=1", "data.image_size=32")
+    onward(*words, "run_dir=whole")
+    best, last = (load(tmp_path / "whole", name)["state_dict"] for name in ("best", "last"))
+    assert summary(tmp_path / "whole")["best_step"] == 0
+    assert last["network.head.weight"].abs().max() < 1e-4 < best["network.head.weight"].abs().max()
+    assert all(not last[key].equal(best[key]) for key in last if key.endswith("running_mean"))
+    onward(*words, "run_dir=run", "trainer.max_time=0.001s")
+    assert saved_steps(tmp_path / "run") == [0]
+    onward("train", "run_dir=run", "ckpt_path=last", "trainer.max_time=null")
+    assert_same_runs(tmp_path / "whole", tmp_path / "run")

@@ -1,7 +1,7 @@
 """`teacher=RUN`: beside the labels, a student learns what the teacher sees in each training batch.
 
 A teacher is sure of its own training images, so its logits say little more than their labels do.
-Its features say more, and differ for every crop and blend of an image.
+Its features say more, and differ for every crop of an image.
 """
 
 import hashlib
@@ -85,7 +85,7 @@ class Teacher:
             projection.mean.copy_(torch.cat(list(map(self.features, batches))).mean(0))
 
         def training_step(batch: Any, batch_idx: int) -> Any:
-            seen: list[Tensor] = []  # the images, as mixup has left them, and then their features
+            seen: list[Tensor] = []  # the images, after any mixup, and then their features
 
             def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
                 seen.append(inputs[0])
