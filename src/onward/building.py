@@ -24,7 +24,7 @@ from onward.engine.resume import lightning_internals
 from onward.engine.resume.seeding import RandomState, seed_all
 from onward.task import Context, Task, origin_of
 
-DEFAULT_EPOCHS = 10
+DEFAULT_EPOCHS, DEFAULT_WARMUP = 10, 0.05
 STEP_HOOKS = {"val": "validation_step", "test": "test_step"}
 
 
@@ -164,6 +164,7 @@ def resolved_task(config: Settings, context: Context) -> Task[Any]:
     config = _with_users_monitor(task.resolve()).resolve(
         {"trainer.max_epochs": DEFAULT_EPOCHS, "checkpoint.monitor": task.monitor}
     )
+    config = config.resolve({"scheduler.warmup": DEFAULT_WARMUP})
     watchers = ["checkpoint", *(f"callbacks.{name}" for name in config.callbacks or ())]
     if not task.unread(task.config).keys() >= {"optimizer", "scheduler"}:
         watchers.append("scheduler")

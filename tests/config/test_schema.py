@@ -66,7 +66,7 @@ def test_a_field_says_what_it_is():
         ("seed", "3", "a whole number from 0 up"),
         ("optimizer.lr", float("nan"), "a number above 0 or auto or null"),
         ("amp.backoff_factor", 1, "a number above 0 and below 1"),
-        ("scheduler.warmup", 2, "a number from 0 up to 1"),
+        ("scheduler.warmup", 2, "a number from 0 up to 1 or auto"),
         ("trainer.max_time", {"fortnights": 1}, "DD:HH:MM:SS"),
         ("guard", 3, "a group of settings"),
     ],

@@ -110,7 +110,7 @@ class OptimizerSettings(Section):
 class SchedulerSettings(Section):
     is_open = True
     target: str = Field(alias="_target_")
-    warmup: Share = 0
+    warmup: Share | Auto = 0
     floor: Share = 0
     gamma: Share = 1
     every_n_epochs: PositiveInt = 1

@@ -191,7 +191,7 @@ def test_a_backbone_that_is_slower_than_guessed_is_tried_at_a_size_that_fits(
     monkeypatch.chdir(onward.cwd)
     monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(timing, "frozen_pace", pace)
-    task = new_task(onward.cwd / "stripes", "model.name=auto", "finetune=probe")
+    task = new_task(onward.cwd / "stripes", "finetune=probe", "data.batch_size=48")
     asked = task.config.reopen("model.name").reopen("model.revision").reopen("data.image_size")
     seconds = 500 * Candidate(STRONGER_BACKBONE, SIDE).work * 1.9
     budget = Budget(Run(tmp_path), seconds, time.time())
@@ -252,8 +252,9 @@ def test_too_small_a_budget_says_what_the_least_would_be(onward, model):
 @pytest.mark.parametrize(("folder", "preset"), [("stripes", "shift"), ("plain", "turn")])
 def test_turns_are_chosen_only_if_they_leave_the_class_as_it_is(onward, folder, preset):
     if folder == "plain":
-        one, other, *_ = sorted((write_images(onward.cwd / folder, 60, size=56) / "val").iterdir())
-        min(one.iterdir()).rename(other / "mislabelled.png")
+        write_images(onward.cwd / "plain/train", per_class=50, size=56)
+        val = write_images(onward.cwd / "plain/val", per_class=10, size=56)
+        (val / "cat/000.png").rename(val / "dog/mislabelled.png")
     words = f"data.root={folder}", "data.augment=auto", f"model.name={BACKBONE}", "end_step=1"
     onward(*TRAIN, *words, *AMPLE, f"run_dir=turns-{folder}")
     assert "time to fine-tune" in summary(onward.cwd / f"turns-{folder}")["search"]["reason"]

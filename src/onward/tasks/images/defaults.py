@@ -16,7 +16,7 @@ DINOV2 = (BACKBONE, STRONGER_BACKBONE)
 MOBILENET = "timm/mobilenetv3_large_100.ra_in1k"
 SMALL = (BACKBONE, SMALL_CNN)
 TAPS = 3
-TUNING_SMOOTHING = 0.1
+TUNING_SMOOTHING, BATCHNORM_WARMUP = 0.1, 0.25
 STUDENT_IMAGES = 7000  # in all its epochs
 LEAST_STEPS_AN_EPOCH = 200
 LARGER_SIZE = 224
@@ -288,7 +288,7 @@ def tuning_rates(
     published backbones. So the backbone's rate is a share of that size.
     """
     head, decay = (1.5e-3, 1.0) if is_student else (3e-3, 0.9)
-    backbone = weight_size * (0.015 if live_batchnorm else 0.006)
+    backbone = weight_size * ((0.015 if is_student else 0.024) if live_batchnorm else 0.006)
     return head, float(f"{backbone / head:.2g}"), decay
 
 

@@ -292,6 +292,8 @@ def _rates(
     elif is_bold and adaptive and live == batchnorm:
         size = weight_size(builder.network.backbone)
         rate, share, decay = defaults.tuning_rates(size, live, defaults.is_student(config))
+        if live and not defaults.is_student(config):
+            config = config.resolve({"scheduler.warmup": defaults.BATCHNORM_WARMUP})
     if config.optimizer.lr is None:  # `auto` is the rate finder's
         if "data.batch_size" in config.resolved:  # Adam's follows the root of the batch size
             rate *= (config.data.batch_size / USUAL_BATCH) ** (0.5 if adaptive else 1)

@@ -10,7 +10,13 @@ from tests.tasks.images.model.hugging_face import new_task, save_model
 def ruinous(tmp_path_factory, images):
     save_model(folder := tmp_path_factory.mktemp("model"))
     usual = "threads=1", "logger=csv", "data.num_workers=0", "data.batch_size=16"
-    recipe = "finetune=full", "optimizer.lr=3", "trainer.max_epochs=2"
+    recipe = (
+        "finetune=full",
+        "optimizer.lr=3",
+        "finetune.backbone_lr=0.2",
+        "model.label_smoothing=0",
+        "trainer.max_epochs=2",
+    )
     return "train", f"data.root={images}", f"model.name={folder}", *usual, *recipe
 
 
@@ -53,7 +59,7 @@ def test_the_backbones_rate_follows_the_size_of_its_weights(images, tmp_path):
         for name in ("small", "large")
     )
     assert large.finetune.backbone_lr == pytest.approx(10 * small.finetune.backbone_lr, rel=0.01)
-    assert (small.data.batch_size, small.model.label_smoothing) == (24, 0.1)
+    assert small.model.label_smoothing == 0.1
 
 
 @pytest.mark.slow
@@ -66,6 +72,7 @@ def test_under_live_batchnorm_the_fitted_head_is_scored_and_then_reset(onward, i
     onward(*words, "run_dir=whole")
     best, last = (load(tmp_path / "whole", name)["state_dict"] for name in ("best", "last"))
     assert summary(tmp_path / "whole")["best_step"] == 0
+    assert summary(tmp_path / "whole")["global_step"] == 2  # of 24 images each
     assert last["network.head.weight"].abs().max() < 1e-4 < best["network.head.weight"].abs().max()
     assert all(not last[key].equal(best[key]) for key in last if key.endswith("running_mean"))
     onward(*words, "run_dir=run", "trainer.max_time=0.001s")

@@ -57,35 +57,34 @@ def _chosen(
         return {} if candidate == first.candidate else chosen
     if asked.finetune.validate_first == AUTO and config.finetune.validate_first:
         chosen["finetune.validate_first"] = True  # so the run never ends below its best trial
-    winner, pace = (
-        search.probe(candidate).builder,
-        timing.frozen_pace(search.probe(candidate).builder),
-    )
+    winner = search.probe(candidate).builder
+    pace = timing.frozen_pace(winner)
     budget.record.closing = timing.closing(winner, pace)
     if asked.finetune.strategy == "probe":
         return chosen
     if asked.finetune.strategy != AUTO:
         return chosen | _length(winner, asked, budget, is_encoded=True)
-    as_probe = chosen | (
-        {} if config.finetune.strategy == "probe" else {"finetune.strategy": "probe"}
-    )
-    if search.best.is_perfect:
-        return as_probe
-    needed = timing.probe_run(winner, pace) + FEWEST_EPOCHS * timing.epoch(
-        winner, pace.in_training()
-    )
-    if needed > budget.left:
+    epoch = timing.epoch(winner, pace.in_training())
+    needed = timing.probe_run(winner, pace) + FEWEST_EPOCHS * epoch
+    if not search.best.is_perfect:
+        if needed <= budget.left:
+            budget.record.reason += ", and there is time to fine-tune it"
+            tuning = chosen | _tuning(search.probe(candidate), asked)
+            return tuning | _length(build(tuning), asked, budget, is_encoded=True)
         budget.record.reason += f"; fine-tuning it needs budget={budget.enough_for(needed)}"
-        return as_probe
-    budget.record.reason += ", and there is time to fine-tune it"
-    tuning = chosen | {"finetune.strategy": "probe_then_full"}
-    turns = asked.data.augment == AUTO and defaults.with_turns(str(winner.task.config.data.augment))
+    return chosen | ({} if config.finetune.strategy == "probe" else {"finetune.strategy": "probe"})
+
+
+def _tuning(winner: Probe, asked: ImageConfig) -> dict[str, Any]:
+    """With quarter turns, if the images prove to have no up."""
+    tuning: dict[str, Any] = {"finetune.strategy": "probe_then_full"}
+    turns = asked.data.augment == AUTO and defaults.with_turns(str(winner.config.data.augment))
     # A probe that cannot see a direction scores as well, or as badly, on turned images.
     flips = (survives_mirroring(winner.data.image_sets["train"], way) for way in (False, True))
-    if turns and all(flips) and search.probe(candidate).tolerates_turns():
+    if turns and all(flips) and winner.tolerates_turns():
         tuning |= {"data.augment": turns}
         tuning |= {"finetune.views": 1} if asked.finetune.views == AUTO else {}
-    return tuning | _length(build(tuning), asked, budget, is_encoded=True)
+    return tuning
 
 
 def advice(builder: NetworkBuilder, stats: DataStats, metrics: dict[str, float]) -> str:
@@ -124,13 +123,8 @@ def _starts_as_a_probe(builder: NetworkBuilder) -> bool:
 def _basis(builder: NetworkBuilder) -> str:
     """Of all that a trial's score depends on."""
     config = builder.task.config
-    facts = [
-        builder.data.fingerprint,
-        sorted(Trial.model_fields),
-        config.model.to_dict(),
-        config.data.balanced,
-    ]
-    facts += [config.finetune.cache_precision, config.checkpoint.monitor]
+    facts = [builder.data.fingerprint, config.model.to_dict(), config.data.balanced]
+    facts += [config.finetune.cache_precision, config.checkpoint.monitor, [*Trial.model_fields]]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
