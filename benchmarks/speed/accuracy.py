@@ -27,7 +27,7 @@ class Goal:
 
 
 GOALS = {
-    "photos": [Goal("defaults", [], 0.89, 3, 0.95), Goal("resnet18", ["model=resnet18"], 0.88, 5)],
+    "photos": [Goal("defaults", [], 0.89, 4, 0.95), Goal("resnet18", ["model=resnet18"], 0.88, 5)],
     "tiles": [
         Goal("defaults", [], 0.90, 2),
         Goal("resnet18 at 64 px", ["model=resnet18", "data.image_size=64"], 0.90, None),

@@ -148,7 +148,7 @@ def explained(plan: RunPlan, world: World) -> Iterator[None]:
 
 def _worth_repeating(request: Request) -> list[str]:
     """What was typed for a run, but for paths, which its settings have in full."""
-    return list(request.split([*NOT_REPEATED, *_data_paths()])[1].overrides)
+    return list(request.split([*NOT_REPEATED, "teacher", *_data_paths()])[1].overrides)
 
 
 def _data_changes(plan: RunPlan) -> str:
@@ -170,6 +170,7 @@ def _retraining_command(plan: RunPlan) -> str:
     several = [f"{key}={_in_hydras_words(data[key])}" for key in data if key not in paths]
     words = [*plan.run.summary.get("typed", []), *_worth_repeating(plan.request), *several]
     paths["model.weights"] = str(plan.run.folder)
+    paths |= {"teacher": plan.config.teacher} if plan.config.teacher else {}
     request = replace(
         plan.request, overrides=tuple(dict.fromkeys(words)), paths=paths, swept=frozenset()
     )

@@ -114,6 +114,13 @@ def test_the_default_is_a_probe_on_every_gpu(onward, probe):
     assert_has_heat_maps(probe / "report.html")
 
 
+def test_a_run_teaches_a_student(onward, probe, home):
+    write_images(onward.cwd / "unlabeled", per_class=2, size=40)
+    words = "teacher=probe", "data.unlabeled=unlabeled", "trainer.max_epochs=1", "run_dir=student"
+    assert "labels 6 images" in onward("train", *PHOTOS, *CNN, *words).output
+    assert summary(onward.cwd / "student")["global_step"] == 4
+
+
 def test_a_run_is_scored_inspected_reported_and_reviewed(onward, probe):
     onward("eval", "run_dir=probe", "output=scores.json", "report=eval.html")
     assert json.loads((onward.cwd / "scores.json").read_text())["val/acc"] == pytest.approx(11 / 12)

@@ -67,7 +67,7 @@ def batch(config: ImageConfig, situation: Situation) -> ImageConfig:
 def _tunes_hub_weights(config: ImageConfig) -> bool:
     """All or most of them, for a new task. The other strategies change a model gently."""
     is_whole = config.finetune.strategy in ("full", "probe_then_full")
-    return config.model.pretrained and (is_whole or defaults.is_student(config))
+    return bool(config.model.pretrained) and (is_whole or defaults.is_student(config))
 
 
 def backbone(
@@ -94,6 +94,7 @@ def backbone(
     strategy = defaults.strategy(situation, config.model.pretrained, defaults.is_student(config))
     config = config.resolve({"finetune.strategy": strategy})
     smooths = _tunes_hub_weights(config) and config.data.problem != "regression"
+    smooths &= "label_smoothing" in model.extra_arguments() and not builder.checkpoint_metadata
     config = config.resolve({"model.label_smoothing": defaults.TUNING_SMOOTHING * smooths})
     if defaults.is_student(config):  # it sees fresh crops, and has a loss of its own
         config = config.resolve({"finetune.cache": False, "finetune.fit_head": False})
@@ -130,6 +131,8 @@ def _require_suitable_settings(config: ImageConfig) -> None:
             "can be neither frozen nor cached.",
             "Leave finetune=probe and finetune.cache out.",
         )
+    if config.teacher and config.cuda_graph:
+        raise UserError("A CUDA graph hides the batch from the teacher.", "Leave cuda_graph out.")
     if config.data.unlabeled and config.data.resident is True:
         raise UserError("data.unlabeled is read batch by batch.", "Leave data.resident out.")
     if config.data.problem != "regression":
