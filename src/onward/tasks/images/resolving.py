@@ -290,8 +290,8 @@ def _rates(
     share, decay = defaults.backbone_rates(config.finetune.strategy, trained, fitted, live)
     rate = defaults.learning_rate(trained, fitted, adaptive)
     if builder.checkpoint_metadata:  # another strategy must not inherit a bold one's rate
-        if "optimizer.lr" in config.resolved and config.optimizer.lr > 2 * rate:
-            share *= rate / config.optimizer.lr
+        if "optimizer.lr" in config.resolved and (stored := config.optimizer.lr or 0) > 2 * rate:
+            share *= rate / stored
     elif is_bold and adaptive and live == batchnorm:
         size = weight_size(builder.network.backbone)
         rate, share, decay = defaults.tuning_rates(size, live, defaults.is_student(config))
