@@ -4,16 +4,13 @@ import platform
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from onward.engine.hardware.devices import device_name
 from onward.engine.torch_internals import int8_product, packed_int8
-
-if TYPE_CHECKING:
-    from onward.tasks.images.model.network import Network
 
 LARGEST_WEIGHT = 63  # AVX2 adds two products in 16 bits, so a weight may use only 7
 LARGEST_INPUT = 255
@@ -101,7 +98,7 @@ def with_forwards(forwards: dict[nn.Module, Int8Linear]) -> Iterator[None]:
 
 
 @contextmanager
-def class_token_only(network: "Network") -> Iterator[None]:
+def class_token_only(network: Any) -> Iterator[None]:
     """DINOv2's output is its class token, so its last block can leave out the other tokens.
 
     What is added to the class token is then added to all of them, and those are never read.
