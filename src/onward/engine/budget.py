@@ -92,10 +92,11 @@ class Budget:
         if basis != self.record.basis:
             self.record = Record(basis=basis)
 
-    def attempt(self, trial: Trial, carry_out: Callable[[Trial], None]) -> None:
+    def attempt(self, trial: Trial, carry_out: Callable[[Trial], None]) -> Trial:
         """`carry_out` fills in the result, unless an earlier launch has it."""
-        if any(done.settings == trial.settings for done in self.record.trials):
-            return
+        for done in self.record.trials:
+            if done.settings == trial.settings:
+                return done
         started = time.monotonic()
         try:
             carry_out(trial)
@@ -109,6 +110,7 @@ class Budget:
         self.save()
         about = " ".join(as_words(trial.settings)), trial.train, trial.val, result
         log.info("Tried %s on %d + %d samples: %s.", *about)
+        return trial
 
     def save(self) -> None:
         self.record.spent = round(time.time() - self.started, 1)
