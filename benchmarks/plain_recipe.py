@@ -9,6 +9,7 @@ one thread, and `--jobs` run at once.
 
 import argparse
 import json
+import random
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -30,6 +31,7 @@ def plain_loop(settings: dict, lr: float) -> list[float]:
     """The validation score after each epoch."""
     torch.set_num_threads(1)
     torch.manual_seed(settings["seed"])
+    random.seed(settings["seed"])  # the shifts draw from it
     name, options = settings["model"]["name"], settings["data"]
     size, epochs = options["image_size"], settings["trainer"]["max_epochs"]
     kept = {key: options[key] for key in ("root", "labels", "fit", "val_fraction", "split_seed")}

@@ -23,7 +23,6 @@ from onward.engine.walk import walk_files
 from onward.inference.answers import Value
 from onward.inference.image_outputs import with_copies, with_overlays
 from onward.inference.manifests import Export, files_of, manifest_of, name_of
-from onward.inference.onnx_program import CUDA
 from onward.inference.predictor import Predictor, classify_together, write_table
 from onward.inference.without_torch import find_onnx, has_stand_in, onnx_predictor
 
@@ -100,7 +99,7 @@ def _without_torch(export: Export, request: Request) -> bool:
     _check_paths(options, export)
     threads = threads if isinstance(threads, int) else threads_from_environment()
     predictor = onnx_predictor(export, device, threads)
-    device = "cuda" if CUDA in predictor.forward.session.get_providers() else "cpu"
+    device = "cuda" if predictor.forward.is_on_gpu else "cpu"
     _name_files(World(), options, predictor, name_of(export), device)
     return True
 

@@ -21,7 +21,6 @@ from onward.engine.hardware.cores import available_cores, threads_from_environme
 from onward.engine.resume.signals import Stopped, stop_request
 from onward.inference.batcher import Batcher, Limits
 from onward.inference.manifests import name_of
-from onward.inference.onnx_program import CUDA
 from onward.inference.predictor import Predictor
 from onward.inference.without_torch import find_onnx, lean_predictor
 
@@ -93,7 +92,7 @@ def _without_torch(options: ServeOptions) -> tuple[Predictor, str, int] | None:
     if not (predictor := lean_predictor(export, device, threads, bool(options.reject))):
         return None
     session, size = predictor.forward.session, USUAL_BATCH
-    if CUDA not in session.get_providers():
+    if not predictor.forward.is_on_gpu:
         numbers = max(LEAST_NUMBERS, (ROOM - export[0].stat().st_size) / BYTES_A_NUMBER)
         size = min(size, max(1, int(numbers / math.prod(session.get_inputs()[0].shape[1:]))))
     return predictor, name_of(export), size

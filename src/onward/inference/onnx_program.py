@@ -45,6 +45,10 @@ class OnnxProgram:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self.session, args, kwargs)
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return CUDA in self.session.get_providers()
+
     def with_features(self, batch: Any) -> Any:
         """The output, and what the head read."""
         return _run(self._session_with_features, (batch,), {})

@@ -28,6 +28,7 @@ def onward(module_onward):
     more = write_images(module_onward.cwd / "more", per_class=8)
     shutil.copytree(module_onward.cwd / "photos/cat", more / "known")
     (more / "notes.txt").write_text("not an image")
+    (more / "broken.jpg").write_text("nor this")
     module_onward(*TRAIN, "data.root=photos", "model.name=backbone", "run_dir=teacher")
     return module_onward
 
@@ -43,6 +44,7 @@ def test_a_student_keeps_the_teachers_split_and_adds_only_new_images(onward, stu
     held_out = [SplitManifest.read(one).digests("val") for one in (run, onward.cwd / "teacher")]
     assert held_out[0] == held_out[1]
     assert "labels 24 images" in output and "20 more are left out" in output
+    assert "broken.jpg: not an image" in output and "notes.txt" not in output
     assert summary(run)["global_step"] == 4 * -(-(summary(run)["counts"]["train"] + 24) // 12)
     assert summary(run)["metrics"]["val/acc"] == 1
 

@@ -9,8 +9,8 @@ from onward.engine.walk import walk_names
 from onward.tasks.images.config import ImageDataSettings
 from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.datasets import ImageSplits
-from onward.tasks.images.data.decode import is_image
 from onward.tasks.images.data.duplicates import look_alikes_of
+from onward.tasks.images.data.inventory import images_among
 from onward.tasks.images.data.listing import Files, ImageRecord, Listing
 from onward.tasks.images.data.selection import readable
 
@@ -26,7 +26,7 @@ def unlabeled_images(
     """
     if not (root := Path(str(data.unlabeled))).is_dir():
         raise missing_path("data.unlabeled", root)
-    names = (name for name in walk_names(root) if is_image(str(root / name)))
+    names = images_among(root, list(walk_names(root)))
     listing = Listing(Files(root), [ImageRecord(name, "", "train") for name in names])
     if not listing.images:
         raise UserError(f"data.unlabeled={root} holds no images.", "Name another folder.")
