@@ -24,6 +24,7 @@ from onward.tasks.images.search.probe import Probe, Result, Sample
 from onward.tasks.images.search.timing import Pace
 
 log = logging.getLogger(__name__)
+SLACK = 1.15  # on the time of a trial that is to start, as one that ends late is all lost
 MOST_IMAGES = 8192  # without a budget. More would hardly change a choice
 
 
@@ -45,7 +46,7 @@ class ModelSearch:
         self.missing: set[str] = set()
 
     def run(self) -> Candidate:
-        """A budget first tries what a run without one does, so it ends no lower in that time."""
+        """A budget first tries what a run without one does, as far as there is time."""
         first = self.first.candidate
         if self.budget.is_set:
             self.budget.require(self._seconds(first), "the quickest run on this data")
@@ -126,7 +127,7 @@ class ModelSearch:
 
     def _fits(self, candidate: Candidate) -> bool:
         """A guess decides whether it is worth loading, and then its measured speed does."""
-        if candidate.name in self.missing or not self._is_affordable(candidate):
+        if candidate.name in self.missing or not self._is_affordable(candidate, SLACK):
             return False
         try:
             self.probe(candidate)
@@ -135,9 +136,9 @@ class ModelSearch:
             log.warning("%s is not tried. %s", candidate.name, error.cause)
             return False
         self.timed.append(candidate)
-        return self._is_affordable(candidate)
+        return self._is_affordable(candidate, SLACK)
 
-    def _is_affordable(self, candidate: Candidate) -> bool:
+    def _is_affordable(self, candidate: Candidate, slack: float = 1) -> bool:
         """Where the default fine-tunes, a larger candidate must leave time for as much of that."""
         if not self.budget.is_set:
             return True
@@ -145,7 +146,7 @@ class ModelSearch:
         if config.finetune.strategy != "probe":
             epoch = timing.epoch(self.first.builder, self.pace(candidate).in_training())
             tuning = epoch * (config.trainer.max_epochs or 0)
-        return self._seconds(candidate) + tuning <= self.budget.left
+        return slack * self._seconds(candidate) + tuning <= self.budget.left
 
     def _seconds(self, candidate: Candidate) -> float:
         """To finish a probe of this candidate. Only a loaded one knows what is cached."""
