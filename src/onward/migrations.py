@@ -28,6 +28,8 @@ SETTLED: dict[str, Stored] = {
     "model": {"revision": None, "tap_spread": False},
     "finetune": {"validate_first": False, "cache_batch_size": 16, "cache_precision": "32-true"},
 }
+READ_WHOLE = {"decode_first": True, "shuffle": "full"}
+"""How every set of images was read before these settings came."""
 
 
 def checkpoint(contents: Any) -> Any:
@@ -55,6 +57,16 @@ def checkpoint(contents: Any) -> Any:
 
 def settings(stored: Stored) -> Stored:
     """Those of a config.yaml, a checkpoint or an export. They may be damaged or cut short."""
+    new = _as_format_2(stored)
+    if "split_by" not in (data := _group(new, "data")) or "shuffle" in data:
+        return new
+    new = new | {"data": data | READ_WHOLE}
+    if isinstance(resolved := new.get("resolved"), list):
+        new["resolved"] = [*resolved, *(f"data.{key}" for key in READ_WHOLE)]
+    return new
+
+
+def _as_format_2(stored: Stored) -> Stored:
     if stored.get(MARK, 1) != 1:
         is_current = "groups" in (data := _group(stored, "data")) or "split_by" not in data
         return stored if is_current else _as_it_read(copy.deepcopy(stored))

@@ -40,6 +40,8 @@ class Context:
     """The run folder to read stored files from, if there is one."""
     checkpoint_metadata: dict[str, Any] | None = None
     """What `describe` gave for the checkpoint whose weights are about to be loaded."""
+    is_follower: bool = False
+    """The first rank has just built the same task, so the files in `origin` are up to date."""
     is_memory_probe: bool = False
     """The model only shows how much memory it needs, so its weights do not matter."""
 

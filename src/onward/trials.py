@@ -143,7 +143,7 @@ def _agreed_task(
         is_memory_probe=is_memory_probe,
     )
     if not world.is_rank_zero:
-        return resolved_task(world.broadcast(config), context)
+        return resolved_task(world.broadcast(config), replace(context, is_follower=True))
     task = resolved_task(config, replace(context, folder=plan.run.folder))
     world.broadcast(task.config)
     return task

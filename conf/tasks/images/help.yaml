@@ -34,7 +34,8 @@ drill:
   guesses: *training
 cache:
   folders: # `onward cache` lists and clears these, and no others
-    pictures: decoded images
+    pictures: decoded images, and parts of packed or remote data
+    listings: what archives hold, and the hashes of files
     features: outputs of frozen layers
     datasets: torchvision data sets
     built-in: the built-in digits

@@ -30,6 +30,7 @@ from onward.config.schema import (
     Decides,
     Section,
 )
+from onward.engine.secrets import redact
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, le=1, description="a fraction above 0.0, up to 1.0")]
@@ -286,7 +287,9 @@ class Settings(Section):
         if data.run_name and data.labels:  # `_name_` stands for the built-in data
             unnamed = Path(data.labels).stem if isinstance(data.labels, str) else "labels"
         dataset = name if isinstance(name := getattr(data, "dataset", None), str) else None
-        return str(self.name or str(data.root or dataset or unnamed).rstrip("/").rpartition("/")[2])
+        return str(
+            self.name or redact(str(data.root or dataset or unnamed)).rstrip("/").rpartition("/")[2]
+        )
 
     def in_folder(self, run: Path | None) -> Self:
         """A copy whose `${run_dir}`s name this folder; if None, the run's own or a scratch one."""

@@ -5,9 +5,12 @@ An entry is a folder. A process that works on one holds `entry_lock`, or a `*.lo
 
 import logging
 import os
-import zlib
+import shutil
+from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
+from weakref import WeakSet
 
 from filelock import FileLock, Timeout
 
@@ -16,6 +19,57 @@ from onward.engine.files import TEMPORARY_SUFFIX, checksum, is_temporary, remove
 log = logging.getLogger(__name__)
 MARK = ".made-by-onward"
 SEAL_SIZE = 4
+DISK_RESERVE = 2 * 10**9
+"""Left free for checkpoints."""
+
+
+class Entry:
+    """An entry that is in use. Others of this process leave it the room that it has claimed."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        """`limit` bounds all the entries beside it together."""
+        self.folder, self.limit, self.claimed = folder, limit, 0
+        self._is_full = not limit
+        _in_use.add(self)
+
+    def claim(self, size: int) -> bool:
+        """Evict unused entries until this one can have `size` bytes. It may get fewer."""
+        if size <= self.claimed or self._is_full:
+            return size <= self.claimed
+        beside = [e for e in list(_in_use) if e.folder.parent == self.folder.parent]
+        others = {e.folder: e.claimed for e in beside if e.claimed and e.folder != self.folder}
+        free = max(0, self.limit - sum(others.values()))
+        try:
+            create_entry(self.folder)
+            mark_used(self.folder)
+            make_room(free - min(size, free), self.folder, spared=others)
+            disk = shutil.disk_usage(self.folder).free - DISK_RESERVE
+            self.claimed = min(
+                size, free, size if size <= disk else max(disk, 0) + size_of(self.folder)
+            )
+        except OSError as error:
+            log.warning("No cache in %s: %s. ONWARD_CACHE moves it.", self.folder.parent, error)
+        self._is_full = self.claimed < size
+        return not self._is_full
+
+    def grow(self, size: int) -> bool:
+        """`claim` in large steps, as each one measures the cache."""
+        return size <= self.claimed or self.claim(size + size // 4) or size <= self.claimed
+
+    def lock(self) -> FileLock:
+        return entry_lock(self.folder)
+
+    def discard(self) -> None:
+        self.claimed = 0
+        if is_ours(self.folder):
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _in_use.add(self)
+
+
+_in_use: WeakSet[Entry] = WeakSet()
 
 
 def create_entry(folder: Path) -> None:
@@ -46,12 +100,7 @@ def is_intact(path: Path) -> bool:
     return False
 
 
-def is_sealed(content: memoryview) -> bool:
-    """`is_intact` for a file that is mapped."""
-    return zlib.crc32(content[:-SEAL_SIZE]).to_bytes(SEAL_SIZE) == content[-SEAL_SIZE:]
-
-
-def warn_of_damage(path: Path) -> None:
+def warn_of_damage(path: Path | str) -> None:
     log.warning("The cached file %s is damaged, so it is made again.", path)
 
 
@@ -60,7 +109,7 @@ def entry_lock(entry: Path, timeout: float = -1) -> FileLock:
     return FileLock(entry.parent / f"{entry.name.lstrip('.').partition('.')[0]}.lock", timeout)
 
 
-def make_room(allowed: int, keep: Path) -> None:
+def make_room(allowed: int, keep: Path, spared: Collection[Path] = ()) -> None:
     """Shrink the entries beside `keep` to `allowed` bytes, the least recently used going first.
 
     What killed builders left goes too. A run that has mapped a deleted file keeps reading it.
@@ -68,7 +117,7 @@ def make_room(allowed: int, keep: Path) -> None:
     found = []
     for entry in keep.parent.iterdir():
         with suppress(FileNotFoundError):  # another process is making room too
-            if entry != keep and is_ours(entry):
+            if entry != keep and entry not in spared and is_ours(entry):
                 found.append((entry.stat().st_mtime_ns, entry, size_of(entry)))
     for _, entry, size in sorted(found, reverse=True):
         unfinished = is_temporary(entry)
@@ -85,7 +134,11 @@ def mark_used(entry: Path) -> None:
 
 
 def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    size = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # its user is making room in it
+            size += path.stat().st_size * path.is_file()
+    return size
 
 
 def remove_unless_locked(entry: Path) -> None:

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +24,7 @@ LONGEST_NAME = 255  # bytes, on nearly every file system
 KEPT_ENDING = 32  # bytes of a shortened name: its suffixes, and a number before them
 STAGING_NAME = re.compile(rf"\.onward-[0-9a-f]{{16}}{re.escape(TEMPORARY_SUFFIX)}")
 STAGING_LOCK = ".lock"
+_seeking = threading.Lock()
 _own_stagings: set[str] = set()  # a process cannot see its own POSIX locks
 
 
@@ -150,6 +152,15 @@ def sync(path: Path, access: int = os.O_RDONLY) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def read_at(descriptor: int, offset: int, length: int) -> bytes:
+    """Safe for threads, and for forked processes, which share the file's position."""
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, length, offset)
+    with _seeking:  # Windows, which does not fork
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, length)
 
 
 def checksum(file: BinaryIO, length: int) -> int:

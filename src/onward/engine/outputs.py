@@ -135,7 +135,7 @@ def is_output(path: Path) -> bool:
     return False
 
 
-def is_scored_table(path: Path) -> bool:
+def is_scored_table(path: Any) -> bool:
     """Whether `eval` wrote it. Its labels are only a copy of some that it was given."""
     return any(_has_mark(path, header) for header in SCORED_HEADERS)
 

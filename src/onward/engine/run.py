@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 RUNS = Path("runs")
 SPLIT_FILE = "split.jsonl"
 """A task may list its samples in it: a header, then [name, label, split, digest] a line."""
+INDEX_FILE = "index.bin"
+"""A task may keep the same samples in it, in a form that is quick to open."""
 FOLDS = "folds"
 """The folder in which a cross-validation has a run for each fold."""
 OUT_OF_FOLD = "out_of_fold.npz", "out_of_fold.csv"
@@ -99,7 +101,14 @@ class Run:
         {".lock", ".claim", "config.yaml", "summary.json", "run.log", "report.html", "checkpoints"}
     ) | {NATIVE_LOCK}
     """Files that a fork does not copy."""
-    REWRITTEN = ("config.yaml", "summary.json", "report.html", "metrics.csv", SPLIT_FILE)
+    REWRITTEN = (
+        "config.yaml",
+        "summary.json",
+        "report.html",
+        "metrics.csv",
+        SPLIT_FILE,
+        INDEX_FILE,
+    )
     """Files that a run writes over."""
     NAMES = OWN_FILES - {NATIVE_LOCK} | {*REWRITTEN, *OUT_OF_FOLD, "tensorboard"}
 

@@ -1,6 +1,7 @@
 """Every file under a folder that a person meant to put there."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,12 @@ JUNK = {
     *("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"),
     *("$recycle.bin", "system volume information", "lost+found"),
 }
+IGNORED = re.compile(rf"/(\.|({'|'.join(map(re.escape, sorted(JUNK)))})(/|$))")
+
+
+def is_ignored(name: str) -> bool:
+    """Whether a walk would pass over this path from its root."""
+    return bool(IGNORED.search(f"/{name.lower()}"))
 
 
 def walk_files(root: Path) -> Iterator[Path]:

@@ -2,13 +2,10 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from contextlib import closing
 
-import boto3
 import paramiko
 import pytest
 
@@ -16,6 +13,7 @@ from onward.engine.checkpoint import remote
 from tests.engine.checkpoint.sftp import Sftp
 from tests.noisy_task import Saboteur
 from tests.runs import NOISY, RESUME, assert_same_runs, flip_bit, sabotage, saved_steps
+from tests.s3 import running_s3
 
 STOP = sabotage("on_train_batch_end 7 SIGTERM")
 
@@ -26,53 +24,10 @@ def unbroken(module_onward):
     return module_onward.cwd / "unbroken"
 
 
-class S3:
-    """moto's server on the loopback interface."""
-
-    def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-        self.process = subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        self.port = port
-        self.env = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-            "AWS_ACCESS_KEY_ID": "testing",
-            "AWS_SECRET_ACCESS_KEY": "testing",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_MAX_ATTEMPTS": "1",
-        }
-
-    def connect(self):
-        while True:
-            assert self.process.poll() is None
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
-                    break
-            time.sleep(0.1)
-        self.client = boto3.client("s3")
-        self.client.create_bucket(Bucket="runs")
-
-    def steps(self, prefix):
-        found = self.client.list_objects_v2(Bucket="runs", Prefix=f"{prefix}/checkpoints/")
-        return sorted(int(entry["Key"][-13:-5]) for entry in found.get("Contents", []))
-
-
 @pytest.fixture(scope="module")
 def s3():
-    server = S3()
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in server.env.items():
-                patch.setenv(name, value)
-            server.connect()
-            yield server
-    finally:
-        server.process.kill()
-        server.process.wait()
+    with running_s3() as server:
+        yield server
 
 
 @pytest.mark.slow

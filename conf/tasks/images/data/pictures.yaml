@@ -3,7 +3,7 @@ _target_: onward.tasks.images.data.datamodule.ImageData # the LightningDataModul
 _name_: digits # the name of a run that has no name and no root
 
 # Where the images are. If root, labels and dataset are all null, they are the built-in digits.
-root: null # a folder that holds class folders, tables of labels or Parquet files
+root: null # class folders, tables of labels or shards: in a folder, a zip, a tar, or at a URL
 labels: null # a table of files and labels, or one for each split: {train: FILE, val: FILE}
 corrections: null # tables of path,label that go on top of the labels; a blank label drops an image
 unlabeled: null # a folder of more images to train on, which teacher= labels
@@ -37,7 +37,9 @@ fit: auto # crop cuts an image to shape, while pad and squash keep all of it; au
 levels: auto # the values of [black, white] in images of more than 8 bits; auto measures them
 bands: auto # red, green and blue, counted from 1, as in [4,3,2]; null takes a fourth band as opacity
 num_workers: auto # loader processes for each device
-cache_gb: 20 # the most gigabytes of decoded images on disk, for all runs together
+cache_gb: 20 # the most gigabytes of decoded and downloaded images on disk, for all runs together
+decode_first: auto # decode and check all images before training; auto does so for up to 100,000
+shuffle: auto # full, or blocks, which reads few parts of the shards at a time; auto does so for shards
 
 augment: auto # none, shift, flip, turn, no_flip, standard, overhead or strong
 augment_on: auto # cpu augments image by image, and device augments a whole batch

@@ -22,13 +22,14 @@ OBJECT_STORES = {"s3", "gs", "abfs"}  # an upload to these appears whole or not 
 class Remote:
     """Other methods are the filesystem's own. A call that stalls is left behind in its thread."""
 
-    def __init__(self, url: str) -> None:
-        self._moved_at = time.monotonic()
+    def __init__(self, url: str, key: str | None = None) -> None:
+        """`key` is the setting that has the URL, if it is not the mirror's."""
+        self._moved_at, key = time.monotonic(), key or argument("mirror")
         protocols = {part.partition("://")[0] for part in url.split("::")}
         if "s3" in protocols:
-            import_extra("s3fs", "s3", f"This {argument('mirror')}")
+            import_extra("s3fs", "s3", f"This {key}")
         if protocols & {"sftp", "ssh"}:
-            import_extra("paramiko", "sftp", f"This {argument('mirror')}")
+            import_extra("paramiko", "sftp", f"This {key}")
             from onward.engine.checkpoint.sftp import check_host_keys
 
             check_host_keys()
@@ -36,8 +37,8 @@ class Remote:
             self._fs, self.root = self._timed(fsspec.url_to_fs, url, skip_instance_cache=True)
         except (ImportError, ValueError, TypeError) as error:
             raise UserError(
-                f"{argument('mirror', url)} cannot be used: {error}",
-                "Give a folder or a URL like s3://bucket/run, and install its fsspec package.",
+                f"{key}={url} cannot be used: {error}",
+                "Give a folder or a URL like s3://bucket/folder, and install its fsspec package.",
             ) from error
         self.is_object_store = not OBJECT_STORES.isdisjoint(self._fs.protocol)
         if not self.is_object_store:
@@ -78,9 +79,15 @@ class Remote:
             self._fs.client.close()
 
     def _timed(
-        self, call: Callable[..., Any], *args: Any, progress: Callable[[], int] = int, **kwargs: Any
+        self,
+        call: Callable[..., Any],
+        *args: Any,
+        progress: Callable[[], int] = int,
+        seconds: float = 0,
+        **kwargs: Any,
     ) -> Any:
         result: Future[Any] = Future()
+        seconds = seconds or STALL_SECONDS
 
         def work() -> None:
             try:
@@ -93,8 +100,8 @@ class Remote:
         while wait([result], timeout=0.2).not_done:
             if done != (done := progress()):
                 since = self._moved_at = time.monotonic()
-            elif time.monotonic() - since > STALL_SECONDS:
-                raise TimeoutError(f"no answer for {STALL_SECONDS} seconds")
+            elif time.monotonic() - since > seconds:
+                raise TimeoutError(f"no answer for {seconds} seconds")
         value = result.result()
         self._moved_at = time.monotonic()
         return value

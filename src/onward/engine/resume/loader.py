@@ -2,6 +2,7 @@
 
 import random
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -113,10 +114,25 @@ class Fetcher:
 
     def fetch(self, batches: list[BatchIndices]) -> Iterator[Any]:
         self.loader.dataset.collate = self.source.collate_fn  # type: ignore[attr-defined]
+        fetched: Iterator[Any]
         if not (self.loader.num_workers or self.loader.pin_memory):
-            return map(self.loader.dataset.__getitem__, batches)  # a DataLoader would only add time
-        self._wanted[:] = batches
-        return iter(self.loader)
+            fetched = map(self.loader.dataset.__getitem__, batches)  # a DataLoader only adds time
+        else:
+            self._wanted[:] = batches
+            fetched = iter(self.loader)
+        has_hook = hasattr(type(self.source.dataset), "read_ahead")
+        return self._reading_ahead(batches, fetched) if has_hook else fetched
+
+    def _reading_ahead(self, batches: list[BatchIndices], fetched: Iterator[Any]) -> Iterator[Any]:
+        """A data set's `read_ahead(indices)` gives an iterator, to step before each sample."""
+        dataset: Any = self.source.dataset
+        steps = dataset.read_ahead(index for batch in batches for index in batch.indices)
+        sizes = (len(batch.indices) for batch in batches)
+        in_flight = self.loader.num_workers * (self.loader.prefetch_factor or 0)
+        deque(islice(steps, sum(islice(sizes, in_flight + 1))), 0)
+        for batch in fetched:
+            yield batch
+            deque(islice(steps, next(sizes, 0)), 0)
 
 
 def worker_options(loader: DataLoader) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def _copies(data: ImageSplits) -> tuple[list[list[Sample]], list[list[Sample]]]:
     for image in track(
         data.selection.images, "Comparing images", unit="images"
     ):  # the unscored too
-        keys[image] = hashlib.sha256(cache[image.slot].data).digest()
+        keys[image] = hashlib.sha256(cache[image].data).digest()
         path = cache.reader.store.describe(image.name)
         same[keys[image]].append(Sample(path, str(image.split), image.label))
     alike = (dict.fromkeys(map(keys.__getitem__, files)) for files in copies(list(keys), cache))

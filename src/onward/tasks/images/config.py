@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from onward.config.build import keywords_of, locate
 from onward.config.inheritance import Inherited
 from onward.config.schema import (
+    AUTO,
     FIXED,
     HARMLESS,
     PATH,
@@ -163,6 +164,8 @@ class ImageDataSettings(DataSettings):
     levels: Annotated[Levels | Auto | None, Inherited(("data.bands",))]
     bands: Annotated[Bands | Auto | None, Decides(("data.levels",)), INHERITED] = None
     cache_gb: Annotated[Gigabytes, HARMLESS]
+    decode_first: bool | Auto = AUTO
+    shuffle: Literal["full", "blocks"] | Auto = AUTO
     augment: Annotated[str | AugmentSettings | Null, Decides(("finetune.views",))]
     augment_on: Literal["cpu", "device"] | Auto
     resident: bool | Auto
@@ -178,6 +181,10 @@ class ImageDataSettings(DataSettings):
     def is_on_all_folds(self) -> bool:
         """The final model of a cross-validation, which has no validation split."""
         return bool(self.folds) and self.fold is None
+
+    @property
+    def cache_bytes(self) -> int:
+        return int(self.cache_gb * 10**9)
 
     @property
     def correction_tables(self) -> list[str]:

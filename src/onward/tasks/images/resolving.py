@@ -47,7 +47,7 @@ def situation(config: ImageDataConfig, stats: DataStats, device: str) -> Situati
 
 
 def residence(config: C, situation: Situation, stats: DataStats, fit: Preprocessing) -> C:
-    fits = defaults.fits_on_device(situation, stats.decoded_bytes(fit))
+    fits = config.data.decode_first and defaults.fits_on_device(situation, stats.decoded_bytes(fit))
     return config.resolve({"data.resident": fits and config.data.augment_on == "device"})
 
 
@@ -316,10 +316,11 @@ def shortcuts(
         log.warning("This long run would be quicker compiled, which needs %s. %s", *lack)
         compiles = False
     is_open = config.finetune.cache == AUTO
+    can_wait = config.data.decode_first and not config.is_debug_run  # for a pass over all images
     config = config.resolve(
         {
             "finetune.views": _views(config, situation),
-            "finetune.cache": builder.has_frozen_start() and not config.is_debug_run,
+            "finetune.cache": builder.has_frozen_start() and can_wait,
             "model.compile": compiles,
             "finetune.cache_batch_size": defaults.cache_batch_size(
                 situation, mean_side(config.data.image_size)

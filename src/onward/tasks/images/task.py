@@ -159,7 +159,7 @@ class PictureTask(Task[C]):
         return starting_weights(self)
 
     def describe(self, data: Any, model: Any) -> dict[str, Any]:
-        return data.splits.description() | {RECORD: data.splits.selection.history.packed()}
+        return data.splits.description() | {RECORD: data.splits.selection.packed_history}
 
     def image_line(self, is_augmented: bool = True) -> str:
         """How much of an image the model sees, and how training varies it."""

@@ -1,6 +1,8 @@
 """Small image files, and the real path from settings to ImageSplits."""
 
+import io
 import random
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +44,33 @@ def write_classes(root, splits=("",), size=(60, 48), **counts):
         for number in range(count)
     ]
     return write(root, *names, size=size)
+
+
+def png(key, size=(60, 48)):
+    photo(key, size).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
+def write_tar(path, members, **options):
+    """`members` has the content of each name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w", **options) as tar:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = len(content), 1.5  # a fraction, as WebDataset writes it
+            tar.addfile(info, io.BytesIO(content))
+    return path
+
+
+def write_shards(root, classes=3, shards_a_class=2, each=10, name="shard", size=(60, 48)):
+    """WebDataset shards, sorted by class."""
+    for number in range(classes * shards_a_class):
+        members = {}
+        for key in range(number * each, (number + 1) * each):
+            members[f"{key:05}.png"] = png((name, key), size)
+            members[f"{key:05}.cls"] = b"%d" % (number // shards_a_class)
+        write_tar(root / f"{name}-{number:03}.tar", members)
+    return root
 
 
 def fitting(size=32, resize=36):

@@ -1,6 +1,8 @@
+import itertools
 import os
 import pickle
 import random
+import re
 import shutil
 import signal
 import threading
@@ -11,9 +13,9 @@ import pytest
 import torch
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data import duplicates
-from onward.tasks.images.data.cache import Reader
+from onward.tasks.images.data import digests, duplicates, preparing, signal_checks
 from onward.tasks.images.data.duplicates import MIN_SIDE
+from onward.tasks.images.data.reader import Reader
 from onward.tasks.images.preprocessing import Preprocessing
 from tests.runs import flip_bit
 from tests.tasks.images.data.building import build, fitting, photo, write, write_classes
@@ -84,7 +86,7 @@ def test_cold_warm_deleted_partial_and_absent_caches_give_the_same_bits(photos, 
     cache_folder.write_text("a file in the way")
     for data in [*cases, build(photos)]:
         assert torch.equal(items(data), cold)
-    assert "No image cache" in said.text
+    assert "No cache in" in said.text
 
 
 def test_the_cache_gives_what_predict_sees(photos):
@@ -119,20 +121,23 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("part", ["pixels.u8", "index.npy", "problems.json"])
+@pytest.mark.parametrize("part", ["pixels.u8", "index.npy"])
 def test_a_damaged_entry_is_named_and_built_again(photos, cache_folder, said, part, damage):
     expected = items(build(photos))
     (entry,) = entries(cache_folder)
     assert "damaged" not in said.text
     DAMAGE[damage](entry / part)
     assert torch.equal(items(build(photos)), expected)
-    assert f"{part} is damaged" in said.text
+    assert re.search(rf"{entry}/\S+ is damaged", said.text)
+    said.clear()
+    assert torch.equal(items(build(photos)), expected)
+    assert "damaged" not in said.text
 
 
 def test_the_least_recently_used_entry_goes_at_the_bound(photos, cache_folder):
     def entry(resize):
         data = build(photos, preprocessing=fitting(32, resize), cache_gb=3.5e-4)
-        return data.datasets["val"].cache.entry
+        return data.datasets["val"].cache.entry.folder
 
     first, second = entry(36), entry(37)
     for when, folder in enumerate((first, second), start=1):
@@ -155,19 +160,86 @@ def test_two_builders_decode_once(photos, reads):
     assert torch.equal(items(first), items(second))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_killed_builder_leaves_nothing_in_the_way(photos, cache_folder):
+def killed_in(patched, name, calls, work):
     if (child := os.fork()) == 0:
         try:
-            Reader.read = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-            build(photos)
+            real, count = getattr(patched, name), itertools.count()
+
+            def counted(*arguments):
+                if next(count) == calls:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return real(*arguments)
+
+            setattr(patched, name, counted)
+            work()
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    (unfinished,) = entries(cache_folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_kill_keeps_what_was_decoded(photos, cache_folder, reads, monkeypatch):
+    monkeypatch.setattr(preparing, "available_cores", lambda: 1)
+    killed_in(Reader, "read", 15, lambda: build(photos))
     data = build(photos)
-    assert entries(cache_folder) == {data.datasets["val"].cache.entry} != {unfinished}
+    assert len(reads) == 22 - 15
+    assert entries(cache_folder) == {data.datasets["val"].cache.entry.folder}
     assert torch.equal(items(data), items(build(photos, cache_gb=0)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_kill_keeps_what_was_hashed(photos, monkeypatch):
+    monkeypatch.setattr(digests, "PART", 1)
+    killed_in(digests, "digest_of", 15, lambda: build(photos))
+    hashed, digest_of = [], digests.digest_of
+    monkeypatch.setattr(digests, "digest_of", lambda file: hashed.append(file) or digest_of(file))
+    build(photos)
+    assert len(hashed) == 22 - 15
+
+
+def test_touching_or_copying_the_data_makes_no_second_cache(photos, cache_folder, reads, tmp_path):
+    build(photos)
+    before = entries(cache_folder)
+    (photos / "cat/3.jpg").touch()
+    build(photos)
+    build(shutil.copytree(photos, tmp_path / "scratch", copy_function=shutil.copyfile))
+    assert entries(cache_folder) == before and len(reads) == 22
+
+
+def test_a_cache_near_its_bound_keeps_what_this_launch_has_built(photos, cache_folder, monkeypatch):
+    folder = build(photos).datasets["val"].cache.entry.folder
+    size = (folder / "pixels.u8").stat().st_size
+    shutil.rmtree(cache_folder)
+    monkeypatch.setattr(duplicates, "MIN_SIDE", MIN_SIDE)  # the thumbnails then want room too
+    build(photos, cache_gb=1.05 * size / 1e9)
+    assert (folder / "pixels.u8").stat().st_size == size
+    assert sum(path.stat().st_size for path in cache_folder.rglob("*.u8")) <= 1.05 * size
+
+
+def test_a_large_set_is_decoded_as_it_is_read(root, reads, monkeypatch, said):
+    write_classes(root, ["train", "val"], cat=20, dog=20)
+    for name in ("train/cat/7.png", "val/dog/7.png"):
+        os.truncate(root / name, 200)
+    monkeypatch.setattr(preparing, "MOST_DECODED_FIRST", 50)
+    monkeypatch.setattr(preparing, "CHECKED", 4)
+    monkeypatch.setattr(signal_checks, "SAMPLE", 1)
+    data = build(root, augment="none")
+    assert len({name for name in reads if name.startswith("train")}) <= 4
+    assert data.description()["counts"] == {"train": 40, "val": 39, "test": 0, "skipped": 1}
+    assert "val/dog/7.png: cut short" in said.text and "train/cat/7" not in said.text
+    train = data.datasets["train"]
+    grey = [train.describe(i) for i in range(40) if len(train.plain(i).unique()) == 1]
+    assert grey == [str(root / "train/cat/7.png")] and f"{grey[0]}: cut short" in said.text
+    reads.clear()
+    items(data)
+    assert reads == ["train/cat/7.png"]
+
+
+def test_a_large_set_that_is_mostly_unreadable_is_refused(root):
+    for path in sorted(write_classes(root, cat=10, dog=10).rglob("*.png"))[5:]:
+        os.truncate(path, 200)
+    with pytest.raises(UserError, match="too many"):
+        build(root, decode_first=False)
 
 
 def test_the_cache_command_clears_only_what_is_ours(photos, cache_folder, onward):

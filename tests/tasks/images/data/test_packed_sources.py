@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import struct
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -75,3 +76,18 @@ def test_an_mnist_like_data_set_is_read_from_its_archives(root):
 def test_a_mistyped_data_set_gets_the_nearest_name():
     with pytest.raises(UserError, match="Did you mean FashionMNIST"):
         build(None, dataset="Fashion-MNIST")
+
+
+@pytest.mark.parametrize(("cache_gb", "most"), [(1, 1), (0, 8)])
+def test_a_row_group_is_read_a_few_times_at_most(root, monkeypatch, cache_gb, most):
+    write_shard(root / "all.parquet", ["a", "b"] * 60)
+    groups, read = Counter(), pq.ParquetFile.read_row_group
+
+    def counted(self, group, **options):
+        groups[group] += 1
+        return read(self, group, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", counted)
+    build(root, cache_gb=cache_gb, augment="none")
+    assert len(groups) == 40 and max(groups.values()) <= most
+    assert groups.total() <= 40 * most

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from onward.engine.report.page import write_findings
-from onward.tasks.images.data.cache import Header, Reader
 from onward.tasks.images.data.corrections import corrected
 from onward.tasks.images.data.listing import Files, ImageRecord, Listing
+from onward.tasks.images.data.reader import Header, Reader
 from onward.tasks.images.review import gallery
 from onward.tasks.images.review.suspects import Suspect
 from tests.tasks.images.data.building import fitting, write

@@ -1,311 +1,271 @@
-"""Decode once: every image at working size, end to end in one memory-mapped file."""
+"""Decode once: every image at working size, found again by its content."""
 
 import hashlib
-import json
 import logging
-import shutil
-import statistics
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+import os
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import numpy as np
 import PIL
-from PIL import Image
 
-from onward.engine.cache import (
-    SEAL_SIZE,
-    create_entry,
-    entry_lock,
-    is_intact,
-    is_sealed,
-    make_room,
-    mark_used,
-    seal,
-    size_of,
-    warn_of_damage,
-)
+from onward.engine.cache import Entry, warn_of_damage
 from onward.engine.console import track
 from onward.engine.errors import UserError
-from onward.engine.files import cache_home, replacing
-from onward.tasks.images.data.decode import Source, UnreadableImage, open_file, opened, reading
-from onward.tasks.images.data.listing import ImageStore, Listing
-from onward.tasks.images.data.rasters import opened_raster
-from onward.tasks.images.data.sensor import Sensor
-from onward.tasks.images.preprocessing import Preprocessing
+from onward.engine.files import cache_home, read_at, replacing
+from onward.tasks.images.data.listing import ImageRecord
+from onward.tasks.images.data.reader import Read, Reader
+from onward.tasks.images.data.records import Records
+from onward.tasks.images.data.storage.pieces import key_digest
+from onward.tasks.images.preprocessing import PADDING, Preprocessing
 
-MOST_EARLIER = 8
 log = logging.getLogger(__name__)
-SAMPLE = 64
-CHUNK = 8
-SIDE_WORTH_THREADS = 96
-"""Smaller images spend their time in Python, where threads only get in each other's way."""
-VERSION = 3
+MOST_EARLIER = 8
+VERSION = 4
 """Raise this when decoding or the files change, so that old entries are not used."""
-DISK_RESERVE = 2 * 10**9
-"""Left free for checkpoints."""
-STREAMED = -1
 RECIPE_DIGITS = 12
-FILES = ("pixels.u8", "index.npy", "problems.json")
-INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4")])
+NOT_KEPT = -1
+INDEX = np.dtype(
+    [("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4"), ("crc", "u4")]
+)
 
 
-class EarlierEntry:
-    """Its pixels by the digests of their files, so a moved or renamed image is found too."""
+class PixelFile:
+    """An entry's two files. Any process appends an image's pixels, and then fills in its row.
 
-    def __init__(self, folder: Path) -> None:
-        index = np.load(folder / "index.npy")
-        self.index = np.sort(index[index["offset"] >= 0], order="digest")
-        self.digests = self.index["digest"].copy()
-        self.sealed = np.asarray(np.memmap(folder / "pixels.u8", mode="r"))
+    A row's CRC-32 is checked with each read, so no lock is needed, and a kill loses one image.
+    """
 
-    @cached_property
-    def is_intact(self) -> bool:
-        """Asked only of an entry that has something to give."""
-        return is_sealed(self.sealed.data)
+    def __init__(self, folder: Path, digests: np.ndarray | None = None) -> None:
+        """With `digests`, which are sorted, it can be written to."""
+        self.path = folder / "pixels.u8"
+        self.index = np.asarray(np.load(folder / "index.npy", "r" if digests is None else "r+"))
+        if self.index.dtype != INDEX or not (
+            digests is None or np.array_equal(self.index["digest"], digests)
+        ):
+            raise ValueError("it is not this entry's index")
+        self.digests = self.index["digest"].copy() if digests is None else digests
+        self.is_damaged = False
+        self._file = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        weakref.finalize(self, os.close, self._file)
+
+    @classmethod
+    def created(cls, folder: Path, digests: np.ndarray) -> "PixelFile":
+        index = np.zeros(len(digests), INDEX)
+        index["digest"] = digests
+        (folder / "pixels.u8").unlink(missing_ok=True)  # a process that has it open reads on
+        (folder / "pixels.u8").touch()
+        with replacing(folder / "index.npy") as temporary, temporary.open("wb") as file:
+            np.save(file, index)
+        return cls(folder, digests)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._file).st_size
+
+    def has(self, digest: int) -> bool:
+        row = self._row(digest)
+        return row is not None and self.index["height"][row] > 0 <= self.index["offset"][row]
 
     def get(self, digest: int) -> np.ndarray | None:
-        at = np.searchsorted(self.digests, np.uint64(digest))
-        if at == len(self.digests) or self.digests[at] != digest or not self.is_intact:
+        if (row := self._row(digest)) is None:
             return None
-        _, offset, height, width = self.index[at].item()
-        return self.sealed[offset : offset + height * width * 3].reshape(height, width, 3)
+        _, offset, height, width, crc = self.index.item(row)
+        if not height or offset == NOT_KEPT:
+            return None
+        length = height * width * 3
+        content = (
+            read_at(self._file, offset, length)
+            if 0 <= offset < offset + length <= self.size
+            else b""
+        )
+        if len(content) == length > 0 and _crc(content, digest, height) == crc:
+            return np.frombuffer(content, np.uint8).reshape(height, width, 3)
+        self.is_damaged = True
+        return None
 
-
-def earlier_entries(cache: Path, recipe: str) -> list[EarlierEntry]:
-    """The entries with the same recipe that were used last."""
-    used, found = {}, []
-    for folder in cache.glob(f"{recipe}*/"):
-        with suppress(OSError):  # another process may be making room
-            used[folder] = folder.stat().st_mtime_ns
-    for folder in sorted(used, key=used.__getitem__)[-MOST_EARLIER:]:
-        with suppress(OSError, ValueError):
-            if is_intact(folder / "index.npy"):
-                found.append(EarlierEntry(folder))
-    return found[::-1]
-
-
-def pixels_among(entries: list[EarlierEntry], digest: int) -> np.ndarray | None:
-    return next((pixels for entry in entries if (pixels := entry.get(digest)) is not None), None)
-
-
-class Read(NamedTuple):
-    digest: int
-    pixels: np.ndarray | None
-    problem: str = ""
-
-
-class Header(NamedTuple):
-    short_side: int
-    long_side: int
-    grey: bool
-    aspect: float = 1
-    """The width over the height."""
-    is_uniform: bool = True
-    """Whether the images of a set all have that shape."""
-
-
-@dataclass(frozen=True)
-class Reader:
-    store: ImageStore
-    preprocessing: Preprocessing
-    typical: Header
-    threads: int = 1
-    known: Callable[[int], np.ndarray | None] | None = None
-    """The pixels of a file with this digest, if they need not be decoded."""
-
-    def read(self, name: str) -> Read:
-        try:
-            source = self.store.fetch(name)
-            if self.known and not isinstance(source, Image.Image | np.ndarray):
-                with reading(source):
-                    digest = digest_of(source)
-                pixels = self.known(digest)
-                return Read(digest, self._pixels(source) if pixels is None else pixels)
-            return Read(pixels=self._pixels(source), digest=digest_of(source))
-        except UnreadableImage as error:
-            return Read(0, None, error.reason)
-
-    def read_all(self, names: Sequence[str]) -> Iterator[Read]:
-        """In order, with only a few images a thread held in memory."""
-        if self.threads == 1 or self.typical.short_side < SIDE_WORTH_THREADS:
-            yield from map(self.read, names)
+    def put(self, digest: int, pixels: np.ndarray, has_room: bool) -> None:
+        if (row := self._row(digest)) is None:
             return
-        with ThreadPoolExecutor(self.threads) as pool:
-            pending: deque[Future[list[Read]]] = deque()
-            for start in range(0, len(names), CHUNK):
-                pending.append(pool.submit(list, map(self.read, names[start : start + CHUNK])))
-                if len(pending) > 2 * self.threads:
-                    yield from pending.popleft().result()
-            for chunk in pending:
-                yield from chunk.result()
+        offset, content, (height, width, _) = NOT_KEPT, pixels.tobytes(), pixels.shape
+        with (
+            suppress(OSError),
+            self.path.open("ab", buffering=0) if has_room else nullcontext() as file,
+        ):
+            if (
+                file
+                and os.path.sameopenfile(file.fileno(), self._file)
+                and file.write(content) == len(content)
+            ):
+                offset = file.tell() - len(content)
+        self.index[row] = digest, offset, 0, width, _crc(content, digest, height)
+        self.index["height"][row] = height  # last, as another process may be reading the row
 
-    def expected_bytes(self, names: Sequence[str]) -> int:
-        short, long, *_ = self.typical
-        long = long if self.preprocessing.fit_mode == "crop" else short
-        return len(names) * 3 * self.preprocessing.working_side(short) ** 2 * long // short
-
-    def _pixels(self, source: Source) -> np.ndarray:
-        if isinstance(source, np.ndarray) and not self.preprocessing.bands:  # uint8, grey or RGB
-            side = len(source)
-            is_square = source.shape[1] == side and isinstance(self.preprocessing.size, int)
-            if is_square and side == self.preprocessing.working_side(side):
-                return source if source.ndim == 3 else source[..., None].repeat(3, axis=-1)
-        return np.asarray(self.preprocessing.reduced(source))
+    def _row(self, digest: int) -> int | None:
+        row = int(self.digests.searchsorted(np.uint64(digest)))
+        return row if row < len(self.digests) and self.digests.item(row) == digest else None
 
 
-def typical_header(store: ImageStore, names: Sequence[str], sensor: Sensor | None = None) -> Header:
-    """The medians of an evenly spread sample."""
-    headers = []
-    for name in names[:: max(1, len(names) // (4 * SAMPLE))]:
-        with suppress(UnreadableImage):
-            headers.append(_header(store.fetch(name), sensor))
-    if not headers:
-        return Header(1, 1, grey=False)  # the scan will say why none can be read
-    typical = Header._make(map(statistics.median_low, zip(*headers, strict=True)))
-    return typical._replace(
-        is_uniform=all(abs(h.aspect / typical.aspect - 1) < 0.05 for h in headers)
-    )
-
-
-def _header(source: Source, sensor: Sensor | None) -> Header:
-    if sensor:
-        with opened_raster(source) as raster:
-            size, grey = (raster.width, raster.height), len(set(sensor.chosen(raster))) == 1
-    else:
-        with opened(source) as image:
-            size, grey = image.size, Image.getmodebase(image.mode) == "L"
-    return Header(min(size), max(size), grey, size[0] / size[1])
-
-
-def digest_of(source: Source) -> int:
-    if isinstance(source, Image.Image | np.ndarray):
-        source = source.tobytes()
-    if isinstance(source, bytes):
-        return int.from_bytes(hashlib.sha256(source).digest()[:8])
-    with open_file(source) as file:
-        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
+def _crc(content: bytes, digest: int, height: int) -> int:
+    return zlib.crc32(content, (digest ^ height) & 0xFFFFFFFF)
 
 
 class ImageCache:
-    """The pixels of a listing's images. Those that did not fit are decoded again when asked for.
+    """The pixels of a set of images. Those that are not in it yet are decoded when asked for."""
 
-    The same pass finds each image's digest, and the `problems` of those that cannot be read.
-    """
+    def __init__(self, reader: Reader, digests: Iterable[int] | np.ndarray, limit: int) -> None:
+        """`digests` are those of the whole set, and `limit` bounds the cache, in bytes."""
+        self.reader, self.limit = reader, limit
+        self.digests = _sorted_set(digests)
+        fit = reader.preprocessing
+        recipe = (VERSION, PIL.__version__, fit.resize, fit.interpolation, *fit.options().items())
+        name = (
+            key_digest(recipe)[:RECIPE_DIGITS] + hashlib.sha256(self.digests.data).hexdigest()[:32]
+        )
+        self.entry = Entry(cache_home() / "pictures" / name, limit)
+        self._reported: set[object] = set()
+        self._file = self._opened() if limit else None
 
-    def __init__(self, listing: Listing, reader: Reader, limit: int) -> None:
-        self.reader = reader
-        self.limit = limit
-        self.names = [image.name for image in listing.images]
-        self.entry = cache_home() / "pictures" / self._key()
-        self.index = np.zeros(0, INDEX)
-        self.problems: dict[int, str] = {}
-        self._pixels: np.ndarray | None = None
-        try:
-            self._open_or_build()
-        except OSError as error:
-            log.warning("No image cache in %s: %s. ONWARD_CACHE moves it.", self.entry, error)
-            self._scan(reader, None, room=0)
+    def at(self, preprocessing: Preprocessing) -> "ImageCache":
+        """Of the same images."""
+        return ImageCache(
+            replace(self.reader, preprocessing=preprocessing), self.digests, self.limit
+        )
 
-    def __getitem__(self, slot: int) -> np.ndarray:
+    def __getitem__(self, image: ImageRecord) -> np.ndarray:
         """HWC uint8 pixels, not to be written to."""
-        digest, offset, height, width = self.index[slot].item()
-        if offset != STREAMED and self._pixels is not None:
-            return self._pixels[offset : offset + height * width * 3].reshape(height, width, 3)
-        read = self.reader.read(self.names[slot])
-        if read.pixels is None or read.digest != digest:
-            raise UserError(
-                f"{self.reader.store.describe(self.names[slot])} changed during the run.",
-                "Put it back and resume, or resume with allow_data_change=true.",
+        if self._file and (pixels := self._file.get(image.digest)) is not None:
+            return pixels
+        if self._file and self._file.is_damaged and self._is_news(self._file.path):
+            warn_of_damage(self._file.path)
+        read = self._kept(image, self._read(image))
+        if read.pixels is not None:
+            return read.pixels
+        if not read.digest:
+            raise self._changed(image)
+        if self._is_news(image.name):  # only in a set that was not decoded first
+            place = self.reader.store.describe(image.name)
+            log.warning("%s: %s. Training sees a grey image in its place.", place, read.problem)
+        return np.full((*self.reader.preprocessing.shape, 3), PADDING, np.uint8)
+
+    def fill(self, images: Sequence[ImageRecord]) -> dict[str, str]:
+        """Decode those that never were. Returns why each that cannot be read cannot, by name."""
+        records, problems = Records.of(images), {}
+        with self.entry.lock() if self._file else nullcontext():  # a second process finds them done
+            wanted = records[self._rows(records, "height") == 0]
+            names = self.reader.store.prefetched(
+                (image.name for image in wanted), len(wanted) > len(self.digests) / 2
             )
-        return read.pixels
+            reads = self.reader.map(
+                self._read, (image for image, _ in zip(wanted, names, strict=True))
+            )
+            for image, read in zip(
+                wanted, track(reads, "Reading images", len(wanted)), strict=True
+            ):
+                if self._kept(image, read).pixels is None:
+                    problems[image.name] = read.problem
+        if self._file and (count := np.count_nonzero(self._rows(records, "offset") == NOT_KEPT)):
+            room = "the cache (data.cache_gb, or the free disk space)"
+            log.info("%d images do not fit in %s and are decoded each time.", count, room)
+        if len(records) >= len(self.digests):
+            self._earlier = []  # so that the disk gets back those that were evicted
+        return problems
+
+    def warm(self, images: Sequence[ImageRecord]) -> None:
+        """`fill`, for images that are about to be asked for."""
+        if self._file:
+            self.fill(images)
+
+    def read_ahead(self, images: Iterable[ImageRecord], by_block: bool) -> Iterator[Any]:
+        """Take a step before each of the images is asked for."""
+        file = self._file
+        if not self.reader.store.is_remote:
+            return iter(())
+        names = (None if file and file.has(image.digest) else image.name for image in images)
+        return self.reader.store.prefetched(names, by_block)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned loader worker maps the file itself."""
-        return vars(self) | {"_pixels": None}
+        """A spawned loader worker opens the files itself."""
+        return vars(self) | {"_file": None, "_earlier": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        with suppress(OSError, ValueError):  # cleared meanwhile: decoding gives the same pixels
-            if np.array_equal(np.load(self.entry / "index.npy"), self.index):
-                self._map()
+        with suppress(OSError, ValueError, EOFError):  # cleared: decoding gives the same pixels
+            self._file = PixelFile(self.entry.folder, self.digests) if self.limit else None
 
-    def _key(self) -> str:
-        """It begins with the recipe, by which the entries of earlier data are found."""
-        fit = self.reader.preprocessing
-        recipe = (VERSION, PIL.__version__, fit.resize, fit.interpolation, *fit.options().items())
-        start = hashlib.sha256(repr(recipe).encode()).hexdigest()[:RECIPE_DIGITS]
-        digest = hashlib.sha256(repr(self.limit).encode())
-        for name in track(self.names, "Checking files"):
-            digest.update(f"\0{name}\0{self.reader.store.stamp(name)}".encode(errors="replace"))
-        return start + digest.hexdigest()[:32]
+    @cached_property
+    def _earlier(self) -> list[PixelFile]:
+        """The entries last used with the same recipe, if they have any of these images."""
+        used, found, own = {}, [], self.entry.folder
+        for folder in own.parent.glob(f"{own.name[:RECIPE_DIGITS]}*/") if self.limit else ():
+            with suppress(OSError):  # another process may be making room
+                used[folder] = folder.stat().st_mtime_ns
+        for folder in sorted(used.keys() - {own}, key=used.__getitem__)[-MOST_EARLIER:]:
+            with suppress(OSError, ValueError, EOFError):
+                if np.isin(
+                    (file := PixelFile(folder)).digests, self.digests, assume_unique=True
+                ).any():
+                    found.append(file)
+        return found[::-1]
 
-    def _open_or_build(self) -> None:
-        self.entry.parent.mkdir(parents=True, exist_ok=True)
-        was_damaged = self._damaged_file()  # outside the lock, so that ranks read side by side
-        with entry_lock(self.entry):  # a second builder waits, then finds the entry there
-            if (damaged := was_damaged and self._damaged_file()) and self.entry.exists():
-                warn_of_damage(damaged)
-            if damaged or not self._open():
-                self._build()
-            mark_used(self.entry)
-        streamed = np.count_nonzero(self.index["offset"] == STREAMED) - len(self.problems)
-        if streamed and self.limit:
-            room = "the cache (data.cache_gb, or the free disk space)"
-            log.info("%d images do not fit in %s and are decoded each time.", streamed, room)
-
-    def _damaged_file(self) -> Path | None:
-        return next((path for name in FILES if not is_intact(path := self.entry / name)), None)
-
-    def _open(self) -> bool:
+    def _opened(self) -> PixelFile | None:
+        folder, expected = self.entry.folder, self.reader.expected_bytes(len(self.digests))
+        if not folder.is_dir():
+            self._earlier  # noqa: B018  (opened now, as making room may delete them)
+        self.entry.claim(expected)
         try:
-            self.index = np.load(self.entry / "index.npy")
-            self.problems = dict(
-                json.loads((self.entry / "problems.json").read_bytes()[:-SEAL_SIZE])
-            )
-            self._map()
-        except (OSError, ValueError, EOFError):
-            return False
-        # A problem can go away with the file unchanged: an extra is installed, a mount is back.
-        return all(self.reader.read(self.names[slot]).pixels is None for slot in self.problems)
+            with self.entry.lock() if self.entry.claimed else nullcontext():
+                try:
+                    if self.entry.claim((file := PixelFile(folder, self.digests)).size):
+                        return file
+                except (ValueError, EOFError):
+                    warn_of_damage(folder / "index.npy")
+                except FileNotFoundError:
+                    pass
+                return PixelFile.created(folder, self.digests) if self.entry.claimed else None
+        except OSError as error:
+            log.warning("No cache in %s: %s. ONWARD_CACHE moves it.", folder.parent, error)
+            return None
 
-    def _map(self) -> None:
-        stored = self.index[self.index["offset"] != STREAMED]
-        size = int(np.sum(stored["height"].astype(np.int64) * stored["width"])) * 3
-        if size:  # np.memmap refuses a file that is too short
-            self._pixels = np.asarray(np.memmap(self.entry / "pixels.u8", mode="r", shape=size))
+    def _rows(self, records: Records, field: str) -> np.ndarray:
+        if not self._file:
+            return np.zeros(len(records))
+        return self._file.index[field][self.digests.searchsorted(records.column("digest"))]
 
-    def _build(self) -> None:
-        # Mapped now, as making room may delete them.
-        earlier = earlier_entries(self.entry.parent, self.entry.name[:RECIPE_DIGITS])
-        known = partial(pixels_among, earlier) if earlier else None
-        make_room(self.limit - self.reader.expected_bytes(self.names), keep=self.entry)
-        room = min(self.limit, shutil.disk_usage(self.entry.parent).free - DISK_RESERVE)
-        with replacing(self.entry) as folder:
-            create_entry(folder)
-            with (folder / "pixels.u8").open("wb") as file:
-                self._scan(replace(self.reader, known=known), file, room)
-            np.save(folder / "index.npy", self.index)
-            (folder / "problems.json").write_text(json.dumps(list(self.problems.items())))
-            for name in FILES:
-                seal(folder / name)
-        self._map()
-        make_room(self.limit - size_of(self.entry), keep=self.entry)
+    def _read(self, image: ImageRecord) -> Read:
+        for file in self._earlier:
+            if (pixels := file.get(image.digest)) is not None:
+                return Read(image.digest, pixels)
+        return self.reader.read(image.name)
 
-    def _scan(self, reader: Reader, file: BinaryIO | None, room: int) -> None:
-        self.index, self.problems, self._pixels = np.zeros(len(self.names), INDEX), {}, None
-        self.index["offset"], used = STREAMED, 0
-        reads = track(reader.read_all(self.names), "Reading images", len(self.names))
-        for slot, (digest, pixels, problem) in enumerate(reads):
-            if pixels is None:
-                self.problems[slot] = problem
-            elif file is not None and used + pixels.nbytes <= room:
-                self.index[slot] = (digest, used, *pixels.shape[:2])
-                used += file.write(pixels.data)
-            else:
-                self.index[slot] = (digest, STREAMED, *pixels.shape[:2])
+    def _kept(self, image: ImageRecord, read: Read) -> Read:
+        if read.digest and read.digest != image.digest:
+            raise self._changed(image)
+        if self._file and read.pixels is not None:
+            has_room = self.entry.grow(self._file.size + read.pixels.nbytes)
+            self._file.put(image.digest, read.pixels, has_room)
+        return read
+
+    def _changed(self, image: ImageRecord) -> UserError:
+        return UserError(
+            f"{self.reader.store.describe(image.name)} changed during the run.",
+            "Put it back and resume, or resume with allow_data_change=true.",
+        )
+
+    def _is_news(self, subject: object) -> bool:
+        is_news = subject not in self._reported
+        self._reported.add(subject)
+        return is_news
+
+
+def _sorted_set(digests: Iterable[int] | np.ndarray) -> np.ndarray:
+    """An array is taken to be one already."""
+    if isinstance(digests, np.ndarray):
+        return digests
+    return np.array(sorted(set(digests)), np.uint64)

@@ -6,7 +6,7 @@ part in the fingerprint, and is marked as unscored.
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,8 @@ from onward.engine.errors import UserError
 from onward.engine.text import some
 from onward.tasks.images.data.history import RECORD
 from onward.tasks.images.data.listing import ImageRecord, Listing, listed
-from onward.tasks.images.data.manifest import SplitManifest, fingerprint
+from onward.tasks.images.data.manifest import SplitManifest
+from onward.tasks.images.data.records import fingerprint
 from onward.tasks.images.data.selection import Selection, by_known, for_scoring, for_training
 from onward.tasks.images.data.split import History, Splitter
 
@@ -52,13 +53,16 @@ def select_to_train(
     _warn_of_shared_groups(kept, listing.grouped_by)
     history = replace(before.plus(kept), fold=splitter.fold_name)
     selection = for_training(replace(listing, images=kept))
-    if not (splitter.fold is None or selection.of("val")):
+    if not (
+        splitter.fold is None
+        or any(p.split == "val" and not p.is_unscored for p in selection.images)
+    ):
         raise UserError(
             "No image is left for validation.",
             "Give a class at least two images (or groups), give val the same class names as "
             "train, lower data.folds, or set data.groups=false.",
         )
-    return replace(selection, history=history)
+    return replace(selection, packed_history=history.packed())
 
 
 def select_to_score(
@@ -106,7 +110,7 @@ def select_to_score(
 
 
 def _with_unscored(
-    images: list[ImageRecord], is_seen: Callable[[ImageRecord], bool]
+    images: Sequence[ImageRecord], is_seen: Callable[[ImageRecord], bool]
 ) -> list[ImageRecord]:
     """The best checkpoint is chosen on val, so the test split must not hold those images either."""
     validated = {image.digest for image in images if image.split == "val"}
@@ -136,7 +140,9 @@ def _dropped(listing: Listing, images: list[ImageRecord]) -> list[ImageRecord]:
     return [image for image in listing.images if image.name not in kept]
 
 
-def _count_unscored(listing: Listing, dropped: list[ImageRecord], images: list[ImageRecord]) -> int:
+def _count_unscored(
+    listing: Listing, dropped: list[ImageRecord], images: Sequence[ImageRecord]
+) -> int:
     """`dropped` are those that the split has left out for the same reason."""
     if unscored := [*dropped, *(image for image in images if image.is_unscored)]:
         counts = Counter(image.split or "val" for image in unscored)
@@ -178,7 +184,7 @@ def require_same_data(
 def changes_in(
     selection: Selection, manifest: SplitManifest, checkpoint_metadata: dict[str, Any]
 ) -> str:
-    if fingerprint(selection.images) == checkpoint_metadata["fingerprint"]:
+    if selection.fingerprint == checkpoint_metadata["fingerprint"]:
         return ""
     changes = manifest.changes(selection.images) if manifest.splitter else ""
     return changes or _changed_counts(checkpoint_metadata["counts"], selection.counts())

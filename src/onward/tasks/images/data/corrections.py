@@ -61,7 +61,7 @@ class _Finder:
     def __init__(self, listing: Listing) -> None:
         self.names = [image.name for image in listing.images]
         self.shown = {listing.store.describe(name): name for name in self.names}
-        self.root = Path(listing.store.describe(""))
+        self.root = listing.store.root
 
     @cached_property
     def index(self) -> FileIndex:

@@ -43,7 +43,7 @@ class ImageData(LightningDataModule):
             sampler = WeightedRandomSampler(self.splits.sample_weights(), count)
         size = micro_batch_size(self.batch_size, batch_shares(self.trainer))
         options = self.splits.loader_options(self.num_workers)
-        return DataLoader(dataset, size, sampler=sampler, **options)
+        return DataLoader(dataset, size, sampler=self.splits.in_reading_order(sampler), **options)
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._scoring_loader("val")

@@ -1,7 +1,7 @@
 """The data sets of uint8 images behind each split, and how their items become a float batch."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, Sampler, default_collate
 
 from onward.engine.console import track
 from onward.engine.errors import UserError
@@ -18,9 +18,10 @@ from onward.engine.hardware.memory import free_bytes
 from onward.engine.resume.batch_source import BatchSource
 from onward.tasks.images.data import augment
 from onward.tasks.images.data.augment import NONE, augment_packed, draw_batch, to_device
+from onward.tasks.images.data.block_shuffle import BlockShuffle
 from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.listing import SPLITS, ImageRecord
-from onward.tasks.images.data.manifest import fingerprint
+from onward.tasks.images.data.records import Records, fingerprint
 from onward.tasks.images.data.selection import Selection
 from onward.tasks.images.objectives import Multiclass, Objective
 from onward.tasks.images.preprocessing import Size, each_side, memory_format
@@ -50,15 +51,17 @@ class ImageDataset(Dataset[tuple[torch.Tensor, int]]):
 
     def __init__(
         self,
-        images: list[ImageRecord],
+        images: Sequence[ImageRecord],
         classes: list[str],
         cache: ImageCache,
         train_transform: TrainTransform,
         objective: Objective | None = None,
+        by_block: bool = False,
     ) -> None:
-        self.label_texts = [image.label for image in images]
+        """`by_block` says that it is read in the order of a BlockShuffle."""
+        self.records, self.by_block = Records.of(images), by_block
+        self.label_texts = self.records.labels()
         self.labels: Any = (objective or Multiclass(classes)).targets(self.label_texts)
-        self.slots = np.array([image.slot for image in images], dtype=np.int64)
         self.cache = cache
         self.train_transform = train_transform
         self.preprocessing = cache.reader.preprocessing
@@ -79,14 +82,22 @@ class ImageDataset(Dataset[tuple[torch.Tensor, int]]):
 
     def pixels(self, index: int) -> np.ndarray:
         """The whole image at working size, HWC."""
-        return self.cache[self.slots[index]]
+        return self.cache[self.records[index]]
 
     def plain(self, index: int) -> torch.Tensor:
         """The image as validation and prediction see it."""
         return self.preprocessing.fit_pixels(self.pixels(index))
 
     def describe(self, index: int) -> str:
-        return self.cache.reader.store.describe(self.cache.names[self.slots[index]])
+        return self.cache.reader.store.describe(self.records[index].name)
+
+    def read_ahead(self, indices: Iterable[int]) -> Iterator[Any]:
+        """The Trainer takes a step of this before it asks for each of the samples."""
+        return self.cache.read_ahead(map(self.records.__getitem__, indices), self.by_block)
+
+    def decode(self, indices: Sequence[int]) -> None:
+        """Into the cache, which is quicker than asking for them one by one."""
+        self.cache.warm(self.records[np.array(indices, int)])
 
     def set_epoch(self, epoch: int) -> None:
         self.size = self.train_transform.size_at(epoch, self.preprocessing.size)
@@ -126,6 +137,9 @@ class DeviceAugmentedSet(Dataset[tuple[WholeImage, int]]):
         self.images = images
         self.describe, self.set_epoch = images.describe, images.set_epoch
 
+    def read_ahead(self, indices: Iterable[int]) -> Iterator[Any]:
+        return self.images.read_ahead(indices)
+
     def __len__(self) -> int:
         return len(self.images)
 
@@ -162,10 +176,11 @@ class ResidentSet(BatchSource):
         self.describe, self.set_epoch = images.describe, images.set_epoch
         self.augmentation = images.train_transform.augmentation
         self.is_plain = self.augmentation == NONE
-        stored = images.cache.index[images.slots]
-        width, height = np.array([stored["width"], stored["height"]], np.int64)
-        if self.is_plain:
-            height, width = (np.full_like(width, side) for side in images.preprocessing.shape)
+        shapes = (
+            images.preprocessing.shape if self.is_plain else images.pixels(index).shape[:2]
+            for index in range(len(images))
+        )
+        height, width = np.array(list(shapes), np.int64).reshape(-1, 2).T
         self.places, self.nbytes = _end_to_end(width, height), 3 * int((width * height).sum())
 
     def __len__(self) -> int:
@@ -234,6 +249,7 @@ class ImageSplits:
         augment_on_device: bool = False,
         device: str = "cpu",
         resident: bool = False,
+        by_block: bool = False,
     ) -> None:
         self.selection, self.train_transform, self.balanced = selection, train_transform, balanced
         self.classes = selection.classes
@@ -246,7 +262,7 @@ class ImageSplits:
             if (images := selection.of(split)) or split != "test":
                 transform = train_transform if split == "train" else TrainTransform()
                 self.image_sets[split] = ImageDataset(
-                    images, self.classes, cache, transform, objective
+                    images, self.classes, cache, transform, objective, by_block and split == "train"
                 )
         self.datasets: dict[str, Dataset[Any]] = dict(self.image_sets)
         """What the loaders are made from. The feature cache replaces its entries."""
@@ -259,6 +275,7 @@ class ImageSplits:
         """How many times larger a batch may be when it is only scored."""
         self.needs_workers, self._pins_memory = not resident, device == "cuda" and not resident
         self.from_cache: Callable[[CachedRows], Tensor] | None = None
+        self._added: list[ImageDataset] = []
         self.train_count = len(self.image_sets["train"])
         self.class_counts = self.objective.counts(self.image_sets["train"].label_texts)
 
@@ -270,13 +287,21 @@ class ImageSplits:
 
     def sample_weights(self) -> list[float]:
         """For each training image, a weight by which every class is drawn equally often."""
-        parts = getattr(self["train"], "plain_sets", [self.image_sets["train"]])
+        parts = self.image_sets["train"], *self._added
         return self.objective.balancing_odds([text for one in parts for text in one.label_texts])
+
+    def in_reading_order(self, sampler: Sampler[int]) -> Sampler[int]:
+        """What a training sampler draws, in the order that `data.shuffle` asks for."""
+        train = self.image_sets["train"]
+        if not train.by_block or self._added:
+            return sampler
+        blocks = train.cache.reader.store.blocks(train.records.column("name"))
+        return BlockShuffle(sampler, blocks, self.objective.strata(train.label_texts))
 
     def train_also_on(self, images: list[ImageRecord], cache: ImageCache) -> None:
         """Images from another source. No score, count or fit but the training loss has them."""
         added = ImageDataset(images, self.classes, cache, self.train_transform, self.objective)
-        on_device = isinstance(self["train"], DeviceAugmentedSet)
+        self._added, on_device = [added], isinstance(self["train"], DeviceAugmentedSet)
         self.datasets["train"] = JoinedSet(self.image_sets["train"], added, on_device)
 
     def loader_options(self, num_workers: int) -> dict[str, Any]:
@@ -301,7 +326,7 @@ class ImageSplits:
     @property
     def fingerprint(self) -> str:
         """Equal for two of these only if they give the same training and validation items."""
-        content = fingerprint(self.selection.of("train") + self.selection.of("val"))
+        content = fingerprint([*self.selection.of("train"), *self.selection.of("val")])
         recipe = f"{content} {self.classes} {self.preprocessing} {self.train_transform}"
         return hashlib.sha256(recipe.encode()).hexdigest()[:32]
 
@@ -313,7 +338,7 @@ class ImageSplits:
             "counts": self.selection.counts(),
             **self.selection.group_counts(),
             "preprocessing": self.preprocessing.to_dict(),
-            "fingerprint": fingerprint(self.selection.images),
+            "fingerprint": self.selection.fingerprint,
             **self.objective.description(),
         }
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -16,7 +16,16 @@ from onward.engine import console
 from onward.engine.errors import OnwardError
 from onward.tasks.images.data import memory
 
-Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+
+class PathLikeFile(Protocol):
+    """A Path, or a file inside an archive or behind a URL."""
+
+    def stat(self) -> os.stat_result: ...
+    def open(self, mode: Any) -> Any: ...
+
+
+Openable = str | os.PathLike[str] | PathLikeFile
+Source = Openable | bytes | Image.Image | np.ndarray
 
 MAX_PIXELS = 500_000_000  # for commands; in another program, that program's Pillow setting holds
 TILE = 512  # wide and high: transparency and deep values are converted a tile at a time
@@ -104,12 +113,12 @@ def reading(source: Source) -> Iterator[None]:
         raise UnreadableImage(f"cut short or damaged ({error})") from error
 
 
-def open_stream(source: str | os.PathLike[str] | bytes) -> BinaryIO:
+def open_stream(source: Openable | bytes) -> BinaryIO:
     return io.BytesIO(source) if isinstance(source, bytes) else open_file(source)
 
 
-def open_file(path: str | os.PathLike[str]) -> io.BufferedReader:
-    file = Path(path)
+def open_file(path: Openable) -> BinaryIO:
+    file = Path(path) if isinstance(path, str | os.PathLike) else path
     try:
         if not stat.S_ISREG(file.stat().st_mode):  # opening a pipe would wait for ever
             raise UnreadableImage("not a regular file")

@@ -21,6 +21,7 @@ from onward.engine.console import track
 from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.decode import UnreadableImage
 from onward.tasks.images.data.listing import ImageRecord, ImageStore, Listing
+from onward.tasks.images.data.selection import with_digests
 from onward.tasks.images.preprocessing import Preprocessing
 
 SIDE = 32
@@ -204,7 +205,7 @@ def _in_chunks(work: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np
 
 
 def with_originals(listing: Listing, cache: ImageCache, *others: Listing) -> Listing:
-    """`listing` has the digests from `cache`. An image's twins may also be in the `others`.
+    """`listing` has its digests. An image's twins may also be in the `others`.
 
     The images are decoded again, at one fixed size: what counts as a copy must not depend on the
     model, or two models would be scored on different images.
@@ -213,7 +214,9 @@ def with_originals(listing: Listing, cache: ImageCache, *others: Listing) -> Lis
         return listing
     found = _candidates(_distinct(listing), cache)
     for other in others:
-        found |= {d: known for d, known in _candidates(other, cache).items() if d not in found}
+        found |= {
+            d: one for d, one in _candidates(with_digests(other), cache).items() if d not in found
+        }
     digests, (_, _, labels, thumbnails) = list(found), zip(*found.values(), strict=True)
     originals, twins, is_confirmed = {}, {}, _confirmer(list(found.values()), cache)
     for group in track(look_alike(np.stack(thumbnails)), "Comparing look-alikes", unit="sets"):
@@ -244,19 +247,21 @@ def look_alikes_of(known: Listing, others: Listing, cache: ImageCache) -> set[in
 
 
 def _distinct(listing: Listing) -> Listing:
-    images = sorted({p.digest: p for p in listing.images}.values(), key=lambda p: p.digest)
-    return replace(listing, images=images)
+    """In the order of the listing, which is the one that its store reads quickest."""
+    last = {image.digest: image for image in listing.images}
+    return replace(listing, images=[p for p in listing.images if last[p.digest] is p])
 
 
 def _candidates(listing: Listing, cache: ImageCache) -> dict[int, Candidate]:
-    """The readable images, by their digests."""
-    fit = cache.reader.preprocessing
+    """The readable images, in the order of their digests."""
+    fit, images = cache.reader.preprocessing, listing.images
     tiny = THUMBNAILS.with_options("squash", fit.levels, fit.bands)
     reader = replace(cache.reader, store=listing.store, preprocessing=tiny)
-    pixels = ImageCache(listing, reader, cache.limit)
-    digests = track(pixels.index["digest"].tolist(), "Looking for duplicates", unit="images")
-    return {
-        digest: Candidate(listing.store, image.name, image.label, thumbnail(pixels[slot]))
-        for slot, (digest, image) in enumerate(zip(digests, listing.images, strict=True))
-        if slot not in pixels.problems
+    pixels = ImageCache(reader, (image.digest for image in images), cache.limit)
+    problems = pixels.fill(images)
+    found = {
+        image.digest: Candidate(listing.store, image.name, image.label, thumbnail(pixels[image]))
+        for image in track(images, "Looking for duplicates", unit="images")
+        if image.name not in problems
     }
+    return dict(sorted(found.items(), key=lambda pair: pair[0]))

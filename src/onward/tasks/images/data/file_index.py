@@ -5,11 +5,11 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from pathlib import Path
 from urllib.parse import unquote
 
 from onward.tasks.images.data.decode import is_image
 from onward.tasks.images.data.listing import composed, split_named
+from onward.tasks.images.data.storage.volume import AnyPath, name_in
 from onward.tasks.images.data.tables import SUFFIXES
 
 NOTES = (*SUFFIXES, ".xml", ".md")
@@ -19,7 +19,7 @@ UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts it before each
 class FileIndex:
     """Finds a file under `root` from its path, the end of its path, or either with no extension."""
 
-    def __init__(self, root: Path, files: list[str], unwanted: Collection[str] = ()) -> None:
+    def __init__(self, root: AnyPath, files: list[str], unwanted: Collection[str] = ()) -> None:
         self.root = root
         self._unwanted = unwanted
         self._files = set(files)
@@ -40,13 +40,11 @@ class FileIndex:
     def __contains__(self, cell: str) -> bool:
         return bool(self._candidates(self._spelling(cell)))
 
-    def within(self, folder: Path) -> "FileIndex | None":
+    def within(self, folder: AnyPath) -> "FileIndex | None":
         """Of the files below `folder` alone, if that is a part of the root."""
-        inside, root = folder.absolute(), self.root.absolute()
-        if inside == root or not inside.is_relative_to(root):
+        if not (inside := name_in(self.root, folder)):
             return None
-        prefix = f"{inside.relative_to(root).as_posix()}/"
-        files = sorted(file for file in self._files if file.startswith(prefix))
+        files = sorted(file for file in self._files if file.startswith(f"{inside}/"))
         return FileIndex(self.root, files, self._unwanted)
 
     def matches(self, cell: str, split: str | None = None) -> list[str]:

@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections import Counter
-from pathlib import Path
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data.file_index import split_of
@@ -15,7 +14,7 @@ BEFORE_THE_NUMBER = r"^(.*?[^\W\d_].*?)[ ._(-]*\d+\)?$"
 
 def list_file_names(listing: Listing, images: list[str], pattern: str | None = None) -> None:
     """The label is what the one group of `pattern` finds in a name without its extension."""
-    root, listing.origin = Path(listing.store.describe("")), "file names"
+    root, listing.origin = listing.store.root, "file names"
     for file in images:
         if label := _label(file, pattern):
             listing.images.append(ImageRecord(file, label))

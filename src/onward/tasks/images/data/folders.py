@@ -20,6 +20,7 @@ from onward.tasks.images.data.listing import (
     composed,
     split_named,
 )
+from onward.tasks.images.data.storage.volume import AnyPath
 
 log = logging.getLogger(__name__)
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic")
@@ -30,14 +31,14 @@ BY_FOLDERS, BY_SUBFOLDERS = {"data.labels_from": "folders"}, {"data.labels_from"
 
 @dataclass
 class Folder:
-    root: Path
+    root: AnyPath
     prefix: str
     """Its path from `root`, with a slash at the end."""
     files: list[str]
     """Every file below it, by its path from `root`."""
 
     @property
-    def path(self) -> Path:
+    def path(self) -> AnyPath:
         return self.root / self.prefix
 
     @cached_property
@@ -83,7 +84,7 @@ class ClassFolders:
             log.warning("Not classes, as they hold no image: %s.", some(empty, 20))
 
 
-def class_folders(root: Path, files: list[str], source: str | None = None) -> ClassFolders:
+def class_folders(root: AnyPath, files: list[str], source: str | None = None) -> ClassFolders:
     """`files` are relative to `root`. `source` is data.labels_from."""
     found = ClassFolders(Folder(root, "", files).unwrapped())
     try:
@@ -165,7 +166,8 @@ def _add_classes(
             found.images |= {file: ImageRecord(file, label, own) for file in part.files}
     found.doubt = found.doubt or doubt
     found.classes |= names if len(names) > 1 else set()
-    beside = {path.name for path in folder.path.glob("[!.]*") if path.is_dir()} - outer.keys()
+    entries = folder.path.glob("[!.]*") if isinstance(folder.path, Path) else ()
+    beside = {path.name for path in entries if path.is_dir()} - outer.keys()
     found.empty += [folder.prefix + name for name in sorted(beside) if name.casefold() not in JUNK]
 
 

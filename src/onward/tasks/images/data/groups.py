@@ -67,7 +67,7 @@ def is_subject(header: str) -> bool:
     return bool(words) and bool(re.fullmatch(f"{SUBJECTS}|series|session", words[-1]))
 
 
-def effective_count(images: list[ImageRecord]) -> int:
+def effective_count(images: Sequence[ImageRecord]) -> int:
     """The independent samples: the groups, or fewer if those differ in size (Kish's formula)."""
     sizes = Counter(image.group or (image.name,) for image in images).values()
     return round(sum(sizes) ** 2 / max(sum(size**2 for size in sizes), 1))
@@ -99,6 +99,8 @@ def _candidates(listing: Listing) -> Iterator[Ids]:
     if not isinstance(listing.store, Files):
         return
     yield Ids("the id in their paths", [_found(TAGGED, name) for name in names], PLACE, True)
+    if listing.store.has_blocks:  # a shard is no group, and its samples are only numbered
+        return
     for folders in zip_longest(*(name.split("/")[:-1] for name in names)):
         are_parts = all(map(PARTS.search, filter(None, set(folders))))
         yield Ids("their folders", folders, PART if are_parts else PLACE)

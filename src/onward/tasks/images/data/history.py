@@ -17,10 +17,11 @@ from onward.engine.walk import walk_names
 from onward.inference.manifests import ExportManifest, find_export
 from onward.task import origin_of
 from onward.tasks.images.config import ImageDataConfig, ImageDataSettings
-from onward.tasks.images.data.cache import SAMPLE, digest_of
 from onward.tasks.images.data.decode import UnreadableImage
+from onward.tasks.images.data.digests import digest_of
 from onward.tasks.images.data.listing import SPLITS, Files, ImageRecord, Listing, composed
 from onward.tasks.images.data.manifest import FILE_NAME, SplitManifest
+from onward.tasks.images.data.reader import SAMPLE
 from onward.tasks.images.data.sources import listing_for
 from onward.tasks.images.data.split import History
 from onward.tasks.images.objectives import OBJECTIVES, stored_objective
@@ -132,7 +133,7 @@ def stored_listing(
         image, drawn = now.get(was.name), (None, "train") * (was.split != "test")
         return bool(image and image.label == was.label and image.split in (was.split, *drawn))
 
-    is_packed = listing and not isinstance(listing.store, Files)
+    is_packed = listing and type(listing.store) is not Files
     if all(map(is_same, manifest.images)):
         return listing_for(data, resolved)
     if not (store := listing.store if listing and is_packed else _files_of(data, manifest)):

@@ -16,10 +16,11 @@ from onward.engine.console import silenced
 from onward.engine.errors import UserError
 from onward.engine.secrets import is_masked
 from onward.tasks.images.config import ImageDataConfig
-from onward.tasks.images.data.cache import SAMPLE, digest_of
 from onward.tasks.images.data.decode import UnreadableImage
+from onward.tasks.images.data.digests import digest_of
 from onward.tasks.images.data.history import EarlierRun
 from onward.tasks.images.data.listing import Listing
+from onward.tasks.images.data.reader import SAMPLE
 from onward.tasks.images.data.sources import listing_for
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ def _offered(
 
 def _place(settings: Tree) -> Any:
     if root := settings.get("data.root"):
-        return str(Path(root).resolve())
+        return root if "://" in root else str(Path(root).resolve())
     return map_text(settings.get("data.labels"), lambda table: str(Path(table).resolve().parent))
 
 

@@ -1,12 +1,10 @@
 """What a folder holds besides the images that are used: masks, copies, and other files."""
 
-import filecmp
 import logging
 import posixpath
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
-from pathlib import Path
 
 from PIL import Image
 
@@ -15,11 +13,13 @@ from onward.tasks.images.data import folders, tables
 from onward.tasks.images.data.decode import UnreadableImage, is_image, opened
 from onward.tasks.images.data.file_index import split_of
 from onward.tasks.images.data.listing import UNLABELLED_TEST, Listing, split_named
+from onward.tasks.images.data.storage.volume import AnyPath
 
 log = logging.getLogger(__name__)
 OTHER_IMAGES = (".jfif", ".jpe", ".jp2", ".heif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga")
+IMAGES = (*folders.SUFFIXES, *OTHER_IMAGES)
 UNREAD = {
-    "archives": (".zip .tar .gz .tgz .bz2 .xz .7z .rar", "Unpack the archives."),
+    "archives": (".zip .tar .gz .tgz .bz2 .xz .7z .rar", "Unpack them, or give one as data.root."),
     "DICOM files": (".dcm .dicom .ima", "Convert DICOM to 16-bit PNG or TIFF, as with dcm2pnm."),
     "arrays": (".npy .npz .h5 .hdf5 .mat .nii .pkl .tfrecord .arrow", "Save arrays as images."),
     "videos": (".mp4 .avi .mov .mkv", "Save the videos' frames as images."),
@@ -31,13 +31,12 @@ ENDING = re.compile(rf"[ ._-]+({WORD}([ ._-]*\d+)?|[a-z]+)$", re.IGNORECASE)
 SAMPLED = 8
 
 
-def images_among(root: Path, files: list[str]) -> list[str]:
+def images_among(root: AnyPath, files: list[str]) -> list[str]:
     """By their extensions. Only a file without one is opened."""
-    known = {*folders.SUFFIXES, *OTHER_IMAGES}
-    return [f for f in files if _suffix(f) in known or (not _suffix(f) and is_image(root / f))]
+    return [f for f in files if _suffix(f) in IMAGES or (not _suffix(f) and is_image(root / f))]
 
 
-def masks(root: Path, images: list[str]) -> list[str]:
+def masks(root: AnyPath, images: list[str]) -> list[str]:
     """Those that share a photo's name, and have few colours where it has many.
 
     In another folder than the photo, a mask must be called one: a class of drawings is not.
@@ -63,7 +62,7 @@ def masks(root: Path, images: list[str]) -> list[str]:
     return found
 
 
-def copies(root: Path, images: list[str]) -> list[str]:
+def copies(root: AnyPath, images: list[str]) -> list[str]:
     """The images of each folder that only repeats others, as in an archive with its data twice."""
     by_name = defaultdict(list)
     for file in images:
@@ -77,9 +76,8 @@ def copies(root: Path, images: list[str]) -> list[str]:
             if not f.startswith(prefix) and f not in found
         )
         with suppress(OSError):
-            return any(
-                filecmp.cmp(root / file, root / f, shallow=False) for f in others
-            ) and is_image(root / file)
+            own = is_image(root / file) and (root / file).read_bytes()
+            return any(is_image(root / f) and (root / f).read_bytes() == own for f in others)
         return False
 
     inside = folders.Folder(root, "", images).unwrapped().subfolders
@@ -100,7 +98,7 @@ def copies(root: Path, images: list[str]) -> list[str]:
 UNWANTED = {"they are copies of other folders": copies, "they are segmentation masks": masks}
 
 
-def advice(root: Path, files: list[str], images: list[str]) -> str:
+def advice(root: AnyPath, files: list[str], images: list[str]) -> str:
     """Lines to end a refusal with: what was found, and what to do with it."""
     lines = []
     if found := [file for file in files if _suffix(file) in tables.SUFFIXES]:
@@ -115,7 +113,7 @@ def advice(root: Path, files: list[str], images: list[str]) -> str:
     return "".join(f"\n{line}" for line in lines)
 
 
-def report_unused(root: Path, images: list[str], listing: Listing) -> list[str]:
+def report_unused(root: AnyPath, images: list[str], listing: Listing) -> list[str]:
     """One line for each reason that images are not used. Returns those that only lack a label."""
     used, unused = {image.name for image in listing.images}, defaultdict(list)
     lacking = f"they get no label from {listing.origin}"
@@ -131,7 +129,7 @@ def report_unused(root: Path, images: list[str], listing: Listing) -> list[str]:
     return unused[lacking]
 
 
-def _is_flat(path: Path) -> bool:
+def _is_flat(path: AnyPath) -> bool:
     """Whether a few colours cover nearly all of it."""
     with suppress(UnreadableImage), opened(path) as image:
         small = image.resize((64, 64), Image.Resampling.NEAREST).convert("RGB")

@@ -116,7 +116,7 @@ def _number_readings(texts: set[str], rows: int, header: str) -> list[str]:
     """Numbered classes are whole, they repeat, and if there are many their header says so."""
     values = set(map(loosely, filter(is_number, texts)))
     is_many, are_whole = len(values) > MOST_GRADES, all(v.lstrip("-").isdecimal() for v in values)
-    is_called = not header or re.search(r"label|class|categ|id$", columns.plain(header))
+    is_called = not header or re.search(r"label|class|cls|categ|id$", columns.plain(header))
     is_rare = len(values) > (rows / 4 if is_many else max(rows / 2, 7))
     if are_whole and not is_rare and (is_called or not is_many):
         return ["multiclass"]

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from onward.engine.console import track
 from onward.engine.errors import UserError, suggest
@@ -27,6 +26,7 @@ from onward.tasks.images.data.listing import (
     words_in,
 )
 from onward.tasks.images.data.sheet import REST, SAMPLE_ROWS, file_column, read_sheet
+from onward.tasks.images.data.storage.volume import AnyPath
 
 BOXES = re.compile(r"^([^\s\d]\S*)(?: \d+){4}(?: \1(?: \d+){4})*$")
 """A class and the boxes around it, as in Kaggle's copy of ImageNet."""
@@ -35,7 +35,7 @@ SPLITTING = {"split", "splits", "partition"}
 
 @dataclass
 class LabelTable:
-    path: Path
+    path: AnyPath
     header: list[str]
     cells: list[Sequence[str]]
     """Column by column."""
@@ -206,7 +206,7 @@ class LabelTable:
 
 
 def open_table(
-    path: Path, index: FileIndex, given: Columns, rules: LabelRules, split: str | None = None
+    path: AnyPath, index: FileIndex, given: Columns, rules: LabelRules, split: str | None = None
 ) -> LabelTable:
     header, cells, numbers = read_sheet(path, index, given)
     file = file_column(header, [column[:SAMPLE_ROWS] for column in cells], index, given, path)

@@ -10,7 +10,6 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from onward.engine.errors import UserError
@@ -39,9 +38,10 @@ from onward.tasks.images.data.listing import (
     words_in,
 )
 from onward.tasks.images.data.sheet import NamesNoImage, NotATable
+from onward.tasks.images.data.storage.volume import AnyPath, name_in
 
 log = logging.getLogger(__name__)
-NamedTables = dict[Path, str | None]
+NamedTables = dict[AnyPath, str | None]
 """Each table in data.labels, with the split that it was given for."""
 NOT_LABELS = re.compile(
     r"submission|predict|licen[sc]e|readme|credits|attribution"
@@ -77,8 +77,10 @@ class Layout:
         for table, split in zip(own, named.values(), strict=True):
             is_list = table.gives_splits and not (table.choices or table.has_label_header)
             self._take(table, None if is_list else table.only(table.choices), split)
-        paths, root = {os.path.realpath(path) for path in named}, self.index.root
-        files = [f for f in _candidates(files, images) if os.path.realpath(root / f) not in paths]
+        paths, root = {os.path.realpath(str(path)) for path in named}, self.index.root
+        files = [
+            f for f in _candidates(files, images) if os.path.realpath(str(root / f)) not in paths
+        ]
         found, errors = self._found(files)
         self._take_found(own, found)
         for error in errors if not (named and self.labels) else ():
@@ -92,15 +94,14 @@ class Layout:
             self._refuse_unused_splits({root / f for f in files} - {table.path for table in found})
         return self.listing
 
-    def _open(self, path: Path, split: str | None = None) -> LabelTable:
+    def _open(self, path: AnyPath, split: str | None = None) -> LabelTable:
         parts = self._name(path).split("/")
         if not (split or re.search("train.?val", path.name, re.IGNORECASE)):
             split = next(filter(None, map(split_in, reversed(parts))), None)
         return open_table(path, self.index, self.given, self.rules, split)
 
-    def _name(self, path: Path) -> str:
-        path, root = path.absolute(), self.index.root.absolute()
-        return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+    def _name(self, path: AnyPath) -> str:
+        return name_in(self.index.root, path) or path.name
 
     def _found(self, files: list[str]) -> tuple[list[LabelTable], list[UserError]]:
         """The tables that name these images, and what is wrong with those that cannot be read."""
@@ -277,9 +278,9 @@ class Layout:
         placed = ((image, listed.get(image.name) or image.split or rest) for image in images)
         return [image._replace(split=split) for image, split in placed if split]
 
-    def _refuse_unused_splits(self, unread: set[Path]) -> None:
+    def _refuse_unused_splits(self, unread: set[AnyPath]) -> None:
         paths = self.listing.tables
-        for path in sorted(unread):
+        for path in sorted(unread, key=str):
             is_list = re.fullmatch(
                 r"(val|test)[a-z]*(_list|_images)?\.txt", path.name, re.IGNORECASE
             )
@@ -302,9 +303,11 @@ def _candidates(files: list[str], images: list[str]) -> list[str]:
     return [file for file in found if not NOT_LABELS.search(posixpath.basename(file))]
 
 
-def _may_hold_labels(path: Path) -> bool:
+def _may_hold_labels(path: AnyPath) -> bool:
     """Boxes and outlines, as in COCO's files, would take minutes to read."""
-    is_outlines = path.suffix == ".json" and path.is_file() and path.stat().st_size > LARGEST_JSON
+    is_outlines = (
+        path.name.endswith(".json") and path.is_file() and path.stat().st_size > LARGEST_JSON
+    )
     return not (is_outlines or is_scored_table(path))
 
 
@@ -314,7 +317,7 @@ def _mostly(files: list[str], among: Claims) -> bool:
 
 def _set_name(table: LabelTable) -> str:
     """What the tables of one set share, as variant_train.txt and variant_val.txt do."""
-    return SPLIT_WORD.sub("", "/".join(table.path.parts[-2:]))
+    return SPLIT_WORD.sub("", f"{table.path.parent.name}/{table.path.name}")
 
 
 def _sets(found: list[LabelTable]) -> list[list[LabelTable]]:
@@ -325,5 +328,5 @@ def _sets(found: list[LabelTable]) -> list[list[LabelTable]]:
     return list(sets.values())
 
 
-def naming(paths: list[Path]) -> dict[str, Any]:
+def naming(paths: list[AnyPath]) -> dict[str, Any]:
     return {"data.labels": list(map(str, paths)) if len(paths) > 1 else str(paths[0])}

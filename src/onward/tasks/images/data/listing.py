@@ -3,10 +3,13 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from onward.engine.errors import UserError
 from onward.engine.text import some
@@ -31,9 +34,7 @@ class ImageRecord(NamedTuple):
     split: str | None = None
     group: str | None = None
     digest: int = 0
-    """Of its content. Known once it has been read, as is `slot`."""
-    slot: int = -1
-    """Its place in the cache."""
+    """Of its content. Known once it has been read."""
     original: int = 0
     """If it has near duplicates, the lowest digest among them all."""
     twins: tuple[int, ...] = ()
@@ -50,15 +51,42 @@ class Question(UserError):
         self.answers = list(answers)
 
 
-class ImageStore(Protocol):
+class ImageStore(ABC):
+    root: Any
+    """What the images' names count from."""
+    has_blocks = False
+    """Whether its images are best read a block at a time."""
+
+    @abstractmethod
     def fetch(self, name: str) -> Source:
         """Something that `decode` takes."""
 
+    @abstractmethod
     def stamp(self, name: str) -> str:
         """Cheap to get, and different whenever the content may be."""
 
     def describe(self, name: str) -> str:
         """How to name the image to the user."""
+        return str(self.root / name)
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in str(self.root)
+
+    def known_digests(self, names: Sequence[str]) -> np.ndarray:
+        """0 for each that only reading it can tell."""
+        return np.zeros(len(names), np.uint64)
+
+    def prefetched(self, names: Iterable[str | None], by_block: bool) -> Iterator[str | None]:
+        """The same names, while a remote store fetches those that follow. None needs nothing.
+
+        `by_block` says that the other images in their blocks will soon be wanted too.
+        """
+        return iter(names)
+
+    def blocks(self, names: np.ndarray) -> np.ndarray:
+        """For each of these encoded names, a number that the images of one block share."""
+        return np.arange(len(names))
 
 
 @dataclass
@@ -70,7 +98,7 @@ class Listing:
     problem: Problem = "multiclass"
     origin: str = "class folders"
     """Where the labels came from, as it reads after "labels from"."""
-    tables: list[Path] = field(default_factory=list)
+    tables: list[Any] = field(default_factory=list)
     """Those that the labels came from."""
     label_header: str = ""
     columns: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -108,19 +136,16 @@ class LabelRules:
 
 
 @dataclass(frozen=True)
-class Files:
+class Files(ImageStore):
     """The store of images that are files under `root`."""
 
     root: Path
 
-    def fetch(self, name: str) -> str:
+    def fetch(self, name: str) -> Source:
         return f"{self.root}/{name}"
 
     def stamp(self, name: str) -> str:
-        return file_stamp(self.fetch(name))
-
-    def describe(self, name: str) -> str:
-        return str(self.root / name)
+        return file_stamp(f"{self.root}/{name}")
 
 
 def file_stamp(path: str | Path) -> str:
@@ -151,6 +176,15 @@ def split_in(text: str) -> str | None:
 def composed(text: str) -> str:
     """One spelling for accented letters, which macOS and Linux store differently."""
     return unicodedata.normalize("NFC", text)
+
+
+def encoded_names(names: Sequence[str]) -> np.ndarray:
+    """In UTF-8, which sorts as the text does."""
+    return np.array([name.encode(errors="surrogateescape") for name in names], "S")
+
+
+def decoded_name(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
 
 
 def listed(lines: list[str], most: int = 10) -> str:

@@ -1,8 +1,8 @@
 """A run's split.jsonl: it keeps the split on a resume, and tells what has changed."""
 
-import hashlib
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from onward.engine.files import replacing
 from onward.engine.run import SPLIT_FILE
 from onward.tasks.images.data.listing import ImageRecord, composed, listed
+from onward.tasks.images.data.records import as_row, fingerprint
 from onward.tasks.images.data.selection import by_known
 from onward.tasks.images.data.split import Splitter, stored_splitter
 from onward.tasks.images.objectives import stored_objective
@@ -22,7 +23,7 @@ UNSCORED = "unscored "  # before the split of an image that no score counts
 @dataclass(frozen=True)
 class SplitManifest:
     splitter: Splitter | None = None
-    images: list[ImageRecord] = field(default_factory=list)
+    images: Sequence[ImageRecord] = field(default_factory=list)
     is_doubtful: bool = False
     """It is not the one that the checkpoint was made with, and that one cannot be made again."""
 
@@ -57,7 +58,7 @@ class SplitManifest:
     def write(self, folder: Path) -> None:
         with replacing(folder / FILE_NAME) as path, path.open("w", encoding="utf-8") as file:
             print(json.dumps(self.splitter and self.splitter.to_dict()), file=file)
-            file.writelines(_row(p, UNSCORED * p.is_unscored) + "\n" for p in self.images)
+            file.writelines(as_row(p, UNSCORED * p.is_unscored) + "\n" for p in self.images)
 
     def split_again(
         self, images: list[ImageRecord], splitter: Splitter, problem: str = "multiclass"
@@ -79,7 +80,7 @@ class SplitManifest:
         trained = [p.digest in present for p in self.images if p.split == "train"]
         return 2 * sum(trained) > len(trained)
 
-    def changes(self, images: list[ImageRecord]) -> str:
+    def changes(self, images: Sequence[ImageRecord]) -> str:
         """What differs in `images`, as lines to end a message with."""
         if self.is_doubtful:
             return f"\n{FILE_NAME} does not match the checkpoint, so it cannot tell how."
@@ -100,19 +101,6 @@ class SplitManifest:
             "in another split": [name for name, was, now in both if was.split != now.split],
         }
         return "".join(f"\n{len(v)} {kind}:{listed(v, most=5)}" for kind, v in kinds.items() if v)
-
-
-def fingerprint(images: list[ImageRecord]) -> str:
-    """A digest of names, labels, splits and content; not of times or of where the data is."""
-    digest = hashlib.sha256()
-    for image in images:
-        digest.update(_row(image).encode())
-    return digest.hexdigest()[:32]
-
-
-def _row(image: ImageRecord, mark: str = "") -> str:
-    split = f"{mark}{image.split}" if mark else image.split
-    return json.dumps([composed(image.name), image.label, split, f"{image.digest:016x}"])
 
 
 def _image(name: object, label: str, split: str, digest: str) -> ImageRecord:

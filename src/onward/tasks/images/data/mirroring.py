@@ -22,6 +22,7 @@ NOTABLE_IN_ALL, NOTABLE_IN_ONE = 0.2, 0.4
 
 def survives_mirroring(images: ImageDataset, upside_down: bool = False) -> bool:
     places = range(0, len(images), math.ceil(len(images) / MOST_IMAGES))
+    images.decode(places)
     batch = torch.stack([resized(images.plain(place), SIDE) for place in places]).float()
     changes = (_features(batch) - _features(batch.flip(2 if upside_down else 3))).double()
     changes /= changes.square().mean(0).sqrt() + 1e-3

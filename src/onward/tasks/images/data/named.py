@@ -18,7 +18,7 @@ from onward.engine.files import cache_home, replacing, writing
 from onward.engine.torch_internals import LABEL_LISTS
 from onward.engine.walk import walk_files
 from onward.tasks.images.data.decode import Source
-from onward.tasks.images.data.listing import SPLITS, ImageRecord, Listing, file_stamp
+from onward.tasks.images.data.listing import SPLITS, ImageRecord, ImageStore, Listing, file_stamp
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ SPLIT_ARGUMENTS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 @dataclass(frozen=True)
-class Items:
+class Items(ImageStore):
     """The store of images named `PART/INDEX`."""
 
-    title: str
+    root: Path
     parts: dict[str, Any]
     files_stamp: str
 
@@ -55,9 +55,6 @@ class Items:
 
     def stamp(self, name: str) -> str:
         return self.files_stamp
-
-    def describe(self, name: str) -> str:
-        return f"{self.title}/{name}"
 
 
 def list_named(name: str, root: Path | None) -> Listing:
@@ -79,7 +76,7 @@ def list_named(name: str, root: Path | None) -> Listing:
     if issubclass(kind, datasets.MNIST | datasets.CIFAR10):
         # These are arrays already, and a detour through Pillow would take ten times as long.
         parts = {part: np.ascontiguousarray(dataset.data) for part, dataset in parts.items()}
-    return Listing(Items(name, parts, _stamp(list(walk_files(folder)), name)), images)
+    return Listing(Items(Path(name), parts, _stamp(list(walk_files(folder)), name)), images)
 
 
 def _cache_entry(name: str) -> Path:

@@ -4,112 +4,150 @@ import bisect
 import functools
 import itertools
 import json
-import logging
-import re
+import struct
 import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from onward.engine.cache import Entry
 from onward.engine.errors import OnwardError, UserError, refuse_pipe
+from onward.engine.files import cache_home
 from onward.tasks.images.data import columns
 from onward.tasks.images.data.cells import as_cell
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.decode import NamedBytes, Source
 from onward.tasks.images.data.listing import (
-    SPLIT_WORDS,
-    file_stamp,
-    split_named,
+    ImageStore,
+    decoded_name,
+)
+from onward.tasks.images.data.storage.pieces import Notes, Pieces, key_digest
+from onward.tasks.images.data.storage.prefetching import Prefetcher, ahead
+from onward.tasks.images.data.storage.volume import (
+    IMAGES_AHEAD,
+    AnyPath,
+    content_digest,
 )
 
-log = logging.getLogger(__name__)
+PATH, CONTENT = b"p", b"c"  # the first byte of a cell that is laid out
+BOUND = struct.Struct("<QQ")
 _one_reader = threading.Lock()  # so that only one decoding thread reads each row group
 
 
-class ParquetRows:
-    """The store of images named `FILE#ROW`."""
+class ParquetRows(ImageStore):
+    """The store of images named `FILE#ROW`.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.shards: dict[str, tuple[str, str, list[int]]] = {}
-        """For each file: its stamp, its image column, and the first row of each row group."""
+    A row group can only be read whole. So it is laid out in the cache, where one image can be read.
+    """
+
+    has_blocks = True
+
+    def __init__(self, root: AnyPath, limit: int, shards: dict[str, Any] | None = None) -> None:
+        self.root, self.limit, self.prefetcher = root, limit, Prefetcher()
+        self.shards = shards or {}
+        """For each file: its identity, its image column, each row group's first row, its size."""
 
     def add(self, file: str, column: str, metadata: pq.FileMetaData) -> None:
-        sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
-        starts = list(itertools.accumulate(sizes, initial=0))
-        self.shards[file] = file_stamp(self.root / file), column, starts
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        starts = list(itertools.accumulate((group.num_rows for group in groups), initial=0))
+        path, size = self.root / file, sum(group.total_byte_size for group in groups)
+        if isinstance(path, Path):
+            self.shards[file] = content_digest(path, Notes()), column, starts, size
+        else:
+            self.shards[file] = path.volume.identity(path.inner), column, starts, size
 
     def fetch(self, name: str) -> Source:
-        file, _, row = name.rpartition("#")
-        stamp, column, starts = self.shards[file]
-        group = bisect.bisect_right(starts, int(row)) - 1
-        with _one_reader:
-            cells = _row_group(self.root / file, stamp, column, group)
-        cell = cells[int(row) - starts[group]].as_py()
-        if isinstance(cell, dict):  # the hub's form: the bytes, or else a path
-            if not cell["bytes"] and cell.get("path"):
-                return self.root / cell["path"]
-            cell = cell["bytes"]
-        content = NamedBytes(cell or b"")
+        file, group, row = self._place(name)
+        self.prefetcher.wait(key := self._key(file, group))
+        read = partial(self._pieces.read, key)
+        if not (cell := _cell(read, row)):
+            with _one_reader:
+                cell = _cell(read, row) or _cell(_slicer(self._laid_out(file, group)), row)
+        assert cell
+        if cell.startswith(PATH):
+            return self.root / cell[1:].decode()
+        content = NamedBytes(cell[1:])
         content.name = self.describe(name)
         return content
 
     def stamp(self, name: str) -> str:
         return str(self.shards[name.rpartition("#")[0]][:2])
 
-    def describe(self, name: str) -> str:
-        return str(self.root / name)
+    def prefetched(self, names: Iterable[str | None], by_block: bool) -> Iterator[str | None]:
+        if not self.is_remote or not self._pieces.entry.claimed:
+            return iter(names)
+        asked: set[tuple[str, int]] = set()
+
+        def request(name: str | None) -> str | None:
+            if name and by_block and (group := self._place(name)[:2]) not in asked:
+                asked.add(group)
+                if not self._pieces.has(key := self._key(*group)):
+                    self.prefetcher.start(key, partial(self._laid_out, *group))
+            return name
+
+        return ahead(map(request, names), IMAGES_AHEAD)
+
+    def blocks(self, names: np.ndarray) -> np.ndarray:
+        numbers: dict[tuple[str, int], int] = {}
+        groups = (self._place(decoded_name(name))[:2] for name in names.tolist())
+        return np.array([numbers.setdefault(group, len(numbers)) for group in groups])
+
+    @functools.cached_property
+    def _pieces(self) -> Pieces:
+        name = key_digest(sorted(shard[0] for shard in self.shards.values()))
+        entry = Entry(cache_home() / "pictures" / f"rows-{name}", self.limit)
+        entry.claim(min(2 * sum(shard[3] for shard in self.shards.values()), self.limit // 2))
+        return Pieces(entry)
+
+    def _place(self, name: str) -> tuple[str, int, int]:
+        """The file, the row group, and the row in that."""
+        file, _, row = name.rpartition("#")
+        group = bisect.bisect_right(starts := self.shards[file][2], int(row)) - 1
+        return file, group, int(row) - starts[group]
+
+    def _key(self, file: str, group: int) -> tuple[str, str, int]:
+        identity, column, *_ = self.shards[file]
+        return identity, column, group
+
+    def _laid_out(self, file: str, group: int) -> bytes:
+        content = _row_group(self.root / file, *(key := self._key(file, group)))
+        self._pieces.write(key, content)
+        return content
 
 
-def holds_images(path: Path) -> bool:
+def _cell(read: Callable[[int, int], bytes | None], row: int) -> bytes | None:
+    if not (bounds := read(row * BOUND.size // 2, BOUND.size)):
+        return None
+    start, end = BOUND.unpack(bounds)
+    return read(start, end - start)
+
+
+def _slicer(content: bytes) -> Callable[[int, int], bytes]:
+    return lambda offset, length: content[offset : offset + length]
+
+
+def holds_images(path: AnyPath) -> bool:
     """If not, it may be a table that names them."""
     with _opened(path) as shard:
         return any(_holds_bytes(field.type) for field in shard.schema_arrow)
 
 
-def read_records(path: Path) -> list[dict[str, Any]]:
+def read_records(path: AnyPath) -> list[dict[str, Any]]:
     with _opened(path) as shard:
         header = [field.name for field in shard.schema_arrow if not _holds_bytes(field.type)]
         cells = [_values(shard, name) for name in header]
     return [dict(zip(header, row, strict=True)) for row in zip(*cells, strict=True)]
 
 
-def of_known_splits(root: Path, files: list[str]) -> list[str]:
-    """`files` without the splits that are not train, val or test, such as corrupted copies."""
-    by_name = defaultdict(list)
-    for file in files:
-        by_name[_split_name(file)].append(file)
-    outright = {split_named(n) for n in by_name if any(n in w for w in SPLIT_WORDS.values())}
-    known = {
-        name
-        for name in by_name
-        if (split := split_named(name)) and (name in SPLIT_WORDS[split] or split not in outright)
-    }
-    if not known and len(by_name) == 1:
-        return files
-    fix = "To use one, put train, val or test in its files' names, or make it the data.root."
-    if not known:
-        raise UserError(f"No split under {root} has a known name: {', '.join(by_name)}.", fix)
-    for name in sorted(by_name.keys() - known):
-        rows = 0
-        for file in by_name[name]:
-            with _opened(root / file) as shard:
-                rows += shard.metadata.num_rows
-        log.warning("Leaving out %d images of the split %s. %s", rows, name or "with no name", fix)
-    return [file for file in files if _split_name(file) in known]
-
-
-def _split_name(file: str) -> str:
-    """The hub calls a shard SPLIT-00000-of-00001.parquet, or puts it in a folder of that name."""
-    parts = file.casefold().removesuffix(".parquet").split("/")
-    hub = re.fullmatch(r"(.+?)-\d+-of-\d+.*", parts[-1])
-    named = next(filter(split_named, reversed(parts)), "")
-    return re.sub(r"[\W_]*\d.*", "", named) or split_named(named) or (hub[1] if hub else "")
+def row_count(path: AnyPath) -> int:
+    with _opened(path) as shard:
+        return int(shard.metadata.num_rows)
 
 
 def add_shard(
@@ -156,18 +194,28 @@ def _class_names(schema: pa.Schema, column: str) -> dict[Any, str]:
         return {}
 
 
-@functools.lru_cache(maxsize=4)
-def _row_group(path: Path, stamp: str, column: str, group: int) -> pa.ChunkedArray:
-    """`stamp` is here only so that a rewritten file is read again."""
+@functools.lru_cache(maxsize=4)  # for those that do not fit into the cache
+def _row_group(path: AnyPath, identity: str, column: str, group: int) -> bytes:
+    """Where each cell begins, and then the cells. `identity` tells a rewritten file apart."""
     with _opened(path) as shard:
-        return shard.read_row_group(group, columns=[column], use_threads=False)[column]
+        stored = shard.read_row_group(group, columns=[column], use_threads=False)[column]
+    cells = []
+    for cell in (one.as_py() for one in stored):
+        # The hub's form is the bytes, or else a path.
+        content, name = (
+            (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+        )
+        cells.append(PATH + name.encode() if name and not content else CONTENT + (content or b""))
+    starts = itertools.accumulate(map(len, cells), initial=8 * (len(cells) + 1))
+    return b"".join([np.array(list(starts), "<u8").tobytes(), *cells])
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: AnyPath) -> Iterator[pq.ParquetFile]:
     try:
-        refuse_pipe(path)
-        with pq.ParquetFile(path) as shard:
+        if isinstance(path, Path):
+            refuse_pipe(path)
+        with pq.ParquetFile(path if isinstance(path, Path) else path.open("rb")) as shard:
             yield shard
     except MemoryError as error:
         raise OnwardError(

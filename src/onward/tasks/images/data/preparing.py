@@ -22,7 +22,7 @@ from onward.tasks.images.data.augment import (
     Augmentation,
     usual_preset,
 )
-from onward.tasks.images.data.cache import Header, ImageCache, Reader, typical_header
+from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.continuity import (
     changes_in,
     require_same_data,
@@ -32,11 +32,14 @@ from onward.tasks.images.data.continuity import (
 from onward.tasks.images.data.datasets import ImageDataset, ImageSplits, TrainTransform
 from onward.tasks.images.data.duplicates import with_originals
 from onward.tasks.images.data.history import RECORD, EarlierRun, stored_listing, with_departed
+from onward.tasks.images.data.index import Index, can_be_indexed, read_index, stamp_of, write_index
 from onward.tasks.images.data.levels import measure_levels
-from onward.tasks.images.data.listing import Listing, composed
-from onward.tasks.images.data.manifest import SplitManifest, fingerprint
+from onward.tasks.images.data.listing import Listing, composed, listed
+from onward.tasks.images.data.manifest import SplitManifest
 from onward.tasks.images.data.mirroring import survives_mirroring
-from onward.tasks.images.data.selection import Selection, readable
+from onward.tasks.images.data.reader import Header, Reader, typical_header
+from onward.tasks.images.data.records import fingerprint
+from onward.tasks.images.data.selection import Selection, readable, with_digests
 from onward.tasks.images.data.sensor import Sensor
 from onward.tasks.images.data.sources import listing_for
 from onward.tasks.images.data.split import History, Splitter, StableSplitter, usual_val_fraction
@@ -46,10 +49,13 @@ from onward.tasks.images.standalone import sides
 
 log = logging.getLogger(__name__)
 LONG = 1.6  # photos are 4:3 or 3:2
+MOST_DECODED_FIRST = 100_000
+CHECKED = 1000
+"""Images of a larger set that are decoded at its start, to find a fault that many have."""
 C = TypeVar("C", bound=ImageDataConfig)
 
 
-@dataclass(frozen=True)
+@dataclass
 class DataStats:
     """What is known before any image is decoded. Unreadable files are still counted."""
 
@@ -61,6 +67,9 @@ class DataStats:
     built_in: bool
     levels: list[float] | None = None
     bands: list[int] | None = None
+    stamp: str | None = None
+    """Of the files before they were listed, if the run is to have an index."""
+    index: Index | None = None
 
     @classmethod
     def of(cls, data: ImageDataSettings, listing: Listing | None = None) -> "DataStats":
@@ -76,9 +85,41 @@ class DataStats:
 
     @classmethod
     def of_run(cls, config: ImageDataConfig, context: Context) -> "DataStats":
+        stamp = None
+        if can_be_indexed(config, context):
+            stamp = None if context.is_follower else stamp_of(config)
+            if index := read_index(config, context, stamp):
+                facts: Any = index.facts | {"typical": Header(*index.facts["typical"])}
+                return cls(index.listing, **facts, index=index)
         is_kept = config.data.stored_labels and not config.allow_data_change
         manifest = SplitManifest.read(context.origin if is_kept else None)
-        return cls.of(config.data, stored_listing(config.data, config.resolved, manifest))
+        listing = stored_listing(config.data, config.resolved, manifest)
+        return replace(cls.of(config.data, listing), stamp=stamp)
+
+    def store_index(
+        self, config: ImageDataConfig, context: Context, selection: Selection, cache: ImageCache
+    ) -> Selection:
+        """From here on the images are those of the index, which frees the memory of the lists."""
+        if not (context.folder and self.stamp):
+            return selection
+        facts = {
+            key: vars(self)[key]
+            for key in ("typical", "train", "val", "built_in", "levels", "bands")
+        }
+        write_index(
+            Index(self.listing.store, selection, cache.digests, facts),
+            config,
+            context.folder,
+            self.stamp,
+        )
+        if not (index := read_index(config, replace(context, checkpoint_metadata=None), None)):
+            return selection
+        self.index, self.listing, cache.reader = (
+            index,
+            index.listing,
+            replace(cache.reader, store=index.store),
+        )
+        return index.selection
 
     @property
     def are_photos(self) -> bool:
@@ -162,6 +203,8 @@ def resolve_data(config: C, stats: DataStats, device: str) -> C:
             "data.problem": stats.listing.problem,
             "data.split_seed": config.seed,
             "data.val_fraction": usual_val_fraction(stats.train + stats.val),
+            "data.decode_first": stats.train + stats.val <= MOST_DECODED_FIRST,
+            "data.shuffle": "blocks" if stats.listing.store.has_blocks else "full",
             "data.augment": preset,
             "data.augment_on": "cpu" if device == "cpu" or config.data.transform else "device",
         }
@@ -183,26 +226,44 @@ def resolve_data(config: C, stats: DataStats, device: str) -> C:
 
 
 def decoded(
-    data: ImageDataSettings, stats: DataStats, preprocessing: Preprocessing
+    data: ImageDataSettings, stats: DataStats, preprocessing: Preprocessing, is_whole: bool = True
 ) -> tuple[Listing, ImageCache]:
-    """The images that can be read, and the cache that has their pixels."""
+    """The images that can be read, and the cache that has their pixels.
+
+    Unless `is_whole`, only a sample is decoded, and the files that cannot be opened.
+    """
+    listing = with_digests(stats.listing)
+    cache = _cache(data, stats, preprocessing, (image.digest for image in listing.images))
+    tried = listing.images[:: 1 if is_whole else 1 + len(listing.images) // CHECKED]
+    problems = cache.fill(tried)
+    signal_checks.require_bands(listing, problems, len(tried), data.max_skipped)
+    if not is_whole:
+        if len(problems) > data.max_skipped * len(tried):
+            readable(replace(listing, images=tried, skipped={}), problems, data.max_skipped)
+        problems = cache.fill([image for image in listing.images if not image.digest])
+    return readable(listing, problems, data.max_skipped), cache
+
+
+def _cache(
+    data: ImageDataSettings, stats: DataStats, preprocessing: Preprocessing, digests: Any
+) -> ImageCache:
     preprocessing = preprocessing.with_options(data.fit, stats.levels, stats.bands)
     reader = Reader(stats.listing.store, preprocessing, stats.typical, available_cores())
-    cache = ImageCache(stats.listing, reader, int(data.cache_gb * 10**9))
-    signal_checks.require_bands(cache, data.max_skipped)
-    return readable(stats.listing, cache, data.max_skipped), cache
+    return ImageCache(reader, digests, data.cache_bytes)
 
 
 def prepare_splits(
     config: ImageDataConfig, context: Context, stats: DataStats, preprocessing: Preprocessing
 ) -> ImageSplits:
-    """Decode each image once, into the cache, and split those that can be read."""
+    """Read and split the images, unless the run's index has the result."""
     data, transform = config.data, _train_transform(config)
-    listing, cache = decoded(data, stats, preprocessing)
-    selection = select(config, context, listing, cache)
-    if not (context.checkpoint_metadata and context.training):  # a resume has said it before
-        has_typed_levels = bool(data.levels) and "data.levels" not in config.resolved
-        signal_checks.warn_of_lost_signal(cache, has_typed_levels)
+    if stats.index:
+        selection = stats.index.selection
+        cache = _cache(data, stats, preprocessing, stats.index.digests)
+        if data.decode_first:
+            cache.warm(selection.images)
+    else:
+        selection, cache = _selected(config, context, stats, preprocessing)
     objective, is_refused = _objective(selection, context), False
     plainer = "data.augment" in config.resolved and WITHOUT_MIRRORING.get(str(data.augment))
     if plainer and context.training and not context.checkpoint_metadata:
@@ -218,6 +279,7 @@ def prepare_splits(
         augment_on_device=data.augment_on == "device" and transform.augmentation != NONE,
         device=context.device,
         resident=data.resident is True,
+        by_block=data.shuffle == "blocks",
     )
     splits.is_mirror_refused = is_refused
     if (stored := context.checkpoint_metadata) and not context.training:
@@ -226,12 +288,26 @@ def prepare_splits(
     return splits
 
 
+def _selected(
+    config: ImageDataConfig, context: Context, stats: DataStats, preprocessing: Preprocessing
+) -> tuple[Selection, ImageCache]:
+    data = config.data
+    listing, cache = decoded(data, stats, preprocessing, bool(data.decode_first))
+    selection = select(config, context, listing, cache)
+    if not (context.checkpoint_metadata and context.training):  # a resume has said it before
+        has_typed_levels = bool(data.levels) and "data.levels" not in config.resolved
+        signal_checks.warn_of_lost_signal(listing, cache, has_typed_levels)
+    return stats.store_index(config, context, selection, cache), cache
+
+
 def changes_since_training(
     config: ImageDataConfig, context: Context, stats: DataStats, preprocessing: Preprocessing
 ) -> str:
     """As lines to end a message with. Empty if a resume would find the data as it was."""
     assert context.checkpoint_metadata
-    listing, cache = decoded(config.data, stats, preprocessing)
+    if stats.index:  # it is opened only if it fits the checkpoint
+        return ""
+    listing, cache = decoded(config.data, stats, preprocessing, bool(config.data.decode_first))
     listing, splitter, manifest = _before_splitting(config, context, listing, cache)
     selection = select_to_train(
         listing, splitter, manifest, context.checkpoint_metadata["fingerprint"]
@@ -253,7 +329,7 @@ def _before_splitting(
     checkpoint_metadata = context.checkpoint_metadata
     manifest = SplitManifest.read(context.origin) if checkpoint_metadata else SplitManifest()
     splitter = splitter_for(config.data, _history(config, manifest, listing))
-    if not _is_settled(context, manifest, listing):
+    if config.data.decode_first and not _is_settled(context, manifest, listing):
         listing = with_originals(listing, cache, *_absent_training_images(config, context, listing))
     if checkpoint_metadata:
         manifest = manifest.checked(listing.images, checkpoint_metadata)
@@ -266,7 +342,8 @@ def select(
     checkpoint_metadata = context.checkpoint_metadata
     listing, splitter, manifest = _before_splitting(config, context, listing, cache)
     if checkpoint_metadata and not context.training:
-        return select_to_score(listing, splitter, manifest, checkpoint_metadata)
+        selection = select_to_score(listing, splitter, manifest, checkpoint_metadata)
+        return selection if config.data.decode_first else _scorable(selection, cache)
     selection = select_to_train(
         listing, splitter, manifest, (checkpoint_metadata or {}).get("fingerprint")
     )
@@ -280,9 +357,23 @@ def select(
             "val or test images, the scores are too high. A checkpoint has that record.",
             " and ".join(config.earlier_runs),
         )
+    selection = selection if config.data.decode_first else _scorable(selection, cache)
     if context.folder:
         SplitManifest(splitter, selection.images).write(context.folder)
     return selection
+
+
+def _scorable(selection: Selection, cache: ImageCache) -> Selection:
+    """Where images are not decoded first, those that are scored still are."""
+    scored = [p for p in selection.images if p.split != "train" and not p.is_unscored]
+    if not (problems := cache.fill(scored)):
+        return selection
+    skipped = {cache.reader.store.describe(name): why for name, why in problems.items()}
+    log.warning(
+        "Not scoring %d files:%s", len(skipped), listed([f"{k}: {v}" for k, v in skipped.items()])
+    )
+    images = [p._replace(is_unscored=True) if p.name in problems else p for p in selection.images]
+    return replace(selection, images=images, skipped=selection.skipped | skipped)
 
 
 def splitter_for(data: ImageDataSettings, history: History) -> Splitter:

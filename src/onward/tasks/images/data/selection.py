@@ -3,14 +3,18 @@
 import difflib
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from onward.config.settings import Recall
 from onward.engine.errors import UserError
 from onward.engine.text import counted
-from onward.tasks.images.data.cache import ImageCache
+from onward.tasks.images.data.digests import digests_of
 from onward.tasks.images.data.groups import effective_count
 from onward.tasks.images.data.listing import SPLITS, ImageRecord, Listing, listed
+from onward.tasks.images.data.records import Records, fingerprint
 from onward.tasks.images.data.split import History
 from onward.tasks.images.objectives import OBJECTIVES, Objective
 from onward.tasks.images.operating_point import require_positives, wanted
@@ -21,12 +25,12 @@ SHOWN = 30
 
 @dataclass(frozen=True)
 class Selection:
-    images: list[ImageRecord]
+    images: Sequence[ImageRecord]
     classes: list[str]
     skipped: dict[str, str]
     problem: str = "multiclass"
     origin: str = ""
-    history: History = field(default=History(), compare=False)
+    packed_history: dict[str, Any] = field(default_factory=History().packed, compare=False)
     """What the model will have met, once it is trained."""
     grouped_by: str = field(default="", compare=False)
     label_header: str = field(default="", compare=False)
@@ -39,39 +43,55 @@ class Selection:
         shared = ("skipped", "problem", "origin", "grouped_by", "label_header", "columns")
         return cls(images, classes, **{name: getattr(listing, name) for name in shared})
 
-    def of(self, split: str) -> list[ImageRecord]:
-        return [p for p in self.images if p.split == split and not p.is_unscored]
+    @property
+    def history(self) -> History:
+        return History.unpacked(self.packed_history)
+
+    @cached_property
+    def records(self) -> Records:
+        return Records.of(self.images)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.images)
+
+    def of(self, split: str) -> Records:
+        return self.records.scored_in(split)
 
     def counts(self) -> dict[str, int]:
-        counts = Counter(image.split for image in self.images if not image.is_unscored)
-        return {split: counts[split] for split in SPLITS} | {"skipped": len(self.skipped)}
+        return {split: len(self.of(split)) for split in SPLITS} | {"skipped": len(self.skipped)}
 
     def group_counts(self) -> dict[str, dict[str, int]]:
         """For the intervals of the scores, if the images are not independent."""
         counts = {split: effective_count(self.of(split)) for split in ("val", "test")}
-        return {"effective_counts": counts} if any(p.group for p in self.images) else {}
+        return (
+            {"effective_counts": counts} if any(kind.group for kind in self.records.kinds) else {}
+        )
 
     def summary(self, objective: Objective) -> str:
         counts = ", ".join(f"{n} {split}" for split, n in self.counts().items() if n)
         text = f"{objective.summary()}; {counts}" + (self.origin and f"; labels from {self.origin}")
         if not self.grouped_by:
             return text
-        example = next((image.group for image in self.images if image.group), "")
+        example = next((kind.group for kind in self.records.kinds if kind.group), "")
         groups = len({image.group or (image.name,) for image in self.of("val")})
         grouping = f"Grouped by {self.grouped_by}, such as {example!r}"
         held = f": validation has {counted(groups, 'group')}" * bool(groups)
         return f"{text}.\n{grouping}{held}"
 
 
-def readable(listing: Listing, cache: ImageCache, max_skipped: float) -> Listing:
-    """`listing` without the images that cannot be read, and the rest with their digests."""
-    images, skipped = [], dict(listing.skipped)
-    for slot, digest in enumerate(cache.index["digest"].tolist()):
-        image = listing.images[slot]
-        if slot in cache.problems:
-            skipped[listing.store.describe(image.name)] = cache.problems[slot]
-        else:
-            images.append(image._replace(digest=digest, slot=slot))
+def with_digests(listing: Listing) -> Listing:
+    images = listing.images
+    digests = digests_of(listing.store, [image.name for image in images])
+    return replace(
+        listing, images=[ImageRecord(*p[:4], d) for p, d in zip(images, digests, strict=True)]
+    )
+
+
+def readable(listing: Listing, problems: dict[str, str], max_skipped: float) -> Listing:
+    """`listing` without the images that cannot be read. `problems` says why, by their names."""
+    images = [image for image in listing.images if image.name not in problems]
+    skipped = listing.skipped | {listing.store.describe(n): why for n, why in problems.items()}
     total = len(images) + len(skipped)
     lines = [f"{place}: {reason}" for place, reason in skipped.items()]
     if not images:
@@ -130,12 +150,13 @@ def by_known(
 ) -> tuple[list[ImageRecord], list[ImageRecord]]:
     """Those with none but `classes`; and the others, once under each class that is unknown."""
     known, classes_in = set(classes), OBJECTIVES[problem].classes_in
-    kept = [image for image in images if known.issuperset(classes_in(image.label))]
-    unknown = [p._replace(label=c) for p in images for c in classes_in(p.label) if c not in known]
-    return kept, unknown
+    odd = {label for label in {p.label for p in images} if not known.issuperset(classes_in(label))}
+    others = (image for image in images if image.label in odd)
+    unknown = [p._replace(label=c) for p in others for c in classes_in(p.label) if c not in known]
+    return [image for image in images if image.label not in odd], unknown
 
 
-def by_class(images: list[ImageRecord], problem: str) -> dict[str, list[ImageRecord]]:
+def by_class(images: Sequence[ImageRecord], problem: str) -> dict[str, list[ImageRecord]]:
     members = defaultdict(list)
     for image in images:
         for name in OBJECTIVES[problem].classes_in(image.label):
@@ -144,7 +165,7 @@ def by_class(images: list[ImageRecord], problem: str) -> dict[str, list[ImageRec
 
 
 def require_held_out(
-    recall: Recall, images: list[ImageRecord], problem: str, classes: list[str] | None = None
+    recall: Recall, images: Sequence[ImageRecord], problem: str, classes: list[str] | None = None
 ) -> None:
     """That `images` are enough to promise `recall`. Without `classes`, they are all the data."""
     members = by_class(images, problem)

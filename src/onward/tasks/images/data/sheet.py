@@ -1,13 +1,13 @@
 """The shape of a table of images: its sheet, its header, its rows, and the column of files."""
 
 import re
-from pathlib import Path
 
 from onward.engine.errors import UserError
 from onward.tasks.images.data import columns
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.file_index import FileIndex
 from onward.tasks.images.data.listing import Question
+from onward.tasks.images.data.storage.volume import AnyPath
 from onward.tasks.images.data.tables import Row, SpacedRows, read_sheets
 
 SAMPLE_ROWS = 500
@@ -24,7 +24,7 @@ class NotATable(UserError):
 
 
 def read_sheet(
-    path: Path, index: FileIndex, given: Columns
+    path: AnyPath, index: FileIndex, given: Columns
 ) -> tuple[list[str], list[list[str]], list[int]]:
     """The header, the cells of each column, and the numbers of the rows."""
     rows = _image_sheet(path, index)
@@ -49,7 +49,7 @@ def read_sheet(
     return header, cells, [number for number, _ in kept]
 
 
-def _image_sheet(path: Path, index: FileIndex) -> list[Row]:
+def _image_sheet(path: AnyPath, index: FileIndex) -> list[Row]:
     """The one sheet that names images."""
     try:
         stored = read_sheets(path)
@@ -115,7 +115,7 @@ def _with_rest_of_line(header: list[str], body: list[Row]) -> tuple[list[str], l
 
 
 def file_column(
-    header: list[str], sample: list[list[str]], index: FileIndex, given: Columns, path: Path
+    header: list[str], sample: list[list[str]], index: FileIndex, given: Columns, path: AnyPath
 ) -> int:
     """The column of `sample` that names the most files; a fitting header comes first."""
     if given.get("file") is not None:

@@ -10,7 +10,7 @@ from onward.engine.errors import UserError
 from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.decode import UnreadableImage
 from onward.tasks.images.data.levels import spread
-from onward.tasks.images.data.listing import Listing, Question
+from onward.tasks.images.data.listing import ImageRecord, Listing, Question
 from onward.tasks.images.data.rasters import Raster, opened_raster
 from onward.tasks.images.data.sensor import BANDS_KEY, opacity
 from onward.tasks.images.data.sources import Answer, asked
@@ -23,14 +23,15 @@ FLAT = 4  # of 255, from a channel's lowest value to its highest
 CHOOSE = "Choose red, green and blue, counted from 1, such as data.bands=[1,2,3]."
 
 
-def require_bands(cache: ImageCache, max_skipped: float) -> None:
+def require_bands(
+    listing: Listing, problems: dict[str, str], tried: int, max_skipped: float
+) -> None:
     """Such images are sound, so the advice to repair or remove them would be wrong."""
-    slots = [slot for slot, reason in cache.problems.items() if BANDS_KEY in reason]
-    if len(slots) > max_skipped * len(cache.names) or 0 < len(slots) == len(cache.names):
-        example = cache.reader.store.describe(cache.names[slots[0]])
+    names = [name for name, reason in problems.items() if BANDS_KEY in reason]
+    if len(names) > max_skipped * tried or 0 < len(names) == tried:
         raise UserError(
-            f"{len(slots)} of {len(cache.names)} images cannot be turned into three colours: "
-            f"{example} {cache.problems[slots[0]]}.",
+            f"{len(names)} of {tried} images cannot be turned into three colours: "
+            f"{listing.store.describe(names[0])} {problems[names[0]]}.",
             CHOOSE,
         )
 
@@ -63,16 +64,16 @@ def usual_bands(listing: Listing) -> list[int] | None:
     raise asked(Question(cause, "Say which with data.bands."), answers)
 
 
-def warn_of_lost_signal(cache: ImageCache, has_typed_levels: bool) -> None:
+def warn_of_lost_signal(listing: Listing, cache: ImageCache, has_typed_levels: bool) -> None:
     store, sensor = cache.reader.store, cache.reader.preprocessing.sensor
-    slots = {name: slot for slot, name in enumerate(cache.names) if slot not in cache.problems}
-    sample = spread(list(slots), SAMPLE)
+    chosen = set(sample := spread([image.name for image in listing.images], SAMPLE))
+    images = {image.name: image for image in listing.images if image.name in chosen}
     found: dict[tuple[str, str], list[str]] = {}
     depths: Counter[bool] = Counter()
     for name in sample:
         with suppress(UnreadableImage), opened_raster(store.fetch(name)) as raster:
             depths[raster.is_deep] += 1
-            if finding := _finding(cache, slots[name], raster):
+            if finding := _finding(cache, images[name], raster):
                 found.setdefault(finding, []).append(name)
     for (what, fix), names in found.items():
         if len(names) >= NOTABLE * len(sample):
@@ -84,7 +85,7 @@ def warn_of_lost_signal(cache: ImageCache, has_typed_levels: bool) -> None:
         log.warning("data.levels is for images of more than 8 bits, and none was seen.")
 
 
-def _finding(cache: ImageCache, slot: int, raster: Raster) -> tuple[str, str] | None:
+def _finding(cache: ImageCache, image: ImageRecord, raster: Raster) -> tuple[str, str] | None:
     """What is wrong with one image, and the fix."""
     preprocessing = cache.reader.preprocessing
     if (
@@ -93,7 +94,7 @@ def _finding(cache: ImageCache, slot: int, raster: Raster) -> tuple[str, str] | 
         and not preprocessing.bands
     ):
         return f"have {raster.bands} bands, of which only the first three are used", CHOOSE
-    pixels = cache[slot].reshape(-1, 3)
+    pixels = cache[image].reshape(-1, 3)
     if preprocessing.fit_mode == "pad":
         pixels = pixels[(pixels != PADDING).any(axis=1)]
     if len(pixels) > 1 and max(np.ptp(channel) for channel in pixels.T) > FLAT:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,12 +15,11 @@ from PIL import Image
 
 from onward.config.interpolation import inert
 from onward.engine.cache import create_entry
-from onward.engine.console import silenced, track
-from onward.engine.errors import UserError, command_with, suggest
+from onward.engine.console import silenced
+from onward.engine.errors import UserError, command_with
 from onward.engine.files import cache_home, clear_temporaries, replacing, writing
-from onward.engine.walk import walk_names
 from onward.tasks.images.config import ImageDataSettings
-from onward.tasks.images.data import inventory
+from onward.tasks.images.data import inventory, shards
 from onward.tasks.images.data.columns import Columns
 from onward.tasks.images.data.corrections import corrected
 from onward.tasks.images.data.file_index import FileIndex
@@ -30,13 +30,13 @@ from onward.tasks.images.data.label_values import settle
 from onward.tasks.images.data.labels import LabelTable
 from onward.tasks.images.data.layout import Layout, NamedTables, naming
 from onward.tasks.images.data.listing import (
-    Files,
     LabelRules,
     Listing,
     Question,
     composed,
-    split_named,
 )
+from onward.tasks.images.data.packed_files import Shards, files_under, open_root, open_table_at
+from onward.tasks.images.data.storage.volume import AnyPath, VolumePath, name_in
 from onward.tasks.images.objectives import OBJECTIVES
 
 BRIGHTEST = 16
@@ -51,14 +51,22 @@ Labels = str | Path | list[str] | dict[Any, Any]
 
 
 def list_images(
-    root: Path | None,
+    root: Path | str | None,
     labels: Labels | None = None,
     dataset: str | None = None,
     columns: Columns | None = None,
     rules: LabelRules | None = None,
+    cache_bytes: int = 0,
 ) -> Listing:
     """Every labelled image, in an order that depends on the names alone."""
-    source = Source(root, labels, dataset, columns or {}, rules or LabelRules())
+    source = Source(
+        str(root) if root else None,
+        labels,
+        dataset,
+        columns or {},
+        rules or LabelRules(),
+        cache_bytes,
+    )
     try:
         return source.listing()
     except Question as question:
@@ -78,8 +86,8 @@ def listing_for(data: ImageDataSettings, resolved: Collection[str] = ()) -> List
         data.groups,
         data.group_pattern,
     )
-    root = Path(data.root).expanduser() if data.root else None
-    return list_images(root, data.labels, data.dataset, data.columns.to_dict(), rules)
+    columns = data.columns.to_dict()
+    return list_images(data.root, data.labels, data.dataset, columns, rules, data.cache_bytes)
 
 
 def asked(question: Question, answers: list[Answer]) -> Question:
@@ -106,24 +114,24 @@ def as_words(settings: dict[str, Any]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Source:
-    root: Path | None
+    root: str | None
     labels: Labels | None
     dataset: str | None
     columns: Columns
     rules: LabelRules
+    cache_bytes: int
 
     def listing(self) -> Listing:
-        named, rules, root = _named_tables(self.labels), self.rules, self.root
+        tables, rules = _named_tables(self.labels), self.rules
         if self.dataset:
             from onward.tasks.images.data.named import list_named
 
-            packed = replace(list_named(self.dataset, root), origin=self.dataset)
-            listing = self._relabelled(packed, named)
+            folder = Path(self.root).expanduser() if self.root else None
+            packed = replace(list_named(self.dataset, folder), origin=self.dataset)
+            listing = self._relabelled(packed, self._opened(tables, None))
         else:
-            beside = [table.parent for table in named]
-            if len(set(beside)) > 1:
-                beside = [Path(os.path.commonpath([folder.absolute() for folder in beside]))]
-            listing = self._list_files(root or (beside[0] if beside else digits_folder()), named)
+            root, files = open_root(self.root or _folder_of(list(tables)), self.cache_bytes)
+            listing = self._list_files(root, files, self._opened(tables, root))
         listing.images.sort(key=lambda image: composed(image.name))
         if rules.labels_from == "literal" and rules.problem == "multiclass" and not rules.label_map:
             listing.images = [image for image in listing.images if image.label]
@@ -161,22 +169,24 @@ class Source:
         rules = replace(self.rules, **values)
         return replace(
             self,
-            root=root and Path(root),
+            root=root,
             labels=labels,
             columns={**self.columns, **columns},
             rules=rules,
         )
 
-    def _list_files(self, root: Path, named: NamedTables) -> Listing:
-        if root.is_file() and root.suffix.lower() == ".parquet":
-            root, files = root.parent, [root.name]
-        else:
-            _require_folder(root)
-            files = list(track(walk_names(root), "Listing files"))
-        apart = {os.path.relpath(path.resolve(), root.resolve()) for path in self.rules.corrections}
+    def _opened(self, tables: dict[str, str | None], root: AnyPath | None) -> NamedTables:
+        return {open_table_at(t, root, self.cache_bytes): split for t, split in tables.items()}
+
+    def _list_files(self, root: AnyPath, files: list[str], named: NamedTables) -> Listing:
+        if isinstance(root, VolumePath) and shards.are_shards(root, files):
+            return self._relabelled(self._list_webdataset(root, files, named), named)
+        apart = {
+            name_in(os.path.realpath(str(root)), path.resolve()) for path in self.rules.corrections
+        }
         files = [file for file in files if file not in apart]
-        if shards := _image_shards(root, files):
-            return self._relabelled(self._list_shards(root, shards, named), named)
+        if parquet := _parquet_shards(root, files):
+            return self._relabelled(self._list_parquet(root, parquet, named), named)
         images = inventory.images_among(root, files)
         try:
             listing = self._list_images(root, files, images, named)
@@ -194,25 +204,52 @@ class Source:
                 raise Question(cause, f"Their names may be labels.{listing.advice}", [BY_NAMES])
         return listing
 
-    def _list_shards(self, root: Path, shards: list[str], named: NamedTables) -> Listing:
+    def _list_parquet(self, root: AnyPath, files: list[str], named: NamedTables) -> Listing:
         """Their own labels are not read if a table is `named`."""
-        from onward.tasks.images.data.parquet import ParquetRows, add_shard, of_known_splits
+        from onward.tasks.images.data.parquet import ParquetRows, add_shard, row_count
 
-        store, given = ParquetRows(root), {} if named else self.columns
+        store, given = ParquetRows(root, self.cache_bytes), {} if named else self.columns
         if not named and self.rules.labels_from != "literal":
-            shards = of_known_splits(root, shards)
-        listing = Listing(store, [], origin="Parquet files", tables=[root / one for one in shards])
-        for file in shards:
+            files = shards.of_known_splits(root, files, lambda file: row_count(root / file))
+        listing = Listing(store, [], origin="Parquet files", tables=[root / one for one in files])
+        for file in files:
             header, cells, column = add_shard(store, file, given)
-            split = next(filter(None, map(split_named, reversed(file.split("/")))), None)
-            rows = range(len(cells[column]))
+            rows, split = range(len(cells[column])), shards.split_of_shard(file)
             table = LabelTable(root / file, header, cells, rows, column, given, self.rules, split)
             images = table.read_into(listing, None if named else table.only(table.choices))
             listing.images += [image._replace(split=image.split or split) for image in images]
         return listing
 
+    def _list_webdataset(self, root: VolumePath, files: list[str], named: NamedTables) -> Listing:
+        """All shards make one table, as one shard may hold only one class."""
+        samples, given = (
+            shards.read_samples(root, files, {} if named else self.columns),
+            {} if named else dict(self.columns),
+        )
+        if shards.CLASS in samples.header and not given.get("label"):
+            given["label"] = shards.CLASS
+        listing = Listing(Shards(root), [], origin="WebDataset shards", tables=[root])
+        listing.skipped = {str(root / key): "it has no image" for key in samples.imageless}
+        rows = range(1, len(samples.shards) + 1)
+        table = LabelTable(root, samples.header, samples.cells, rows, 0, given, self.rules)
+        images = table.read_into(listing, None if named else table.only(table.choices))
+        sizes = Counter(samples.shards)
+        used = list(sizes)
+        if not named and self.rules.labels_from != "literal":
+            used = shards.of_known_splits(root, used, sizes.__getitem__)
+        splits = {file: shards.split_of_shard(file) for file in used}
+        if any(splits.values()):
+            homes = dict(zip(samples.cells[0], samples.shards, strict=True))
+            images = [
+                p._replace(split=p.split or splits[home])
+                for p in images
+                if (home := homes[p.name]) in splits
+            ]
+        listing.images = images
+        return listing
+
     def _list_images(
-        self, root: Path, files: list[str], images: list[str], named: NamedTables
+        self, root: AnyPath, files: list[str], images: list[str], named: NamedTables
     ) -> Listing:
         source = self.rules.labels_from or ("names" if self.rules.name_pattern else None)
         if named and source not in (None, "literal"):
@@ -220,7 +257,7 @@ class Source:
                 f"data.labels is set, and the labels are also to come from {source}.",
                 "Set data.labels=null, or data.labels_from=null and data.name_pattern=null.",
             )
-        listing = Listing(Files(root), [])
+        listing = Listing(files_under(root), [])
         if source != "literal":
             for reason, find in inventory.UNWANTED.items():
                 listing.left_out |= dict.fromkeys(find(root, images), reason)
@@ -254,7 +291,7 @@ class Source:
         """Images inside other files take their labels from a named table too."""
         if not named:
             return packed
-        root, names = Path(packed.store.describe("")), [image.name for image in packed.images]
+        root, names = packed.store.root, [image.name for image in packed.images]
         folders = ClassFolders(Folder(root, "", []))
         layout = Layout(
             Listing(packed.store, []), FileIndex(root, names), folders, self.columns, self.rules
@@ -270,40 +307,40 @@ def _inside(listing: Listing, top: Folder) -> Listing:
         k: {f[cut:]: cell for f, cell in cells.items()} for k, cells in listing.columns.items()
     }
     return replace(
-        listing, store=Files(top.path), images=images, columns=columns, prefix=top.prefix
+        listing, store=files_under(top.path), images=images, columns=columns, prefix=top.prefix
     )
 
 
-def _named_tables(labels: Labels | None) -> NamedTables:
+def _named_tables(labels: Labels | None) -> dict[str, str | None]:
     if isinstance(labels, dict):
-        return {Path(table).expanduser(): split for split, table in labels.items() if table}
-    paths = labels if isinstance(labels, list) else [labels]
-    return {Path(table).expanduser(): None for table in paths if table}
+        return {str(table): split for split, table in labels.items() if table}
+    return {
+        str(table): None for table in (labels if isinstance(labels, list) else [labels]) if table
+    }
 
 
-def _image_shards(root: Path, files: list[str]) -> list[str]:
-    shards = [file for file in files if file.lower().endswith(".parquet")]
+def _folder_of(tables: list[str]) -> str:
+    """What `data.root` is if it is not set."""
+    if not tables:
+        return str(digits_folder())
+    if "://" in tables[0]:
+        return "/".join(os.path.commonprefix([table.split("/")[:-1] for table in tables]))  # noqa: RUF071
+    beside = [Path(table).expanduser().parent for table in tables]
+    return (
+        os.path.commonpath([f.absolute() for f in beside])
+        if len(set(beside)) > 1
+        else str(beside[0])
+    )
+
+
+def _parquet_shards(root: AnyPath, files: list[str]) -> list[str]:
+    found = [file for file in files if file.lower().endswith(".parquet")]
     # A Parquet file beside many images is only their metadata.
-    if not shards or sum("/" in file for file in files) > 2 * len(shards) + 1:
+    if not found or sum("/" in file for file in files) > 2 * len(found) + 1:
         return []
     from onward.tasks.images.data.parquet import holds_images
 
-    return shards if any(holds_images(root / shard) for shard in shards) else []
-
-
-def _require_folder(root: Path) -> None:
-    if root.is_dir():
-        return
-    if root.exists():
-        raise UserError(
-            f"data.root={root} is a file, not a folder.",
-            "Give the folder of images. Unpack an archive first; a table goes in data.labels.",
-        )
-    beside = sorted(path for path in root.parent.glob("[!.]*") if path.is_dir())
-    raise UserError(
-        f"data.root={root} does not exist.",
-        f"Check the path. {suggest(root.name, (path.name for path in beside)) if beside else ''}",
-    )
+    return found if any(holds_images(root / file) for file in found) else []
 
 
 def digits_folder() -> Path:

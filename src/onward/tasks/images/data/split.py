@@ -9,7 +9,7 @@ import logging
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -42,7 +42,7 @@ class History:
     fold: str | None = None
     """The fold that was validated on, if it was one."""
 
-    def plus(self, images: list[ImageRecord]) -> Self:
+    def plus(self, images: Sequence[ImageRecord]) -> Self:
         """After a run on `images`. One that it could not score counts as trained on, unless it is
         only a test copy of a val image."""
         names = {p.group for p in images if p.group and p.split == "train"}

@@ -14,6 +14,7 @@ import charset_normalizer
 
 from onward.engine.errors import OnwardError, UserError, refuse_pipe
 from onward.tasks.images.data.cells import INVISIBLE, as_cell, tidy
+from onward.tasks.images.data.storage.volume import AnyPath
 
 Row = tuple[int, list[str]]
 """A row's number as an editor shows it, and its cells."""
@@ -32,10 +33,11 @@ class SpacedRows(list[Row]):
     """Rows whose cells were parted by spaces, so that one value may lie in several cells."""
 
 
-def read_sheets(path: Path) -> dict[str, list[Row]]:
+def read_sheets(path: AnyPath) -> dict[str, list[Row]]:
     """The rows that are not blank, as text, of each sheet. A text file is one sheet."""
     try:
-        refuse_pipe(path)
+        if isinstance(path, Path):
+            refuse_pipe(path)
         _require_at_most(MAX_BYTES, path.stat().st_size, "bytes", path)
         content = path.read_bytes()
         if content.startswith(b"PK\x03\x04"):
@@ -56,12 +58,12 @@ def read_sheets(path: Path) -> dict[str, list[Row]]:
         raise OnwardError(f"There is not enough memory to read {path}.", SMALLER) from error
 
 
-def _require_at_most(limit: int, count: int, unit: str, path: Path) -> None:
+def _require_at_most(limit: int, count: int, unit: str, path: AnyPath) -> None:
     if count > limit:
         raise UserError(f"{path} is over the limit for a table: {limit:,} {unit}.", SMALLER)
 
 
-def _text(content: bytes, path: Path) -> str:
+def _text(content: bytes, path: AnyPath) -> str:
     """With more encodings to choose from, short tables are misread: `crème` becomes `crčme`.
 
     The library's own ranking misreads `€5`, so UTF-8 and then Windows-1252 go first.
@@ -78,7 +80,7 @@ def _text(content: bytes, path: Path) -> str:
     return text
 
 
-def _json(text: str, path: Path) -> list[Row]:
+def _json(text: str, path: AnyPath) -> list[Row]:
     """An array of objects or of rows, an object from files to labels, or an object on each line."""
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
         whole = json.loads(text.translate(INVISIBLE))
@@ -117,7 +119,7 @@ def _list_file(text: str) -> list[Row]:
     return rows
 
 
-def _delimited(text: str, path: Path) -> list[Row]:
+def _delimited(text: str, path: AnyPath) -> list[Row]:
     start = text[:65536]  # csv.Sniffer fails on titles, footers and commas inside labels
     delimiter = max(DELIMITERS, key=lambda candidate: _regularity(start, candidate))
     if not _regularity(start, delimiter)[0] or _is_list_file(start, delimiter):
@@ -151,7 +153,7 @@ def _regularity(text: str, delimiter: str) -> tuple[int, int]:
     return max(map(widths.count, set(widths)), default=0), DELIMITERS.index(delimiter)
 
 
-def _workbook(content: bytes, path: Path) -> dict[str, list[Row]]:
+def _workbook(content: bytes, path: AnyPath) -> dict[str, list[Row]]:
     import openpyxl
 
     try:
@@ -183,7 +185,7 @@ def _stored_rows(sheet: Any) -> Iterator[StoredRow]:
                 yield number, max(shown), texts
 
 
-def _filled_in(sheets: dict[str, list[StoredRow]], path: Path) -> dict[str, list[Row]]:
+def _filled_in(sheets: dict[str, list[StoredRow]], path: AnyPath) -> dict[str, list[Row]]:
     """With their blank cells, except in the columns beyond a sheet's last value."""
     filled: dict[str, list[Row]] = {title: [] for title in sheets}
     count = 0

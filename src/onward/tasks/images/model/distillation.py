@@ -5,7 +5,6 @@ Its features say more, and differ for every crop of an image.
 """
 
 import hashlib
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from onward.inference.loading import predictor_name, predictor_of, trained_netwo
 from onward.tasks.images import defaults
 from onward.tasks.images.config import ImageConfig
 from onward.tasks.images.data.augment import resized
-from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.data.history import RECORD
 from onward.tasks.images.data.listing import ImageRecord, Listing
@@ -138,9 +136,8 @@ class Teacher:
     @torch.no_grad()
     def _label(self, labelled: Listing) -> list[ImageRecord]:
         """Add the unlabeled images to the training set. It reads them in its own way."""
-        listing, images, cache = unlabeled_images(self.config.data, self.splits, labelled)
-        reader = replace(cache.reader, preprocessing=self.predictor.preprocessing)
-        own_cache = ImageCache(listing, reader, cache.limit)
+        images, cache = unlabeled_images(self.config.data, self.splits, labelled)
+        (own_cache := cache.at(self.predictor.preprocessing)).warm(images)
         features = features_of(self.own_config, self.network, own_cache, images)
         labels = [
             repr(answer.value) if isinstance(answer, Value) else answer.label

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -44,6 +45,9 @@ class FeatureSet(Dataset[Any]):
         if self.epoch >= self.until or not self.views:
             return self.uncached[index]
         return self.view((self.epoch + index) % len(self.views), index)
+
+    def read_ahead(self, indices: Iterable[int]) -> Iterator[Any]:
+        return self.images.read_ahead(indices if self.until < math.inf else ())
 
     def view(self, view: int, index: int) -> tuple[CachedRows, Any]:
         key = torch.tensor([self.is_training, view, index])

@@ -42,6 +42,8 @@ class HeadStart(Callback):
         labels = torch.as_tensor(self.splits.image_sets["train"].labels)
         free = cache and cache.prefix and cache.prefix.block is None
         chosen = torch.arange(len(labels)) if free else _evenly(labels, MOST_IMAGES)
+        if not cache:
+            self.splits.image_sets["train"].decode(chosen.tolist())
         features, weights = self._features(network, cache, chosen), self.class_weights
         fit = self.known or fitted_head(
             self.splits, features, labels[chosen], network.widths, weights

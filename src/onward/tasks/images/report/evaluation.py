@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.engine.intervals import is_whole
+from onward.engine.secrets import redact
 from onward.inference.answers import Value
 from onward.task import Conclusion, Findings, Metrics
 from onward.tasks.images import operating_point
@@ -46,7 +47,7 @@ class Evaluation:
     def images(self, split: str) -> list[ImageRecord]:
         if split == "val" and self.out_of_fold:
             return self.images_of(self.out_of_fold)
-        return self.selection.of(split)
+        return list(self.selection.of(split))
 
     def images_of(self, answers: Outputs) -> list[ImageRecord]:
         images = self.selection.of(answers.split)
@@ -164,7 +165,9 @@ class Evaluation:
 
     def _source(self) -> str:
         data, selection = self.config.data, self.selection
-        folder = data.root or self.splits.image_sets["train"].cache.reader.store.describe("")
+        folder = redact(
+            data.root or self.splits.image_sets["train"].cache.reader.store.describe("")
+        )
         is_built_in = not (data.root or data.labels)
         name = data.dataset or ("digits" if is_built_in else Path(folder).resolve().name)
         if selection.is_other:

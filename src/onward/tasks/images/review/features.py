@@ -77,7 +77,7 @@ def features_of(
     encoder = encoder_for(config, network, cache.reader.preprocessing)
 
     def plain(image: ImageRecord) -> Tensor:
-        return encoder.preprocessing.fit_pixels(cache[image.slot])
+        return encoder.preprocessing.fit_pixels(cache[image])
 
     rows = encoder.rows(images, plain, int(config.finetune.cache_gb * 10**9))
     return Features(rows, network.widths)

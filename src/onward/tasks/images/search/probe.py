@@ -10,15 +10,15 @@ from torch import Tensor
 
 from onward.config.schema import AUTO
 from onward.engine.checkpoint.monitor import direction
-from onward.engine.console import silenced
 from onward.engine.errors import UserError
 from onward.engine.resume.seeding import derive_seed
 from onward.tasks.images import defaults, resolving
 from onward.tasks.images.config import ImageConfig
-from onward.tasks.images.data.cache import ImageCache, Reader
+from onward.tasks.images.data.cache import ImageCache
 from onward.tasks.images.data.datasets import ImageSplits
 from onward.tasks.images.data.listing import ImageRecord
-from onward.tasks.images.data.preparing import DataStats, decoded
+from onward.tasks.images.data.preparing import DataStats
+from onward.tasks.images.data.reader import Reader
 from onward.tasks.images.defaults import GOOD_ENOUGH, Candidate
 from onward.tasks.images.model.building import NetworkBuilder, class_weights
 from onward.tasks.images.model.feature_cache import CHUNK
@@ -46,7 +46,7 @@ class Sample:
 
     @classmethod
     def whole(cls, data: ImageSplits) -> "Sample":
-        return cls(data.selection.of("train"), data.selection.of("val"))
+        return cls(list(data.selection.of("train")), list(data.selection.of("val")))
 
     @classmethod
     def part(cls, data: ImageSplits, count: int) -> "Sample":
@@ -177,8 +177,8 @@ class Probe:
         if sample.counts not in self._heads:
             data, config = self.data, self.config
             if self._pixels is None and sample == Sample.whole(data):
-                with silenced():  # the run has said what is wrong with its files
-                    self._pixels = decoded(config.data, self.stats, self.encoder.preprocessing)[1]
+                self._pixels = data.image_sets["train"].cache.at(self.encoder.preprocessing)
+                self._pixels.warm(data.selection.images)
             self._heads[sample.counts] = fitted_head(
                 data,
                 self._features(sample.train, self._plain),
@@ -217,7 +217,7 @@ class Probe:
     def _plain(self, image: ImageRecord) -> Tensor:
         """A sample is not worth decoding all images at this size."""
         if self._pixels is not None:
-            return self.encoder.preprocessing.fit_pixels(self._pixels[image.slot])
+            return self.encoder.preprocessing.fit_pixels(self._pixels[image])
         read = self._reader.read(image.name)
         if read.pixels is None or read.digest != image.digest:
             raise UserError(

@@ -1,0 +1,1 @@
+"""Reading files in place from archives and from remote stores."""
