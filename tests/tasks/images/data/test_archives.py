@@ -169,7 +169,7 @@ def test_a_tar_is_scanned_as_it_was_written_or_refused(members, form, seed):
                 written[name] = content
     content = bytearray(stream.getvalue())
     found, rest = scan_tar(stream, 0, "a.tar")
-    assert {m.name: content[m.offset : m.offset + m.size] for m in found} == written and not rest
+    assert {name: content[at : at + size] for name, at, size, *_ in found} == written and not rest
     content[random.Random(seed).randrange(512)] ^= 0x20
     try:
         assert scan_tar(io.BytesIO(content), 0, "a.tar")[0] == found  # the sum's own padding

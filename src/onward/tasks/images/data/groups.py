@@ -98,7 +98,9 @@ def _candidates(listing: Listing) -> Iterator[Ids]:
             yield Ids(f"the column {header}", values, SUBJECT if is_sure else PLACE, is_sure)
     if not isinstance(listing.store, Files):
         return
-    yield Ids("the id in their paths", [_found(TAGGED, name) for name in names], PLACE, True)
+    everything = "\n".join(names).casefold()
+    if any(word in everything for word in SUBJECTS.split("|")):  # much quicker than the pattern
+        yield Ids("the id in their paths", [_found(TAGGED, name) for name in names], PLACE, True)
     if listing.store.has_blocks:  # a shard is no group, and its samples are only numbered
         return
     for folders in zip_longest(*(name.split("/")[:-1] for name in names)):

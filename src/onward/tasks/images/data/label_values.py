@@ -65,7 +65,8 @@ def _relabelled(listing: Listing, labels: dict[str, list[str]], dropped: set[str
         if is_hidden and image.split == "test":
             unused[UNLABELLED_TEST] += 1
         elif names or (is_multilabel and not (image.label and NO_LABEL.fullmatch(image.label))):
-            images.append(image._replace(label=JOINER.join(names)))
+            label = JOINER.join(names)
+            images.append(image if label == image.label else image._replace(label=label))
         elif image.label in dropped:
             unused["data.label_map leaves them out"] += 1
         else:

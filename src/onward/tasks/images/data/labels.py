@@ -140,7 +140,9 @@ class LabelTable:
     def labels(self, choice: list[int]) -> list[str | None]:
         """Each row's, as it is written. None if the row is to be left out."""
         if len(choice) == 1:
-            return [composed(BOXES.sub(r"\1", cell)) for cell in self.cells[choice[0]]]
+            cells = self.cells[choice[0]]
+            plain = {cell: composed(BOXES.sub(r"\1", cell)) for cell in set(cells)}
+            return list(map(plain.get, cells))
         is_named = list(map(bool, self.files))
         flags = {c: list(map(operator.mul, self.cells[c], is_named)) for c in choice}
         return columns.flagged(self.header, flags, self.rules.label_map)

@@ -42,6 +42,10 @@ class ImageRecord(NamedTuple):
     is_unscored: bool = False
     """It lies in val or test, but the model is trained on it, so no score counts it."""
 
+    def in_split(self, split: str | None) -> "ImageRecord":
+        """`_replace` takes four times as long, which tells on a million images."""
+        return tuple.__new__(ImageRecord, (*self[:2], split, *self[3:]))
+
 
 class Question(UserError):
     """The data can be read in several ways. Each answer is the settings that choose one."""

@@ -241,7 +241,7 @@ class Source:
         if any(splits.values()):
             homes = dict(zip(samples.cells[0], samples.shards, strict=True))
             images = [
-                p._replace(split=p.split or splits[home])
+                p.in_split(p.split or splits[home])
                 for p in images
                 if (home := homes[p.name]) in splits
             ]

@@ -4,6 +4,7 @@ StableSplitter chooses an image's split from a hash of its content, so it outlas
 """
 
 import base64
+import bisect
 import hashlib
 import logging
 import math
@@ -118,14 +119,16 @@ class Splitter:
     ) -> list[ImageRecord]:
         """Give every image a split. Those that `earlier` has, by name, keep the one they had."""
         if not self.draws(images):
-            return [image._replace(split=image.split or "train") for image in images]
+            return [image if image.split else image.in_split("train") for image in images]
         if self.fold is None:
-            return [p if p.split == "test" else p._replace(split="train") for p in images]
+            return [p if p.split == "test" else p.in_split("train") for p in images]
         shared = [image for image in images if image.split != "test"]
         strata = OBJECTIVES[problem].strata([image.label for image in shared])
-        shared = [p._replace(label=s) for p, s in zip(shared, strata, strict=True)]
+        shared = [
+            p if p.label == s else p._replace(label=s) for p, s in zip(shared, strata, strict=True)
+        ]
         decided = self._draw(shared, earlier)
-        return [image._replace(split=decided.get(image.name, "test")) for image in images]
+        return [image.in_split(decided.get(image.name, "test")) for image in images]
 
     def draws(self, images: list[ImageRecord]) -> bool:
         """Whether it chooses the validation images, as opposed to taking the data's own."""
@@ -136,8 +139,10 @@ class Splitter:
 
     def side_of(self, unit: Unit, earlier: dict[str, str]) -> str | None:
         """Where the run has put it, or else the runs before it."""
-        sides, history = {earlier.get(image.name) for image in unit}, self.history
-        if known := sides & {"train", "val"}:
+        history = self.history
+        if not (earlier or history.trained or history.validated or history.groups):
+            return None
+        if known := {earlier.get(image.name) for image in unit} & {"train", "val"}:
             return "train" if "train" in known else "val"
         if any(map(history.has_trained_on_its_like, unit)):
             return "train"
@@ -262,6 +267,8 @@ class StableSplitter(Splitter):
 
     def _lot(self, unit: Unit) -> float:
         """From 0 to 1. A group draws by its name, so it may gain and lose images."""
+        if len(unit) == 1:
+            return _uniform(self.seed, unit[0].group or unit[0].digest)
         groups = [image.group for image in unit if image.group]
         return _uniform(self.seed, min(groups) if groups else min(p.digest for p in unit))
 
@@ -285,14 +292,18 @@ class StableSplitter(Splitter):
                 chosen.append(unit)
             return fits
 
-        left = []
-        for unit in units:
-            is_lacking = any(in_val[image.label] < least[image.label] for image in unit)
-            if not ((is_lacking or self._lot(unit) < self.val_fraction) and take(unit, most)):
-                left.append(unit)
+        def lacks(unit: Unit) -> bool:
+            return any(in_val[image.label] < least[image.label] for image in unit)
+
+        drawn = bisect.bisect_left(units, self.val_fraction, key=self._lot)
+        left = [unit for unit in units[:drawn] if not take(unit, most)]
+        if all(in_val[label] >= count for label, count in least.items()):
+            return chosen
+        left += [unit for unit in units[drawn:] if not (lacks(unit) and take(unit, most))]
         for unit in sorted(left, key=len):  # too large, but better than no image of a class
-            is_minor = all(2 * n <= totals[label] for label, n in _counts(unit).items())
-            if not in_val or (is_minor and not all(in_val[image.label] for image in unit)):
+            if all(in_val[image.label] for image in unit):
+                continue
+            if not in_val or all(2 * n <= totals[label] for label, n in _counts(unit).items()):
                 take(unit, all_but_one)
         return chosen
 
@@ -323,14 +334,17 @@ def stored_splitter(values: dict[str, Any]) -> Splitter:
 
 def _content_units(images: list[ImageRecord], parted: Collection[str] = ()) -> list[Unit]:
     """Images are joined by their groups and, but for the `parted` classes, by being copies."""
-    joined, first = DisjointSet(range(len(images))), dict[Hashable, int]()
+    joined, first = DisjointSet(), dict[Hashable, int]()
     for index, image in enumerate(images):
         copies = None if image.label in parted else image.original or image.digest
-        for bond in filter(None, (image.group, copies)):
-            joined.merge(index, first.setdefault(bond, index))
-    units = defaultdict(list)
+        for bond in (image.group, copies):
+            if bond and (other := first.setdefault(bond, index)) != index:
+                joined.add(other)
+                joined.add(index)
+                joined.merge(index, other)
+    roots, units = {index: joined[index] for index in joined}, defaultdict(list)
     for index, image in enumerate(images):
-        units[joined[index]].append(image)
+        units[roots.get(index, index)].append(image)
     return list(units.values())
 
 

@@ -12,11 +12,12 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from onward.engine.errors import UserError
 
 HEADER = 512
+END = bytes(HEADER)
 ZIP_HEADER = struct.Struct("<8xH16xHH")
 DECOMPRESSORS = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 SIDECARS = (".cls", ".class", ".label", ".txt", ".json")
@@ -28,18 +29,11 @@ SEGMENT = 2**28
 UNPACK = "Unpack it, and give the folder."
 
 
-class Member(NamedTuple):
-    name: str
-    offset: int
-    length: int
-    """Of its bytes in the archive."""
-    size: int
-    """Of its content."""
-    check: int = 0
-    """In a zip its CRC-32, and in a tar its digest."""
-    text: str | None = None
-    link: str | None = None
-    """The member that has its content."""
+Member = tuple[str, int, int, int, int, str | None, str | None]
+FIELDS = ("name", "offset", "length", "size", "check", "text", "link")
+"""`length` is that of its bytes in the archive, and `size` that of its content. `check` is a zip's
+CRC-32, or in a tar its digest. `text` is a sidecar's, and `link` the member that has its content.
+"""
 
 
 def digest_of_bytes(content: bytes) -> int:
@@ -82,66 +76,64 @@ def scan_tar(stream: BinaryIO, start: int, place: str) -> tuple[list[Member], in
     """The members of one segment, and where the next begins. tarfile takes ten times as long."""
     members, at, extended = list[Member](), stream.seek(start), dict[bytes, bytes]()
     while extended or at < start + SEGMENT:
-        header = stream.read(HEADER)
-        if not header[:1].strip(b"\0") and len(header) == header.count(0) == HEADER:
+        if (header := stream.read(HEADER)) == END:
             if stream.read(2**20).strip(b"\0"):
                 raise ValueError(f"it ends at byte {at}, and more follows")
             return members, None
-        if len(header) < HEADER or not _has_right_sum(header):
-            raise ValueError(f"there is no tar header at byte {at}")
-        kind, size = header[156:157], int(extended.get(b"size") or _number(header[124:136]))
+        kind, size = header[156:157], _size_in(header, at)
         is_about_next = kind in b"xXLK"
+        size = int(extended[b"size"]) if b"size" in extended and not is_about_next else size
         if not 0 <= size <= (2**20 if is_about_next else LARGEST_MEMBER):
             raise UserError(f"{place} has a member of {size:,} bytes, which is too large.", UNPACK)
-        content, offset = stream.read(size), at + HEADER
-        at = offset + size + len(stream.read(-size % HEADER))
+        offset, padded = at + HEADER, stream.read(size + -size % HEADER)
+        content, at = padded[:size], offset + len(padded)
         if len(content) < size or at % HEADER:
             raise EOFError("it ends inside a member")
         if kind in b"LK":
             extended[b"path" if kind == b"L" else b"linkpath"] = content.rstrip(b"\0")
         elif is_about_next:
-            extended |= _pax_records(content)
+            if b"path=" in content or b"size=" in content:  # most hold only a time
+                extended |= _pax_records(content)
+        elif kind == b"S" or b"GNU.sparse" in extended:
+            raise UserError(f"{place} has sparse files, which cannot be read in place.", UNPACK)
         else:
-            if kind == b"S" or b"GNU.sparse" in extended:
-                raise UserError(f"{place} has sparse files, which cannot be read in place.", UNPACK)
             if kind in b"0\x00712":
                 members.append(_tar_member(header, extended, offset, content))
             extended = {}
     return members, at
 
 
+def _size_in(header: bytes, at: int) -> int:
+    """The low half of Adler-32 is the sum of the bytes, and is much quicker than `sum`."""
+    stored, size = header[148:156], header[124:136]
+    total = (zlib.adler32(header, 0) & 0xFFFF) - (zlib.adler32(stored, 0) & 0xFFFF) + 8 * ord(" ")
+    try:
+        if len(header) == HEADER and not (total - int(stored.rstrip(b" \0"), 8)) % 65521:
+            is_large = size[0] == 0x80  # GNU writes those in binary
+            return int.from_bytes(size[1:]) if is_large else int(size.rstrip(b" \0") or b"0", 8)
+    except ValueError:
+        pass
+    raise ValueError(f"there is no tar header at byte {at}")
+
+
 def _tar_member(header: bytes, extended: dict[bytes, bytes], offset: int, content: bytes) -> Member:
     path = extended.get(b"path") or header[:100].partition(b"\0")[0]
     if header[345] and header[257:263] == b"ustar\0" and b"path" not in extended:
         path = header[345:500].partition(b"\0")[0] + b"/" + path
-    name, size = path.decode(errors="surrogateescape"), len(content)
-    if (kind := header[156:157]) in b"12":
+    name, size = _tidy(path.decode("utf-8", "surrogateescape")), len(content)
+    if header[156] in b"12":
         target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-        folder = posixpath.dirname(name) if kind == b"2" else ""
-        link = posixpath.join(folder, target.decode(errors="surrogateescape"))
-        return Member(_tidy(name), offset, 0, 0, link=_tidy(link))
+        folder = posixpath.dirname(name) if header[156:157] == b"2" else ""
+        link = posixpath.join(folder, target.decode("utf-8", "surrogateescape"))
+        return name, offset, 0, 0, 0, None, _tidy(link)
     if size <= LARGEST_SIDECAR and name.endswith(SIDECARS):
-        return Member(_tidy(name), offset, size, size, 0, content.decode(errors="replace"))
-    return Member(_tidy(name), offset, size, size, digest_of_bytes(content))
-
-
-def _has_right_sum(header: bytes) -> bool:
-    """The low half of Adler-32 is the sum of the bytes, and is much quicker than `sum`."""
-    total = zlib.adler32(header[:148] + b" " * 8 + header[156:], 0) & 0xFFFF
-    return total == _number(header[148:156]) % 65521
-
-
-def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # GNU's form for large numbers
-        return int.from_bytes(field[1:])
-    with suppress(ValueError):
-        return int(field.partition(b"\0")[0].strip() or b"0", 8)
-    return -1
+        return name, offset, size, size, 0, content.decode("utf-8", "replace"), None
+    return name, offset, size, size, digest_of_bytes(content), None, None
 
 
 def _pax_records(content: bytes) -> dict[bytes, bytes]:
     """Each is `LENGTH KEY=VALUE` and a line break."""
-    records, at = {b"": b""}, 0
+    records, at = {}, 0
     while at < len(content) and content[at]:
         space = content.index(b" ", at)
         if (end := at + int(content[at:space])) <= space:
@@ -156,7 +148,7 @@ def scan_zip(stream: BinaryIO, place: str) -> list[Member]:
     with zipfile.ZipFile(stream) as archive:
         entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
     refuse_bomb(place, size, sum(entry.file_size for entry in entries))
-    ends, members = [*(entry.header_offset for entry in entries), size][1:], []
+    ends, members = [*(entry.header_offset for entry in entries), size][1:], list[Member]()
     for entry, end in zip(entries, ends, strict=True):
         name, start = entry.filename.replace("\\", "/"), entry.header_offset
         if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
@@ -168,7 +160,7 @@ def scan_zip(stream: BinaryIO, place: str) -> list[Member]:
                 name = name.encode("cp437").decode()
         length = min(end - start, entry.compress_size + 2**17, LARGEST_MEMBER)
         if not name.endswith("/"):
-            members.append(Member(_tidy(name), start, length, entry.file_size, entry.CRC))
+            members.append((_tidy(name), start, length, entry.file_size, entry.CRC, None, None))
     return members
 
 

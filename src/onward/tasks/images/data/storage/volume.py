@@ -22,7 +22,7 @@ from onward.engine.files import cache_home, digest, writing
 from onward.engine.walk import is_ignored
 from onward.tasks.images.data.listing import decoded_name, encoded_names, file_stamp
 from onward.tasks.images.data.storage import archives
-from onward.tasks.images.data.storage.archives import Member, compression_of
+from onward.tasks.images.data.storage.archives import compression_of
 from onward.tasks.images.data.storage.location import ARCHIVE, BLOCK, File, Location
 from onward.tasks.images.data.storage.pieces import Notes, Pieces, key_digest, size_on_disk
 from onward.tasks.images.data.storage.prefetching import Prefetcher, ahead
@@ -287,16 +287,17 @@ class Volume:
                     found += members
         folder = "" if self.location.is_one_archive else ARCHIVE.sub("", archive.name) + "/"
         by_name = {member[0]: member for member in found}  # the last one counts, as in unpacking
+        may_ignore = is_ignored("/".join(by_name))  # one search is quicker than one for each
         kept = {
             name: by_name.get(member[-1], member)  # a link to elsewhere is an empty file
             for name, member in by_name.items()
-            if name and not is_ignored(name)
+            if name and not (may_ignore and is_ignored(name))
         }
         if max(map(len, kept), default=0) > archives.LONGEST_NAME:
             raise UserError(
                 f"{place} has a name of over {archives.LONGEST_NAME} letters.", archives.UNPACK
             )
-        values = dict(zip(Member._fields, zip(*kept.values(), strict=True), strict=False))
+        values = dict(zip(archives.FIELDS, zip(*kept.values(), strict=True), strict=False))
         columns = {key: np.array(values.get(key, ()), kind) for key, kind in NUMBERS.items()}
         columns["name"] = encoded_names([folder + name for name in kept])
         columns["file"] = np.full(len(kept), file, "u4")
