@@ -11,6 +11,7 @@ from onward.config.inheritance import defaults
 from onward.config.schema import AUTO
 from onward.engine.errors import UserError, require_choice
 from onward.engine.hardware.cores import available_cores
+from onward.engine.hardware.memory import release_memory
 from onward.task import Context
 from onward.tasks.images.config import ImageDataConfig, ImageDataSettings
 from onward.tasks.images.data import signal_checks
@@ -264,6 +265,8 @@ def prepare_splits(
             cache.warm(selection.images)
     else:
         selection, cache = _selected(config, context, stats, preprocessing)
+        if not data.decode_first:
+            release_memory()  # the lists of a million images took a gigabyte
     objective, is_refused = _objective(selection, context), False
     plainer = "data.augment" in config.resolved and WITHOUT_MIRRORING.get(str(data.augment))
     if plainer and context.training and not context.checkpoint_metadata:
