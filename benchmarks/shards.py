@@ -125,7 +125,9 @@ def reading(options: argparse.Namespace) -> None:
     samples = list(photos(options.photos) if options.photos else generated(50_000))
     folder = options.scratch / f"reading-{size}"
     shards = write_shards(folder / "tars", samples, each)
-    write_shards(shards, samples[:: len(samples) // 20], each, "val")
+    write_shards(
+        shards, [(samples[0][0] + b"val", 0)], each, "val"
+    )  # so that all else is trained on
     fit = transforms.Compose(
         [transforms.Resize(size), transforms.CenterCrop(size), transforms.PILToTensor()]
     )

@@ -104,6 +104,8 @@ class Preprocessing:
         """The whole image at working size, which is all that `fit` needs of it."""
         # JPEG's own reduction is coarse, so leave the last factor of two to the proper filter.
         image = self.sensor.decode(source, at_least=2 * max(sides(self.resize)))
+        if image.size[::-1] == sides(self.resize) == self.shape:
+            return image
         if self.fit_mode != "crop":
             return Image.fromarray(self.pixels(image))
         image = trimmed(image, self.to_dict())

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import threading
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -52,8 +53,7 @@ class PixelFile:
             raise ValueError("it is not this entry's index")
         self.digests = self.index["digest"].copy() if digests is None else digests
         self.is_damaged = False
-        self._file = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        weakref.finalize(self, os.close, self._file)
+        self._file, self._appenders = self._open(os.O_RDONLY), dict[tuple[int, int], int]()
 
     @classmethod
     def created(cls, folder: Path, digests: np.ndarray) -> "PixelFile":
@@ -94,18 +94,24 @@ class PixelFile:
         if (row := self._row(digest)) is None:
             return
         offset, content, (height, width, _) = NOT_KEPT, pixels.tobytes(), pixels.shape
-        with (
-            suppress(OSError),
-            self.path.open("ab", buffering=0) if has_room else nullcontext() as file,
-        ):
-            if (
-                file
-                and os.path.sameopenfile(file.fileno(), self._file)
-                and file.write(content) == len(content)
-            ):
-                offset = file.tell() - len(content)
+        with suppress(OSError):
+            if has_room and os.write(file := self._appender(), content) == len(content):
+                offset = os.lseek(file, 0, os.SEEK_CUR) - len(content)
         self.index[row] = digest, offset, 0, width, _crc(content, digest, height)
         self.index["height"][row] = height  # last, as another process may be reading the row
+
+    def _appender(self) -> int:
+        """Each writer needs a position of its own, which tells where its bytes have landed."""
+        if (writer := (os.getpid(), threading.get_ident())) not in self._appenders:
+            file = self._open(os.O_WRONLY | os.O_APPEND)
+            # If the entry was made anew meanwhile, that file is not ours, and writing fails.
+            self._appenders[writer] = file if os.path.sameopenfile(file, self._file) else -1
+        return self._appenders[writer]
+
+    def _open(self, flags: int) -> int:
+        file = os.open(self.path, flags | getattr(os, "O_BINARY", 0))
+        weakref.finalize(self, os.close, file)
+        return file
 
     def _row(self, digest: int) -> int | None:
         row = int(self.digests.searchsorted(np.uint64(digest)))

@@ -34,6 +34,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000
 HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TURNING = {"exif", "xmp"}  # where a JPEG may say which way is up
 PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 
 
@@ -56,6 +57,10 @@ def decode(source: Source, at_least: int | None = None) -> Image.Image:
             image.draft(None, (at_least, at_least))
         with memory.room_for(image):
             image.load()
+            is_plain = image.format == "JPEG" and image.mode == "RGB" and image is not source
+            if is_plain and not image.info.keys() & TURNING:  # a small one would spend long below
+                image.info = {}
+                return image
             rgb = _rgb(image)
         # Copy only the orientation: exif_transpose fails on some odd values in other tags.
         with suppress(Exception):  # broken metadata says nothing about the pixels
