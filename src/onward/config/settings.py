@@ -287,9 +287,8 @@ class Settings(Section):
         if data.run_name and data.labels:  # `_name_` stands for the built-in data
             unnamed = Path(data.labels).stem if isinstance(data.labels, str) else "labels"
         dataset = name if isinstance(name := getattr(data, "dataset", None), str) else None
-        return str(
-            self.name or redact(str(data.root or dataset or unnamed)).rstrip("/").rpartition("/")[2]
-        )
+        source = re.sub(r"(://.*?)\?.*", r"\1", redact(str(data.root or dataset or unnamed)))
+        return str(self.name or source.rstrip("/").rpartition("/")[2])
 
     def in_folder(self, run: Path | None) -> Self:
         """A copy whose `${run_dir}`s name this folder; if None, the run's own or a scratch one."""

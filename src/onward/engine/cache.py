@@ -24,7 +24,10 @@ DISK_RESERVE = 2 * 10**9
 
 
 class Entry:
-    """An entry that is in use. Others of this process leave it the room that it has claimed."""
+    """An entry that is in use. Others of this process leave it the room that it has claimed.
+
+    So whichever claims first is served first, and a later one may get nothing.
+    """
 
     def __init__(self, folder: Path, limit: int) -> None:
         """`limit` bounds all the entries beside it together."""

@@ -86,6 +86,18 @@ def test_an_index_that_may_be_wrong_is_made_again(tmp_path, listings, change):
     assert now.description() == launch(root, tmp_path / "fresh", **settings).description()
 
 
+def test_pixels_leave_room_for_what_is_unpacked(tmp_path, monkeypatch):
+    root = write_classes(tmp_path / "data", size=(12, 12), cat=40, dog=40)
+    archive, settings = shutil.make_archive(root, "gztar", root), {"data.cache_gb": 3e-4}
+    pixels = []
+    for launches in range(2):
+        monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / str(launches)))
+        pixels.append(
+            plain_pixels(launch(archive, tmp_path / "run", **settings | {"data.fit": "pad"}))
+        )
+    assert (pixels[0] == pixels[1]).all()
+
+
 def test_an_edited_table_is_read_again(tmp_path):
     root, table = write_classes(tmp_path / "data", images=8), tmp_path / "labels.csv"
     for labels in ("ab", "xy"):

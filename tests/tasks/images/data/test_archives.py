@@ -254,3 +254,19 @@ def test_notes_beside_the_images_do_not_make_class_folders_shards(root):
     for path in write_classes(root, cat=5, dog=5).rglob("*.png"):
         path.with_suffix(".txt").write_text("a caption")
     assert_same_data(build(packed(root, "tar"), max_skipped=1), build(root, max_skipped=1))
+
+
+def test_notes_beside_the_images_are_not_taken_for_labels(root):
+    members = {f"images/{n}.png": png(n) for n in range(12)}
+    members |= {f"images/{n}.txt": [b"day", b"night"][n % 2] for n in range(12)}
+    table = "\n".join(["file,label", *(f"{n}.png,{'abc'[n % 3]}" for n in range(12))]).encode()
+    assert build(write_tar(root / "a.tar", members | {"labels.csv": table})).classes == [*"abc"]
+    with pytest.raises(Question, match=r"data\.columns\.label=txt"):
+        build(write_tar(root / "b.tar", members))
+
+
+def test_other_files_may_lie_beside_shards(root):
+    (write_shards(root) / "scripts").mkdir()
+    for name in ("scripts/make.py", "README.md", "shard-000.idx", "shard-000.parquet"):
+        (root / name).write_text("something")
+    assert len(build(write(root, "logo.png")).selection.images) == 60

@@ -216,6 +216,14 @@ def test_a_cache_near_its_bound_keeps_what_this_launch_has_built(photos, cache_f
     assert sum(path.stat().st_size for path in cache_folder.rglob("*.u8")) <= 1.05 * size
 
 
+def test_a_lower_bound_keeps_what_still_fits(photos, reads, said):
+    expected = items(data := build(photos))
+    size = (data.datasets["val"].cache.entry.folder / "pixels.u8").stat().st_size
+    reads.clear()
+    assert torch.equal(items(build(photos, cache_gb=(size - 10) / 1e9)), expected)
+    assert len(set(reads)) == 1 and "damaged" not in said.text
+
+
 def test_a_large_set_is_decoded_as_it_is_read(root, reads, monkeypatch, said):
     write_classes(root, ["train", "val"], cat=20, dog=20)
     for name in ("train/cat/7.png", "val/dog/7.png"):

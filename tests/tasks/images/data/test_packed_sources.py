@@ -11,7 +11,14 @@ import pytest
 import torch
 
 from onward.engine.errors import UserError
-from tests.tasks.images.data.building import build, fitting, photo, plain_pixels, write_classes
+from tests.tasks.images.data.building import (
+    build,
+    data_module,
+    fitting,
+    photo,
+    plain_pixels,
+    write_classes,
+)
 
 
 def write_shard(path, labels, names=None):
@@ -78,8 +85,8 @@ def test_a_mistyped_data_set_gets_the_nearest_name():
         build(None, dataset="Fashion-MNIST")
 
 
-@pytest.mark.parametrize(("cache_gb", "most"), [(1, 1), (0, 8)])
-def test_a_row_group_is_read_a_few_times_at_most(root, monkeypatch, cache_gb, most):
+@pytest.mark.parametrize("cache_gb", [1, 2e-4, 0])
+def test_a_row_group_is_read_once(root, monkeypatch, cache_gb):
     write_shard(root / "all.parquet", ["a", "b"] * 60)
     groups, read = Counter(), pq.ParquetFile.read_row_group
 
@@ -88,6 +95,5 @@ def test_a_row_group_is_read_a_few_times_at_most(root, monkeypatch, cache_gb, mo
         return read(self, group, **options)
 
     monkeypatch.setattr(pq.ParquetFile, "read_row_group", counted)
-    build(root, cache_gb=cache_gb, augment="none")
-    assert len(groups) == 40 and max(groups.values()) <= most
-    assert groups.total() <= 40 * most
+    list(data_module(root, cache_gb=cache_gb).train_dataloader())
+    assert groups == Counter(range(40))

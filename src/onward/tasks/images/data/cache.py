@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -100,6 +100,13 @@ class PixelFile:
         self.index[row] = digest, offset, 0, width, _crc(content, digest, height)
         self.index["height"][row] = height  # last, as another process may be reading the row
 
+    def cut(self, size: int) -> None:
+        """Give up the images that lie past `size` bytes."""
+        index = self.index
+        is_past = index["offset"] + 3 * index["height"].astype(np.int64) * index["width"] > size
+        index["offset"][is_past] = NOT_KEPT
+        os.truncate(self.path, size)
+
     def _appender(self) -> int:
         """Each writer needs a position of its own, which tells where its bytes have landed."""
         if (writer := (os.getpid(), threading.get_ident())) not in self._appenders:
@@ -136,6 +143,7 @@ class ImageCache:
         )
         self.entry = Entry(cache_home() / "pictures" / name, limit)
         self._reported: set[object] = set()
+        reader.store.reserve()  # first, as pixels would take all the room that is left
         self._file = self._opened() if limit else None
 
     def at(self, preprocessing: Preprocessing) -> "ImageCache":
@@ -150,7 +158,7 @@ class ImageCache:
             return pixels
         if self._file and self._file.is_damaged and self._is_news(self._file.path):
             warn_of_damage(self._file.path)
-        read = self._kept(image, self._read(image))
+        self._keep(image, read := self._read(image))
         if read.pixels is not None:
             return read.pixels
         if not read.digest:
@@ -160,7 +168,11 @@ class ImageCache:
             log.warning("%s: %s. Training sees a grey image in its place.", place, read.problem)
         return np.full((*self.reader.preprocessing.shape, 3), PADDING, np.uint8)
 
-    def fill(self, images: Sequence[ImageRecord]) -> dict[str, str]:
+    def fill(
+        self,
+        images: Sequence[ImageRecord],
+        use: Callable[[ImageRecord, np.ndarray], Any] | None = None,
+    ) -> dict[str, str]:
         """Decode those that never were. Returns why each that cannot be read cannot, by name."""
         records, problems = Records.of(images), {}
         with self.entry.lock() if self._file else nullcontext():  # a second process finds them done
@@ -174,8 +186,11 @@ class ImageCache:
             for image, read in zip(
                 wanted, track(reads, "Reading images", len(wanted)), strict=True
             ):
-                if self._kept(image, read).pixels is None:
+                self._keep(image, read)
+                if read.pixels is None:
                     problems[image.name] = read.problem
+                elif use:
+                    use(image, read.pixels)
         if self._file and (count := np.count_nonzero(self._rows(records, "offset") == NOT_KEPT)):
             room = "the cache (data.cache_gb, or the free disk space)"
             log.info("%d images do not fit in %s and are decoded each time.", count, room)
@@ -228,8 +243,9 @@ class ImageCache:
         try:
             with self.entry.lock() if self.entry.claimed else nullcontext():
                 try:
-                    if self.entry.claim((file := PixelFile(folder, self.digests)).size):
-                        return file
+                    if not self.entry.claim((file := PixelFile(folder, self.digests)).size):
+                        file.cut(self.entry.claimed)
+                    return file
                 except (ValueError, EOFError):
                     warn_of_damage(folder / "index.npy")
                 except FileNotFoundError:
@@ -250,13 +266,12 @@ class ImageCache:
                 return Read(image.digest, pixels)
         return self.reader.read(image.name)
 
-    def _kept(self, image: ImageRecord, read: Read) -> Read:
+    def _keep(self, image: ImageRecord, read: Read) -> None:
         if read.digest and read.digest != image.digest:
             raise self._changed(image)
         if self._file and read.pixels is not None:
             has_room = self.entry.grow(self._file.size + read.pixels.nbytes)
             self._file.put(image.digest, read.pixels, has_room)
-        return read
 
     def _changed(self, image: ImageRecord) -> UserError:
         return UserError(

@@ -258,10 +258,13 @@ def _candidates(listing: Listing, cache: ImageCache) -> dict[int, Candidate]:
     tiny = THUMBNAILS.with_options("squash", fit.levels, fit.bands)
     reader = replace(cache.reader, store=listing.store, preprocessing=tiny)
     pixels = ImageCache(reader, (image.digest for image in images), cache.limit)
-    problems = pixels.fill(images)
-    found = {
-        image.digest: Candidate(listing.store, image.name, image.label, thumbnail(pixels[image]))
-        for image in track(images, "Looking for duplicates", unit="images")
-        if image.name not in problems
-    }
-    return dict(sorted(found.items(), key=lambda pair: pair[0]))
+    found: dict[int, Candidate] = {}
+
+    def add(image: ImageRecord, own: np.ndarray) -> None:
+        found[image.digest] = Candidate(listing.store, image.name, image.label, thumbnail(own))
+
+    problems = pixels.fill(images, add)  # at once, as the cache may have no room for them
+    for image in track(images, "Looking for duplicates", unit="images"):
+        if image.digest not in found and image.name not in problems:
+            add(image, pixels[image])
+    return {digest: found[digest] for digest in sorted(found)}

@@ -13,6 +13,7 @@ from onward.engine.checkpoint.state_dicts import read_entries
 from onward.engine.console import silenced
 from onward.engine.errors import OnwardError, UserError
 from onward.engine.run import Run
+from onward.engine.secrets import is_masked
 from onward.engine.walk import walk_names
 from onward.inference.manifests import ExportManifest, find_export
 from onward.task import origin_of
@@ -73,7 +74,10 @@ class EarlierRun:
         names = {image.name for image in manifest.images if image.split == "train"}
         with suppress(OnwardError), silenced():
             config = ImageDataConfig.parse(with_defaults(self.settings, ImageDataConfig))
-            if names and (config.data.root or config.data.labels) and not config.data.dataset:
+            sources = config.data.root, config.data.labels
+            # A large set would take too long, and a secret URL is not stored.
+            is_open = config.data.decode_first and not (is_masked(sources) or config.data.dataset)
+            if names and any(sources) and is_open:
                 stored = manifest if config.data.stored_labels else SplitManifest()
                 listing = stored_listing(config.data, config.resolved, stored)
                 kept = [p for p in listing.images if composed(p.name) in names]

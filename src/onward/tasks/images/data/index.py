@@ -26,9 +26,11 @@ from onward.tasks.images.data.listing import ImageStore, Listing
 from onward.tasks.images.data.packed_files import PackedFiles, Shards, files_under
 from onward.tasks.images.data.records import Kind, Records
 from onward.tasks.images.data.selection import Selection
+from onward.tasks.images.data.sources import named_tables
 from onward.tasks.images.data.storage.location import Location
 from onward.tasks.images.data.storage.pieces import key_digest
-from onward.tasks.images.data.storage.volume import AnyPath, Columns, Volume, name_in
+from onward.tasks.images.data.storage.ranges import Columns, Ranges
+from onward.tasks.images.data.storage.volume import AnyPath, Volume, name_in
 
 VERSION = 1
 ALIGNMENT = 64
@@ -66,13 +68,10 @@ def can_be_indexed(config: ImageDataConfig, context: Context) -> bool:
 def stamp_of(config: ImageDataConfig) -> str:
     """Different whenever a file may be. It takes a listing of the files, and reads none."""
     data, stamps = config.data, hashlib.sha256()
-    tables: list[str] = []
-    map_text([data.labels, data.corrections], lambda table: tables.append(table) or table)  # type: ignore[func-returns-value]
+    tables = [*named_tables(data.labels), *data.correction_tables]
     for location in (Location.of(str(data.root)), *(Location.of(t, is_file=True) for t in tables)):
         with suppress(UserError, OSError):  # listing the images says what is wrong
-            for name in (
-                location.names() if location.is_remote or Path(location.base).is_dir() else ()
-            ):
+            for name in location.names():
                 stamps.update(repr(tuple(location.file(name))).encode())
     return stamps.hexdigest()
 
@@ -88,7 +87,8 @@ def read_index(config: ImageDataConfig, context: Context, stamp: str | None) -> 
     return None
 
 
-def write_index(index: Index, config: ImageDataConfig, folder: Path, stamp: str) -> None:
+def write_index(index: Index, config: ImageDataConfig, folder: Path, stamp: str) -> Index:
+    """Returns it as it is then mapped."""
     selection, records = index.selection, index.selection.records
     about = {
         "version": VERSION,
@@ -104,6 +104,7 @@ def write_index(index: Index, config: ImageDataConfig, folder: Path, stamp: str)
     arrays = {"digests": index.digests} | _named("images", records.columns)
     about["store"], stored = _stored(index.store, records, config)
     _write(folder / INDEX_FILE, about, arrays | stored)
+    return _index(*_mapped(folder / INDEX_FILE), config)
 
 
 def _settings(config: ImageDataConfig) -> Iterator[tuple[str, str]]:
@@ -123,8 +124,8 @@ def _fits(
         now == about["settings"].get(key) or (now == AUTO and key in about["resolved"])
         for key, now in _settings(config)
     )
-    trained_on = (context.checkpoint_metadata or about)["fingerprint"]
-    if not (all(are_same) and trained_on == about["fingerprint"]):
+    stored = context.checkpoint_metadata
+    if not all(are_same) or (stored and stored["fingerprint"] != about["fingerprint"]):
         return False
     return not stamp or (about["stamp"], about["split"]) == (
         stamp,
@@ -149,21 +150,20 @@ def _stored(
     about = {"kind": type(store).__name__, "shards": getattr(store, "shards", None)}
     if isinstance(store.root, Path):
         return about | {"inner": name_in(_top(config), store.root) or ""}, {}
-    volume, members = store.root.volume, store.root.volume.members
+    volume = store.root.volume
+    rows: Any = slice(None)
     if isinstance(store, PackedFiles):
-        places = volume.places(store.from_top(records.columns["name"]))
-        members = {key: column[np.sort(places)] for key, column in members.items()}
-    return about | {"inner": store.root.inner}, _named("files", volume.files) | _named(
-        "members", members
-    )
+        rows = np.sort(volume.rows(store.from_top(records.columns["name"])))
+    members = {key: column[rows] for key, column in volume.members.items() if key != "text"}
+    arrays = _named("files", volume.ranges.files) | _named("members", members)
+    return about | {"inner": store.root.inner}, arrays
 
 
 def _store(about: dict[str, Any], arrays: Columns, config: ImageDataConfig) -> ImageStore:
     limit, top = config.data.cache_bytes, _top(config)
     if files := _part("files", arrays):
-        top = Volume(
-            Location.of(str(config.data.root)), files, _part("members", arrays), limit
-        ).root
+        ranges = Ranges(Location.of(str(config.data.root)), files, limit)
+        top = Volume(ranges, _part("members", arrays)).root
     root: Any = top / about["inner"]
     if about["shards"] is None:
         return Shards(root) if about["kind"] == Shards.__name__ else files_under(root)

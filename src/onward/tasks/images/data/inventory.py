@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 OTHER_IMAGES = (".jfif", ".jpe", ".jp2", ".heif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga")
 IMAGES = (*folders.SUFFIXES, *OTHER_IMAGES)
 UNREAD = {
-    "archives": (".zip .tar .gz .tgz .bz2 .xz .7z .rar", "Unpack them, or give one as data.root."),
+    "archives": (
+        ".zip .tar .gz .tgz .bz2 .xz .7z .rar",
+        "Unpack them, or name them: data.root=FOLDER/*.tar",
+    ),
     "DICOM files": (".dcm .dicom .ima", "Convert DICOM to 16-bit PNG or TIFF, as with dcm2pnm."),
     "arrays": (".npy .npz .h5 .hdf5 .mat .nii .pkl .tfrecord .arrow", "Save arrays as images."),
     "videos": (".mp4 .avi .mov .mkv", "Save the videos' frames as images."),

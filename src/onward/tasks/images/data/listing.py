@@ -77,6 +77,10 @@ class ImageStore(ABC):
     def is_remote(self) -> bool:
         return "://" in str(self.root)
 
+    def reserve(self) -> int:
+        """Claim its room in the cache for what it downloads or unpacks. Returns the bytes."""
+        return 0
+
     def known_digests(self, names: Sequence[str]) -> np.ndarray:
         """0 for each that only reading it can tell."""
         return np.zeros(len(names), np.uint64)

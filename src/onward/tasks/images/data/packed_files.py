@@ -11,7 +11,7 @@ from onward.tasks.images.data import inventory
 from onward.tasks.images.data.decode import NamedBytes, Source, UnreadableImage
 from onward.tasks.images.data.file_index import NOTES
 from onward.tasks.images.data.listing import Files, encoded_names
-from onward.tasks.images.data.storage.location import ARCHIVE, File, Location
+from onward.tasks.images.data.storage.location import ARCHIVE, Location
 from onward.tasks.images.data.storage.volume import AnyPath, Volume, VolumePath
 
 
@@ -29,6 +29,9 @@ class PackedFiles(Files):
 
     def stamp(self, name: str) -> str:
         return self.root.volume.identity(self.root.prefix + name)
+
+    def reserve(self) -> int:
+        return self.root.volume.ranges.room
 
     def known_digests(self, names: Sequence[str]) -> np.ndarray:
         return self.root.volume.digests(self.from_top(encoded_names(names)))
@@ -71,7 +74,7 @@ def open_root(text: str, limit: int) -> tuple[AnyPath, list[str]]:
         found = [name for name in found if not ARCHIVE.search(name)]
     elif not location.is_remote and not any(map(ARCHIVE.search, found)):
         return Path(location.base), found
-    root = Volume.scanned(location, list(map(location.file, found)), limit).root / location.inner
+    root = Volume.at(location, found, limit).root / location.inner
     names = root.volume.names()
     if location.inner:
         names = [name.removeprefix(root.prefix) for name in names if name.startswith(root.prefix)]
@@ -85,8 +88,7 @@ def open_table_at(text: str, root: AnyPath | None, limit: int) -> AnyPath:
         return root / text.removeprefix(f"{root}/")
     if not (location.is_remote or location.inner):
         return Path(text).expanduser()
-    files: list[File] = list(map(location.file, location.names()))
-    return Volume.scanned(location, files, limit).root / (location.inner or location.pattern)
+    return Volume.at(location, location.names(), limit).root / (location.inner or location.pattern)
 
 
 def _are_archives_the_data(names: list[str]) -> bool:
@@ -100,8 +102,12 @@ def _are_archives_the_data(names: list[str]) -> bool:
         if not (ARCHIVE.search(name) or name.rpartition(".")[0] in stems)
     ]
     others = [name for name in others if name.endswith(".parquet") or not name.endswith(NOTES)]
-    is_data = any(name.endswith(".parquet") or "/" in name for name in others)
-    return not is_data and sum(name.endswith(inventory.IMAGES) for name in others) <= len(stems)
+    below = [name for name in others if "/" in name]
+    if any(n.endswith(".parquet") for n in others) or any(
+        n.endswith(inventory.IMAGES) for n in below
+    ):
+        return False
+    return max(len(below), sum(name.endswith(inventory.IMAGES) for name in others)) <= len(stems)
 
 
 def _require_folder(root: Path) -> None:

@@ -29,12 +29,13 @@ from onward.tasks.images.data.listing import (
 )
 from onward.tasks.images.data.storage.pieces import Notes, Pieces, key_digest
 from onward.tasks.images.data.storage.prefetching import Prefetcher, ahead
+from onward.tasks.images.data.storage.ranges import content_digest
 from onward.tasks.images.data.storage.volume import (
     IMAGES_AHEAD,
     AnyPath,
-    content_digest,
 )
 
+MOST_IN_MEMORY = 256 * 10**6
 PATH, CONTENT = b"p", b"c"  # the first byte of a cell that is laid out
 BOUND = struct.Struct("<QQ")
 _one_reader = threading.Lock()  # so that only one decoding thread reads each row group
@@ -52,6 +53,7 @@ class ParquetRows(ImageStore):
         self.root, self.limit, self.prefetcher = root, limit, Prefetcher()
         self.shards = shards or {}
         """For each file: its identity, its image column, each row group's first row, its size."""
+        self._recent: dict[object, bytes] = {}
 
     def add(self, file: str, column: str, metadata: pq.FileMetaData) -> None:
         groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
@@ -68,7 +70,9 @@ class ParquetRows(ImageStore):
         read = partial(self._pieces.read, key)
         if not (cell := _cell(read, row)):
             with _one_reader:
-                cell = _cell(read, row) or _cell(_slicer(self._laid_out(file, group)), row)
+                if not (cell := _cell(read, row)):
+                    self._remember(key, whole := self._laid_out(file, group))
+                    cell = _cell(lambda offset, length: whole[offset : offset + length], row)
         assert cell
         if cell.startswith(PATH):
             return self.root / cell[1:].decode()
@@ -79,8 +83,11 @@ class ParquetRows(ImageStore):
     def stamp(self, name: str) -> str:
         return str(self.shards[name.rpartition("#")[0]][:2])
 
+    def reserve(self) -> int:
+        return self._pieces.entry.claimed
+
     def prefetched(self, names: Iterable[str | None], by_block: bool) -> Iterator[str | None]:
-        if not self.is_remote or not self._pieces.entry.claimed:
+        if not self.is_remote or not self.reserve():
             return iter(names)
         asked: set[tuple[str, int]] = set()
 
@@ -102,7 +109,7 @@ class ParquetRows(ImageStore):
     def _pieces(self) -> Pieces:
         name = key_digest(sorted(shard[0] for shard in self.shards.values()))
         entry = Entry(cache_home() / "pictures" / f"rows-{name}", self.limit)
-        entry.claim(min(2 * sum(shard[3] for shard in self.shards.values()), self.limit // 2))
+        entry.claim(min(2 * self._size, self.limit // 2))
         return Pieces(entry)
 
     def _place(self, name: str) -> tuple[str, int, int]:
@@ -116,9 +123,21 @@ class ParquetRows(ImageStore):
         return identity, column, group
 
     def _laid_out(self, file: str, group: int) -> bytes:
-        content = _row_group(self.root / file, *(key := self._key(file, group)))
-        self._pieces.write(key, content)
+        if content := self._recent.get(key := self._key(file, group)):
+            return content
+        self._pieces.write(key, content := _row_group(self.root / file, *key[1:]))
         return content
+
+    def _remember(self, key: object, content: bytes) -> None:
+        """Where the cache cannot hold them all, the last row groups stay in memory too."""
+        room = MOST_IN_MEMORY * (self.reserve() < self._size)
+        self._recent[key] = content
+        while len(self._recent) > 1 and sum(map(len, self._recent.values())) > room:
+            del self._recent[next(iter(self._recent))]
+
+    @functools.cached_property
+    def _size(self) -> int:
+        return sum(shard[3] for shard in self.shards.values())
 
 
 def _cell(read: Callable[[int, int], bytes | None], row: int) -> bytes | None:
@@ -126,10 +145,6 @@ def _cell(read: Callable[[int, int], bytes | None], row: int) -> bytes | None:
         return None
     start, end = BOUND.unpack(bounds)
     return read(start, end - start)
-
-
-def _slicer(content: bytes) -> Callable[[int, int], bytes]:
-    return lambda offset, length: content[offset : offset + length]
 
 
 def holds_images(path: AnyPath) -> bool:
@@ -194,9 +209,8 @@ def _class_names(schema: pa.Schema, column: str) -> dict[Any, str]:
         return {}
 
 
-@functools.lru_cache(maxsize=4)  # for those that do not fit into the cache
-def _row_group(path: AnyPath, identity: str, column: str, group: int) -> bytes:
-    """Where each cell begins, and then the cells. `identity` tells a rewritten file apart."""
+def _row_group(path: AnyPath, column: str, group: int) -> bytes:
+    """Where each cell begins, and then the cells."""
     with _opened(path) as shard:
         stored = shard.read_row_group(group, columns=[column], use_threads=False)[column]
     cells = []

@@ -53,6 +53,7 @@ LONG = 1.6  # photos are 4:3 or 3:2
 MOST_DECODED_FIRST = 100_000
 CHECKED = 1000
 """Images of a larger set that are decoded at its start, to find a fault that many have."""
+INDEXED_FACTS = ("typical", "train", "val", "built_in", "levels", "bands")
 C = TypeVar("C", bound=ImageDataConfig)
 
 
@@ -103,23 +104,11 @@ class DataStats:
         """From here on the images are those of the index, which frees the memory of the lists."""
         if not (context.folder and self.stamp):
             return selection
-        facts = {
-            key: vars(self)[key]
-            for key in ("typical", "train", "val", "built_in", "levels", "bands")
-        }
-        write_index(
-            Index(self.listing.store, selection, cache.digests, facts),
-            config,
-            context.folder,
-            self.stamp,
-        )
-        if not (index := read_index(config, replace(context, checkpoint_metadata=None), None)):
-            return selection
-        self.index, self.listing, cache.reader = (
-            index,
-            index.listing,
-            replace(cache.reader, store=index.store),
-        )
+        facts = {key: getattr(self, key) for key in INDEXED_FACTS}
+        index = Index(self.listing.store, selection, cache.digests, facts)
+        self.index = index = write_index(index, config, context.folder, self.stamp)
+        self.listing, cache.reader = index.listing, replace(cache.reader, store=index.store)
+        index.store.reserve()
         return index.selection
 
     @property

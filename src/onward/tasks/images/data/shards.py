@@ -14,14 +14,18 @@ from dataclasses import dataclass
 from onward.engine.errors import UserError, suggest
 from onward.tasks.images.data import inventory
 from onward.tasks.images.data.cells import as_cell
-from onward.tasks.images.data.columns import Columns
-from onward.tasks.images.data.listing import SPLIT_WORDS, Question, split_named
+from onward.tasks.images.data.columns import Columns, undecided
+from onward.tasks.images.data.folders import BY_FOLDERS
+from onward.tasks.images.data.labels import LabelTable
+from onward.tasks.images.data.listing import SPLIT_WORDS, LabelRules, Listing, Question, split_named
+from onward.tasks.images.data.packed_files import Shards
 from onward.tasks.images.data.storage.location import ARCHIVE
 from onward.tasks.images.data.storage.volume import AnyPath, VolumePath
 
 log = logging.getLogger(__name__)
 SAMPLE = 64
 CLASS = "cls"
+TABLES = (".csv", ".tsv", ".xlsx", ".jsonl")
 MOST_FIELDS = 256
 
 
@@ -70,39 +74,63 @@ def split_of_shard(file: str) -> str | None:
     return next(filter(None, map(split_named, reversed(file.split("/")))), None)
 
 
-def are_shards(root: AnyPath, files: list[str]) -> bool:
-    """Class folders may have a note beside each image too, but no `.cls` file."""
-    if not isinstance(root, VolumePath) or root.inner or not any(root.volume.texts):
+def are_shards(root: VolumePath, files: list[str]) -> bool:
+    """Images in class folders, or with a table of labels, may have notes too, but no `.cls`."""
+    volume, texts = root.volume, root.volume.members["text"]
+    if root.inner:
         return False
-    step = 1 + len(files) // SAMPLE | 1  # odd, so that it meets both files of a pair
-    images = [file for file in files[::step] if file.lower().endswith(inventory.IMAGES)]
-    keys = [_key_and_field(image)[0] for image in images]
+    rows = [row for row, file in enumerate(files) if file.lower().endswith(inventory.IMAGES)]
+    rows = rows[:: 1 + len(rows) // SAMPLE]
+    keys = [_key_and_field(files[row])[0] for row in rows]
+
+    def has(key: str, field: str) -> bool:
+        return (row := volume.find(f"{key}.{field}")) is not None and texts[row] is not None
 
     def mostly_have(*fields: str) -> bool:
-        found = [[root.volume.find(f"{key}.{field}") for field in fields] for key in keys]
-        texts = root.volume.texts
-        return 2 * sum(any(at is not None and texts[at] for at in own) for own in found) > len(keys)
+        return 2 * sum(any(has(key, field) for field in fields) for key in keys) > len(keys)
 
-    depth = 0 if root.volume.location.is_one_archive else 1
-    folders = {
-        posixpath.dirname(key).removeprefix(ARCHIVE.sub("", shard) * depth)
-        for key, shard in zip(
-            keys,
-            root.volume.archives_of([root.volume.find(image) or 0 for image in images]),
-            strict=True,
-        )
-    }
+    is_flat = len(set(map(posixpath.dirname, keys))) == len(set(volume.archives_of(rows)))
+    has_table = any(file.lower().endswith(TABLES) for file in files)
     return mostly_have(CLASS) or (
-        len(folders) == 1 and mostly_have("json", "txt", "class", "label")
+        is_flat and not has_table and mostly_have("json", "txt", "class", "label")
     )
 
 
-def read_samples(root: VolumePath, files: list[str], given: Columns) -> Samples:
+def list_shards(
+    root: VolumePath, files: list[str], given: Columns | None, rules: LabelRules
+) -> Listing:
+    """All shards make one table, as one shard may hold only one class.
+
+    `given` is None if the labels are to come from elsewhere.
+    """
+    samples, columns = _read_samples(root, files, given or {}), dict(given or {})
+    if CLASS in samples.header and not columns.get("label"):
+        columns["label"] = CLASS
+    listing = Listing(Shards(root), [], origin="WebDataset shards", tables=[root])
+    listing.skipped = {str(root / key): "it has no image" for key in samples.imageless}
+    rows = range(1, len(samples.shards) + 1)
+    table = LabelTable(root, samples.header, samples.cells, rows, 0, columns, rules)
+    if given is not None and not table.has_label_header:  # a note need not be a label
+        question = undecided("label", table.header, table.choices, root)
+        raise Question(question.cause, question.fix, [*question.answers[:2], BY_FOLDERS])
+    listing.images = table.read_into(listing, None if given is None else table.only(table.choices))
+    used = list(sizes := Counter(samples.shards))
+    if given is not None and rules.labels_from != "literal":
+        used = of_known_splits(root, used, sizes.__getitem__)
+    splits = {file: split_of_shard(file) for file in used}
+    if any(splits.values()):
+        shard_of = dict(zip(samples.cells[0], samples.shards, strict=True))
+        kept = (image for image in listing.images if shard_of[image.name] in splits)
+        listing.images = [p.in_split(p.split or splits[shard_of[p.name]]) for p in kept]
+    return listing
+
+
+def _read_samples(root: VolumePath, files: list[str], given: Columns) -> Samples:
     images: dict[str, dict[int, str]] = defaultdict(dict)
     fields: dict[str, dict[int, str]] = defaultdict(dict)
     firsts: list[int] = []
     last, tidied = None, dict[str, str]()
-    for place, (name, text) in enumerate(zip(files, root.volume.texts, strict=True)):
+    for place, (name, text) in enumerate(zip(files, root.volume.members["text"], strict=True)):
         key, field = _key_and_field(name)
         if key != last:
             last, row = key, len(firsts)

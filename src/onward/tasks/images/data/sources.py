@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +34,7 @@ from onward.tasks.images.data.listing import (
     Question,
     composed,
 )
-from onward.tasks.images.data.packed_files import Shards, files_under, open_root, open_table_at
+from onward.tasks.images.data.packed_files import files_under, open_root, open_table_at
 from onward.tasks.images.data.storage.volume import AnyPath, VolumePath, name_in
 from onward.tasks.images.objectives import OBJECTIVES
 
@@ -122,7 +121,7 @@ class Source:
     cache_bytes: int
 
     def listing(self) -> Listing:
-        tables, rules = _named_tables(self.labels), self.rules
+        tables, rules = named_tables(self.labels), self.rules
         if self.dataset:
             from onward.tasks.images.data.named import list_named
 
@@ -179,11 +178,12 @@ class Source:
         return {open_table_at(t, root, self.cache_bytes): split for t, split in tables.items()}
 
     def _list_files(self, root: AnyPath, files: list[str], named: NamedTables) -> Listing:
-        if isinstance(root, VolumePath) and shards.are_shards(root, files):
-            return self._relabelled(self._list_webdataset(root, files, named), named)
-        apart = {
-            name_in(os.path.realpath(str(root)), path.resolve()) for path in self.rules.corrections
-        }
+        may_be_shards = self.rules.labels_from in (None, "literal") and not self.rules.name_pattern
+        if may_be_shards and isinstance(root, VolumePath) and shards.are_shards(root, files):
+            given = None if named else self.columns
+            return self._relabelled(shards.list_shards(root, files, given, self.rules), named)
+        real = os.path.realpath(str(root))
+        apart = {name_in(real, path.resolve()) for path in self.rules.corrections}
         files = [file for file in files if file not in apart]
         if parquet := _parquet_shards(root, files):
             return self._relabelled(self._list_parquet(root, parquet, named), named)
@@ -218,34 +218,6 @@ class Source:
             table = LabelTable(root / file, header, cells, rows, column, given, self.rules, split)
             images = table.read_into(listing, None if named else table.only(table.choices))
             listing.images += [image._replace(split=image.split or split) for image in images]
-        return listing
-
-    def _list_webdataset(self, root: VolumePath, files: list[str], named: NamedTables) -> Listing:
-        """All shards make one table, as one shard may hold only one class."""
-        samples, given = (
-            shards.read_samples(root, files, {} if named else self.columns),
-            {} if named else dict(self.columns),
-        )
-        if shards.CLASS in samples.header and not given.get("label"):
-            given["label"] = shards.CLASS
-        listing = Listing(Shards(root), [], origin="WebDataset shards", tables=[root])
-        listing.skipped = {str(root / key): "it has no image" for key in samples.imageless}
-        rows = range(1, len(samples.shards) + 1)
-        table = LabelTable(root, samples.header, samples.cells, rows, 0, given, self.rules)
-        images = table.read_into(listing, None if named else table.only(table.choices))
-        sizes = Counter(samples.shards)
-        used = list(sizes)
-        if not named and self.rules.labels_from != "literal":
-            used = shards.of_known_splits(root, used, sizes.__getitem__)
-        splits = {file: shards.split_of_shard(file) for file in used}
-        if any(splits.values()):
-            homes = dict(zip(samples.cells[0], samples.shards, strict=True))
-            images = [
-                p.in_split(p.split or splits[home])
-                for p in images
-                if (home := homes[p.name]) in splits
-            ]
-        listing.images = images
         return listing
 
     def _list_images(
@@ -311,7 +283,7 @@ def _inside(listing: Listing, top: Folder) -> Listing:
     )
 
 
-def _named_tables(labels: Labels | None) -> dict[str, str | None]:
+def named_tables(labels: Labels | None) -> dict[str, str | None]:
     if isinstance(labels, dict):
         return {str(table): split for split, table in labels.items() if table}
     return {

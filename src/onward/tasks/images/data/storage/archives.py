@@ -6,20 +6,19 @@ import hashlib
 import io
 import lzma
 import posixpath
-import re
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from onward.engine.errors import UserError
 
 HEADER = 512
 END = bytes(HEADER)
 ZIP_HEADER = struct.Struct("<8xH16xHH")
-DECOMPRESSORS = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+DECOMPRESSORS = {"gz": gzip.open, "z2": bz2.open, "xz": lzma.open}
 SIDECARS = (".cls", ".class", ".label", ".txt", ".json")
 """Small files beside an image. Their text is noted in passing, as it may be its label."""
 LARGEST_SIDECAR, LARGEST_MEMBER, LONGEST_NAME = 2**16, 2 * 10**9, 1024
@@ -40,9 +39,10 @@ def digest_of_bytes(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
-def compression_of(name: str) -> str | None:
-    found = re.search(r"\.(?:tar\.|t)(gz|bz2|xz)$", name.lower())
-    return found[1] if found else None
+def decompressed(stream: BinaryIO, name: str) -> Any:
+    """By the name's last letters, as in `.tar.gz` and `.tgz`."""
+    opener: Any = DECOMPRESSORS[name[-2:].lower()]
+    return opener(stream)
 
 
 def refuse_bomb(place: str, packed: int, unpacked: int) -> None:

@@ -54,16 +54,16 @@ class Location:
         text, mark, query = text.partition("?") if re.match("https?://", text) else (text, "", "")
         is_url = "://" in text
         parts = (text.rstrip("/") if is_url else Path(text).expanduser().as_posix()).split("/")
-        is_chain = text.count("://") > 1  # fsspec opens the archives in it
-        for at in range(3 * is_url, 0 if is_chain else len(parts)):
-            name, path, is_last = parts[at], "/".join(parts[: at + 1]), at == len(parts) - 1
-            is_one = is_file or name.lower().endswith(".parquet") or _is_pattern(name)
-            if (ARCHIVE.search(name) or (is_last and is_one)) and (
-                is_url or not Path(path).is_dir()
-            ):
+        if text.count("://") > 1:  # fsspec opens the archives in a chain of URLs
+            return cls(text, query=mark + query)
+        first = 3 if is_url else 0  # past `s3:`, nothing, and the bucket
+        for at, name in list(enumerate(parts))[first:]:
+            is_last_file = is_file or name.lower().endswith(".parquet") or _is_pattern(name)
+            is_named = ARCHIVE.search(name) or (at == len(parts) - 1 and is_last_file)
+            if is_named and (is_url or not Path("/".join(parts[: at + 1])).is_dir()):
                 base = "/".join(parts[:at]) or ("/" if at else ".")
                 return cls(base, name, "/".join(parts[at + 1 :]), mark + query)
-        return cls(text if is_chain else "/".join(parts), query=mark + query)
+        return cls("/".join(parts), query=mark + query)
 
     @property
     def is_remote(self) -> bool:
@@ -125,12 +125,11 @@ class Location:
             refuse_pipe(path := Path(self.base, name))
             if not path.exists():
                 raise missing_path("data.root", path)
-        elif (info := self._retried(name, lambda remote, path: remote.info(path)))[
-            "type"
-        ] == "directory":
+            return [name]
+        info = self._retried(name, lambda remote, path: remote.info(path))
+        if info["type"] == "directory":
             return self._below(name)
-        else:
-            self._listed[name] = _as_file(name, info)
+        self._listed[name] = _as_file(name, info)
         return [name]
 
     def _below(self, folder: str) -> list[str]:
@@ -189,6 +188,10 @@ class Location:
     def _unreadable(self, name: str, reason: object) -> UserError:
         fix = "Check the URL and the credentials." if self.is_remote else "Check the file."
         return UserError(f"{self.describe(name)} cannot be read ({reason}).", fix)
+
+
+def absolute(path: object) -> str:
+    return text if "://" in (text := str(path)) else Path(text).absolute().as_posix()
 
 
 def _as_file(name: str, info: dict[str, Any]) -> File:

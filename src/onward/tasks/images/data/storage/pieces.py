@@ -91,7 +91,7 @@ class Pieces:
         return f"{self.entry.folder}/{key_digest(key)}"
 
 
-def size_on_disk(size: int) -> int:
+def size_on_disk(size: Any) -> Any:
     return size + (size // PAGE + 1) * SEAL_SIZE
 
 
