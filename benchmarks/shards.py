@@ -30,7 +30,7 @@ from PIL import Image
 from benchmarks.strategies import train
 
 Sample = tuple[bytes, int]
-CLASSES, STEPS_WATCHED, BATCH = 10, 200, 48
+CLASSES, STEPS_WATCHED, BATCH = 10, 100, 48
 
 
 def generated(count: int) -> Iterator[Sample]:

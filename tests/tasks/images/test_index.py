@@ -105,6 +105,13 @@ def test_an_edited_table_is_read_again(tmp_path):
         assert launch(root, tmp_path / "run", **{"data.labels": str(table)}).classes == [*labels]
 
 
+def test_a_table_alone_has_an_index_too(tmp_path, listings):
+    table = write_classes(tmp_path / "data", images=8) / "labels.csv"
+    table.write_text("\n".join(["file,label", *(f"{n}.png,{n % 2}" for n in range(8))]))
+    first, again = (launch("", tmp_path / "run", **{"data.labels": str(table)}) for _ in range(2))
+    assert len(listings) == 1 and (plain_pixels(first) == plain_pixels(again)).all()
+
+
 def test_records_keep_any_name():
     names = ["crème/雪.png", 'a"b\\c.png', "latin\udce9.png", "x" * 300]
     images = [ImageRecord(name, name, "val", name, 2**64 - 1 - n) for n, name in enumerate(names)]

@@ -26,7 +26,7 @@ from onward.tasks.images.data.listing import ImageStore, Listing
 from onward.tasks.images.data.packed_files import PackedFiles, Shards, files_under
 from onward.tasks.images.data.records import Kind, Records
 from onward.tasks.images.data.selection import Selection
-from onward.tasks.images.data.sources import named_tables
+from onward.tasks.images.data.sources import folder_of, named_tables
 from onward.tasks.images.data.storage.location import Location
 from onward.tasks.images.data.storage.pieces import key_digest
 from onward.tasks.images.data.storage.ranges import Columns, Ranges
@@ -60,16 +60,15 @@ class Index:
 def can_be_indexed(config: ImageDataConfig, context: Context) -> bool:
     """The folds' predictions need a table's other columns, which the index does not hold."""
     data = config.data
-    return bool(
-        context.training and context.origin and data.root and not (data.dataset or data.folds)
-    )
+    has_files = (data.root or data.labels) and not data.dataset
+    return bool(context.training and context.origin and has_files and not data.folds)
 
 
 def stamp_of(config: ImageDataConfig) -> str:
     """Different whenever a file may be. It takes a listing of the files, and reads none."""
     data, stamps = config.data, hashlib.sha256()
     tables = [*named_tables(data.labels), *data.correction_tables]
-    for location in (Location.of(str(data.root)), *(Location.of(t, is_file=True) for t in tables)):
+    for location in (_location(config), *(Location.of(t, is_file=True) for t in tables)):
         with suppress(UserError, OSError):  # listing the images says what is wrong
             for name in location.names():
                 stamps.update(repr(tuple(location.file(name))).encode())
@@ -127,10 +126,8 @@ def _fits(
     stored = context.checkpoint_metadata
     if not all(are_same) or (stored and stored["fingerprint"] != about["fingerprint"]):
         return False
-    return not stamp or (about["stamp"], about["split"]) == (
-        stamp,
-        digest(context.origin / SPLIT_FILE),
-    )
+    split = context.origin / SPLIT_FILE
+    return not stamp or (about["stamp"] == stamp and about["split"] == digest(split))
 
 
 def _index(about: dict[str, Any], arrays: Columns, config: ImageDataConfig) -> Index:
@@ -149,7 +146,7 @@ def _stored(
     """Nothing in it says where the data is: that is `data.root`."""
     about = {"kind": type(store).__name__, "shards": getattr(store, "shards", None)}
     if isinstance(store.root, Path):
-        return about | {"inner": name_in(_top(config), store.root) or ""}, {}
+        return about | {"inner": name_in(_location(config).base, store.root) or ""}, {}
     volume = store.root.volume
     rows: Any = slice(None)
     if isinstance(store, PackedFiles):
@@ -160,9 +157,10 @@ def _stored(
 
 
 def _store(about: dict[str, Any], arrays: Columns, config: ImageDataConfig) -> ImageStore:
-    limit, top = config.data.cache_bytes, _top(config)
+    limit = config.data.cache_bytes
+    top: AnyPath = Path(_location(config).base)
     if files := _part("files", arrays):
-        ranges = Ranges(Location.of(str(config.data.root)), files, limit)
+        ranges = Ranges(_location(config), files, limit)
         top = Volume(ranges, _part("members", arrays)).root
     root: Any = top / about["inner"]
     if about["shards"] is None:
@@ -172,8 +170,8 @@ def _store(about: dict[str, Any], arrays: Columns, config: ImageDataConfig) -> I
     return ParquetRows(root, limit, about["shards"])
 
 
-def _top(config: ImageDataConfig) -> AnyPath:
-    return Path(Location.of(str(config.data.root)).base)
+def _location(config: ImageDataConfig) -> Location:
+    return Location.of(config.data.root or folder_of(list(named_tables(config.data.labels))))
 
 
 def _named(table: str, columns: Columns) -> Columns:

@@ -129,7 +129,7 @@ class Source:
             packed = replace(list_named(self.dataset, folder), origin=self.dataset)
             listing = self._relabelled(packed, self._opened(tables, None))
         else:
-            root, files = open_root(self.root or _folder_of(list(tables)), self.cache_bytes)
+            root, files = open_root(self.root or folder_of(list(tables)), self.cache_bytes)
             listing = self._list_files(root, files, self._opened(tables, root))
         listing.images.sort(key=lambda image: composed(image.name))
         if rules.labels_from == "literal" and rules.problem == "multiclass" and not rules.label_map:
@@ -291,7 +291,7 @@ def named_tables(labels: Labels | None) -> dict[str, str | None]:
     }
 
 
-def _folder_of(tables: list[str]) -> str:
+def folder_of(tables: list[str]) -> str:
     """What `data.root` is if it is not set."""
     if not tables:
         return str(digits_folder())

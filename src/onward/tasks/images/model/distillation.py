@@ -29,7 +29,7 @@ from onward.tasks.images.model.encoding import Encoder
 from onward.tasks.images.model.network import PROJECTION, Network
 from onward.tasks.images.review.features import encoder_for, features_of
 
-WEIGHT = 20.0  # of the features' loss, against that of the labels
+WEIGHT = 5.0  # of the features' loss, against that of the labels
 IMAGES_FOR_THE_MEAN = 128
 
 
