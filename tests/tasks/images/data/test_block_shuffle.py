@@ -5,6 +5,8 @@ from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from onward.engine.resume.position import draw
 from onward.tasks.images.data.block_shuffle import BlockShuffle
+from onward.tasks.images.model.shortcuts import data_obstacle
+from tests.tasks.images.data.building import data_module, write_shards
 
 COUNT, BLOCK, BATCH = 40_000, 100, 50
 BLOCKS = np.arange(COUNT) // BLOCK
@@ -47,3 +49,9 @@ def test_a_balanced_draw_stays_balanced_throughout():
     sampler = WeightedRandomSampler(1 / np.bincount(labels)[labels], COUNT)
     drawn = labels[draw(BlockShuffle(sampler, BLOCKS, list(labels)), 0, 0)]
     assert min(np.bincount(part, minlength=5).min() for part in drawn.reshape(20, -1)) > 100
+
+
+def test_shards_are_read_by_blocks_and_keep_the_feature_cache_and_the_fitted_head(root):
+    data = data_module(write_shards(root))
+    assert isinstance(data.train_dataloader().sampler, BlockShuffle)
+    assert data_obstacle(data) is None

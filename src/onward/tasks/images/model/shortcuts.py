@@ -18,6 +18,7 @@ from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from onward.engine.resume.seeding import seeded
 from onward.engine.torch_internals import forward_hooks
+from onward.tasks.images.data.block_shuffle import BlockShuffle
 from onward.tasks.images.data.datasets import ImageSplits, collate
 from onward.tasks.images.model.network import CachedImages, FrozenPrefix, Network
 
@@ -41,7 +42,8 @@ def data_obstacle(data: Any) -> str | None:
         if train.dataset is not splits["train"] or val.dataset is not splits["val"]:
             return "your data module has data sets of its own"
         usual = WeightedRandomSampler if splits.balanced else RandomSampler
-        if type(train.sampler) is not usual or len(train.sampler) < len(train.dataset):
+        drawing = train.sampler.sampler if type(train.sampler) is BlockShuffle else train.sampler
+        if type(drawing) is not usual or len(drawing) < len(train.dataset):
             return "your data module samples the images in its own way"
         if _changes_batches(data, train, "train") or _changes_batches(data, val, "val"):
             return "your data module changes the batches"
