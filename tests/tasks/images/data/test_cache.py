@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from onward.engine.errors import UserError
-from onward.tasks.images.data import digests, duplicates, preparing, signal_checks
+from onward.tasks.images.data import decode, digests, duplicates, preparing, signal_checks
 from onward.tasks.images.data.duplicates import MIN_SIDE
 from onward.tasks.images.data.reader import Reader
 from onward.tasks.images.preprocessing import Preprocessing
@@ -241,6 +241,17 @@ def test_a_large_set_is_decoded_as_it_is_read(root, reads, monkeypatch, said):
     reads.clear()
     items(data)
     assert reads == ["train/cat/7.png"]
+
+
+@pytest.mark.parametrize("decode_first", [True, False])
+def test_a_machine_that_cannot_decode_does_not_train_on_grey(root, monkeypatch, decode_first):
+    write_classes(root, cat=40, dog=40)
+    data = build(root, cache_gb=0, decode_first=decode_first, max_skipped=0.1)
+    monkeypatch.setattr(decode, "FORMATS", ("JPEG",))
+    monkeypatch.setattr(decode, "PNG_SIGNATURE", b"none")
+    for split in ("train", "val"):
+        with pytest.raises(UserError, match=r"\.png cannot be decoded"):
+            list(map(data.datasets[split].plain, range(len(data.datasets[split]))))
 
 
 def test_a_large_set_that_is_mostly_unreadable_is_refused(root):

@@ -31,6 +31,7 @@ MOST_EARLIER = 8
 VERSION = 4
 """Raise this when decoding or the files change, so that old entries are not used."""
 RECIPE_DIGITS = 12
+FEW = 20  # damaged images, which never stop a run
 NOT_KEPT = -1
 INDEX = np.dtype(
     [("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4"), ("crc", "u4")]
@@ -80,11 +81,8 @@ class PixelFile:
         if not height or offset == NOT_KEPT:
             return None
         length = height * width * 3
-        content = (
-            read_at(self._file, offset, length)
-            if 0 <= offset < offset + length <= self.size
-            else b""
-        )
+        is_inside = 0 <= offset < offset + length <= self.size
+        content = read_at(self._file, offset, length) if is_inside else b""
         if len(content) == length > 0 and _crc(content, digest, height) == crc:
             return np.frombuffer(content, np.uint8).reshape(height, width, 3)
         self.is_damaged = True
@@ -138,11 +136,12 @@ class ImageCache:
         self.digests = _sorted_set(digests)
         fit = reader.preprocessing
         recipe = (VERSION, PIL.__version__, fit.resize, fit.interpolation, *fit.options().items())
-        name = (
-            key_digest(recipe)[:RECIPE_DIGITS] + hashlib.sha256(self.digests.data).hexdigest()[:32]
-        )
+        name = key_digest(recipe)[:RECIPE_DIGITS]
+        name += hashlib.sha256(self.digests.data).hexdigest()[:32]
         self.entry = Entry(cache_home() / "pictures" / name, limit)
-        self._reported: set[object] = set()
+        self.max_damaged: float | None = None
+        """The share that may turn out to be unreadable, in a set that was not decoded first."""
+        self._damaged, self._asked, self._has_warned = set[str](), 0, False
         reader.store.reserve()  # first, as pixels would take all the room that is left
         self._file = self._opened() if limit else None
 
@@ -154,19 +153,14 @@ class ImageCache:
 
     def __getitem__(self, image: ImageRecord) -> np.ndarray:
         """HWC uint8 pixels, not to be written to."""
+        self._asked += 1
         if self._file and (pixels := self._file.get(image.digest)) is not None:
             return pixels
-        if self._file and self._file.is_damaged and self._is_news(self._file.path):
+        if self._file and self._file.is_damaged and not self._has_warned:
+            self._has_warned = True
             warn_of_damage(self._file.path)
         self._keep(image, read := self._read(image))
-        if read.pixels is not None:
-            return read.pixels
-        if not read.digest:
-            raise self._changed(image)
-        if self._is_news(image.name):  # only in a set that was not decoded first
-            place = self.reader.store.describe(image.name)
-            log.warning("%s: %s. Training sees a grey image in its place.", place, read.problem)
-        return np.full((*self.reader.preprocessing.shape, 3), PADDING, np.uint8)
+        return self._stand_in(image, read) if read.pixels is None else read.pixels
 
     def fill(
         self,
@@ -177,15 +171,11 @@ class ImageCache:
         records, problems = Records.of(images), {}
         with self.entry.lock() if self._file else nullcontext():  # a second process finds them done
             wanted = records[self._rows(records, "height") == 0]
-            names = self.reader.store.prefetched(
-                (image.name for image in wanted), len(wanted) > len(self.digests) / 2
-            )
-            reads = self.reader.map(
-                self._read, (image for image, _ in zip(wanted, names, strict=True))
-            )
-            for image, read in zip(
-                wanted, track(reads, "Reading images", len(wanted)), strict=True
-            ):
+            are_most = 2 * len(wanted) > len(self.digests)
+            names = self.reader.store.prefetched((image.name for image in wanted), are_most)
+            fetched = (image for image, _ in zip(wanted, names, strict=True))
+            reads = track(self.reader.map(self._read, fetched), "Reading images", len(wanted))
+            for image, read in zip(wanted, reads, strict=True):
                 self._keep(image, read)
                 if read.pixels is None:
                     problems[image.name] = read.problem
@@ -229,9 +219,8 @@ class ImageCache:
                 used[folder] = folder.stat().st_mtime_ns
         for folder in sorted(used.keys() - {own}, key=used.__getitem__)[-MOST_EARLIER:]:
             with suppress(OSError, ValueError, EOFError):
-                if np.isin(
-                    (file := PixelFile(folder)).digests, self.digests, assume_unique=True
-                ).any():
+                file = PixelFile(folder)
+                if np.isin(file.digests, self.digests, assume_unique=True).any():
                     found.append(file)
         return found[::-1]
 
@@ -279,10 +268,23 @@ class ImageCache:
             "Put it back and resume, or resume with allow_data_change=true.",
         )
 
-    def _is_news(self, subject: object) -> bool:
-        is_news = subject not in self._reported
-        self._reported.add(subject)
-        return is_news
+    def _stand_in(self, image: ImageRecord, read: Read) -> np.ndarray:
+        """Only for a few, and for none that is scored. More would mean a fault of this machine."""
+        if not read.digest:
+            raise self._changed(image)
+        place = self.reader.store.describe(image.name)
+        is_scored = image.split != "train" and not image.is_unscored
+        are_many = len(self._damaged) > FEW + (self.max_damaged or 0) * self._asked
+        if self.max_damaged is None or is_scored or are_many:
+            raise UserError(
+                f"{place} cannot be decoded: {read.problem}.",
+                "Install what this machine lacks to read it. Or remove the damaged images, and "
+                "resume with allow_data_change=true.",
+            )
+        if image.name not in self._damaged:
+            self._damaged.add(image.name)
+            log.warning("%s: %s. Training sees a grey image in its place.", place, read.problem)
+        return np.full((*self.reader.preprocessing.shape, 3), PADDING, np.uint8)
 
 
 def _sorted_set(digests: Iterable[int] | np.ndarray) -> np.ndarray:

@@ -239,7 +239,9 @@ def _cache(
 ) -> ImageCache:
     preprocessing = preprocessing.with_options(data.fit, stats.levels, stats.bands)
     reader = Reader(stats.listing.store, preprocessing, stats.typical, available_cores())
-    return ImageCache(reader, digests, data.cache_bytes)
+    cache = ImageCache(reader, digests, data.cache_bytes)
+    cache.max_damaged = None if data.decode_first else data.max_skipped
+    return cache
 
 
 def prepare_splits(
@@ -288,7 +290,7 @@ def _selected(
     selection = select(config, context, listing, cache)
     if not (context.checkpoint_metadata and context.training):  # a resume has said it before
         has_typed_levels = bool(data.levels) and "data.levels" not in config.resolved
-        signal_checks.warn_of_lost_signal(listing, cache, has_typed_levels)
+        signal_checks.warn_of_lost_signal(selection.images, cache, has_typed_levels)
     return stats.store_index(config, context, selection, cache), cache
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -64,10 +65,12 @@ def usual_bands(listing: Listing) -> list[int] | None:
     raise asked(Question(cause, "Say which with data.bands."), answers)
 
 
-def warn_of_lost_signal(listing: Listing, cache: ImageCache, has_typed_levels: bool) -> None:
+def warn_of_lost_signal(
+    used: Sequence[ImageRecord], cache: ImageCache, has_typed_levels: bool
+) -> None:
     store, sensor = cache.reader.store, cache.reader.preprocessing.sensor
-    chosen = set(sample := spread([image.name for image in listing.images], SAMPLE))
-    images = {image.name: image for image in listing.images if image.name in chosen}
+    chosen = set(sample := spread([image.name for image in used], SAMPLE))
+    images = {image.name: image for image in used if image.name in chosen}
     found: dict[tuple[str, str], list[str]] = {}
     depths: Counter[bool] = Counter()
     for name in sample:
