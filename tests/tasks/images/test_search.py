@@ -16,6 +16,7 @@ from onward.engine.run import Run
 from onward.tasks.images import defaults
 from onward.tasks.images.defaults import BACKBONE, STRONGER_BACKBONE, Candidate, Situation
 from onward.tasks.images.search import timing
+from onward.tasks.images.search.model_search import SLACK
 from onward.tasks.images.search.probe import Result
 from onward.tasks.images.search.timing import Pace
 from tests.runs import assert_same_runs, load, summary
@@ -193,7 +194,7 @@ def test_a_backbone_that_is_slower_than_guessed_is_tried_at_a_size_that_fits(
     monkeypatch.setattr(timing, "frozen_pace", pace)
     task = new_task(onward.cwd / "stripes", "finetune=probe", "data.batch_size=48")
     asked = task.config.reopen("model.name").reopen("model.revision").reopen("data.image_size")
-    seconds = 500 * Candidate(STRONGER_BACKBONE, SIDE).work * 1.9
+    seconds = 500 * Candidate(STRONGER_BACKBONE, SIDE).work * 1.9 * SLACK
     budget = Budget(Run(tmp_path), seconds, time.time())
     task.choose(asked, budget)
     assert budget.record.trials[2].settings == Candidate(STRONGER_BACKBONE, size).settings
