@@ -51,13 +51,16 @@ class Entry:
                 size, free, size if size <= disk else max(disk, 0) + size_of(self.folder)
             )
         except OSError as error:
-            log.warning("No cache in %s: %s. ONWARD_CACHE moves it.", self.folder.parent, error)
+            self.warn_unusable(error)
         self._is_full = self.claimed < size
         return not self._is_full
 
     def grow(self, size: int) -> bool:
         """`claim` in large steps, as each one measures the cache."""
         return size <= self.claimed or self.claim(size + size // 4) or size <= self.claimed
+
+    def warn_unusable(self, error: OSError) -> None:
+        log.warning("No cache in %s: %s. ONWARD_CACHE moves it.", self.folder.parent, error)
 
     def lock(self) -> FileLock:
         return entry_lock(self.folder)

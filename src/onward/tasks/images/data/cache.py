@@ -241,7 +241,7 @@ class ImageCache:
                     pass
                 return PixelFile.created(folder, self.digests) if self.entry.claimed else None
         except OSError as error:
-            log.warning("No cache in %s: %s. ONWARD_CACHE moves it.", folder.parent, error)
+            self.entry.warn_unusable(error)
             return None
 
     def _rows(self, records: Records, field: str) -> np.ndarray:

@@ -1,14 +1,13 @@
 """Images inside Parquet files, as the Hugging Face hub stores them."""
 
 import bisect
-import functools
 import itertools
 import json
 import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +104,7 @@ class ParquetRows(ImageStore):
         groups = (self._place(decoded_name(name))[:2] for name in names.tolist())
         return np.array([numbers.setdefault(group, len(numbers)) for group in groups])
 
-    @functools.cached_property
+    @cached_property
     def _pieces(self) -> Pieces:
         name = key_digest(sorted(shard[0] for shard in self.shards.values()))
         entry = Entry(cache_home() / "pictures" / f"rows-{name}", self.limit)
@@ -135,7 +134,7 @@ class ParquetRows(ImageStore):
         while len(self._recent) > 1 and sum(map(len, self._recent.values())) > room:
             del self._recent[next(iter(self._recent))]
 
-    @functools.cached_property
+    @cached_property
     def _size(self) -> int:
         return sum(shard[3] for shard in self.shards.values())
 

@@ -217,7 +217,7 @@ class Source:
             rows, split = range(len(cells[column])), shards.split_of_shard(file)
             table = LabelTable(root / file, header, cells, rows, column, given, self.rules, split)
             images = table.read_into(listing, None if named else table.only(table.choices))
-            listing.images += [image._replace(split=image.split or split) for image in images]
+            listing.images += [image.in_split(image.split or split) for image in images]
         return listing
 
     def _list_images(
